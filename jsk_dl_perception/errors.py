@@ -1,0 +1,22 @@
+"""The errors that the package raises."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class DetectorError(Exception):
+    """Detection failed. The message names the cause."""
+
+
+class InputError(DetectorError, ValueError):
+    """A setting, a model file or a frame cannot be used as it is."""
+
+
+class GpuUnavailableError(DetectorError):
+    """The GPU cannot run this model, though the CPU may."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about a mistyped word: a suggestion, or nothing."""
+    matches = get_close_matches(word, list(known), n=1)
+    return f" (did you mean {matches[0]!r}?)" if matches else ""

@@ -1,0 +1,1 @@
+"""Pixels: encodings, resize geometry, files and drawing."""

@@ -1,0 +1,1 @@
+"""Models: every importer yields one ONNX graph form, so engines never see a file format."""

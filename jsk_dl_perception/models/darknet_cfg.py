@@ -1,0 +1,77 @@
+"""The syntax of Darknet's .cfg files."""
+
+import math
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..errors import InputError
+from ..paths import read_text
+
+
+@dataclass
+class Section:
+    """One `[kind]` and its options, each with its line. It remembers which options were read."""
+
+    path: Path
+    kind: str
+    line: int
+    options: dict[str, tuple[str, int]] = field(default_factory=dict)
+    _read: set[str] = field(default_factory=set)
+
+    def error(self, message: str, key: str | None = None) -> InputError:
+        """An error that points at the key's line, or at the section's."""
+        line = self.options[key][1] if key in self.options else self.line
+        return InputError(f"{self.path.name} line {line}: {message}")
+
+    def text(self, key: str, default: str | None = None) -> str:
+        """An option as it is written. Without a default it is required."""
+        self._read.add(key)
+        if key in self.options:
+            return self.options[key][0]
+        if default is None:
+            raise self.error(f"[{self.kind}] needs {key}")
+        return default
+
+    def numbers(self, key: str, default: str | None = None) -> list[float]:
+        """An option that lists numbers."""
+        text = self.text(key, default)
+        try:
+            values = [float(part) for part in text.rstrip(",").split(",")]
+        except ValueError:
+            values = [math.nan]
+        if not all(map(math.isfinite, values)):
+            raise self.error(f"{key} must be numbers, not {text!r}", key)
+        return values
+
+    def whole(self, key: str, default: int | None = None, least: int = 1) -> int:
+        """An option that is one whole number."""
+        value, *others = self.numbers(key, None if default is None else str(default))
+        if others or not value.is_integer() or value < least:
+            raise self.error(f"{key} must be a whole number from {least} up, not {self.text(key, '')!r}", key)
+        return int(value)
+
+    def refuse_unread(self, harmless: Collection[str]) -> None:
+        """Refuse the options that nothing has read, since they may change the result."""
+        for key, (value, _) in self.options.items():
+            if key not in self._read and key not in harmless:
+                raise self.error(f"{key}={value} in [{self.kind}] is not supported", key)
+
+
+def read_cfg(path: Path) -> list[Section]:
+    """The file's sections, of which the first is `[net]`."""
+    sections: list[Section] = []
+    for number, raw in enumerate(read_text(path).split("\n"), 1):
+        line = "".join(re.split("[#;]", raw)[0].split())
+        key, equals, value = line.partition("=")
+        if line.startswith("[") and line.endswith("]"):
+            sections.append(Section(path, line[1:-1], number))
+        elif equals and sections:
+            # Of two equal keys, Darknet takes the first.
+            sections[-1].options.setdefault(key, (value, number))
+        elif line:
+            raise InputError(f"{path.name} line {number}: expected [section] or key=value, not {raw.strip()[:60]!r}")
+    if not sections or sections[0].kind not in ("net", "network"):
+        raise InputError(f"{path.name} is no Darknet cfg: it does not start with [net]")
+    return sections

@@ -1,0 +1,130 @@
+"""The descriptor: what a model's file cannot say about itself."""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, nearest
+from ..images.geometry import RESIZE_MODES
+from ..paths import expand, read_yaml
+from .names import BUILT_IN, listed
+
+HEADS = ("yolox", "yolov8", "ssd", "tflite_ssd", "tf_detection_api", "darknet", "detr")
+MAX_INPUT_SIDE = 4096
+
+
+@dataclass(frozen=True)
+class Input:
+    """How pixels reach the network, which gets `(pixel - mean) / std`. None leaves a choice to the importer."""
+
+    size: tuple[int, int] | None = None
+    channels: str | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    resize: str | None = None
+    pad: int | None = None
+
+    def over(self, defaults: "Input") -> "Input":
+        """These values, with the defaults in the gaps."""
+        return replace(defaults, **{key: value for key, value in vars(self).items() if value is not None})
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A model's files, by absolute path, and what the user has said about them."""
+
+    weights: str
+    config: str | None = None
+    input: Input = Input()  # noqa: RUF009 (frozen)
+    head: str | None = None
+    label_names: str | list[str] | None = None
+
+
+def read_descriptor(path: Path) -> Descriptor:
+    """Read and check a descriptor file."""
+    content = read_yaml(path)
+    try:
+        return parse_descriptor(content, path.parent)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def parse_descriptor(content: object, base: Path) -> Descriptor:
+    """Check a descriptor's keys and values. Relative paths start at `base`."""
+
+    def file(value: Any) -> str:
+        return str(expand(value, base))
+
+    def names(value: Any) -> str | list[str]:
+        if isinstance(value, str):
+            return value if value in BUILT_IN else file(value)
+        return listed(value, "label_names")
+
+    top = _section(content, Descriptor, "")
+    inner = _section(top.get("input", {}), Input, "input.")
+    if "weights" not in top:
+        raise InputError("the key 'weights' is missing; it names the model's file")
+    return Descriptor(
+        weights=_read(top, "weights", file, "a path"),
+        config=_read(top, "config", file, "a path"),
+        head=_choice(top, "head", HEADS),
+        label_names=_read(top, "label_names", names, "a list, a file, coco, coco91 or voc"),
+        input=Input(
+            size=_read(inner, "input.size", _size, f"[width, height], each from 1 to {MAX_INPUT_SIDE}"),
+            channels=_choice(inner, "input.channels", ("rgb", "bgr")),
+            mean=_read(inner, "input.mean", lambda value: _three(value, -math.inf), "one number or three"),
+            std=_read(inner, "input.std", lambda value: _three(value, 0), "one number or three, above 0"),
+            resize=_choice(inner, "input.resize", RESIZE_MODES),
+            pad=_read(inner, "input.pad", lambda value: _whole(value, 0, 255), "a whole number from 0 to 255"),
+        ),
+    )
+
+
+def _section(content: object, form: type, prefix: str) -> dict[str, Any]:
+    known = [field.name for field in fields(form)]
+    if not isinstance(content, dict):
+        raise InputError(f"{prefix[:-1] or 'a descriptor'} must be a map with keys from {', '.join(known)}")
+    for key in content:
+        if key not in known:
+            raise InputError(f"unknown key {prefix + key!r}{nearest(key, known)}; known are {', '.join(known)}")
+    return {prefix + key: value for key, value in content.items() if value not in (None, "", "null", "~", [])}
+
+
+def _read(section: dict[str, Any], key: str, convert: Callable[[Any], Any], expected: str) -> Any:
+    try:
+        return convert(section[key]) if key in section else None
+    except InputError:
+        raise
+    except (TypeError, ValueError):
+        raise InputError(f"{key} must be {expected}, not {section[key]!r}") from None
+
+
+def _choice(section: dict[str, Any], key: str, choices: Collection[str]) -> str | None:
+    value: str | None = section.get(key)
+    if value is not None and value not in choices:
+        raise InputError(f"{key} must be one of {', '.join(choices)}, not {value!r}")
+    return value
+
+
+def _whole(value: Any, low: int, high: int) -> int:
+    if not low <= int(value) <= high:
+        raise ValueError
+    return int(value)
+
+
+def _size(value: Any) -> tuple[int, int]:
+    width, height = (_whole(side, 1, MAX_INPUT_SIDE) for side in _repeated(value, 2))
+    return width, height
+
+
+def _three(value: Any, above: float) -> tuple[float, ...]:
+    numbers = tuple(map(float, _repeated(value, 3)))
+    if len(numbers) != 3 or not all(above < number < math.inf for number in numbers):
+        raise ValueError
+    return numbers
+
+
+def _repeated(value: Any, count: int) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value] * count

@@ -1,0 +1,69 @@
+"""Package metadata. It is not in pyproject.toml because Humble's setuptools 59 cannot read it there."""
+
+from glob import glob
+from pathlib import Path
+from xml.etree import ElementTree
+
+from setuptools import find_packages, setup
+
+NAME = "jsk_dl_perception"
+HERE = Path(__file__).parent
+MANIFEST = ElementTree.parse(HERE / "package.xml")
+# Later frontends pull in CUDA 13 packages, which break a CUDA 12 stack and a Jetson.
+FRONTEND = "nvidia-cudnn-frontend>=1.15,<1.27"
+
+setup(
+    name=NAME,
+    version=MANIFEST.findtext("version"),
+    description=MANIFEST.findtext("description"),
+    maintainer=MANIFEST.findtext("maintainer"),
+    license=MANIFEST.findtext("license"),
+    python_requires=">=3.10",
+    packages=find_packages(include=[NAME, f"{NAME}.*"]),
+    package_data={NAME: ["py.typed"], f"{NAME}.engines.cuda": ["kernels/*"], f"{NAME}.models": ["*.yaml"]},
+    data_files=[
+        ("share/ament_index/resource_index/packages", [f"resource/{NAME}"]),
+        (f"share/{NAME}", ["package.xml"]),
+        (f"share/{NAME}/launch", glob("launch/*.launch.py")),
+        (f"share/{NAME}/config", glob("config/*")),
+    ],
+    zip_safe=False,
+    install_requires=[
+        "numpy",
+        "onnx>=1.16",
+        # 1.21.0 dies with an illegal instruction on a Raspberry Pi 4.
+        "onnxruntime>=1.18,!=1.21.0",
+        "opencv-python-headless>=4.5",
+        "pyyaml",
+        "rich",
+        "safetensors",
+    ],
+    extras_require={
+        "cuda12": [
+            "cupy-cuda12x>=14,<15",
+            "nvidia-cuda-nvrtc-cu12",
+            "nvidia-cuda-runtime-cu12",
+            "nvidia-cudnn-cu12>=9,<10",
+            FRONTEND,
+        ],
+        "cuda13": [
+            "cupy-cuda13x>=14,<15",
+            "nvidia-cuda-nvrtc>=13,<14",
+            "nvidia-cuda-runtime>=13,<14",
+            "nvidia-cudnn-cu13>=9,<10",
+            FRONTEND,
+        ],
+        # JetPack 6 has its own CUDA 12 and cuDNN, which pip's builds would hide.
+        "jetson": ["cupy-cuda12x>=14,<15", FRONTEND],
+        "demo": ["scikit-image"],
+    },
+    entry_points={
+        "console_scripts": [
+            f"jsk-dl = {NAME}.cli.main:main",
+            f"detector = {NAME}.nodes.main:detector",
+            f"ssd_object_detector = {NAME}.nodes.main:ssd_object_detector",
+            f"yolo_object_detector = {NAME}.nodes.main:yolo_object_detector",
+            f"demo_camera = {NAME}.nodes.demo_camera:main",
+        ]
+    },
+)
