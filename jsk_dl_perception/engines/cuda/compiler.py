@@ -1,0 +1,88 @@
+"""From a model to a plan."""
+
+import math
+from collections.abc import Collection
+from contextlib import suppress
+
+import numpy as np
+from onnx import NodeProto, TensorProto
+
+from ...models.graphs import ancestors, reads
+from ...models.model import BOXES, PIXELS, SCORES, Model
+from .folding import fold_constants
+from .formulas import Tensor, constant, in_memory
+from .fusion import find_activations, fold_batch_norm
+from .graph import Graph
+from .operators import OPERATORS, movement
+from .operators.windows import is_dense
+from .plan import ACTIVATIONS, BLOCK, Buffer, Launch, Plan, Tail
+from .program import Program
+from .request import RESULT_BYTES, request_bytes
+from .site import Site, UnsupportedError
+
+_BYTE = np.dtype(np.uint8)
+_SUPPRESS_THREADS = 512
+
+
+def compile_model(model: Model, precision: str, fusable: Collection[str] = ACTIVATIONS) -> Plan:
+    """Plan a model of fixed input size. `fusable` are the activations that its convolutions can apply."""
+    graph = fold_batch_norm(fold_constants(Graph.of(model.graph)))
+    program = Program(precision)
+    width, height = model.canvas.size
+    request, canvas = Buffer(_BYTE, request_bytes(model.class_count)), Buffer(_BYTE, height * width * 3)
+    result = Buffer(_BYTE, RESULT_BYTES, on_host=True)
+    program.steps.append(Launch("paint", (request, canvas), -(-width * height // BLOCK), (width, height)))
+    tensors = {PIXELS: in_memory(canvas, (1, height, width, 3), False)}
+    rest = _lower(graph, program, tensors, fusable)
+    if rest:
+        tail = _leave_to_cpu(graph, program, tensors, rest)
+        return Plan(program.source(), program.steps, request, result, tail)
+
+    outputs = [tensors.get(name) or constant(graph.constants[name]) for name in (BOXES, SCORES)]
+    boxes, scores = map(program.store_flat, outputs)
+    keys, (rows, classes) = Buffer(np.dtype(np.uint64), scores.count), outputs[1].shape
+    program.steps.append(Launch("collect", (request, boxes, scores, keys), -(-scores.count // BLOCK), (rows, classes)))
+    program.steps.append(Launch("suppress", (request, boxes, keys, result), 1, (classes,), _SUPPRESS_THREADS))
+    return Plan(program.source(), program.steps, request, result, None)
+
+
+def _lower(graph: Graph, program: Program, tensors: dict[str, Tensor], fusable: Collection[str]) -> list[NodeProto]:
+    """Add a formula to `tensors` for each node that can have one, and return the other nodes."""
+    dense = [node for node in graph.nodes if is_dense(graph, node)]
+    body = {node.output[0] for node in ancestors(graph.nodes, (node.input[0] for node in dense))}
+    activations = find_activations(graph, dense, fusable)
+    rest = []
+    for node in graph.nodes:
+        first = node.output[0]
+        if first in tensors:
+            continue
+        if _is_lowerable(graph, node, tensors):
+            with suppress(UnsupportedError):
+                site = Site(node, graph, program, tensors, first in body, activations.get(first))
+                tensors.update(zip(node.output, OPERATORS[node.op_type](site), strict=True))
+                if site.fused:
+                    tensors.update(dict.fromkeys(site.fused.covers, tensors[first]))
+                continue
+        rest.append(node)
+    return rest
+
+
+def _is_lowerable(graph: Graph, node: NodeProto, tensors: dict[str, Tensor]) -> bool:
+    if node.op_type not in OPERATORS or node.domain not in ("", "ai.onnx"):
+        return False
+    if not all(name in tensors or name in graph.constants for name in reads(node)):
+        return False
+    # Formulas compute in floats. Pixels may be moved as they are, but integer arithmetic would come out differently.
+    moves = node.op_type in movement.OPERATORS and node.op_type != "Cast"
+    kinds = {TensorProto.FLOAT, TensorProto.FLOAT16} | ({TensorProto.UINT8} if moves else set())
+    shapes = [graph.shape(name) for name in node.output]
+    return all(shape is not None and math.prod(shape) > 0 for shape in shapes) and all(
+        graph.types[name].tensor_type.elem_type in kinds for name in node.output
+    )
+
+
+def _leave_to_cpu(graph: Graph, program: Program, tensors: dict[str, Tensor], rest: list[NodeProto]) -> Tail:
+    nodes = rest + [node for node in graph.nodes if node.output[0] in graph.outputs and node.output[0] in tensors]
+    names = list(dict.fromkeys(name for node in nodes for name in reads(node) if name in tensors))
+    inputs = {name: program.store_flat(tensors[name], on_host=True) for name in names}
+    return Tail(graph.extract(nodes, names, graph.outputs), inputs, rest[0].op_type)

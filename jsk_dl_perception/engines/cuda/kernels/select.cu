@@ -1,0 +1,93 @@
+// Thresholds and exact greedy per-class NMS. engines/selection.py keeps the same boxes.
+
+// A candidate is its score's bits above its inverted place in the score matrix. Larger is better, equal scores keep
+// their order whichever thread came first, and zero is a candidate that has been dropped.
+typedef unsigned long long Key;
+
+struct alignas(16) Box {
+  float left, top, right, bottom;
+};
+
+__device__ inline bool is_finite(float value) { return value - value == 0.0f; }
+__device__ inline int place_of(Key key) { return static_cast<int>(~static_cast<unsigned>(key)); }
+__device__ inline float area(const Box& box) { return (box.right - box.left) * (box.bottom - box.top); }
+
+extern "C" __global__ void collect(Request* request, const Box* __restrict__ boxes, const float* __restrict__ scores,
+                                   Key* __restrict__ keys, int rows, int classes) {
+  const int place = thread_index();
+  if (place >= rows * classes) return;
+  const float score = scores[place];
+  if (!is_finite(score)) request->not_finite = 1;
+  if (!(score > request->score_thresh)) return;
+  const int row = place / classes;
+  const int id = place % classes;
+  if (!reinterpret_cast<const unsigned char*>(request + 1)[id]) return;
+  if (!request->multi_label) {
+    for (int other = 0; other < classes; ++other) {
+      const float rival = scores[row * classes + other];
+      if (rival > score || (rival == score && other < id)) return;
+    }
+  }
+  const Box box = boxes[row];
+  if (!is_finite(box.left + box.top + box.right + box.bottom)) request->not_finite = 1;
+  keys[atomicAdd(&request->candidates, 1)] = static_cast<Key>(__float_as_uint(score)) << 32 | ~static_cast<unsigned>(place);
+}
+
+__device__ inline bool overlaps(const Box& a, const Box& b, float threshold) {
+  const float shared = fmaxf(fminf(a.right, b.right) - fmaxf(a.left, b.left), 0.0f) *
+                       fmaxf(fminf(a.bottom, b.bottom) - fmaxf(a.top, b.top), 0.0f);
+  return threshold < 1.0f && shared > threshold * (area(a) + area(b) - shared);
+}
+
+__device__ inline Key best_of_warp(Key key) {
+  for (int distance = 16; distance > 0; distance /= 2) {
+    const Key other = __shfl_xor_sync(0xffffffff, key, distance);
+    if (other > key) key = other;
+  }
+  return key;
+}
+
+// One block. Each round drops what the last winner covers and finds the next winner, so nothing is sorted,
+// no candidate is cut off, and the work ends with the last box that is kept.
+extern "C" __global__ void suppress(const Request* __restrict__ request, const Box* __restrict__ boxes, Key* keys,
+                                    Result* result, int classes) {
+  __shared__ Key leaders[32];
+  const int candidates = request->candidates;
+  const int lane = threadIdx.x % 32;
+  float* rows = reinterpret_cast<float*>(result + 1);
+  Key winner = 0;
+  Box kept = {};
+  int kept_id = -1;
+  int count = 0;
+  for (; count < request->max_detections; ++count) {
+    Key best = 0;
+    for (int index = threadIdx.x; index < candidates; index += blockDim.x) {
+      const Key key = keys[index];
+      if (key == 0) continue;
+      const int place = place_of(key);
+      if (key == winner || (place % classes == kept_id && overlaps(boxes[place / classes], kept, request->nms_thresh))) {
+        keys[index] = 0;
+      } else if (key > best) {
+        best = key;
+      }
+    }
+    best = best_of_warp(best);
+    if (lane == 0) leaders[threadIdx.x / 32] = best;
+    __syncthreads();
+    winner = best_of_warp(lane < blockDim.x / 32 ? leaders[lane] : 0);
+    __syncthreads();
+    if (winner == 0) break;
+    kept = boxes[place_of(winner) / classes];
+    kept_id = place_of(winner) % classes;
+    if (threadIdx.x == 0) {
+      float* row = rows + count * 6;
+      row[0] = kept.left;
+      row[1] = kept.top;
+      row[2] = kept.right;
+      row[3] = kept.bottom;
+      row[4] = __uint_as_float(static_cast<unsigned>(winner >> 32));
+      row[5] = kept_id;
+    }
+  }
+  if (threadIdx.x == 0) *result = {count, request->not_finite};
+}

@@ -1,0 +1,129 @@
+"""Operators that only move values. Each becomes a change of index in its readers' code."""
+
+import sys
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+from ..formulas import Code, Index, Shape, Tensor, constant, offset, row_major, unravel
+from ..site import Site, UnsupportedError
+
+
+def _view(source: Tensor, shape: Shape, locate: Callable[[Code, Index], Sequence[str]], wide: bool = False) -> Tensor:
+    def formula(code: Code, index: Index, wide: bool) -> str:
+        return code.read(source, locate(code, index), wide)
+
+    return Tensor(shape, formula, wide and source.wide, source.cost + 1)
+
+
+def _same(site: Site) -> list[Tensor]:
+    return [site.operand(0, sys.maxsize)]
+
+
+def _reshape(site: Site) -> list[Tensor]:
+    if site.graph.shape(site.node.input[0]) == site.shape:
+        return _same(site)
+    source, strides = site.operand(0), row_major(site.shape)
+    return [_view(source, site.shape, lambda code, index: unravel(code.integer(offset(index, strides)), source.shape))]
+
+
+def _transpose(site: Site) -> list[Tensor]:
+    axes = list(range(len(site.shape)))
+    order = site.attributes.get("perm", axes[::-1])
+    if order == axes:
+        return _same(site)
+    return [_view(site.operand(0), site.shape, lambda _, index: [index[order.index(axis)] for axis in axes])]
+
+
+def _section(source: Tensor, shape: Shape, spans: dict[int, tuple[int, int]]) -> Tensor:
+    """A part of a tensor, from a start and a step for some of its axes."""
+
+    def locate(_: Code, index: Index) -> list[str]:
+        return [f"{spans[axis][0]} + {at} * {spans[axis][1]}" if axis in spans else at for axis, at in enumerate(index)]
+
+    start, step = spans.get(1, (0, 1))
+    return _view(source, shape, locate, start % 8 == 0 and step == 1)
+
+
+def _slice(site: Site) -> list[Tensor]:
+    source, starts = site.operand(0), site.option("starts", 1)
+    axes, steps = site.option("axes", 3, range(len(starts))), site.option("steps", 4, [1] * len(starts))
+    spans = {
+        axis % len(source.shape): (max(0, slice(start, None, step).indices(source.shape[axis])[0]), step)
+        for axis, start, step in zip(axes, starts, steps, strict=True)
+    }
+    return [_section(source, site.shape, spans)]
+
+
+def _split(site: Site) -> list[Tensor]:
+    source, axis = site.operand(0), site.axis()
+    starts = accumulate((shape[axis] for shape in site.shapes), initial=0)
+    return [_section(source, shape, {axis: (start, 1)}) for shape, start in zip(site.shapes, starts, strict=False)]
+
+
+def _concat(site: Site) -> list[Tensor]:
+    if len(site.node.input) == 1:
+        return _same(site)
+    parts, axis = [site.operand(position) for position in range(len(site.node.input))], site.axis()
+    starts = list(accumulate((part.shape[axis] for part in parts), initial=0))
+
+    def formula(code: Code, index: Index, wide: bool) -> str:
+        result = code.variable(wide, "0.0f")
+        for number, (part, start) in enumerate(zip(parts, starts, strict=False)):
+            with code.block(f"{'else ' * (number > 0)}if ({index[axis]} < {starts[number + 1]})"):
+                value = code.read(part, (*index[:axis], f"{index[axis]} - {start}", *index[axis + 1 :]), wide)
+                code.add(f"{result} = {value};")
+        return result
+
+    return [Tensor(site.shape, formula, all(part.wide for part in parts), 1 + sum(part.cost for part in parts))]
+
+
+def _gather(site: Site) -> list[Tensor]:
+    chosen, axis, source = site.fixed(1), site.axis(), site.operand(0)
+    assert chosen is not None
+    table, end = constant(chosen % source.shape[axis]), axis + chosen.ndim
+
+    def locate(code: Code, index: Index) -> Index:
+        return *index[:axis], f"static_cast<int>({code.read(table, index[axis:end])})", *index[end:]
+
+    return [_view(source, site.shape, locate)]
+
+
+def _resize(site: Site) -> list[Tensor]:
+    before, options = site.graph.shape(site.node.input[0]) or (), site.attributes
+    # Upsample, and Resize before opset 11, have one way only.
+    modern = site.node.op_type == "Resize" and site.graph.opset >= 11
+    mapping = options.get("coordinate_transformation_mode", "half_pixel") if modern else "asymmetric"
+    rounding = options.get("nearest_mode", "round_prefer_floor") if modern else "floor"
+    factors = [after // size for after, size in zip(site.shape, before, strict=True)]
+    whole = all(size * factor == after for size, factor, after in zip(before, factors, site.shape, strict=True))
+    if not whole or any(scale % 1 for scale in site.option("scales", 2 if modern else 1, [])):
+        raise UnsupportedError
+    centred = mapping in ("half_pixel", "pytorch_half_pixel")
+    if set(factors) == {1} and (centred or mapping in ("asymmetric", "align_corners")):
+        return _same(site)
+    repeats = (mapping, rounding) == ("asymmetric", "floor") or (centred and rounding.startswith("round"))
+    if options.get("mode", "nearest") != "nearest" or not repeats:
+        raise UnsupportedError
+
+    def locate(_: Code, index: Index) -> list[str]:
+        return [f"{at} / {factor}" for at, factor in zip(index, factors, strict=True)]
+
+    return [_view(site.operand(0), site.shape, locate, factors[1:2] == [1])]
+
+
+OPERATORS: dict[str, Callable[[Site], list[Tensor]]] = {
+    # Only nodes that yield floats get here, and all arithmetic is FP32.
+    "Cast": _same,
+    "Concat": _concat,
+    "Flatten": _reshape,
+    "Gather": _gather,
+    "Identity": _same,
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "Slice": _slice,
+    "Split": _split,
+    "Squeeze": _reshape,
+    "Transpose": _transpose,
+    "Unsqueeze": _reshape,
+    "Upsample": _resize,
+}

@@ -1,0 +1,102 @@
+"""What the compiler yields: buffers and steps that say all about a frame's work, and need no GPU."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+# The order of `Activation` in kernels/convolve.cu.
+ACTIVATIONS = ("linear", "relu", "leaky", "silu")
+BLOCK = 256
+_TILE = 64
+
+
+def padded(channels: int) -> int:
+    """Channels rounded up to the multiple of 8 that tensor cores and 16-byte accesses need."""
+    return -(-channels // 8) * 8
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A run of device memory. One with `data` is a constant; one `on_host` is pinned memory that kernels write."""
+
+    dtype: np.dtype[Any]
+    count: int
+    data: NDArray[Any] | None = None
+    on_host: bool = False
+
+    @classmethod
+    def holding(cls, data: NDArray[Any]) -> "Buffer":
+        """A constant."""
+        return cls(data.dtype, data.size, np.ascontiguousarray(data))
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self.count * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel of the plan's source. Its arguments are the buffers' addresses, then the scalars."""
+
+    kernel: str
+    buffers: tuple[Buffer, ...]
+    blocks: int
+    scalars: tuple[int | float, ...] = ()
+    block: int = BLOCK
+
+
+@dataclass(frozen=True)
+class ConvolutionShape:
+    """All that sets one convolution's kernel apart from another's. Maps are (padded channels, height, width)."""
+
+    source: tuple[int, int, int]
+    target: tuple[int, int, int]
+    taps: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    # Top, left, bottom, right.
+    pads: tuple[int, ...]
+    biased: bool
+    activation: str = "linear"
+    slope: float = 0.0
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A dense convolution, for cuDNN or for our own kernel. The buffers are source, weights, bias and target."""
+
+    shape: ConvolutionShape
+    buffers: tuple[Buffer, ...]
+
+    def as_launch(self) -> Launch:
+        """The same work on kernels/convolve.cu."""
+        shape = self.shape
+        filters, height, width = shape.target
+        geometry = *shape.source, *shape.target, *shape.taps, *shape.strides, *shape.dilations, *shape.pads[:2]
+        blocks = -(-filters // _TILE) * -(-height * width // _TILE)
+        return Launch("convolve", self.buffers, blocks, (*geometry, ACTIVATIONS.index(shape.activation), float(shape.slope)))
+
+
+@dataclass(frozen=True)
+class Tail:
+    """The part of a graph that is left to ONNX Runtime, and the float32 buffers that hold its inputs."""
+
+    graph: onnx.ModelProto
+    inputs: dict[str, Buffer]
+    # The first operator that could not be lowered.
+    cause: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    """From `request` and the frame that it points at, the steps fill `result`, or else the inputs of `tail`."""
+
+    source: str
+    steps: list[Launch | Convolution]
+    request: Buffer
+    result: Buffer
+    tail: Tail | None

@@ -1,0 +1,135 @@
+"""A plan on the GPU: its memory, its kernels, and the CUDA graph that replays them."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+from numpy.typing import NDArray
+
+from ...images.encodings import Frame
+from ...models.model import Model
+from ..base import Backend, Query, Rows
+from .convolutions import Cudnn, CudnnPlan
+from .memory import plan_memory
+from .plan import Buffer, Convolution, ConvolutionShape, Launch, Plan
+from .request import read_result, write_request
+from .tail import TailRunner
+
+# The frontend holds the GIL while it builds a plan. This pause after each lets waiting frames through.
+_PAUSE_SECONDS = 0.003
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What all models on one GPU share."""
+
+    device: Any
+    name: str
+    serving: Any
+    loading: Any
+    # Held while a graph is captured, when no other thread may free or pin memory.
+    capturing: threading.Lock
+
+
+def _pinned(size: int) -> NDArray[np.uint8]:
+    return np.frombuffer(cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0), np.uint8, size)
+
+
+class CudaRunner:
+    """One model, ready for frames. It is built by the loading thread."""
+
+    def __init__(self, gpu: Gpu, cudnn: Cudnn | None, model: Model, plan: Plan, precision: str, threads: int) -> None:
+        self._gpu, self._canvas, self._plan = gpu, model.canvas, plan
+        self._module = cupy.RawModule(code=plan.source, options=("--std=c++17",))
+        self._request = _pinned(plan.request.size)
+        self._staging = cupy.cuda.Memory(256)
+        self._allocate()
+        self._plans = self._build_convolutions(cudnn, precision) if cudnn else {}
+        self._workspace = cupy.cuda.Memory(max([256, *(built.workspace for built in self._plans.values())]))
+        self._graph = self._capture()
+        self._tail = TailRunner(plan.tail, precision, threads) if plan.tail else None
+        self.backend = self._describe(cudnn, precision)
+
+    def _allocate(self) -> None:
+        arena = plan_memory(self._plan)
+        self._memory = cupy.cuda.Memory(arena.size)
+        on_host = {buffer for step in self._plan.steps for buffer in step.buffers if buffer.on_host}
+        self._host = {buffer: _pinned(buffer.size) for buffer in on_host}
+        self._addresses: dict[Buffer, int] = {buffer: array.ctypes.data for buffer, array in self._host.items()}
+        for buffer, offset in arena.offsets.items():
+            self._addresses[buffer] = self._memory.ptr + offset
+            if buffer.data is not None:
+                _upload(self._addresses[buffer], buffer.data, self._gpu.loading)
+
+    def _build_convolutions(self, cudnn: Cudnn, precision: str) -> dict[ConvolutionShape, CudnnPlan]:
+        plans = {}
+        for shape in dict.fromkeys(step.shape for step in self._plan.steps if isinstance(step, Convolution)):
+            if built := cudnn.build(shape, precision):
+                plans[shape] = built
+            time.sleep(_PAUSE_SECONDS)
+        return plans
+
+    def _bind(self, step: Launch | Convolution) -> Callable[[], None]:
+        addresses = [self._addresses[buffer] for buffer in step.buffers]
+        if isinstance(step, Convolution):
+            if step.shape in self._plans:
+                return partial(self._plans[step.shape].run, addresses, self._workspace.ptr)
+            step = step.as_launch()
+        scalars = (np.float32(value) if isinstance(value, float) else np.int32(value) for value in step.scalars)
+        arguments = *map(np.uint64, addresses), *scalars
+        return partial(self._module.get_function(step.kernel), (step.blocks,), (step.block,), arguments)
+
+    def _capture(self) -> Any:
+        stream = self._gpu.loading
+        send_request = partial(_upload, self._addresses[self._plan.request], self._request, stream)
+        steps = [send_request, *map(self._bind, self._plan.steps)]
+        # A request of zeros paints a black canvas and reads no frame.
+        self._request[:] = 0
+        with stream:
+            # Libraries load their kernels on first use, which a capture does not allow.
+            for step in steps:
+                step()
+                time.sleep(0)
+            stream.synchronize()
+            with self._gpu.capturing:
+                stream.begin_capture(runtime.streamCaptureModeThreadLocal)
+                try:
+                    for step in steps:
+                        step()
+                finally:
+                    graph = stream.end_capture()
+        return graph
+
+    def _describe(self, cudnn: Cudnn | None, precision: str) -> Backend:
+        shapes = [step.shape for step in self._plan.steps if isinstance(step, Convolution)]
+        own = sum(shape not in self._plans for shape in shapes)
+        summary = f"{self._gpu.name} " + (f"with cuDNN {cudnn.version}" if cudnn else "without cuDNN")
+        if cudnn and own:
+            summary += f", which has no plan for {own} of {len(shapes)} convolutions; a slower kernel runs those"
+        tail = (self._tail.summary, self._tail.convolutions) if self._tail else ("", 0)
+        return Backend(f"cuda:{self._gpu.device.id}", precision, summary, *tail)
+
+    def run(self, frame: Frame, query: Query) -> Rows:
+        """The frame's detections on the model's canvas, best first."""
+        gpu, pixels = self._gpu, np.ascontiguousarray(frame.pixels)
+        gpu.device.use()
+        if self._staging.size < pixels.nbytes:
+            with gpu.capturing:
+                self._staging = cupy.cuda.Memory(pixels.nbytes)
+        _upload(self._staging.ptr, pixels, gpu.serving)
+        write_request(self._request, self._staging.ptr, frame, self._canvas, query)
+        self._graph.launch(gpu.serving)
+        gpu.serving.synchronize()
+        if self._tail:
+            return self._tail.run(self._host, query)
+        return read_result(self._host[self._plan.result], self.backend.precision)
+
+
+def _upload(address: int, array: NDArray[Any], stream: Any) -> None:
+    runtime.memcpyAsync(address, array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice, stream.ptr)

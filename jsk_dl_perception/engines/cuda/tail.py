@@ -1,0 +1,43 @@
+"""The part of a plan that runs on ONNX Runtime."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx.helper import tensor_dtype_to_np_dtype
+
+from ...models.graphs import static_shape, walk
+from ...models.sessions import open_session
+from ..base import NotFiniteError, Query, Rows
+from ..selection import select
+from .plan import Buffer, Tail
+
+
+class TailRunner:
+    """Finishes a frame on the CPU, from what the kernels wrote to host memory."""
+
+    def __init__(self, tail: Tail, precision: str, threads: int) -> None:
+        kinds = [node.op_type for node in walk(tail.graph.graph.node)]
+        self.convolutions = kinds.count("Conv")
+        self.summary = (
+            f"{len(kinds)} nodes, starting at a {tail.cause}, run on the CPU with ONNX Runtime; "
+            f"{self.convolutions} of them are convolutions"
+        )
+        self._precision = precision
+        self._session = open_session(tail.graph, threads)
+        self._inputs = [
+            (v.name, tail.inputs[v.name], static_shape(v.type) or (), tensor_dtype_to_np_dtype(v.type.tensor_type.elem_type))
+            for v in tail.graph.graph.input
+        ]
+
+    def run(self, memory: Mapping[Buffer, NDArray[np.uint8]], query: Query) -> Rows:
+        """The frame's detections on the model's canvas, best first."""
+        inputs = {}
+        for name, buffer, shape, dtype in self._inputs:
+            values = memory[buffer].view(np.float32).reshape(shape)
+            # An NMS inside the tail would turn NaN into an empty scene.
+            if np.isnan(values).any():
+                raise NotFiniteError(self._precision)
+            inputs[name] = values.astype(dtype, copy=False)
+        boxes, scores = self._session.run(inputs)
+        return select(boxes, scores, query, self._precision)
