@@ -33,6 +33,12 @@ class Setting:
             return f"{number} from {self.limits[0]:g} to {self.limits[1]:g}"
         return "true or false" if self.kind == "bool" else self.expected
 
+    @property
+    def help(self) -> str:
+        """The description, with the constraint and the default."""
+        default = "" if self.default is None else f" Default: {str(self.default).lower()}."
+        return f"{self.description} Takes {self.constraint}.{default}"
+
     def parse(self, value: object) -> Any:
         """The value in its proper type. Text is accepted for every kind, and unset or empty means the default."""
         if isinstance(value, os.PathLike):

@@ -44,6 +44,11 @@ class Picture:
     pixels: Pixels
     rate: float = 0.0
 
+    @property
+    def title(self) -> str:
+        """What to call it in a line of output."""
+        return str(self.source.name) + ("" if self.source.is_image else f" frame {self.index}")
+
 
 def find_sources(given: Sequence[str]) -> list[Source]:
     """The sources that the arguments name. A number N is the webcam /dev/videoN."""

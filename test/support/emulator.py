@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception.engines.cuda.compiler import compile_model
-from jsk_dl_perception.engines.cuda.convolutions import FUSABLE
+from jsk_dl_perception.engines.cuda.convolutions import PRECOMPILED
 from jsk_dl_perception.engines.cuda.memory import plan_memory
 from jsk_dl_perception.engines.cuda.plan import ACTIVATIONS, Convolution
 from jsk_dl_perception.engines.cuda.program import kernel_file
@@ -32,7 +32,7 @@ class EmulatedRunner:
         if not shutil.which("g++"):
             pytest.skip("g++ is needed to run kernels without a GPU")
         self.canvas, self.precision = model.canvas, precision
-        self.plan = plan = compile_model(model, precision, FUSABLE if use_cudnn else ACTIVATIONS)
+        self.plan = plan = compile_model(model, precision, ACTIVATIONS if precision == "fp16" or not use_cudnn else PRECOMPILED)
         self.steps = [s.as_launch() if isinstance(s, Convolution) and not use_cudnn else s for s in plan.steps]
         arena = plan_memory(plan)
         block = aligned(arena.size)
@@ -90,4 +90,8 @@ class EmulatedRunner:
         windows = windows[:: shape.strides[0], :: shape.strides[1], :, :: shape.dilations[0], :: shape.dilations[1]]
         result = np.tensordot(windows, weights.astype("f4").reshape(-1, *shape.taps, channels), ([3, 4, 2], [1, 2, 3]))
         result += bias * shape.biased
-        target[:] = {"linear": result, "relu": np.maximum(result, 0)}[shape.activation].ravel()
+        below_zero = {"linear": 1, "relu": 0, "leaky": shape.slope}
+        if shape.activation == "silu":
+            target[:] = (result * (1 + np.tanh(result / 2)) / 2).ravel()
+        else:
+            target[:] = np.where(result < 0, result * below_zero[shape.activation], result).ravel()

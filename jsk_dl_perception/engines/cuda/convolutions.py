@@ -8,8 +8,8 @@ from typing import Any
 
 from .plan import ConvolutionShape
 
-# cuDNN ships kernels for these. It would compile any other fusion at run time; docs/performance.md has the cost.
-FUSABLE = ("linear", "relu")
+# cuDNN ships kernels that fuse these. It compiles the other fusions while it builds their plans.
+PRECOMPILED = ("linear", "relu")
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Cudnn:
             graph.build_operation_graph()
             graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
             graph.deselect_numeric_notes(unwanted)
-            if shape.activation in ("linear", "relu") and NO_RTC:
+            if shape.activation in PRECOMPILED:
                 graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])
             graph.check_support()
             graph.build_plans()
@@ -81,9 +81,6 @@ class Cudnn:
             graph.execute({tensor: address for tensor, address in pairs if tensor is not None}, workspace, handle=handle)
 
         return CudnnPlan(run, graph.get_workspace_size())
-
-
-NO_RTC = True
 
 
 def _nhwc(count: int, channels: int, *sides: int) -> dict[str, list[int]]:

@@ -1,0 +1,1 @@
+"""Whether the GPU stack works, and if not, why."""

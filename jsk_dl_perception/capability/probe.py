@@ -1,0 +1,41 @@
+"""A tiny model that takes a frame through every stage of an engine, and the judgement of its answer."""
+
+import numpy as np
+
+from ..engines.base import Engine, Options, Query
+from ..engines.cpu import CpuEngine
+from ..errors import GpuUnavailableError
+from ..images.encodings import Frame
+from ..models.builder import Builder
+from ..models.descriptor import Input
+from ..models.model import Model, canvas_of, close_graph, normalise
+
+_SIDE, _FILTERS = 8, 16
+_ROWS = _SIDE * _SIDE * _FILTERS // 4
+# A share of the largest value. FP16 is off by about a thousandth, and a broken stack by far more.
+_TOLERANCE = 0.01
+
+
+def _probe_model() -> Model:
+    builder, random = Builder(), np.random.default_rng(0)
+    form = Input(size=(_SIDE, _SIDE), std=(255,) * 3)
+    tensor = normalise(builder, form)
+    for channels in (3, _FILTERS):
+        weights, bias = random.normal(0, 0.3, (_FILTERS, channels, 3, 3)), random.normal(0, 0.3, _FILTERS)
+        tensor = builder.op("Relu", builder.op("Conv", tensor, weights, bias, pads=[1] * 4))
+    # The convolutions' values come out as boxes, and fixed scores keep them in order.
+    boxes = builder.op("Reshape", tensor, [_ROWS, 4])
+    scores = builder.constant(np.linspace(1, 0.5, _ROWS)[:, None])
+    return Model(close_graph(builder, canvas_of(form), boxes, scores), canvas_of(form), 1, 1.0)
+
+
+def check_convolution(engine: Engine, options: Options) -> None:
+    """Run real convolutions on the engine, and raise GpuUnavailableError unless the CPU agrees with them."""
+    model, query = _probe_model(), Query(0, 1, _ROWS)
+    frame = Frame(np.random.default_rng(1).integers(0, 256, (_SIDE, _SIDE, 3), np.uint8), "bgr8")
+    found, expected = (each.prepare(model, options).run(frame, query) for each in (engine, CpuEngine()))
+    if found.shape != expected.shape:
+        raise GpuUnavailableError(f"a test convolution gave {len(found)} rows in place of {len(expected)}")
+    error = np.abs(found - expected).max() / np.abs(expected).max()
+    if not error <= _TOLERANCE:
+        raise GpuUnavailableError(f"a test convolution differs from the CPU's by {error:.0%}")

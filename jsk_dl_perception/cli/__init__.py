@@ -1,0 +1,1 @@
+"""The `jsk-dl` command: one file for each of its commands."""

@@ -1,0 +1,105 @@
+"""`jsk-dl detect`: Find objects in images, folders, videos or a webcam."""
+
+import argparse
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ..detector import Detections, Detector
+from ..errors import InputError
+from ..images.drawing import tally
+from ..images.encodings import Pixels
+from ..images.sources import Picture, Source, find_sources, read
+from ..paths import expand
+from ..settings import DETECTOR
+from .annotated import Annotated
+from .flags import add_detector_flags, open_detector
+from .json_output import json_stream
+
+FORMAT_VERSION = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Describe the command's arguments."""
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="An image, a folder, a video, or a webcam's number.")
+    parser.add_argument("--json", metavar="FILE", help="Write the detections as JSON; - is standard output.")
+    parser.add_argument("-o", "--output", metavar="PATH", help="Write annotated copies: a folder, an image or a video.")
+    parser.add_argument("--max-frames", type=int, metavar="N", help="Stop each video or webcam after this many frames.")
+    add_detector_flags(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    """Detect in every input. One that cannot be read is reported and passed over, and the status is then 2."""
+    if options.max_frames is not None and options.max_frames < 1:
+        raise InputError(f"--max-frames must be 1 or more, not {options.max_frames}")
+    sources = find_sources(options.inputs)
+    annotated = Annotated(expand(options.output), sources) if options.output else None
+    written = [*(annotated.targets.values() if annotated else ()), *([expand(options.json)] if options.json else ())]
+    _refuse_overwriting(sources, written)
+    failed = False
+    with open_detector(options) as detector, ExitStack() as outputs:
+        add = outputs.enter_context(json_stream(options.json, _head(options, detector), "frames")) if options.json else None
+        if annotated:
+            outputs.enter_context(closing(annotated))
+        for source in sources:
+            for outcome in _detect_in(detector, source, options.max_frames):
+                if isinstance(outcome, InputError):
+                    failed = True
+                    logging.error("error: %s", outcome)
+                    if add:
+                        add({"source": str(source.path), "error": str(outcome)})
+                    continue
+                picture, found = outcome
+                if add:
+                    add(_record(picture, found))
+                if annotated:
+                    annotated.add(picture, found)
+                if options.json != "-":
+                    print(f"{picture.title}: {tally(found.labels)}", flush=True)
+    return 2 if failed else 0
+
+
+def _refuse_overwriting(sources: Sequence[Source], written: Iterable[Path]) -> None:
+    inputs = {source.path.resolve() for source in sources}
+    for path in written:
+        if path.resolve() in inputs:
+            raise InputError(f"{path} is an input and would be overwritten; write the output elsewhere")
+
+
+def _detect_in(detector: Detector, source: Source, most: int | None) -> Iterator[tuple[Picture, Detections] | InputError]:
+    """Each frame with its result, and last the error if the source has one."""
+    pictures: deque[Picture] = deque()
+
+    def frames() -> Iterator[Pixels]:
+        for picture in islice(read(source), most):
+            pictures.append(picture)
+            yield picture.pixels
+
+    try:
+        for found in detector.detect_many(frames()):
+            yield pictures.popleft(), found
+    except InputError as error:
+        yield error
+
+
+def _head(options: argparse.Namespace, detector: Detector) -> dict[str, Any]:
+    model = DETECTOR["model"].parse(options.model)
+    return {"format_version": FORMAT_VERSION, "model": model, "device": detector.device, "precision": detector.precision}
+
+
+def _record(picture: Picture, found: Detections) -> dict[str, Any]:
+    rows = zip(found.boxes.tolist(), found.scores.tolist(), found.class_ids.tolist(), found.labels, strict=True)
+    return {
+        "source": str(picture.source.path),
+        "index": picture.index,
+        "width": picture.pixels.shape[1],
+        "height": picture.pixels.shape[0],
+        "detections": [
+            {"label": label, "class_id": class_id, "score": round(score, 5), "box": [round(edge, 2) for edge in box]}
+            for box, score, class_id, label in rows
+        ],
+    }

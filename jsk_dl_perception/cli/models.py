@@ -1,0 +1,46 @@
+"""`jsk-dl models`: List the models that can be asked for by name, or download some for use offline."""
+
+import argparse
+
+from rich.console import Console
+from rich.table import Table
+
+from ..errors import InputError, nearest
+from ..models.catalog import CATALOG, cache_folder
+from ..models.download import fetch
+from .json_output import json_stream
+
+_FIELDS = ("name", "summary", "credit", "licence", "url", "sha256")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Describe the command's arguments."""
+    parser.add_argument("action", nargs="?", choices=("list", "download"), default="list")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="Catalog names. `list` without any lists all.")
+    parser.add_argument("--json", metavar="FILE", help="Write the models as JSON; - is standard output.")
+
+
+def run(options: argparse.Namespace) -> int:
+    """List or download."""
+    for name in options.names:
+        if name not in CATALOG:
+            raise InputError(f"{name!r} is not in the catalog{nearest(name, CATALOG)}: {', '.join(CATALOG)}")
+    entries = [CATALOG[name] for name in options.names or CATALOG]
+    if options.action == "download":
+        if not options.names:
+            raise InputError(f"say which models to download: {', '.join(CATALOG)}")
+        for entry in entries:
+            fetch(entry)
+    if options.json:
+        with json_stream(options.json, {}, "models") as add:
+            for entry in entries:
+                facts = {field: getattr(entry, field) for field in _FIELDS}
+                add({**facts, "path": str(entry.path), "cached": entry.path.is_file()})
+    if options.json != "-":
+        table = Table("name", "model", "credit", "licence", "cached", box=None, pad_edge=False)
+        table.columns[0].no_wrap = table.columns[3].no_wrap = True
+        for entry in entries:
+            table.add_row(entry.name, entry.summary, entry.credit, entry.licence, "yes" if entry.path.is_file() else "no")
+        Console().print(table)
+        print(f"Cache: {cache_folder()}")
+    return 0

@@ -1,0 +1,181 @@
+"""The Python interface, which the nodes and the command line use too."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .engines.base import Options, Query
+from .errors import DetectorError, GpuUnavailableError
+from .images.encodings import to_frame
+from .images.geometry import place
+from .models.descriptor import Descriptor
+from .models.locate import locate
+from .models.names import class_ids, fit_names, read_names
+from .settings import DETECTOR
+from .worker.client import Client, Ticket
+from .worker.order import Order
+from .worker.protocol import WorkerFaultError
+
+Names = str | os.PathLike[str] | Sequence[str | int] | None
+_Value = TypeVar("_Value")
+_LOG = logging.getLogger(__package__)
+# One frame is copied in while the worker runs another; more would only add memory.
+_IN_FLIGHT = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """What was found in one frame, best score first. Boxes are x1, y1, x2, y2 in the frame's pixels."""
+
+    boxes: NDArray[np.float32]
+    scores: NDArray[np.float32]
+    class_ids: NDArray[np.int32]
+    labels: list[str]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+
+class _Live(Generic[_Value]):
+    """A setting that can be read and assigned while frames flow. Assigning None restores its default."""
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, detector: "Detector", _: type) -> _Value:
+        return detector._live[self._name] if detector else self  # type: ignore[return-value]
+
+    def __set__(self, detector: "Detector", value: object) -> None:
+        detector._change(**{self._name: value})
+
+
+class Detector:
+    """A model on the shared worker. The arguments are described in docs/settings.md.
+
+    Raises InputError for a bad argument or model, and DetectorError if it cannot run.
+    """
+
+    score_thresh = _Live[float]()
+    nms_thresh = _Live[float]()
+    max_detections = _Live[int]()
+    classes = _Live[str | list[str] | None]()
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = "yolox-nano",
+        *,
+        label_names: Names = None,
+        device: str | None = "cuda",
+        cpu_fallback: bool | None = True,
+        precision: str | None = "auto",
+        use_cudnn: bool | None = True,
+        cpu_threads: int | None = None,
+        multi_label: bool | None = False,
+        score_thresh: float | None = 0.25,
+        nms_thresh: float | None = None,
+        max_detections: int | None = 100,
+        classes: Names = None,
+    ) -> None:
+        given = locals()
+        settings = {name: setting.parse(given[name]) for name, setting in DETECTOR.items()}
+        del given
+        descriptor = locate(settings["model"])
+        source = settings["label_names"] or descriptor.label_names
+        names = read_names(source) if source else None
+        #: Why the CPU is used though a GPU was asked for, or None.
+        self.fallback_reason: str | None = None
+        self._client = self._connect(descriptor, settings)
+        loaded = self._loaded = self._client.loaded
+        try:
+            #: One name for each class id.
+            self.label_names = fit_names(names or loaded.names, loaded.class_count)
+            self._multi_label = settings["multi_label"]
+            self._live: dict[str, Any] = {}
+            self._change(**{name: settings[name] for name, setting in DETECTOR.items() if setting.live})
+        except BaseException:
+            self.close()
+            raise
+        backend = loaded.backend
+        #: `cpu` or `cuda:N`, and `fp16` or `fp32`: what is in use, which may not be what was asked for.
+        self.device, self.precision = backend.device, backend.precision
+        _LOG.info("%s is ready on %s in %s: %s", settings["model"], self.device, self.precision, backend.summary)
+        if backend.cpu_part:
+            _LOG.log(logging.WARNING if backend.cpu_convolutions else logging.INFO, "%s", backend.cpu_part)
+
+    def _connect(self, descriptor: Descriptor, settings: dict[str, Any]) -> Client:
+        threads = settings["cpu_threads"] or min(4, len(os.sched_getaffinity(0)))
+        if settings["device"] != "cpu":
+            device = f"cuda:{int(settings['device'].partition(':')[2] or 0)}"
+            try:
+                return Client(device, Order.of(descriptor, Options(settings["precision"], settings["use_cudnn"], threads)))
+            except (GpuUnavailableError, WorkerFaultError) as error:
+                reason = f"{settings['model']} cannot run on {device}: {error}"
+                if not settings["cpu_fallback"]:
+                    raise DetectorError(f"{reason}. cpu_fallback is false, so the CPU is not used") from None
+                self.fallback_reason = str(error)
+                _LOG.warning("%s. Using the CPU", reason)
+        return Client("cpu", Order.of(descriptor, Options(cpu_threads=threads)))
+
+    def _change(self, **values: object) -> None:
+        live = self._live | {name: DETECTOR[name].parse(value) for name, value in values.items()}
+        if live["nms_thresh"] is None:
+            live["nms_thresh"] = self._loaded.nms_thresh
+        ids = None if live["classes"] is None else class_ids(live["classes"], self.label_names)
+        most = min(live["max_detections"], self._loaded.box_limit or live["max_detections"])
+        self._live, self._query = live, Query(live["score_thresh"], live["nms_thresh"], most, self._multi_label, ids)
+
+    def detect(self, pixels: NDArray[Any], encoding: str = "bgr8") -> Detections:
+        """Find the objects in one frame. Any number of threads may call it at once."""
+        return self._collect(self._submit(pixels, encoding))
+
+    def detect_many(self, frames: Iterable[NDArray[Any]], encoding: str = "bgr8") -> Iterator[Detections]:
+        """The results for the frames, in order. The next frame is fetched and handed over while one runs."""
+        tickets: deque[Ticket] = deque()
+        source, failure = iter(frames), None
+        try:
+            while True:
+                try:
+                    tickets.append(self._submit(next(source), encoding))
+                except Exception as error:
+                    # The frames before a bad one still get their results.
+                    failure = error
+                    break
+                if len(tickets) == _IN_FLIGHT:
+                    yield self._collect(tickets.popleft())
+            while tickets:
+                yield self._collect(tickets.popleft())
+        except (GeneratorExit, DetectorError):
+            for ticket in tickets:
+                with suppress(DetectorError):
+                    self._collect(ticket)
+            raise
+        if not isinstance(failure, StopIteration):
+            raise failure
+
+    def _submit(self, pixels: NDArray[Any], encoding: str) -> Ticket:
+        return self._client.submit(to_frame(pixels, encoding), self._query)
+
+    def _collect(self, ticket: Ticket) -> Detections:
+        rows = self._client.collect(ticket)
+        boxes = place(ticket.frame.size, self._loaded.canvas).to_source(rows[:, :4])
+        # A box that lay wholly in the letterbox's padding has no area left.
+        inside = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+        ids = rows[inside, 5].astype(np.int32)
+        return Detections(boxes[inside], rows[inside, 4], ids, [self.label_names[index] for index in ids.tolist()])
+
+    def close(self) -> None:
+        """Release the model. The worker ends soon after its last detector closes."""
+        self._client.close()
+
+    def __enter__(self) -> "Detector":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

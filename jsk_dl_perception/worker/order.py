@@ -1,0 +1,64 @@
+"""What a client asks the worker to load, and what it learns of the loaded model."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from ..engines.base import Backend, Options
+from ..errors import InputError
+from ..images.geometry import Canvas
+from ..models.descriptor import Descriptor, Input
+
+
+@dataclass(frozen=True)
+class Order:
+    """Equal orders share one model. `stamp` tells one version of the model's files from another."""
+
+    descriptor: Descriptor
+    options: Options
+    stamp: str
+
+    @classmethod
+    def of(cls, descriptor: Descriptor, options: Options) -> "Order":
+        """An order for the files as they are now. Names are each client's own, so they are no part of it."""
+        return cls(replace(descriptor, label_names=None), options, stamp_of(descriptor))
+
+    @classmethod
+    def decode(cls, fields: dict[str, Any]) -> "Order":
+        """The order that `asdict` turned into JSON."""
+        form = {key: tuple(v) if isinstance(v, list) else v for key, v in fields["descriptor"]["input"].items()}
+        descriptor = Descriptor(**{**fields["descriptor"], "input": Input(**form)})
+        return cls(descriptor, Options(**fields["options"]), fields["stamp"])
+
+
+def stamp_of(descriptor: Descriptor) -> str:
+    """A text that changes when the model's files do."""
+    try:
+        files = [os.stat(path) for path in (descriptor.weights, descriptor.config) if path]
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    return " ".join(f"{file.st_ino}:{file.st_size}:{file.st_mtime_ns}" for file in files)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A model that is ready, as its clients see it. The fields are those of `Model`."""
+
+    backend: Backend
+    canvas: Canvas
+    class_count: int
+    nms_thresh: float
+    names: list[str] | None
+    box_limit: int | None
+
+    def encode(self) -> bytes:
+        """As JSON."""
+        return json.dumps(asdict(self)).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Loaded":
+        """Undo `encode`."""
+        fields = json.loads(data)
+        canvas = Canvas(**{**fields["canvas"], "size": tuple(fields["canvas"]["size"])})
+        return cls(**{**fields, "backend": Backend(**fields["backend"]), "canvas": canvas})

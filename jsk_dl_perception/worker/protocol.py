@@ -1,0 +1,57 @@
+"""Messages between a client and the worker: one JSON object a packet, with shared memory as a file descriptor.
+
+A connection carries one request at a time. Its first request is `load`, and every later one is `detect`.
+"""
+
+import json
+import os
+import socket
+from typing import Any
+
+from ..errors import DetectorError, GpuUnavailableError, InputError
+
+Message = dict[str, Any]
+_LARGEST = 1 << 16
+
+
+class WorkerFaultError(DetectorError):
+    """The worker ended or cannot be reached. A new one may succeed."""
+
+
+_ERRORS: dict[str, type[DetectorError]] = {
+    "input": InputError,
+    "gpu": GpuUnavailableError,
+    "fault": WorkerFaultError,
+    "other": DetectorError,
+}
+
+
+def send(connection: socket.socket, message: Message, descriptor: int | None = None) -> None:
+    """Send one message. It never blocks, so a peer that does not read cannot stall the sender."""
+    rights = [] if descriptor is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptor.to_bytes(4, "little"))]
+    connection.sendmsg([json.dumps(message).encode()], rights, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+
+def receive(connection: socket.socket) -> tuple[Message, int | None]:
+    """The next message, and the descriptor that came with it. Raises OSError at the end or for nonsense."""
+    data, descriptors, _, _ = socket.recv_fds(connection, _LARGEST, 1)
+    try:
+        message = json.loads(data)
+    except (RecursionError, ValueError):
+        message = None
+    if isinstance(message, dict) and len(descriptors) <= 1:
+        return message, descriptors[0] if descriptors else None
+    for descriptor in descriptors:
+        os.close(descriptor)
+    raise ConnectionError("its message cannot be read" if data else "it closed the connection")
+
+
+def error_reply(error: DetectorError) -> Message:
+    """The reply that raises this error in the client."""
+    return {"error": next(name for name, kind in _ERRORS.items() if isinstance(error, kind)), "text": str(error)[:4000]}
+
+
+def raise_if_error(reply: Message) -> None:
+    """Raise what `error_reply` wrote."""
+    if "error" in reply:
+        raise _ERRORS[reply["error"]](reply["text"])

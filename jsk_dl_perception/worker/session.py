@@ -1,0 +1,116 @@
+"""One connection, as the worker sees it."""
+
+import os
+import socket
+from contextlib import suppress
+
+import numpy as np
+
+from ..engines.base import Query
+from ..errors import DetectorError
+from ..images.encodings import LAYOUTS, Frame, check_size
+from ..settings import DETECTOR
+from .library import Library, Outcome, Ready
+from .order import Order
+from .protocol import Message, error_reply, receive, send
+from .slots import Slot
+
+# What a closed connection or a message that breaks the protocol raises.
+BROKEN = (AttributeError, KeyError, OSError, OverflowError, TypeError, ValueError)
+
+
+class Session:
+    """A connection with its slot, its model and the frame that waits to be served."""
+
+    def __init__(self, connection: socket.socket, library: Library) -> None:
+        self.connection, self.client = connection, ""
+        self._library = library
+        self._order: Order | None = None
+        self._ready: Ready | None = None
+        self._slot: Slot | None = None
+        self._waiting: tuple[Frame, Query] | None = None
+
+    def read(self) -> bool:
+        """Take the next request. True if it is a frame, which then waits for `serve`. Raises one of BROKEN."""
+        request, descriptor = receive(self.connection)
+        try:
+            if self._waiting or (self._order and not self._ready):
+                raise ValueError("a request came before the last was answered")
+            if descriptor is not None:
+                self._swap_slot(Slot(descriptor))
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+        if self._slot is None:
+            raise ValueError("the first request has no slot")
+        if self._order is None:
+            order = Order.decode(request["load"])
+            self.client = str(request["client"])
+            self._library.borrow(order, self._loaded)
+            self._order = order
+            return False
+        self._waiting = _read_frame(request, self._slot), _read_query(request["query"])
+        return True
+
+    def serve(self) -> None:
+        """Run the waiting frame and answer. Any error but a DetectorError may have broken CUDA, and is let through."""
+        if not (self._waiting and self._ready and self._slot):
+            return
+        (frame, query), self._waiting = self._waiting, None
+        try:
+            rows = self._ready.runner.run(frame, query)
+        except DetectorError as error:
+            self._reply(error_reply(error))
+        else:
+            self._slot.rows(len(rows))[:] = rows
+            self._reply({"count": len(rows)})
+
+    def close(self) -> None:
+        """Let go of the connection, the slot and the model."""
+        self._swap_slot(None)
+        self._waiting = self._ready = None
+        if self._order:
+            self._library.give_back(self._order, self._loaded)
+        # The supervisor holds the connection too, so closing alone would not end it.
+        with self.connection, suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
+
+    def _loaded(self, outcome: Outcome) -> None:
+        assert self._slot
+        if isinstance(outcome, DetectorError):
+            self._reply(error_reply(outcome))
+            return
+        data = np.frombuffer(outcome.loaded.encode(), np.uint8)
+        if len(self._slot.answer(len(data))) < len(data):
+            self._reply(error_reply(DetectorError("the class names in the model's metadata take over 1 MiB")))
+            return
+        self._slot.answer(len(data))[:] = data
+        self._ready = outcome
+        self._reply({"size": len(data)})
+
+    def _swap_slot(self, slot: Slot | None) -> None:
+        # A slot without room for pixels only carries the answer to `load`.
+        if self._ready and self._slot and self._slot.capacity:
+            self._ready.engine.unpin(self._slot.memory)
+        self._slot = slot
+        if self._ready and slot and slot.capacity:
+            self._ready.engine.pin(slot.memory)
+
+    def _reply(self, message: Message) -> None:
+        # A client that has gone is noticed when its connection is next read.
+        with suppress(OSError):
+            send(self.connection, message)
+
+
+def _read_frame(request: Message, slot: Slot) -> Frame:
+    width, height = request["size"]
+    check_size(width, height)
+    return Frame(slot.pixels((height, width, LAYOUTS[request["layout"]][0])), request["layout"])
+
+
+def _read_query(fields: Message) -> Query:
+    score, overlap = float(fields["score_thresh"]), float(fields["nms_thresh"])
+    if not (0 <= score <= 1 and 0 <= overlap <= 1):
+        raise ValueError("a threshold is out of range")
+    classes = None if fields["classes"] is None else np.array(fields["classes"], np.int32).ravel().tolist()
+    return Query(score, overlap, DETECTOR["max_detections"].parse(fields["max_detections"]), bool(fields["multi_label"]), classes)

@@ -1,0 +1,51 @@
+"""Shared memory for one frame and its answer. It has no name, so a killed process leaves none behind."""
+
+import fcntl
+import math
+import mmap
+import os
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..engines.base import COLUMNS, Rows
+
+# The answer has its own part, so that the pixels outlast a worker that dies while it answers.
+_ANSWER_BYTES = 1 << 20
+
+
+class Slot:
+    """A mapping of a memory file. It is unmapped with its last view."""
+
+    def __init__(self, descriptor: int) -> None:
+        # Reading a file that has shrunk raises SIGBUS, with which one client could end the worker.
+        if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+            raise ValueError("the slot is not sealed")
+        self.memory: NDArray[np.uint8] = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+        if self.capacity < 0:
+            raise ValueError("the slot is too small")
+
+    @staticmethod
+    def create(capacity: int) -> int:
+        """The descriptor of a new memory file for this many bytes of pixels."""
+        descriptor = os.memfd_create("jsk_dl_frame", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(descriptor, _ANSWER_BYTES + -(-capacity // mmap.PAGESIZE) * mmap.PAGESIZE)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        return descriptor
+
+    @property
+    def capacity(self) -> int:
+        """The bytes of pixels that fit."""
+        return len(self.memory) - _ANSWER_BYTES
+
+    def pixels(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+        """A view of the frame."""
+        return self.memory[_ANSWER_BYTES : _ANSWER_BYTES + math.prod(shape)].reshape(shape)
+
+    def answer(self, size: int) -> NDArray[np.uint8]:
+        """A view of an answer of this many bytes."""
+        return self.memory[:_ANSWER_BYTES][:size]
+
+    def rows(self, count: int) -> Rows:
+        """A view of the answer as detections."""
+        return self.answer(count * COLUMNS * 4).view(np.float32).reshape(count, COLUMNS)
