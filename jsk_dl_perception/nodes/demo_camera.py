@@ -1,0 +1,100 @@
+"""The demo's other half: it shows a detector node some pictures, prints the answers and saves an overlay."""
+
+import time
+from collections.abc import Callable
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+
+import rclpy
+from rcl_interfaces.msg import ParameterDescriptor
+from rclpy.node import Node
+from sensor_msgs.msg import Image
+from std_msgs.msg import Header
+from vision_msgs.msg import Detection2DArray
+
+from ..errors import DetectorError, InputError
+from ..images.encodings import Pixels
+from ..images.saving import save_image
+from ..images.sources import Picture, find_sources, read
+from ..paths import expand
+from .messages import image_message, read_image
+from .process import WAIT_SECONDS, run
+
+_PHOTOS = ("astronaut.png", "chelsea.png", "coffee.png")
+# DETR takes about a minute a frame on a small board.
+_ANSWER_SECONDS = 180.0
+
+
+def _sample_photos() -> list[str]:
+    package = find_spec("skimage")
+    if package is None or package.origin is None:
+        raise InputError("the demo's photos come with scikit-image; install it, or give source:=FILE")
+    return [str(Path(package.origin).with_name("data") / name) for name in _PHOTOS]
+
+
+class DemoCamera(Node):  # type: ignore[misc]
+    """Sends each frame only after the last was answered, so that none is dropped however slow the model is."""
+
+    def __init__(self) -> None:
+        super().__init__("demo_camera")
+        anything = ParameterDescriptor(dynamic_typing=True)
+        source, self._output, frames = (
+            str(self.declare_parameter(name, default, anything).value)
+            for name, default in (("source", ""), ("output", "demo_overlay.jpg"), ("frames", 30))
+        )
+        if not frames.isdecimal() or int(frames) < 1:
+            raise InputError(f"frames must be a whole number from 1 up, not {frames!r}")
+        self._most_frames, self._sources = int(frames), find_sources([source] if source else _sample_photos())
+        self._results: list[Detection2DArray] = []
+        self._overlays: list[Image] = []
+        self._camera = self.create_publisher(Image, "image", 1)
+        self.create_subscription(Detection2DArray, "detections", self._results.append, 1)
+        self.create_subscription(Image, "overlay", self._overlays.append, 1)
+
+    def show(self) -> None:
+        """Run every picture, and save the overlay with the most detections."""
+        # No deadline: a download may take long, and the launch ends if the detector fails.
+        self._wait(lambda: self._camera.get_subscription_count() > 0, float("inf"))
+        most, path = -1, expand(self._output)
+        for source in self._sources:
+            for picture in islice(read(source), self._most_frames):
+                count, overlay = self._ask(picture)
+                if count > most:
+                    most = count
+                    save_image(path, overlay)
+        print(f"Saved an overlay as {path}", flush=True)
+
+    def _ask(self, picture: Picture) -> tuple[int, Pixels]:
+        header = Header(stamp=self.get_clock().now().to_msg(), frame_id="demo_camera")
+
+        def answered() -> bool:
+            for answers in (self._results, self._overlays):
+                answers[:] = [answer for answer in answers if answer.header == header]
+            return bool(self._results and self._overlays)
+
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while not answered():
+            if time.monotonic() > deadline:
+                raise DetectorError(f"the detector did not answer {picture.title} in {_ANSWER_SECONDS:g} s")
+            # Sent again after a long wait, since the detector may not have discovered this node the first time.
+            self._camera.publish(image_message(picture.pixels, header))
+            self._wait(answered, 15.0)
+        best = [detection.results[0].hypothesis for detection in self._results[0].detections]
+        print(f"{picture.title}: {', '.join(f'{h.class_id} {h.score:.2f}' for h in best) or 'nothing'}", flush=True)
+        return len(best), read_image(self._overlays[0]).pixels
+
+    def _wait(self, done: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not done() and time.monotonic() < deadline:
+            rclpy.spin_once(self, timeout_sec=WAIT_SECONDS)
+
+
+def _show() -> int:
+    DemoCamera().show()
+    return 0
+
+
+def main() -> int:
+    """Run the demo camera."""
+    return run("demo_camera", _show)

@@ -1,0 +1,103 @@
+"""The subscription to the camera, which follows its publishers' type and reliability."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from rclpy.impl.implementation_singleton import rclpy_implementation
+from rclpy.node import Node
+from rclpy.qos import QoSProfile, ReliabilityPolicy
+from sensor_msgs.msg import CompressedImage, Image
+
+_TOPIC = "image"
+_TYPES = {"sensor_msgs/msg/Image": Image, "sensor_msgs/msg/CompressedImage": CompressedImage}
+_PATIENCE_SECONDS = 3.0
+# The callback only keeps the newest frame. A deeper queue lets it count the drops that DDS would make unseen.
+_DEPTH = 5
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """A frame still serialised, so that one that is dropped costs nothing more. `at` is on the steady clock."""
+
+    data: bytes
+    kind: Any
+    at: float
+
+
+class ImageInput:
+    """Call `follow` several times a second."""
+
+    def __init__(self, node: Node, deliver: Callable[[Arrival], None]) -> None:
+        self.topic: str = node.resolve_topic_name(_TOPIC)
+        self._node, self._deliver = node, deliver
+        self._subscription: Any = None
+        self._form: tuple[Any, Any] | None = None
+        self._heard = time.monotonic()
+        self.follow()
+
+    def follow(self) -> None:
+        """Subscribe anew if the publishers have changed."""
+        publishers = [info for info in self._node.get_publishers_info_by_topic(self.topic) if info.topic_type in _TYPES]
+        if self._form and not publishers:
+            return
+        kinds = [_TYPES[info.topic_type] for info in publishers] or [Image]
+        # A reliable subscription hears nothing from a best-effort publisher; a best-effort one loses large frames.
+        reliable = all(info.qos_profile.reliability == ReliabilityPolicy.RELIABLE for info in publishers)
+        kind = self._form[0] if self._form and self._form[0] in kinds else kinds[0]
+        form = kind, ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT
+        if form == self._form:
+            return
+        self.close()
+        # DDS refuses a second type until the old subscription is really gone. The next call then succeeds.
+        with suppress(rclpy_implementation.RCLError):
+            self._subscription = self._node.create_subscription(
+                kind,
+                _TOPIC,
+                lambda data: self._take(data, kind),
+                QoSProfile(depth=_DEPTH, reliability=form[1]),
+                event_callbacks=_no_event_logging(),
+                raw=True,
+            )
+            self._form = form
+
+    def _take(self, data: bytes, kind: Any) -> None:
+        self._heard = time.monotonic()
+        self._deliver(Arrival(data, kind, self._heard))
+
+    def trouble(self) -> str | None:
+        """Why no frames come, if none have for a while."""
+        if time.monotonic() - self._heard < _PATIENCE_SECONDS:
+            return None
+        node = self._node
+        types = {info.topic_type for info in node.get_publishers_info_by_topic(self.topic)}
+        if not types:
+            cause = f"nothing publishes {self.topic}"
+        elif not types & _TYPES.keys():
+            cause = f"{self.topic} carries {', '.join(sorted(types))}, not Image or CompressedImage"
+        elif node.get_parameter("use_sim_time").value:
+            # A paused bag is no fault.
+            return None
+        else:
+            cause = f"{self.topic} has a publisher, but no frame has come for {_PATIENCE_SECONDS:g} s"
+        own = {name for name, _ in node.get_publisher_names_and_types_by_node(node.get_name(), node.get_namespace())}
+        images = [name for name, kinds in node.get_topic_names_and_types() if _TYPES.keys() & set(kinds)]
+        offered = [name for name in images if name not in own and node.count_publishers(name)]
+        return f"{cause}; image topics: {', '.join(offered) or 'none'}"
+
+    def close(self) -> None:
+        """Unsubscribe."""
+        if self._subscription:
+            self._node.destroy_subscription(self._subscription)
+        self._subscription = self._form = None
+
+
+def _no_event_logging() -> Any:
+    # rclpy would warn that no messages will be received, a moment before `follow` mends it.
+    try:
+        from rclpy.event_handler import SubscriptionEventCallbacks
+    except ImportError:
+        from rclpy.qos_event import SubscriptionEventCallbacks
+    return SubscriptionEventCallbacks(use_default_callbacks=False)

@@ -1,0 +1,76 @@
+"""What the launch files share. `ros2 launch` runs it in ROS's own Python, which may lack the pip packages."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ament_index_python.packages import get_package_share_directory
+from launch.actions import DeclareLaunchArgument
+from launch_ros.actions import Node
+from launch_ros.parameter_descriptions import ParameterValue
+
+from ..errors import InputError
+from ..settings import NODE
+
+PACKAGE = "jsk_dl_perception"
+_PROFILE = "FASTRTPS_DEFAULT_PROFILES_FILE"
+_USERS_OWN = (_PROFILE, "FASTDDS_DEFAULT_PROFILES_FILE", "FASTDDS_BUILTIN_TRANSPORTS")
+# With these glibc keeps a frame's memory for the next one, and does not fault in new pages each time.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "33554432", "MALLOC_TRIM_THRESHOLD_": "268435456"}
+
+
+def argument(name: str, description: str, default: str = "") -> DeclareLaunchArgument:
+    """A launch argument that need not be given."""
+    return DeclareLaunchArgument(name, default_value=default, description=description)
+
+
+def detector_arguments(without: Iterable[str] = ()) -> list[DeclareLaunchArgument]:
+    """The arguments that `detector_node` reads."""
+    arguments = [
+        argument("image", "The camera's topic, raw or compressed.", "image"),
+        argument("name", "The node's name.", "detector"),
+        argument("namespace", "The node's namespace."),
+        argument("params_file", "A ROS parameter file. Launch arguments win over it."),
+        *(argument(name, setting.help) for name, setting in NODE.items()),
+    ]
+    return [declared for declared in arguments if declared.name not in without]
+
+
+def environment(variables: Mapping[str, str]) -> dict[str, str]:
+    """What to add to a node's environment. Nothing that the user has set is replaced."""
+    added = {name: value for name, value in _MALLOC.items() if name not in variables}
+    if not any(map(variables.get, _USERS_OWN)) and not Path("DEFAULT_FASTRTPS_PROFILES.xml").exists():
+        # ROS adds its localhost transports to a profile's, so a profile with open UDP would undo the limit.
+        local = variables.get("ROS_LOCALHOST_ONLY") == "1"
+        local |= variables.get("ROS_DISTRO") != "humble" and variables.get("ROS_AUTOMATIC_DISCOVERY_RANGE") == "LOCALHOST"
+        name = "fastdds_localhost.xml" if local else "fastdds.xml"
+        added[_PROFILE] = os.path.join(get_package_share_directory(PACKAGE), "config", name)
+    return added
+
+
+def as_given(value: Any) -> Any:
+    """A parameter value that launch will not read as YAML once more."""
+    if isinstance(value, list):
+        return ParameterValue(value, value_type=list[str])
+    return ParameterValue(value, value_type=str) if isinstance(value, str) else value
+
+
+def detector_node(executable: str, given: Mapping[str, str], **options: Any) -> Node:
+    """A detector node. Only the values in `given` that are not empty are forwarded."""
+    values = {name: setting.parse(given[name]) for name, setting in NODE.items() if given.get(name)}
+    files = [os.path.expanduser(given["params_file"])] if given.get("params_file") else []
+    if files and not os.path.isfile(files[0]):
+        # launch_ros would only warn, and run with the defaults.
+        raise InputError(f"params_file {files[0]} does not exist")
+    return Node(
+        package=PACKAGE,
+        executable=executable,
+        name=given.get("name") or executable,
+        namespace=given.get("namespace") or None,
+        parameters=[*files, {name: as_given("" if value is None else value) for name, value in values.items()}],
+        remappings=[("image", given.get("image") or "image")],
+        additional_env=environment(os.environ),
+        output="screen",
+        **options,
+    )

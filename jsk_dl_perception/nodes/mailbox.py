@@ -1,0 +1,48 @@
+"""A hand-over between two threads that holds one frame: the newest."""
+
+import math
+import threading
+import time
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+
+
+class Mailbox(Generic[Item]):
+    """Gives out at most `max_rate` items a second, where that is above 0."""
+
+    def __init__(self, max_rate: float) -> None:
+        self._max_rate = max_rate
+        self._changed = threading.Condition()
+        self._item: Item | None = None
+        self._closed, self._taken_at = False, -math.inf
+
+    def put(self, item: Item) -> bool:
+        """Leave an item. True if it replaced one that was never taken."""
+        with self._changed:
+            replaced, self._item = self._item is not None, item
+            self._changed.notify()
+        return replaced
+
+    def take(self) -> Item | None:
+        """Wait for an item that is due. None once the mailbox is closed."""
+        with self._changed:
+            while not self._closed:
+                early = self._taken_at + 1 / self._max_rate - time.monotonic() if self._max_rate else 0
+                if self._item is not None and early <= 0:
+                    item, self._item, self._taken_at = self._item, None, time.monotonic()
+                    return item
+                self._changed.wait(None if self._item is None else min(early, 60))
+        return None
+
+    def limit(self, max_rate: float) -> None:
+        """Change the rate, for the item that waits too."""
+        with self._changed:
+            self._max_rate = max_rate
+            self._changed.notify()
+
+    def close(self) -> None:
+        """Make `take` return None."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()

@@ -1,0 +1,37 @@
+"""The three detector executables, which differ in name and default model."""
+
+from functools import partial
+
+from ..settings import DETECTOR
+from .process import WAIT_SECONDS, forward_logging, run, status_of
+
+
+def _serve(name: str, model: str) -> int:
+    # Imported once signals are handled, since a Ctrl-C may come while OpenCV loads.
+    from rclpy.executors import SingleThreadedExecutor
+    from rclpy.lifecycle import TransitionCallbackReturn
+
+    from .detector import DetectorNode
+
+    node, executor = DetectorNode(name, model), SingleThreadedExecutor()
+    try:
+        forward_logging(node)
+        if node.settings()["autostart"]:
+            for transition in (node.trigger_configure, node.trigger_activate):
+                if transition() != TransitionCallbackReturn.SUCCESS:
+                    return status_of(node.failure)
+        executor.add_node(node)
+        while True:
+            executor.spin_once(WAIT_SECONDS)
+    finally:
+        node.release()
+        node.destroy_node()
+
+
+def _main(name: str, model: str) -> int:
+    return run(name, partial(_serve, name, model))
+
+
+detector = partial(_main, "detector", DETECTOR["model"].default)
+ssd_object_detector = partial(_main, "ssd_object_detector", "ssd-mobilenet-v1")
+yolo_object_detector = partial(_main, "yolo_object_detector", "yolox-nano")

@@ -1,0 +1,11 @@
+"""One detector on one camera."""
+
+from launch import LaunchDescription
+from launch.actions import OpaqueFunction
+
+from jsk_dl_perception.nodes.launching import detector_arguments, detector_node
+
+
+def generate_launch_description():
+    start = OpaqueFunction(function=lambda context: [detector_node("detector", context.launch_configurations)])
+    return LaunchDescription([*detector_arguments(), start])
