@@ -114,7 +114,9 @@ class Detector:
         if settings["device"] != "cpu":
             device = f"cuda:{int(settings['device'].partition(':')[2] or 0)}"
             try:
-                return Client(device, Order.of(descriptor, Options(settings["precision"], settings["use_cudnn"], threads)))
+                return Client(
+                    device, Order.of(descriptor, Options(settings["precision"], settings["use_cudnn"], threads))
+                )
             except (GpuUnavailableError, WorkerFaultError) as error:
                 reason = f"{settings['model']} cannot run on {device}: {error}"
                 if not settings["cpu_fallback"]:

@@ -2,7 +2,6 @@
 
 import os
 
-from launch import LaunchDescription
 from launch.actions import OpaqueFunction, Shutdown
 from launch_ros.actions import Node
 
@@ -14,6 +13,7 @@ from jsk_dl_perception.nodes.launching import (
     detector_node,
     environment,
 )
+from launch import LaunchDescription
 
 CAMERA_ARGUMENTS = (
     ("source", "An image, a folder, a video or a webcam's number. Unset: three sample photos.", ""),

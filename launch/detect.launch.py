@@ -1,9 +1,9 @@
 """One detector on one camera."""
 
-from launch import LaunchDescription
 from launch.actions import OpaqueFunction
 
 from jsk_dl_perception.nodes.launching import detector_arguments, detector_node
+from launch import LaunchDescription
 
 
 def generate_launch_description():

@@ -1,9 +1,9 @@
 """An SSD node and a YOLO node on one camera: two processes that share one worker."""
 
-from launch import LaunchDescription
 from launch.actions import OpaqueFunction
 
 from jsk_dl_perception.nodes.launching import argument, detector_arguments, detector_node
+from launch import LaunchDescription
 
 FAMILIES = ("ssd", "yolo")
 EACH_NODES_OWN = ("name", "model", "label_names")
@@ -12,7 +12,9 @@ EACH_NODES_OWN = ("name", "model", "label_names")
 def start(context):
     given = context.launch_configurations
     return [
-        detector_node(f"{family}_object_detector", {**given, **{key: given[f"{family}_{key}"] for key in EACH_NODES_OWN}})
+        detector_node(
+            f"{family}_object_detector", {**given, **{key: given[f"{family}_{key}"] for key in EACH_NODES_OWN}}
+        )
         for family in FAMILIES
     ]
 

@@ -42,7 +42,11 @@ def run(options: argparse.Namespace) -> int:
     _refuse_overwriting(sources, written)
     failed = False
     with open_detector(options) as detector, ExitStack() as outputs:
-        add = outputs.enter_context(json_stream(options.json, _head(options, detector), "frames")) if options.json else None
+        add = (
+            outputs.enter_context(json_stream(options.json, _head(options, detector), "frames"))
+            if options.json
+            else None
+        )
         if annotated:
             outputs.enter_context(closing(annotated))
         for source in sources:
@@ -70,7 +74,9 @@ def _refuse_overwriting(sources: Sequence[Source], written: Iterable[Path]) -> N
             raise InputError(f"{path} is an input and would be overwritten; write the output elsewhere")
 
 
-def _detect_in(detector: Detector, source: Source, most: int | None) -> Iterator[tuple[Picture, Detections] | InputError]:
+def _detect_in(
+    detector: Detector, source: Source, most: int | None
+) -> Iterator[tuple[Picture, Detections] | InputError]:
     """Each frame with its result, and last the error if the source has one."""
     pictures: deque[Picture] = deque()
 
@@ -88,7 +94,12 @@ def _detect_in(detector: Detector, source: Source, most: int | None) -> Iterator
 
 def _head(options: argparse.Namespace, detector: Detector) -> dict[str, Any]:
     model = DETECTOR["model"].parse(options.model)
-    return {"format_version": FORMAT_VERSION, "model": model, "device": detector.device, "precision": detector.precision}
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": model,
+        "device": detector.device,
+        "precision": detector.precision,
+    }
 
 
 def _record(picture: Picture, found: Detections) -> dict[str, Any]:

@@ -40,7 +40,9 @@ def run(options: argparse.Namespace) -> int:
         table = Table("name", "model", "credit", "licence", "cached", box=None, pad_edge=False)
         table.columns[0].no_wrap = table.columns[3].no_wrap = True
         for entry in entries:
-            table.add_row(entry.name, entry.summary, entry.credit, entry.licence, "yes" if entry.path.is_file() else "no")
+            table.add_row(
+                entry.name, entry.summary, entry.credit, entry.licence, "yes" if entry.path.is_file() else "no"
+            )
         Console().print(table)
         print(f"Cache: {cache_folder()}")
     return 0

@@ -111,7 +111,8 @@ def to_frame(pixels: object, encoding: str) -> Frame:
         )
     check_size(array.shape[1], array.shape[0])
     if kind.depth == 2:
-        array = array.astype(np.uint16, copy=False)
+        # OpenCV takes neither big-endian values nor rows that start at an odd byte.
+        array = np.ascontiguousarray(array, np.uint16)
     if kind.conversion is not None:
         try:
             array = cv2.cvtColor(array, kind.conversion)

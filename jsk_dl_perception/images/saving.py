@@ -33,7 +33,9 @@ class Video:
         self._size = size
         with writing(path):
             path.touch()
-        self._writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*VIDEO_CODECS[path.suffix.lower()]), rate, size)
+        self._writer = cv2.VideoWriter(
+            str(path), cv2.VideoWriter.fourcc(*VIDEO_CODECS[path.suffix.lower()]), rate, size
+        )
         if not self._writer.isOpened():
             raise InputError(f"cannot write {path}: this OpenCV has no encoder for it; try .avi")
 

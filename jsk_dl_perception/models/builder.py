@@ -1,6 +1,7 @@
 """A small way to write ONNX graphs, in whichever opset the rest of the graph has."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
@@ -15,6 +16,13 @@ OPSET = 17
 IR_VERSION = 8
 
 
+def _serials(model: onnx.ModelProto | None) -> Iterator[int]:
+    for node in model.graph.node if model else ():
+        for name in (*reads(node), *node.output):
+            if match := re.fullmatch(r"jsk_dl/\w+_(\d+)", name):
+                yield int(match[1])
+
+
 class Builder:
     """Collects nodes and constants. An input is a tensor's name or a constant, and Python floats become float32."""
 
@@ -24,7 +32,8 @@ class Builder:
         self.opsets = list(base.opset_import) if base else [helper.make_opsetid("", OPSET)]
         self.opset = max(entry.version for entry in self.opsets if entry.domain in ("", "ai.onnx"))
         self._base = base
-        self._serial = count()
+        # The base may have been written by a Builder too, so the numbers go on from where that one stopped.
+        self._serial = count(1 + max(_serials(base), default=0))
 
     def op(self, kind: str, *inputs: Any, output: str | None = None, **attributes: Any) -> str:
         """Add a node, and return the name of its one output."""

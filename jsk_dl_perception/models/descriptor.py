@@ -37,7 +37,7 @@ class Descriptor:
 
     weights: str
     config: str | None = None
-    input: Input = Input()  # noqa: RUF009 (frozen)
+    input: Input = Input()
     head: str | None = None
     label_names: str | list[str] | None = None
 

@@ -129,7 +129,9 @@ def import_detr(descriptor: Descriptor) -> Model:
     scores = builder.op("Mul", scores, builder.op("Hardmax", scores, axis=-1))
 
     for index in range(3):
-        decoded = builder.op("Relu" if index < 2 else "Sigmoid", network.linear(decoded, f"bbox_predictor.layers.{index}"))
+        decoded = builder.op(
+            "Relu" if index < 2 else "Sigmoid", network.linear(decoded, f"bbox_predictor.layers.{index}")
+        )
     sides = builder.to_float(builder.op("Gather", builder.op("Shape", PIXELS), [2, 1, 2, 1]))
     boxes = builder.op("Mul", corners(builder, builder.cut(decoded, 0, 2), builder.cut(decoded, 2, 4)), sides)
     canvas = canvas_of(form)

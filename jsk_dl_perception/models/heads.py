@@ -203,7 +203,9 @@ HEADS = {
     "tf_detection_api": Head(Input(), _fits_tf, _decode_tf),
     "tflite_ssd": Head(Input(), _fits_tflite, _decode_tflite),
     "ssd": Head(_SSD_INPUT, lambda export: _ssd_outputs(export) is not None, _decode_ssd, _has_softmax_and_priors),
-    "yolox": Head(Input(channels="bgr", resize="letterbox_top_left"), _fits_yolox, _decode_yolox, _leaves_grids_unapplied),
+    "yolox": Head(
+        Input(channels="bgr", resize="letterbox_top_left"), _fits_yolox, _decode_yolox, _leaves_grids_unapplied
+    ),
     "yolov8": Head(Input(std=(255,) * 3, resize="letterbox"), _fits_yolov8, _decode_yolov8, _is_boxes_then_scores),
 }
 

@@ -19,7 +19,9 @@ def import_model(descriptor: Descriptor) -> Model:
     suffix = ".weights" if (descriptor.config or "").lower().endswith(".cfg") else path.suffix.lower()
     try:
         if suffix not in _IMPORTERS:
-            raise InputError(f"its format is not supported; supported are {', '.join(_IMPORTERS)} and .yaml descriptors")
+            raise InputError(
+                f"its format is not supported; supported are {', '.join(_IMPORTERS)} and .yaml descriptors"
+            )
         return _IMPORTERS[suffix](descriptor)
     except (InputError, OSError) as error:
         raise InputError(f"{path}: {error}") from None

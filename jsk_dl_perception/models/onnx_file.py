@@ -47,7 +47,9 @@ def import_onnx(descriptor: Descriptor) -> Model:
     if kind.elem_type == TensorProto.UINT8:
         builder.op("Transpose", PIXELS, perm=[0, 3, 1, 2] if channels_first else [0, 1, 2, 3], output=image.name)
     else:
-        ordered = builder.op("Transpose", normalise(builder, form), perm=[0, 1, 2, 3] if channels_first else [0, 2, 3, 1])
+        ordered = builder.op(
+            "Transpose", normalise(builder, form), perm=[0, 1, 2, 3] if channels_first else [0, 2, 3, 1]
+        )
         builder.op("Cast", ordered, to=kind.elem_type, output=image.name)
     builder.nodes += proto.graph.node
     decoded = HEADS[head].decode(builder, export)

@@ -43,7 +43,9 @@ def environment(variables: Mapping[str, str]) -> dict[str, str]:
     if not any(map(variables.get, _USERS_OWN)) and not Path("DEFAULT_FASTRTPS_PROFILES.xml").exists():
         # ROS adds its localhost transports to a profile's, so a profile with open UDP would undo the limit.
         local = variables.get("ROS_LOCALHOST_ONLY") == "1"
-        local |= variables.get("ROS_DISTRO") != "humble" and variables.get("ROS_AUTOMATIC_DISCOVERY_RANGE") == "LOCALHOST"
+        local |= (
+            variables.get("ROS_DISTRO") != "humble" and variables.get("ROS_AUTOMATIC_DISCOVERY_RANGE") == "LOCALHOST"
+        )
         name = "fastdds_localhost.xml" if local else "fastdds.xml"
         added[_PROFILE] = os.path.join(get_package_share_directory(PACKAGE), "config", name)
     return added

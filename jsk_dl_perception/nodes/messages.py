@@ -30,7 +30,9 @@ def image_message(pixels: Pixels, header: Header) -> Image:
 def detections_message(found: Detections, header: Header) -> Detection2DArray:
     """The array and each detection in it carry the frame's header."""
     detections = []
-    for (left, top, right, bottom), score, label in zip(found.boxes.tolist(), found.scores.tolist(), found.labels, strict=True):
+    for (left, top, right, bottom), score, label in zip(
+        found.boxes.tolist(), found.scores.tolist(), found.labels, strict=True
+    ):
         result = ObjectHypothesisWithPose()
         result.hypothesis.class_id, result.hypothesis.score = label, score
         detection = Detection2D(header=header, results=[result])

@@ -21,7 +21,9 @@ _LONGEST_SOCKET_PATH = 107
 def socket_path(device: str) -> Path:
     """The socket of the worker that this process would start for a device."""
     identity = [__version__, str(PACKAGE_PARENT), sys.prefix, sys.version, *map(os.environ.get, _VARIABLES)]
-    return _runtime_folder() / f"{device.replace(':', '')}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}.sock"
+    return (
+        _runtime_folder() / f"{device.replace(':', '')}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}.sock"
+    )
 
 
 def _runtime_folder() -> Path:

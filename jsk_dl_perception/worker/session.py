@@ -113,4 +113,6 @@ def _read_query(fields: Message) -> Query:
     if not (0 <= score <= 1 and 0 <= overlap <= 1):
         raise ValueError("a threshold is out of range")
     classes = None if fields["classes"] is None else np.array(fields["classes"], np.int32).ravel().tolist()
-    return Query(score, overlap, DETECTOR["max_detections"].parse(fields["max_detections"]), bool(fields["multi_label"]), classes)
+    return Query(
+        score, overlap, DETECTOR["max_detections"].parse(fields["max_detections"]), bool(fields["multi_label"]), classes
+    )

@@ -9,13 +9,16 @@ from importlib.util import find_spec
 def launch(arguments):
     """`ros2 launch PACKAGE FILE [NAME:=VALUE ...]`, or the same with a path, and `--show-args`."""
     from ament_index_python.packages import get_package_share_directory
-    from launch import LaunchDescription, LaunchService
     from launch.actions import IncludeLaunchDescription
     from launch.launch_description_sources import AnyLaunchDescriptionSource
 
+    from launch import LaunchDescription, LaunchService
+
     values = [tuple(word.split(":=", 1)) for word in arguments if ":=" in word]
     words = [word for word in arguments if ":=" not in word and word not in ("-s", "--show-args")]
-    path = os.path.join(get_package_share_directory(words[0]), "launch", words[1]) if len(words) == 2 else "".join(words)
+    path = (
+        os.path.join(get_package_share_directory(words[0]), "launch", words[1]) if len(words) == 2 else "".join(words)
+    )
     if not os.path.isfile(path):
         sys.exit(f"no such launch file: {path}\nusage: {launch.__doc__}")
     source = AnyLaunchDescriptionSource(path)

@@ -32,7 +32,9 @@ class EmulatedRunner:
         if not shutil.which("g++"):
             pytest.skip("g++ is needed to run kernels without a GPU")
         self.canvas, self.precision = model.canvas, precision
-        self.plan = plan = compile_model(model, precision, ACTIVATIONS if precision == "fp16" or not use_cudnn else PRECOMPILED)
+        self.plan = plan = compile_model(
+            model, precision, ACTIVATIONS if precision == "fp16" or not use_cudnn else PRECOMPILED
+        )
         self.steps = [s.as_launch() if isinstance(s, Convolution) and not use_cudnn else s for s in plan.steps]
         arena = plan_memory(plan)
         block = aligned(arena.size)
@@ -58,8 +60,18 @@ class EmulatedRunner:
             )
         with tempfile.TemporaryDirectory() as folder:
             # Hidden and static symbols keep one library's kernels and state apart from another's.
-            flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-Wl,-Bsymbolic"]
-            subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", f"{folder}/plan.so"], input=source.encode(), check=True)
+            flags = [
+                "-std=c++17",
+                "-O1",
+                "-shared",
+                "-fPIC",
+                "-fno-strict-aliasing",
+                "-fno-gnu-unique",
+                "-Wl,-Bsymbolic",
+            ]
+            subprocess.run(
+                ["g++", *flags, "-x", "c++", "-", "-o", f"{folder}/plan.so"], input=source.encode(), check=True
+            )
             return ctypes.CDLL(f"{folder}/plan.so")
 
     def run(self, frame, query):

@@ -78,14 +78,19 @@ class Cudnn:
 
         def run(addresses: Sequence[int], workspace: int) -> None:
             pairs = zip((source, weights, bias, target), addresses, strict=True)
-            graph.execute({tensor: address for tensor, address in pairs if tensor is not None}, workspace, handle=handle)
+            graph.execute(
+                {tensor: address for tensor, address in pairs if tensor is not None}, workspace, handle=handle
+            )
 
         return CudnnPlan(run, graph.get_workspace_size())
 
 
 def _nhwc(count: int, channels: int, *sides: int) -> dict[str, list[int]]:
     height, width = sides
-    return {"dim": [count, channels, height, width], "stride": [height * width * channels, 1, width * channels, channels]}
+    return {
+        "dim": [count, channels, height, width],
+        "stride": [height * width * channels, 1, width * channels, channels],
+    }
 
 
 def _import_frontend() -> Any:

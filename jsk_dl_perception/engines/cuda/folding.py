@@ -108,6 +108,8 @@ class _Folder:
         for scan, shape, output in zip(scans, shapes, loop.output[len(carried) :], strict=True):
             self.graph.constants[f"{output}/shape"] = np.array([1, *(shape or ())], np.int64)
             rows = [f"{output}/row{index}" for index in range(len(scan))]
-            self.add_all(helper.make_node("Reshape", [a, f"{output}/shape"], [b]) for a, b in zip(scan, rows, strict=True))
+            self.add_all(
+                helper.make_node("Reshape", [a, f"{output}/shape"], [b]) for a, b in zip(scan, rows, strict=True)
+            )
             self.add_all([helper.make_node("Concat", rows, [output], axis=0)])
         return True

@@ -120,14 +120,18 @@ def row_major(shape: Shape) -> Shape:
 
 def offset(index: Sequence[str], strides: Shape) -> str:
     """The C expression for an index's position."""
-    terms = [part if step == 1 else f"{part} * {step}" for part, step in zip(index, strides, strict=True) if part != "0"]
+    terms = [
+        part if step == 1 else f"{part} * {step}" for part, step in zip(index, strides, strict=True) if part != "0"
+    ]
     return " + ".join(terms) or "0"
 
 
 def unravel(position: str, shape: Shape) -> Index:
     """The index at a row-major position."""
     steps = zip(row_major(shape), shape, strict=True)
-    return tuple(f"{position} / {step}" + (f" % {size}" if step * size < math.prod(shape) else "") for step, size in steps)
+    return tuple(
+        f"{position} / {step}" + (f" % {size}" if step * size < math.prod(shape) else "") for step, size in steps
+    )
 
 
 def in_memory(buffer: Buffer, shape: Shape, is_map: bool) -> Tensor:

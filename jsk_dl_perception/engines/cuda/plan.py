@@ -78,7 +78,9 @@ class Convolution:
         filters, height, width = shape.target
         geometry = *shape.source, *shape.target, *shape.taps, *shape.strides, *shape.dilations, *shape.pads[:2]
         blocks = -(-filters // _TILE) * -(-height * width // _TILE)
-        return Launch("convolve", self.buffers, blocks, (*geometry, ACTIVATIONS.index(shape.activation), float(shape.slope)))
+        return Launch(
+            "convolve", self.buffers, blocks, (*geometry, ACTIVATIONS.index(shape.activation), float(shape.slope))
+        )
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from .formulas import Code, Tensor, in_memory, unravel
 from .plan import BLOCK, Buffer, Convolution, Launch, padded
 
 KERNEL_FILES = ("half.cuh", "values.cuh", "map.cuh", "request.cuh", "paint.cu", "convolve.cu", "select.cu")
+NVRTC_OPTIONS = ("--std=c++17",)
 _C_TYPES = {"float16": "half_t", "float32": "float", "uint8": "unsigned char"}
 
 

@@ -18,6 +18,7 @@ from ..base import Backend, Query, Rows
 from .convolutions import Cudnn, CudnnPlan
 from .memory import plan_memory
 from .plan import Buffer, Convolution, ConvolutionShape, Launch, Plan
+from .program import NVRTC_OPTIONS
 from .request import read_result, write_request
 from .tail import TailRunner
 
@@ -46,7 +47,7 @@ class CudaRunner:
 
     def __init__(self, gpu: Gpu, cudnn: Cudnn | None, model: Model, plan: Plan, precision: str, threads: int) -> None:
         self._gpu, self._canvas, self._plan = gpu, model.canvas, plan
-        self._module = cupy.RawModule(code=plan.source, options=("--std=c++17",))
+        self._module = cupy.RawModule(code=plan.source, options=NVRTC_OPTIONS)
         self._request = _pinned(plan.request.size)
         self._staging = cupy.cuda.Memory(256)
         self._allocate()

@@ -26,7 +26,12 @@ class TailRunner:
         self._precision = precision
         self._session = open_session(tail.graph, threads)
         self._inputs = [
-            (v.name, tail.inputs[v.name], static_shape(v.type) or (), tensor_dtype_to_np_dtype(v.type.tensor_type.elem_type))
+            (
+                v.name,
+                tail.inputs[v.name],
+                static_shape(v.type) or (),
+                tensor_dtype_to_np_dtype(v.type.tensor_type.elem_type),
+            )
             for v in tail.graph.graph.input
         ]
 

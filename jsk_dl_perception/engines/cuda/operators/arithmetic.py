@@ -100,7 +100,9 @@ OPERATORS: dict[str, Callable[[Site], list[Tensor]]] = {
     "Clip": _clip,
     "Div": _chained("over"),
     "Exp": _plain("exponential({})"),
-    "HardSigmoid": lambda site: _apply(site, _ramp(site.attributes.get("alpha", 0.2), site.attributes.get("beta", 0.5))),
+    "HardSigmoid": lambda site: _apply(
+        site, _ramp(site.attributes.get("alpha", 0.2), site.attributes.get("beta", 0.5))
+    ),
     "HardSwish": _plain(f"times({{0}}, {_ramp(1 / 6, 0.5)})"),
     "LeakyRelu": lambda site: _apply(site, f"leaky({{}}, {literal(site.attributes.get('alpha', 0.01))})"),
     "Max": _chained("greater"),

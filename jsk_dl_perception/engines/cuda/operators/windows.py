@@ -52,7 +52,9 @@ class _Window:
         """Statements for each tap that lies inside the source. Yields the tap, and its row and column there."""
         with code.loop(self.taps[0]) as row, code.loop(self.taps[1]) as column:
             y, x = (
-                code.integer(f"{index[2 + axis]} * {self.strides[axis]} + {tap} * {self.dilations[axis]} - {self.pads[axis]}")
+                code.integer(
+                    f"{index[2 + axis]} * {self.strides[axis]} + {tap} * {self.dilations[axis]} - {self.pads[axis]}"
+                )
                 for axis, tap in enumerate((row, column))
             )
             with code.block(f"if ({y} >= 0 && {y} < {self.size[0]} && {x} >= 0 && {x} < {self.size[1]})"):

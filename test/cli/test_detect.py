@@ -1,0 +1,116 @@
+import json
+import signal
+import subprocess
+
+import cv2
+import pytest
+
+from support.machine import jsk_dl, start_python
+from support.spotter import scene
+
+
+def image(path, colour="red"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(cv2.imencode(".png", scene((colour, 80, 120)))[1].tobytes())
+    return path
+
+
+def video(path, count):
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), 12, (320, 320))
+    for index in range(count):
+        writer.write(scene(("green", index % 8 * 40, 0)))
+    writer.release()
+    return path
+
+
+def length_of(path):
+    capture = cv2.VideoCapture(str(path))
+    return sum(1 for _ in iter(capture.grab, False))
+
+
+@pytest.fixture
+def detect(spotter):
+    return lambda *arguments: jsk_dl("detect", "--model", spotter, "--device", "cpu", *arguments)
+
+
+def test_one_image_to_json_and_an_annotated_copy(detect, tmp_path, spotter):
+    result = detect(image(tmp_path / "猫.png"), "--json", "-", "-o", tmp_path / "out.png", "--label-names", "a,b,c")
+    detection = {"label": "a", "class_id": 0, "score": 0.92414, "box": [80, 120, 120, 160]}
+    frame = {"source": str(tmp_path / "猫.png"), "index": 0, "width": 320, "height": 320, "detections": [detection]}
+    head = {"format_version": 1, "model": str(spotter), "device": "cpu", "precision": "fp32"}
+    assert (result.returncode, json.loads(result.stdout)) == (0, {**head, "frames": [frame]})
+    drawn = cv2.imread(str(tmp_path / "out.png"))
+    assert drawn[140, 80].tolist() not in ([0, 0, 0], [0, 0, 255]) and drawn[140, 100].tolist() == [0, 0, 255]
+
+
+def test_folders_keep_their_layout_and_equal_names_do_not_collide(detect, tmp_path):
+    for name, colour in [("a/10.png", "red"), ("a/2.PNG", "green"), ("a/deep/1.png", "blue"), ("b/10.png", "blue")]:
+        image(tmp_path / name, colour)
+    (tmp_path / "a/notes.txt").write_text("no image")
+    result = detect(tmp_path / "a", tmp_path / "b", "-o", tmp_path / "out")
+    assert result.stdout == "2.PNG: 1 green\n10.png: 1 red\ndeep/1.png: 1 blue\n10.png: 1 blue\n"
+    written = {str(path.relative_to(tmp_path / "out")) for path in (tmp_path / "out").rglob("*.*")}
+    assert written == {"2.PNG", "10.png", "deep/1.png", "10-2.png"}
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".avi"])
+def test_a_video_gives_every_frame_in_order(detect, tmp_path, suffix):
+    result = detect(video(tmp_path / "in.avi", 20), "--json", tmp_path / "new/r.json", "-o", tmp_path / f"out{suffix}")
+    frames = json.loads((tmp_path / "new/r.json").read_text())["frames"]
+    assert [(frame["index"], frame["detections"][0]["box"][0]) for frame in frames] == [
+        (i, i % 8 * 40) for i in range(20)
+    ]
+    assert (result.returncode, length_of(tmp_path / f"out{suffix}")) == (0, 20)
+    assert cv2.VideoCapture(str(tmp_path / f"out{suffix}")).get(cv2.CAP_PROP_FPS) == 12
+    assert detect(tmp_path / "in.avi", "--max-frames", 3).stdout.count("\n") == 3
+
+
+def test_a_broken_input_is_an_error_entry_and_the_others_are_done(detect, tmp_path):
+    (tmp_path / "broken.jpg").write_text("nonsense")
+    cut = video(tmp_path / "cut.avi", 40)
+    cut.write_bytes(cut.read_bytes()[: cut.stat().st_size // 2])
+    result = detect(tmp_path / "broken.jpg", cut, image(tmp_path / "good.png"), "--json", "-")
+    first, *middle, cut_off, last = json.loads(result.stdout)["frames"]
+    assert result.returncode == 2
+    assert "detections" not in first and first["error"] in result.stderr
+    assert len(middle) > 10 and "of its 40 frames" in cut_off["error"]
+    assert len(last["detections"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["{}/absent.png"], "absent.png: no such file"),
+        (["987"], "/dev/video987: no such file, folder or camera"),
+        (["/dev/null"], "is it a camera"),
+        (["{}/a.png", "--score-thresh", "50"], "score_thresh must be a number from 0 to 1"),
+        (["{}/a.png", "--model", "{}/absent.onnx"], "cannot read the model"),
+        (["{}/a.png", "-o", "{}"], "would be overwritten"),
+        (["{}/a.png", "{}/a.png", "-o", "{}/one.jpg"], "can hold one image"),
+        (["{}/a.png", "--json", "{}/a.png/r.json"], "cannot write"),
+        (["{}/a.png", "--json", "/dev/full"], "No space left"),
+    ],
+)
+def test_a_mistake_exits_2_and_is_named(detect, tmp_path, arguments, message):
+    image(tmp_path / "a.png")
+    result = detect(*(argument.format(tmp_path) for argument in arguments))
+    assert result.returncode == 2 and message in result.stderr
+
+
+def test_no_gpu_and_no_fallback_exits_1(detect, tmp_path):
+    result = detect(image(tmp_path / "a.png"), "--device", "cuda:99", "--no-cpu-fallback")
+    assert result.returncode == 1 and "cannot run on cuda:99" in result.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_leaves_files_that_open(slow_spotter, tmp_path, number):
+    arguments = video(tmp_path / "in.avi", 200), "--model", slow_spotter, "--device", "cpu"
+    outputs = "--json", tmp_path / "r.json", "-o", tmp_path / "out.mp4"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    process = start_python("-m", "jsk_dl_perception", "detect", *arguments, *outputs, **pipes)
+    for _ in range(3):
+        process.stdout.readline()
+    process.send_signal(number)
+    assert "Traceback" not in process.communicate()[1] and process.returncode == 130
+    assert 3 <= len(json.loads((tmp_path / "r.json").read_text())["frames"]) < 200
+    assert length_of(tmp_path / "out.mp4") >= 3

@@ -1,0 +1,68 @@
+import logging
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support import spotter as spotters
+from support.machine import processes, why_no_gpu
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
+    parser.addoption("--need-cuda12", action="store_true", help="fail, not skip, if the cuda12 extra is missing")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu") and why_no_gpu():
+            item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {why_no_gpu()}"))
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="takes minutes: run scripts/test --slow"))
+
+
+@pytest.fixture(autouse=True)
+def runtime_folder():
+    """Each test has workers of its own, and any that it leaves are ended."""
+    folder, before = tempfile.mkdtemp(prefix="jsk_dl_test"), os.environ.get("JSK_DL_RUNTIME_DIR", "")
+    os.environ["JSK_DL_RUNTIME_DIR"] = folder
+    yield Path(folder)
+    for supervisor in processes("supervisor", folder):
+        supervisor.kill()
+    os.environ["JSK_DL_RUNTIME_DIR"] = before
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def warned(caplog):
+    """A function that gives the warnings logged so far."""
+    return lambda: [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.fixture
+def cuda12(request):
+    """Skips unless the cuda12 extra is installed."""
+    from importlib.metadata import distributions
+
+    installed = {package.metadata["Name"].replace("_", "-") for package in distributions()}
+    if not {"cupy-cuda12x", "nvidia-cuda-nvrtc-cu12", "nvidia-cudnn-frontend"} <= installed:
+        stop = pytest.fail if request.config.getoption("--need-cuda12") else pytest.skip
+        stop("needs the cuda12 extra, which the last environment of scripts/test has")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def on_device(request):
+    """Keyword arguments that put a Detector on each engine, with no fallback."""
+    return {"device": request.param, "cpu_fallback": False}
+
+
+@pytest.fixture(scope="session")
+def spotter(tmp_path_factory):
+    return spotters.write(tmp_path_factory.mktemp("models") / "spotter.onnx")
+
+
+@pytest.fixture(scope="session")
+def slow_spotter(tmp_path_factory):
+    return spotters.write(tmp_path_factory.mktemp("models") / "slow.onnx", busywork=40)

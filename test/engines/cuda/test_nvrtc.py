@@ -1,0 +1,53 @@
+"""Every kernel compiles for every supported generation of GPU. This needs NVRTC, and no GPU."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from jsk_dl_perception.engines import cuda
+from jsk_dl_perception.engines.cuda.compiler import compile_model
+from jsk_dl_perception.engines.cuda.convolutions import PRECOMPILED
+from jsk_dl_perception.engines.cuda.program import KERNEL_FILES, NVRTC_OPTIONS
+from jsk_dl_perception.models.importers import import_model
+from jsk_dl_perception.models.locate import locate
+from support.layers import LAYERS, with_layer
+from support.machine import shared
+from support.networks import Network
+from support.real_models import MODELS
+
+ARCHITECTURES = (53, 72, 75, 87, 90)
+
+
+def assert_compiles(model, precision):
+    from cupy_backends.cuda.libs import nvrtc
+
+    assert nvrtc.getVersion()[0] == 12
+    source = compile_model(model, precision, PRECOMPILED).source
+    kernels = re.findall(r"__global__ void (\w+)", source)
+    assert {"paint", "convolve", "collect", "suppress", "formula_0"} <= set(kernels)
+    for architecture in ARCHITECTURES:
+        program = nvrtc.createProgram(source, "plan.cu", [], [])
+        try:
+            nvrtc.compileProgram(program, [*NVRTC_OPTIONS, f"--gpu-architecture=sm_{architecture}"])
+        except nvrtc.NVRTCError:
+            pytest.fail(f"sm_{architecture}: {nvrtc.getProgramLog(program)}")
+        binary = nvrtc.getCUBIN(program)
+        assert all(f".text.{kernel}\0".encode() in binary for kernel in kernels)
+        nvrtc.destroyProgram(program)
+
+
+def test_every_kernel_file_is_part_of_the_source():
+    assert {path.name for path in Path(cuda.__file__).with_name("kernels").iterdir()} == set(KERNEL_FILES)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_each_operators_kernels(cuda12, layer, precision):
+    assert_compiles(with_layer(Network(), layer), precision)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_real_models_kernels(cuda12, name, precision):
+    assert_compiles(import_model(locate(str(shared(f"models/{MODELS[name][0]}")))), precision)

@@ -1,0 +1,86 @@
+"""Downloads from a real HTTP server on loopback."""
+
+import hashlib
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from jsk_dl_perception import Detector, DetectorError
+from jsk_dl_perception.models import download
+from jsk_dl_perception.models.catalog import CATALOG, Entry
+from jsk_dl_perception.models.download import fetch
+from support import spotter as spotters
+
+MODEL = spotters.build().SerializeToString()
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """A catalog entry, and the paths that its server was asked for."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_response({"/absent": 404, "/moved": 302}.get(self.path, 200))
+            self.send_header("Location", "/model")
+            self.send_header("Content-Length", str(len(MODEL)))
+            self.end_headers()
+            self.wfile.write({"/cut": MODEL[:100], "/other": MODEL[::-1]}.get(self.path, MODEL))
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setenv("JSK_DL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        url, checksum = f"http://127.0.0.1:{server.server_port}/moved", hashlib.sha256(MODEL).hexdigest()
+        yield (
+            Entry("spotter", "", "Tests", "CC0-1.0", url, checksum, {"weights": "s.onnx", "label_names": list("abc")}),
+            asked,
+        )
+        server.shutdown()
+
+
+def test_a_catalog_model_downloads_once_with_its_licence_and_then_works_offline(served, monkeypatch, capfd):
+    entry, asked = served
+    monkeypatch.setitem(CATALOG, entry.name, entry)
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(fetch, [entry] * 4)) == {entry.path}
+    shown = capfd.readouterr().err
+    assert "licence CC0-1.0" in shown and "━" in shown
+    with Detector("spotter", device="cpu") as detector:
+        assert detector.detect(spotters.scene(("red", 0, 0))).labels == ["a"]
+    assert asked == ["/moved", "/model"]
+
+
+def test_a_damaged_copy_is_downloaded_again(served):
+    entry, _ = served
+    fetch(entry).write_bytes(MODEL[:-1])
+    assert fetch(entry).read_bytes() == MODEL
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("absent", "Not Found.*copy it to"),
+        ("cut", "closed .* bytes before the end"),
+        ("other", "has sha256 .* not kept"),
+    ],
+)
+def test_a_failed_download_says_why_and_leaves_nothing(served, path, message):
+    entry, _ = served
+    with pytest.raises(DetectorError, match=message):
+        fetch(replace(entry, url=entry.url.replace("moved", path)))
+    assert [file.name for file in entry.path.parent.iterdir()] == [".s.onnx.lock"]
+
+
+def test_a_server_that_never_answers_is_given_up(served, monkeypatch):
+    monkeypatch.setattr(download, "CONNECT_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(DetectorError, match=r"no answer in 0\.2 s"):
+        fetch(replace(served[0], url=f"http://127.0.0.1:{silent.getsockname()[1]}/"))

@@ -1,0 +1,77 @@
+"""What this machine has: test data, a GPU, and the processes that a test has started."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def shared(relative):
+    """A file of the test data, or a skip."""
+    path = Path(os.environ.get("JSK_DL_TEST_DATA", ROOT.parent / "shared"), relative).absolute()
+    if not path.exists():
+        pytest.skip("needs real weights and data: set JSK_DL_TEST_DATA (see docs/development.md)")
+    return path
+
+
+def cached_detr():
+    from jsk_dl_perception.models.catalog import CATALOG
+
+    if not CATALOG["detr-resnet-50"].path.exists():
+        pytest.skip("needs `jsk-dl models download detr-resnet-50`")
+    return "detr-resnet-50"
+
+
+def has_driver():
+    return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/nvhost-gpu", "/dev/dxg")))
+
+
+def why_no_gpu():
+    # Judged without the package's own check, so that a broken engine fails the tests and does not skip them.
+    if not has_driver():
+        return "there is no NVIDIA driver"
+    return None if find_spec("cupy") else "CuPy is not installed"
+
+
+def processes(role="", folder=None):
+    """The live processes that inherited this test's runtime folder. `role` is `supervisor` or `server`."""
+    folder, found = str(folder or os.environ["JSK_DL_RUNTIME_DIR"]), []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            named = not role or f"jsk_dl_perception.worker.{role}" in process.cmdline()
+            if named and process.environ().get("JSK_DL_RUNTIME_DIR") == folder:
+                found.append(process)
+    return found
+
+
+def has_mapped(process, part):
+    return part in Path(f"/proc/{process.pid}/maps").read_text()
+
+
+def wait_for(condition, seconds=30):
+    """The condition's first true value. The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not true after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+def start_python(*arguments, **options):
+    """A Python process that imports the checkout."""
+    return subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, text=True, **options)
+
+
+def jsk_dl(*arguments):
+    command = [sys.executable, "-m", "jsk_dl_perception", *map(str, arguments)]
+    result = subprocess.run(command, cwd=ROOT, text=True, capture_output=True, check=False)
+    assert "Traceback" not in result.stderr, result.stderr
+    return result

@@ -1,0 +1,53 @@
+"""Plain ONNX Runtime and OpenCV on two real models, sharing no code with the package. Rows are [box, score, id]."""
+
+import cv2
+import numpy as np
+import onnxruntime
+
+
+def session(path):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 2
+    return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+
+
+def ssd_mobilenet(model, bgr):
+    height, width, _ = bgr.shape
+    boxes, ids, scores, _ = model.run(None, {model.get_inputs()[0].name: cv2.resize(bgr[..., ::-1], (300, 300))[None]})
+    return np.column_stack([boxes[0][:, [1, 0, 3, 2]].clip(0, 1) * [width, height, width, height], scores[0], ids[0]])
+
+
+def yolox(model, bgr):
+    height, width, _ = bgr.shape
+    ratio = 416 / max(height, width)
+    small = cv2.resize(bgr, (int(width * ratio), int(height * ratio)))
+    square = cv2.copyMakeBorder(
+        small, 0, 416 - small.shape[0], 0, 416 - small.shape[1], cv2.BORDER_CONSTANT, value=(114,) * 3
+    )
+    rows = model.run(None, {"images": square.transpose(2, 0, 1)[None].astype("f4")})[0][0]
+    grid = np.array([(x, y, step) for step in (8, 16, 32) for y in range(416 // step) for x in range(416 // step)])
+    sizes = np.exp(rows[:, 2:4]) * grid[:, 2:] / ratio
+    origins = (rows[:, :2] + grid[:, :2]) * grid[:, 2:] / ratio - sizes / 2
+    ids, scores = rows[:, 5:].argmax(1), rows[:, 5:].max(1) * rows[:, 4]
+    kept = list(
+        cv2.dnn.NMSBoxesBatched(np.hstack([origins, sizes]).tolist(), scores.tolist(), ids.tolist(), 0.25, 0.65)
+    )
+    return np.column_stack([np.hstack([origins, origins + sizes]).clip(0, [width, height] * 2), scores, ids])[kept]
+
+
+def rows_of(found):
+    return np.column_stack([found.boxes, found.scores, found.class_ids])
+
+
+def matched(rows, others, least_iou=0.9, least_score=0.4):
+    """For each row that scores enough, whether one of the others has its class and nearly its box."""
+
+    def area(boxes):
+        return (boxes[..., 2:4] - boxes[..., :2]).clip(0).prod(-1)
+
+    rows = rows[rows[:, 4] >= least_score][:, None]
+    shared = area(
+        np.concatenate([np.maximum(rows[..., :2], others[:, :2]), np.minimum(rows[..., 2:4], others[:, 2:4])], -1)
+    )
+    iou = shared / (area(rows) + area(others) - shared + 1e-9)
+    return ((iou >= least_iou) & (rows[..., 5] == others[:, 5])).any(axis=1).tolist()

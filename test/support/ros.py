@@ -1,0 +1,130 @@
+"""The test's own ROS node, and detector nodes as real processes of the built package."""
+
+import os
+import secrets
+import signal
+import subprocess
+import time
+from array import array
+from contextlib import suppress
+
+import psutil
+import rclpy
+from ament_index_python.packages import get_package_prefix
+from rclpy.executors import SingleThreadedExecutor
+from rclpy.node import Node
+from sensor_msgs.msg import Image
+from std_msgs.msg import Header
+
+PACKAGE = "jsk_dl_perception"
+
+
+def header(number, frame_id="camera"):
+    stamped = Header(frame_id=frame_id)
+    stamped.stamp.sec = number
+    return stamped
+
+
+def image(pixels, number=0, **changes):
+    height, width, depth = pixels.shape
+    fields = {"height": height, "width": width, "step": width * depth, "encoding": "bgr8", **changes}
+    return Image(header=header(number), data=array("B", pixels.tobytes()), **fields)
+
+
+def labels(message):
+    return [detection.results[0].hypothesis.class_id for detection in message.detections]
+
+
+class Started:
+    """A process, with its output in a file."""
+
+    def __init__(self, command, log, **options):
+        self._log = log
+        with log.open("w") as file:
+            self.process = subprocess.Popen(
+                list(map(str, command)), stdin=subprocess.DEVNULL, stdout=file, stderr=file, **options
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def stop(self, number=signal.SIGINT):
+        children = psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
+        self.process.send_signal(number)
+        try:
+            return self.process.wait(20)
+        finally:
+            self.process.kill()
+            for child in children:
+                with suppress(psutil.Error):
+                    child.kill()
+
+
+class Peer(Node):
+    """In a namespace of its own, so that no test hears another."""
+
+    def __init__(self, folder=None, namespace=None):
+        context = rclpy.Context()
+        rclpy.init(context=context, signal_handler_options=rclpy.signals.SignalHandlerOptions.NO)
+        super().__init__("peer", namespace=namespace or f"test_{secrets.token_hex(4)}", context=context)
+        self._spinner = SingleThreadedExecutor(context=context)
+        self._spinner.add_node(self)
+        self._folder, self.started = folder, []
+
+    def start(self, *command, **options):
+        self.started.append(Started(command, self._folder / f"{len(self.started)}.log", **options))
+        return self.started[-1]
+
+    def run(self, executable="detector", **parameters):
+        path = os.path.join(get_package_prefix(PACKAGE), "lib", PACKAGE, executable)
+        values = [
+            word for name, value in {"device": "cpu", **parameters}.items() for word in ("-p", f"{name}:={value}")
+        ]
+        return self.start(path, "--ros-args", "-r", f"__ns:={self.get_namespace()}", *values)
+
+    def launch(self, file, options=None, **arguments):
+        values = (f"{name}:={value}" for name, value in {"namespace": self.get_namespace(), **arguments}.items())
+        return self.start("ros2", "launch", PACKAGE, file, *values, **(options or {}))
+
+    def listen(self, kind, topic, qos=100):
+        """The list that the topic's messages are appended to."""
+        messages = []
+        self.create_subscription(kind, topic, messages.append, qos)
+        return messages
+
+    def spin(self, seconds):
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            self._spinner.spin_once(left)
+
+    def until(self, condition, seconds=60):
+        deadline = time.monotonic() + seconds
+        while not (value := condition()):
+            assert time.monotonic() < deadline, "\n".join(["timed out", *(each.output for each in self.started)])
+            self._spinner.spin_once(0.02)
+        return value
+
+    def connect(self, camera, results, message):
+        """Publish until there is an answer, which shows that discovery is complete both ways, and forget it."""
+        results.clear()
+        self.until(lambda: camera.publish(message) or self.spin(0.3) or results)
+        while results:
+            results.clear()
+            self.spin(0.6)
+
+    def call(self, kind, name, **fields):
+        client = self.create_client(kind, name)
+        self.until(client.service_is_ready)
+        # The server may not yet know the way back.
+        self.spin(0.1)
+        future = client.call_async(kind.Request(**fields))
+        self.until(future.done)
+        return future.result()
+
+    def close(self):
+        for started in self.started:
+            started.stop()
+        context = self.context
+        self.destroy_node()
+        rclpy.shutdown(context=context)

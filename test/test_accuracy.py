@@ -1,0 +1,94 @@
+"""Real weights on real photos, through `Detector`, against figures that other tools produced."""
+
+import json
+
+import cv2
+import numpy as np
+import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from jsk_dl_perception import Detector
+from support.machine import cached_detr, shared
+from support.oracle import matched, rows_of
+from support.real_models import MODELS
+
+ENGINES = [
+    pytest.param({"device": "cpu"}, id="cpu"),
+    *(
+        pytest.param({"precision": p, "cpu_fallback": False}, id=f"gpu-{p}", marks=pytest.mark.gpu)
+        for p in ("fp32", "fp16")
+    ),
+]
+EVALUATION = {"multi_label": True, "score_thresh": 0.001}
+
+
+def photo(image):
+    return cv2.imread(str(shared("data/coco_val/images") / image["file_name"]))
+
+
+def average_precision(detector):
+    truth = COCO(shared("data/coco_val/instances.json"))
+    images, ids = truth.dataset["images"], {category["name"]: key for key, category in truth.cats.items()}
+    results = [
+        {"image_id": image["id"], "category_id": ids[label], "score": score, "bbox": [x1, y1, x2 - x1, y2 - y1]}
+        for image, found in zip(images, detector.detect_many(map(photo, images)), strict=True)
+        for (x1, y1, x2, y2), score, label in zip(
+            found.boxes.tolist(), found.scores.tolist(), found.labels, strict=True
+        )
+        if label in ids
+    ]
+    evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
+    evaluation.params.catIds = [ids[name] for name in detector.label_names if name in ids]
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+    print(f"measured: AP {evaluation.stats[0]:.4f} on {detector.device} in {detector.precision}")
+    return evaluation.stats[0]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("name", [name for name, (_, _, ap) in MODELS.items() if ap])
+def test_ap(name, engine, warned):
+    file, names, expected = MODELS[name]
+    with Detector(shared(f"models/{file}"), label_names=names, **engine, **EVALUATION) as detector:
+        assert detector.precision == engine.get("precision", "fp32")
+        assert average_precision(detector) == pytest.approx(expected, abs=0.01)
+    # Convolutions that are left to the CPU would be a warning.
+    assert warned() == []
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_ap_of_detr():
+    with Detector(cached_detr(), device="cpu", **EVALUATION) as detector:
+        assert average_precision(detector) == pytest.approx(0.437, abs=0.01)
+
+
+def test_detr_gives_the_reference_boxes():
+    reference = json.loads(shared("reference/detr-resnet-50.json").read_text())
+    with Detector(cached_detr(), device="cpu") as detector:
+        for image in json.loads(shared("data/coco_val/instances.json").read_text())["images"][:3]:
+            rows = [[*r["bbox"], r["score"], r["category_id"] - 1] for r in reference if r["image_id"] == image["id"]]
+            expected = np.array(rows)
+            expected[:, 2:4] += expected[:, :2]
+            hits = matched(expected, rows_of(detector.detect(photo(image))), least_iou=0.85, least_score=0.9)
+            assert hits and all(hits)
+
+
+def test_detr_finds_a_cat_and_says_that_it_is_on_the_cpu(warned):
+    data = pytest.importorskip("skimage.data", reason="the photo comes with scikit-image")
+    with Detector(cached_detr(), device="cuda") as detector:
+        assert detector.detect(data.chelsea(), "rgb8").labels[0] == "cat"
+        assert detector.device == "cpu"
+    assert f"{detector.fallback_reason}. Using the CPU" in warned()[0]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_ultraface_finds_the_three_faces(engine, warned):
+    faces = [[308.8, 124.1, 334.0, 162.5], [195.6, 119.6, 226.8, 164.2], [246.2, 116.9, 274.8, 164.4]]
+    with Detector(shared("models/onnx/ultraface_rfb320.onnx"), score_thresh=0.7, **engine) as detector:
+        found = detector.detect(cv2.imread(str(shared("data/photos/faces.jpg"))))
+    # These boxes are another face detector's, so they overlap ours only roughly.
+    assert matched(rows_of(found), np.array([[*face, 1, 0] for face in faces]), least_iou=0.6) == [True] * 3
+    assert warned() == []

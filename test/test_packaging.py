@@ -1,0 +1,72 @@
+import ast
+import os
+import shutil
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import cv2
+import pytest
+
+import jsk_dl_perception
+from support.machine import ROOT
+from support.spotter import scene
+
+PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
+# Each may import only those that come after it.
+LAYERS = ["__main__", "cli", "nodes", "detector", "worker", "capability", "engines", "models", "images", "settings", "paths", "errors"]
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_copy_works_without_ros_or_the_checkout(route, tmp_path, spotter):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "build", "install", "*.egg-info"))
+    environment = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "AMENT_PREFIX_PATH")}
+
+    def run(*command):
+        return subprocess.run(
+            command, env=environment, cwd=tmp_path, check=True, text=True, stdout=subprocess.PIPE
+        ).stdout
+
+    if route == "wheel":
+        run(*PIP, "wheel", *OFFLINE, source)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        for step in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):
+            run("git", "-C", source, *step)
+        package = f"git+{source.as_uri()}"
+    run(*PIP, "install", *OFFLINE, "--target", site, package)
+    shutil.rmtree(source)
+    environment["PYTHONPATH"] = str(site)
+
+    cv2.imwrite(str(tmp_path / "red.png"), scene(("red", 0, 0)))
+    assert run(site / "bin/jsk-dl", "detect", "red.png", "--model", spotter, "--device", "cpu") == "red.png: 1 red\n"
+    assert "yolox-nano" in run(site / "bin/jsk-dl", "models")
+    script = (
+        "from jsk_dl_perception.engines.cuda import program; print(program.__file__, program.Program('fp16').source())"
+    )
+    printed = run(sys.executable, "-c", script)
+    assert printed.startswith(str(site)) and "__global__ void suppress" in printed
+
+
+def test_the_manifest_has_the_version_and_the_ros_dependencies():
+    manifest = ElementTree.parse(ROOT / "package.xml")
+    assert manifest.findtext("version") == jsk_dl_perception.__version__
+    declared = {element.text for element in manifest.findall("exec_depend")}
+    assert {"rclpy", "sensor_msgs", "vision_msgs", "cv_bridge", "launch"} <= declared
+
+
+def test_imports_run_one_way_and_only_nodes_import_ros():
+    package, wrong = ROOT / "jsk_dl_perception", []
+    for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
+        parts = path.relative_to(package).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                continue
+            name = (getattr(node, "module", None) or node.names[0].name).split(".")[0]
+            upward = getattr(node, "level", 0) == len(parts) and name in LAYERS[: LAYERS.index(parts[0])]
+            ros = name in ("rclpy", "launch", "launch_ros", "cv_bridge") or name.endswith("_msgs")
+            if upward or (ros and parts[0] != "nodes"):
+                wrong.append(f"{path.name} imports {name}")
+    assert wrong == []

@@ -1,0 +1,13 @@
+from jsk_dl_perception.worker.scheduler import Scheduler
+
+
+def test_clients_take_turns_and_each_keeps_its_order():
+    scheduler = Scheduler()
+    for job in ("a1", "a2", "a3", "a4"):
+        scheduler.add("a", job)
+    served = [scheduler.take()]
+    for job in ("b1", "b2", "c1"):
+        scheduler.add(job[0], job)
+    while scheduler:
+        served.append(scheduler.take())
+    assert served == ["a1", "b1", "c1", "a2", "b2", "a3", "a4"]

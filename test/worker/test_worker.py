@@ -1,0 +1,230 @@
+"""The worker, its supervisor and their clients, as real processes."""
+
+import os
+import signal
+import socket
+import stat
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from jsk_dl_perception import Detector, DetectorError
+from jsk_dl_perception.worker.protocol import send
+from jsk_dl_perception.worker.slots import Slot
+from jsk_dl_perception.worker.spawning import connect
+from support import spotter as spotters
+from support.machine import has_mapped, processes, start_python, wait_for
+from support.spotter import scene
+
+RED = scene(("red", 0, 0))
+CLIENT = """
+import sys, numpy
+from jsk_dl_perception import Detector
+detector = Detector(sys.argv[1], device=sys.argv[2], cpu_fallback=False)
+for _ in range(2):
+    print(detector.detect(numpy.full((64, 64, 3), (255, 0, 0), "u1")).labels[0], flush=True)
+    sys.stdin.readline()
+"""
+
+
+def start_client(model, device="cpu", **options):
+    return start_python("-c", CLIENT, model, device, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
+
+
+def test_clients_that_start_together_share_a_worker_that_leaves_with_the_last(spotter, on_device, runtime_folder):
+    before = set(os.listdir("/dev/shm"))
+    clients = [start_client(spotter, on_device["device"]) for _ in range(3)]
+    assert [client.stdout.readline() for client in clients] == ["blue\n"] * 3
+    (server,), (_,) = processes("server"), processes("supervisor")
+    assert [p for p in processes() if has_mapped(p, "libcuda.so")] == [server] * (on_device["device"] == "cuda")
+    assert not has_mapped(server, "libtorch")
+    for client in clients[:2]:
+        client.kill()
+        client.communicate()
+    time.sleep(1)
+    clients[2].stdin.write("\n")
+    clients[2].stdin.flush()
+    assert clients[2].stdout.readline() == "blue\n"
+    assert processes("server") == [server]
+    clients[2].kill()
+    clients[2].communicate()
+    wait_for(lambda: not processes(), 10)
+    assert list(runtime_folder.iterdir()) == []
+    assert not [name for name in set(os.listdir("/dev/shm")) - before if "jsk" in name or "psm" in name]
+
+
+def test_a_model_is_loaded_once_and_freed_with_its_last_user(spotter, tmp_path, on_device):
+    path = spotters.write(tmp_path / "model.onnx")
+    with Detector(spotter, **on_device), Detector(path, **on_device) as first:
+        # The file is spoilt behind its stamp's back, so only a worker that does not read it again can serve it.
+        status = path.stat()
+        path.write_bytes(b"\xff" * status.st_size)
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+        with Detector(path, label_names=["x", "y", "z"], score_thresh=0.5, **on_device) as second:
+            assert (first.detect(RED).labels, second.detect(RED).labels) == (["red"], ["x"])
+        first.close()
+        time.sleep(0.2)
+        with pytest.raises(DetectorError, match="no ONNX file"):
+            Detector(path, **on_device)
+
+
+def test_a_replaced_file_is_a_new_model_and_is_never_swapped_in_unasked(tmp_path):
+    path = spotters.write(tmp_path / "model.onnx")
+    with Detector(path, device="cpu") as old:
+        spotters.write(path, names=["one", "two", "three"])
+        with Detector(path, device="cpu") as new:
+            assert (old.detect(RED).labels, new.detect(RED).labels) == (["red"], ["one"])
+        processes("server")[0].kill()
+        with pytest.raises(DetectorError, match="has changed since the detector opened it"):
+            old.detect(RED)
+
+
+def test_the_first_clients_ctrl_c_spares_the_worker(spotter):
+    first = start_client(spotter, start_new_session=True, stderr=subprocess.DEVNULL)
+    first.stdout.readline()
+    with Detector(spotter, device="cpu") as detector:
+        servers = processes("server")
+        os.killpg(first.pid, signal.SIGINT)
+        first.communicate()
+        assert detector.detect(RED).labels == ["red"]
+        assert processes("server") == servers
+
+
+def test_an_idle_worker_sleeps(spotter, on_device):
+    with Detector(spotter, **on_device) as detector:
+        detector.detect(RED)
+        time.sleep(0.5)
+        before = sum(sum(process.cpu_times()[:2]) for process in processes())
+        time.sleep(2)
+        assert sum(sum(process.cpu_times()[:2]) for process in processes()) - before < 0.1
+
+
+def test_the_thread_limit_is_kept(spotter):
+    counts = []
+    for threads in (1, 4):
+        with Detector(spotter, device="cpu", cpu_threads=threads):
+            counts.append(processes("server")[0].num_threads())
+        wait_for(lambda: not processes())
+    assert counts[1] - counts[0] == 3
+
+
+def test_a_greedy_client_does_not_starve_another(slow_spotter):
+    served = []
+
+    def ask(name, detector):
+        detector.detect(RED)
+        served.append(name)
+
+    with (
+        Detector(slow_spotter, device="cpu") as greedy,
+        Detector(slow_spotter, device="cpu") as modest,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        # The first round opens a lane for each thread, so that the second has all its frames waiting at once.
+        list(pool.map(lambda _: greedy.detect(RED), range(8)))
+        for _ in range(8):
+            pool.submit(ask, "greedy", greedy)
+        wait_for(lambda: served)
+        ask("modest", modest)
+    assert served.index("modest") <= 3
+
+
+def test_frames_are_served_while_another_model_loads(spotter, slow_spotter, on_device):
+    with Detector(spotter, **on_device) as detector, ThreadPoolExecutor(1) as pool:
+        loading, served = pool.submit(Detector, slow_spotter, **on_device), 0
+        while not loading.done():
+            served += detector.detect(RED).labels == ["red"]
+        loading.result().close()
+    assert served > 10
+
+
+@pytest.mark.parametrize("role", ["server", "supervisor"])
+def test_detect_retries_after_a_kill(spotter, on_device, role):
+    with Detector(spotter, **on_device) as detector:
+        (old,), (victim,) = processes("server"), processes(role)
+        results = detector.detect_many([RED] * 6)
+        next(results)
+        victim.kill()
+        wait_for(lambda: old not in processes("server"))
+        assert [found.labels for found in results] == [["red"]] * 5
+        assert detector.detect(RED).labels == ["red"]
+
+
+def test_a_second_fault_raises_with_the_cause(slow_spotter):
+    stop = threading.Event()
+
+    def kill_workers():
+        while not stop.wait(0.01):
+            for server in processes("server"):
+                server.send_signal(signal.SIGSEGV)
+
+    with Detector(slow_spotter, device="cpu") as detector, ThreadPoolExecutor(1) as pool:
+        pool.submit(kill_workers)
+        try:
+            with pytest.raises(DetectorError, match=r"the cpu worker ended by signal 11 \(Segmentation fault\)"):
+                for _ in range(100):
+                    detector.detect(RED)
+        finally:
+            stop.set()
+
+
+def test_close_frees_a_thread_that_waits_on_a_stopped_worker(spotter):
+    with Detector(spotter, device="cpu") as detector, ThreadPoolExecutor(1) as pool:
+        processes("server")[0].suspend()
+        waiting = pool.submit(detector.detect, RED)
+        time.sleep(0.2)
+        detector.close()
+        assert "closed" in str(waiting.exception(10))
+    wait_for(lambda: not processes(), 10)
+
+
+@pytest.mark.parametrize("message", [b"\x80\x04 not json", b"[]", b'{"load": 1}', {"load": {"descriptor": None}}, {}])
+def test_nonsense_ends_only_its_own_connection(spotter, message):
+    with Detector(spotter, device="cpu") as detector, connect("cpu") as connection:
+        servers = processes("server")
+        if isinstance(message, bytes):
+            connection.send(message)
+        else:
+            slot = Slot.create(0)
+            send(connection, message, slot)
+            os.close(slot)
+        connection.settimeout(10)
+        assert connection.recv(100) == b""
+        assert detector.detect(RED).labels == ["red"]
+        assert processes("server") == servers
+
+
+def test_memory_that_could_shrink_under_the_worker_is_refused():
+    with open(os.memfd_create("unsealed", os.MFD_ALLOW_SEALING), "r+b") as file:
+        file.truncate(1 << 21)
+        with pytest.raises(ValueError, match="not sealed"):
+            Slot(file.fileno())
+
+
+def test_another_environment_gets_another_worker(spotter, monkeypatch):
+    with Detector(spotter, device="cpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+        with Detector(spotter, device="cpu"):
+            assert len(processes("server")) == 2
+
+
+def test_the_socket_is_private_even_in_an_open_folder_with_a_long_path(spotter, tmp_path, monkeypatch):
+    folder = tmp_path / ("long" * 30)
+    folder.mkdir(mode=0o755)
+    monkeypatch.setenv("JSK_DL_RUNTIME_DIR", str(folder))
+    with Detector(spotter, device="cpu"):
+        (path,) = folder.rglob("*.sock")
+        assert stat.S_IMODE(path.parent.stat().st_mode) == 0o700
+    wait_for(lambda: not path.exists(), 10)
+
+
+def test_a_stale_socket_is_replaced(spotter):
+    from jsk_dl_perception.worker.address import socket_path
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as dead:
+        dead.bind(str(socket_path("cpu")))
+    with Detector(spotter, device="cpu") as detector:
+        assert detector.detect(RED).labels == ["red"]
