@@ -2,6 +2,7 @@ import logging
 import os
 import shutil
 import tempfile
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import pytest
@@ -36,9 +37,12 @@ def runtime_folder():
 
 
 @pytest.fixture
-def warned(caplog):
-    """A function that gives the warnings logged so far."""
-    return lambda: [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+def warned():
+    """A function that gives the package's warnings so far. Once `launch` is imported, caplog misses them."""
+    handler, logger = BufferingHandler(1000), logging.getLogger("jsk_dl_perception")
+    logger.addHandler(handler)
+    yield lambda: [record.getMessage() for record in handler.buffer if record.levelno >= logging.WARNING]
+    logger.removeHandler(handler)
 
 
 @pytest.fixture

@@ -15,7 +15,20 @@ from support.spotter import scene
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 # Each may import only those that come after it.
-LAYERS = ["__main__", "cli", "nodes", "detector", "worker", "capability", "engines", "models", "images", "settings", "paths", "errors"]
+LAYERS = [
+    "__main__",
+    "cli",
+    "nodes",
+    "detector",
+    "worker",
+    "capability",
+    "engines",
+    "models",
+    "images",
+    "settings",
+    "paths",
+    "errors",
+]
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])

@@ -4,6 +4,7 @@ import math
 import struct
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -117,13 +118,13 @@ class _Network:
         normalised = section.whole("batch_normalize", 0, least=0)
         statistics = [self._weights.take(filters) for _ in range(3 if normalised else 0)]
         inputs = [source.tensor, self._weights.take(filters, source.channels // groups, size, size)]
-        geometry = {"strides": [stride] * 2, "pads": [pad] * 4, "group": groups}
+        geometry: dict[str, Any] = {"strides": [stride] * 2, "pads": [pad] * 4, "group": groups}
         if normalised:
             scale, mean, variance = statistics
-            tensor = self.builder.op("Conv", *inputs, output=None, **geometry)
+            tensor = self.builder.op("Conv", *inputs, **geometry)
             tensor = self.builder.op("BatchNormalization", tensor, scale, bias, mean, variance, epsilon=_EPSILON)
         else:
-            tensor = self.builder.op("Conv", *inputs, bias, output=None, **geometry)
+            tensor = self.builder.op("Conv", *inputs, bias, **geometry)
         height, width = ((side + 2 * pad - size) // stride + 1 for side in (source.height, source.width))
         return _Map(self._activate(section, tensor, "logistic"), filters, height, width)
 
@@ -164,10 +165,8 @@ class _Network:
         anchors, mask = section.numbers("anchors"), section.numbers("mask", ",".join(map(str, range(count))))
         if len(anchors) != 2 * count or not set(mask) <= set(range(count)):
             raise section.error(f"num={count} needs {2 * count} anchors and a mask from 0 to {count - 1}", "anchors")
-        if source.channels != len(mask) * (5 + classes):
-            raise section.error(
-                f"classes={classes} needs filters={len(mask) * (5 + classes)} in the layer before, not {source.channels}"
-            )
+        if source.channels != (filters := len(mask) * (5 + classes)):
+            raise section.error(f"classes={classes} needs filters={filters} in the layer before, not {source.channels}")
         if self.class_count not in (0, classes):
             raise section.error(f"classes={classes}, but an earlier [yolo] has {self.class_count}", "classes")
         if section.text("nms_kind", "default") not in ("default", "greedynms"):

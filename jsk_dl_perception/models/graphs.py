@@ -30,7 +30,7 @@ def reads(node: NodeProto) -> list[str]:
     """The tensors that a node needs, with those that its subgraphs take from outside."""
     names = [name for name in node.input if name]
     for body in subgraphs(node):
-        local = {value.name for value in (*body.input, *body.initializer)}
+        local = {value.name for value in body.input} | {tensor.name for tensor in body.initializer}
         local.update(name for inner in body.node for name in inner.output)
         used = [name for inner in body.node for name in reads(inner)] + [value.name for value in body.output]
         names += [name for name in used if name not in local]

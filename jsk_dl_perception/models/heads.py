@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
@@ -60,7 +61,7 @@ class Head:
 
 def constant_value(graph: onnx.GraphProto, name: str) -> NDArray[np.float64] | None:
     """The value of a tensor, if it is an initializer or a Constant node's."""
-    tensors = [tensor for tensor in graph.initializer if tensor.name == name]
+    tensors: list[Any] = [tensor for tensor in graph.initializer if tensor.name == name]
     tensors += [attributes(n).get("value") for n in graph.node if n.op_type == "Constant" and n.output[0] == name]
     return numpy_helper.to_array(tensors[0]).astype(np.float64) if tensors and tensors[0] else None
 
@@ -81,7 +82,7 @@ def _rows(builder: Builder, tensor: str, columns: int) -> str:
 def _scaled(builder: Builder, boxes: str, size: tuple[int, int], y_first: bool) -> str:
     if y_first:
         boxes = builder.op("Concat", *(builder.cut(boxes, column, column + 1) for column in (1, 0, 3, 2)), axis=1)
-    return builder.op("Mul", boxes, np.float32(size * 2))
+    return builder.op("Mul", boxes, np.array(size * 2, np.float32))
 
 
 def _fits_yolox(export: Export) -> bool:

@@ -27,7 +27,9 @@ class Order:
     @classmethod
     def decode(cls, fields: dict[str, Any]) -> "Order":
         """The order that `asdict` turned into JSON."""
-        form = {key: tuple(v) if isinstance(v, list) else v for key, v in fields["descriptor"]["input"].items()}
+        form: dict[str, Any] = {
+            key: tuple(v) if isinstance(v, list) else v for key, v in fields["descriptor"]["input"].items()
+        }
         descriptor = Descriptor(**{**fields["descriptor"], "input": Input(**form)})
         return cls(descriptor, Options(**fields["options"]), fields["stamp"])
 

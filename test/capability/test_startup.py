@@ -8,8 +8,10 @@ from jsk_dl_perception import Detector, DetectorError
 from jsk_dl_perception.capability.probe import check_convolution
 from jsk_dl_perception.engines.base import Options
 from jsk_dl_perception.errors import GpuUnavailableError
+from support import networks
 from support.emulator import EmulatedRunner
-from support.machine import cached_detr, has_driver
+from support.machine import has_driver
+from support.networks import Network
 from support.spotter import scene
 
 
@@ -62,8 +64,9 @@ def test_with_a_broken_cudnn_which_can_be_skipped(spotter, tmp_path, monkeypatch
 
 @pytest.mark.gpu
 def test_a_model_whose_size_follows_the_frame_says_that_it_is_cpu_only():
-    with pytest.raises(DetectorError, match="runs on the CPU only"):
-        Detector(cached_detr(), cpu_fallback=False)
+    net = Network(resize="short_side")
+    with pytest.raises(GpuUnavailableError, match="runs on the CPU only"):
+        networks.prepare("gpu", net.showing(net.image))
 
 
 @pytest.mark.parametrize("spoilt", [False, True])

@@ -10,7 +10,7 @@ import pytest
 from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus
 from lifecycle_msgs.msg import Transition
 from lifecycle_msgs.srv import ChangeState, GetState
-from rcl_interfaces.srv import DescribeParameters, SetParametersAtomically
+from rcl_interfaces.srv import DescribeParameters, GetParameters, SetParametersAtomically
 from rclpy.parameter import Parameter
 from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy, qos_profile_sensor_data
 from sensor_msgs.msg import CompressedImage, Image
@@ -163,7 +163,7 @@ def test_a_bad_frame_is_named_and_gets_no_result(peer, spotter):
     for changes, message in [({"height": 999}, "but its data has 307200"), ({"encoding": "32FC1"}, "is a depth image")]:
         camera.publish(image(RED, 1, **changes))
         peer.until(lambda message=message: message in node.output)
-    status, values = next_status(peer, lambda _, values: values["frames_failed"] == "2")
+    status, _ = next_status(peer, lambda _, values: values["frames_failed"] == "2")
     assert (results, status.level) == ([], DiagnosticStatus.ERROR) and "depth image" in status.message
     assert labels(ask(peer, camera, results, image(RED, 2))) == ["red"]
 
@@ -277,7 +277,5 @@ def test_a_signal_ends_it_cleanly(peer, slow_spotter, number, stage):
     ("executable", "model"), [("ssd_object_detector", "ssd-mobilenet-v1"), ("yolo_object_detector", "yolox-nano")]
 )
 def test_the_named_nodes_have_their_default_models(peer, executable, model):
-    from rcl_interfaces.srv import GetParameters
-
     peer.run(executable, autostart="false")
     assert peer.call(GetParameters, f"{executable}/get_parameters", names=["model"]).values[0].string_value == model

@@ -89,7 +89,7 @@ class CudaRunner:
     def _capture(self) -> Any:
         stream = self._gpu.loading
         send_request = partial(_upload, self._addresses[self._plan.request], self._request, stream)
-        steps = [send_request, *map(self._bind, self._plan.steps)]
+        steps: list[Callable[[], None]] = [send_request, *map(self._bind, self._plan.steps)]
         # A request of zeros paints a black canvas and reads no frame.
         self._request[:] = 0
         with stream:

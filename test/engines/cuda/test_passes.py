@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
@@ -113,5 +115,5 @@ def test_buffers_share_memory_only_when_their_lives_are_apart():
             {b for step in part for b in step.buffers} for part in (plan.steps[: index + 1], plan.steps[index:])
         )
         spans = sorted((arena.offsets[b], b.size) for b in arena.offsets if b in before & after or b.data is not None)
-        assert all(start + size <= following for (start, size), (following, _) in zip(spans, spans[1:], strict=False))
+        assert all(start + size <= following for (start, size), (following, _) in pairwise(spans))
         assert all(start % 256 == 0 for start, _ in spans)
