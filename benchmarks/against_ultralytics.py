@@ -2,7 +2,7 @@
 
     python benchmarks/against_ultralytics.py yolov8n.onnx video.avi
 
-It needs a GPU, PyTorch and `pip install ultralytics`. Without --weights the peer gets the same architecture with
+It needs a GPU, PyTorch and Ultralytics 8.4.190 or later. Without --weights the peer gets the same architecture with
 random weights. It then finds nothing, so its NMS has no work, which favours it.
 """
 
@@ -33,9 +33,9 @@ def main():
     with Detector(options.model, cpu_fallback=False) as detector:
         ours = f"Detector.detect, {detector.precision}"
         calls = {ours: detector.detect}
-        for precision in ("fp32", "fp16"):
+        for bits in (32, 16):
             peer = ultralytics.YOLO(options.weights)
-            calls[f"predict, {precision}"] = partial(peer.predict, device=0, half=precision == "fp16", verbose=False)
+            calls[f"predict, fp{bits}"] = partial(peer.predict, device=0, quantize=bits, verbose=False)
         times = {name: [] for name in calls}
         # They take turns, so that a change in the machine's speed meets all alike. The first round warms up.
         for round_number in range(ROUNDS + 1):

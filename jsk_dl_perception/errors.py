@@ -16,7 +16,7 @@ class GpuUnavailableError(DetectorError):
     """The GPU cannot run this model, though the CPU may."""
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
+def nearest(word: str, known: Iterable[str], likeness: float = 0.6) -> str:
     """The end of a message about a mistyped word: a suggestion, or nothing."""
-    matches = get_close_matches(word, list(known), n=1)
+    matches = get_close_matches(word, list(known), n=1, cutoff=likeness)
     return f" (did you mean {matches[0]!r}?)" if matches else ""

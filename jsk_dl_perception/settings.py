@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .errors import InputError
+from .errors import InputError, nearest
 
 MAX_DETECTIONS = 10_000
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
@@ -125,3 +125,8 @@ NODE = DETECTOR | _table(
     Setting("max_rate", "float", 0.0, "The most frames to process a second. 0: no limit.", limits=(0, 1000), live=True),
     Setting("autostart", "bool", True, "Configure and activate at once. False leaves that to a lifecycle manager."),
 )
+
+
+def mistyped(names: Iterable[str]) -> list[str]:
+    """A warning for each name that is nearly a setting's. Other names may be meant for another node."""
+    return [f"{name!r} is not used{hint}" for name in names if name not in NODE and (hint := nearest(name, NODE, 0.85))]

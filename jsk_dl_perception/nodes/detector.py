@@ -12,7 +12,7 @@ from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
 from ..detector import Detector
 from ..errors import DetectorError, InputError
 from ..models.names import class_ids
-from ..settings import DETECTOR, NODE
+from ..settings import DETECTOR, NODE, mistyped
 from . import parameters
 from .health import Health
 from .outputs import Outputs
@@ -40,7 +40,7 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
         #: Why the last `configure` failed.
         self.failure: Exception | None = None
         parameters.declare(self, model)
-        for warning in parameters.mistyped(self):
+        for warning in mistyped(self._parameter_overrides):
             self.get_logger().warning(warning)
         self.add_on_set_parameters_callback(self._on_parameters)
         self._survive_invalid_transitions()

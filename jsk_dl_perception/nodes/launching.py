@@ -7,13 +7,15 @@ from typing import Any
 
 from ament_index_python.packages import get_package_share_directory
 from launch.actions import DeclareLaunchArgument
+from launch.logging import get_logger
 from launch_ros.actions import Node
 from launch_ros.parameter_descriptions import ParameterValue
 
 from ..errors import InputError
-from ..settings import NODE
+from ..settings import NODE, Setting, mistyped
 
 PACKAGE = "jsk_dl_perception"
+_FORWARDED = NODE | {"use_sim_time": Setting("use_sim_time", "bool", False, "Follow /clock, as for a bag.")}
 _PROFILE = "FASTRTPS_DEFAULT_PROFILES_FILE"
 _USERS_OWN = (_PROFILE, "FASTDDS_DEFAULT_PROFILES_FILE", "FASTDDS_BUILTIN_TRANSPORTS")
 # With these glibc keeps a frame's memory for the next one, and does not fault in new pages each time.
@@ -32,7 +34,7 @@ def detector_arguments(without: Iterable[str] = ()) -> list[DeclareLaunchArgumen
         argument("name", "The node's name.", "detector"),
         argument("namespace", "The node's namespace."),
         argument("params_file", "A ROS parameter file. Launch arguments win over it."),
-        *(argument(name, setting.help) for name, setting in NODE.items()),
+        *(argument(name, setting.help) for name, setting in _FORWARDED.items()),
     ]
     return [declared for declared in arguments if declared.name not in without]
 
@@ -60,7 +62,9 @@ def as_given(value: Any) -> Any:
 
 def detector_node(executable: str, given: Mapping[str, str], **options: Any) -> Node:
     """A detector node. Only the values in `given` that are not empty are forwarded."""
-    values = {name: setting.parse(given[name]) for name, setting in NODE.items() if given.get(name)}
+    values = {name: setting.parse(given[name]) for name, setting in _FORWARDED.items() if given.get(name)}
+    for warning in mistyped(given):
+        get_logger(PACKAGE).warning(warning)
     files = [os.path.expanduser(given["params_file"])] if given.get("params_file") else []
     if files and not os.path.isfile(files[0]):
         # launch_ros would only warn, and run with the defaults.

@@ -6,7 +6,7 @@ from rcl_interfaces.msg import FloatingPointRange, IntegerRange, ParameterDescri
 from rclpy.exceptions import ParameterException
 from rclpy.node import Node
 
-from ..errors import InputError, nearest
+from ..errors import InputError
 from ..settings import NODE, Setting
 
 
@@ -19,12 +19,6 @@ def declare(node: Node, model: str) -> None:
             node.declare_parameter(name, default, _describe(setting))
         except ParameterException as error:
             raise InputError(f"{name} must be {setting.constraint}: {error}") from None
-
-
-def mistyped(node: Node) -> list[str]:
-    """A warning for each given parameter that is nearly one of ours. Others may be meant for other nodes."""
-    unknown = (name for name in node._parameter_overrides if not node.has_parameter(name))
-    return [f"the parameter {name!r} is not used{hint}" for name in unknown if (hint := nearest(name, NODE))]
 
 
 def read(node: Node, model: str) -> dict[str, Any]:

@@ -49,6 +49,20 @@ def test_detect_forwards_only_what_is_given_and_applies_the_profile(peer, spotte
     assert launch.stop() == 0 and "finished cleanly" in launch.output
 
 
+@pytest.mark.parametrize("section", ["/**", "{name}", "/{name}"])
+def test_launch_arguments_win_over_any_section_of_the_file(peer, tmp_path, section):
+    name = peer.get_namespace()[1:]
+    (tmp_path / "p.yaml").write_text(
+        f"{section.format(name=name)}: {{ros__parameters: {{max_rate: 1.0, nms_thresh: 0.3}}}}"
+    )
+    arguments = {"max_rate": 2, "use_sim_time": "true", "autostart": "false", "score_tresh": 0.5}
+    launch = peer.launch("detect.launch.py", name=name, namespace=None, params_file=tmp_path / "p.yaml", **arguments)
+    names = ["max_rate", "nms_thresh", "use_sim_time"]
+    rate, overlap, simulated = peer.call(GetParameters, f"/{name}/get_parameters", names=names).values
+    assert (rate.double_value, overlap.double_value, simulated.bool_value) == (2, 0.3, True)
+    assert "'score_tresh' is not used (did you mean 'score_thresh'?)" in launch.output
+
+
 def test_the_example_parameter_file_loads(peer):
     peer.launch("detect.launch.py", params_file=ROOT / "config/detector.yaml", autostart="false")
     values = peer.call(GetParameters, "detector/get_parameters", names=["classes"]).values

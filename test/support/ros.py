@@ -38,12 +38,10 @@ def labels(message):
 class Started:
     """A process, with its output in a file."""
 
-    def __init__(self, command, log, **options):
+    def __init__(self, command, log):
         self._log = log
         with log.open("w") as file:
-            self.process = subprocess.Popen(
-                list(map(str, command)), stdin=subprocess.DEVNULL, stdout=file, stderr=file, **options
-            )
+            self.process = subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, stdout=file, stderr=file)
 
     @property
     def output(self):
@@ -72,8 +70,8 @@ class Peer(Node):
         self._spinner.add_node(self)
         self._folder, self.started = folder, []
 
-    def start(self, *command, **options):
-        self.started.append(Started(command, self._folder / f"{len(self.started)}.log", **options))
+    def start(self, *command):
+        self.started.append(Started(command, self._folder / f"{len(self.started)}.log"))
         return self.started[-1]
 
     def run(self, executable="detector", **parameters):
@@ -83,9 +81,10 @@ class Peer(Node):
         ]
         return self.start(path, "--ros-args", "-r", f"__ns:={self.get_namespace()}", *values)
 
-    def launch(self, file, options=None, **arguments):
-        values = (f"{name}:={value}" for name, value in {"namespace": self.get_namespace(), **arguments}.items())
-        return self.start("ros2", "launch", PACKAGE, file, *values, **(options or {}))
+    def launch(self, file, **arguments):
+        arguments = {"namespace": self.get_namespace(), **arguments}
+        values = (f"{name}:={value}" for name, value in arguments.items() if value is not None)
+        return self.start("ros2", "launch", PACKAGE, file, *values)
 
     def listen(self, kind, topic, qos=100):
         """The list that the topic's messages are appended to."""
