@@ -1,6 +1,7 @@
 """The entry point of `jsk-dl`."""
 
 import argparse
+import io
 import logging
 import os
 import signal
@@ -15,6 +16,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. 0: done; 1: it failed; 2: bad input."""
     # SIGTERM then closes the output files as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A class or file name that the terminal cannot show must not end the run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="jsk-dl: %(message)s", level=logging.INFO)
     try:
         options = _parser().parse_args(arguments)

@@ -102,9 +102,9 @@ def _read(section: dict[str, Any], key: str, convert: Callable[[Any], Any], expe
 
 
 def _choice(section: dict[str, Any], key: str, choices: Collection[str]) -> str | None:
-    value: str | None = section.get(key)
+    value = str(section[key]).lower() if key in section else None
     if value is not None and value not in choices:
-        raise InputError(f"{key} must be one of {', '.join(choices)}, not {value!r}")
+        raise InputError(f"{key} must be one of {', '.join(choices)}, not {section[key]!r}")
     return value
 
 

@@ -63,7 +63,8 @@ def fit_names(names: Sequence[str] | None, class_count: int) -> tuple[str, ...]:
         fitted = next((numbering for numbering in numberings if len(numbering) == class_count), fitted)
     if len(fitted) != class_count:
         raise InputError(f"label_names has {len(fitted)} names, but the model has {class_count} classes")
-    return tuple(name or str(index) for index, name in enumerate(fitted))
+    # A name copied from a web page may hold a no-break space, which `classes` would never match.
+    return tuple(" ".join(name.split()) or str(index) for index, name in enumerate(fitted))
 
 
 def class_ids(classes: str | Sequence[str], names: Sequence[str]) -> list[int]:

@@ -97,6 +97,11 @@ def test_a_mistake_exits_2_and_is_named(detect, tmp_path, arguments, message):
     assert result.returncode == 2 and message in result.stderr
 
 
+def test_names_that_the_terminal_cannot_show_are_escaped(detect, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert detect(image(tmp_path / "a.png"), "--label-names", "猫,b,c").stdout == "a.png: 1 \\u732b\n"
+
+
 def test_no_gpu_and_no_fallback_exits_1(detect, tmp_path):
     result = detect(image(tmp_path / "a.png"), "--device", "cuda:99", "--no-cpu-fallback")
     assert result.returncode == 1 and "cannot run on cuda:99" in result.stderr

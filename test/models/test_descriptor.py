@@ -9,7 +9,7 @@ from jsk_dl_perception.models.descriptor import Descriptor, Input, read_descript
 def test_every_key_is_read_and_paths_are_relative_to_the_file(tmp_path):
     (tmp_path / "m.yaml").write_text(
         "weights: w/faces.weights\nconfig: ../faces.cfg\nhead: darknet\nlabel_names: [face, yes]\n"
-        "input: {size: [320, 240], channels: bgr, mean: [104, 117, 123], std: 2, resize: letterbox, pad: 0}\n"
+        "input: {size: [320, 240], channels: BGR, mean: [104, 117, 123], std: 2, resize: letterbox, pad: 0}\n"
     )
     form = Input((320, 240), "bgr", (104, 117, 123), (2, 2, 2), "letterbox", 0)
     expected = Descriptor(

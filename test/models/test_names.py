@@ -43,7 +43,7 @@ def test_a_mistyped_set_gets_a_suggestion():
 
 
 def test_background_and_cocos_two_numberings_come_to_the_same():
-    assert fit_names(["__background__", "cat"], 1) == ("cat",)
+    assert fit_names(["__background__", "big\xa0cat"], 1) == ("big cat",)
     assert fit_names(BUILT_IN["coco"], 90)[89] == fit_names(BUILT_IN["coco91"], 80)[79] == "toothbrush"
     with pytest.raises(InputError, match="2 names, but the model has 1"):
         fit_names(["dog", "cat"], 1)
