@@ -49,9 +49,9 @@ class Client:
         try:
             return self._finish(ticket.lane)
         except WorkerFaultError:
-            # The idle lanes led to the same worker.
-            self._close_idle()
-        lane, _ = self._open()
+            lane, _ = self._open()
+        # The idle lanes may lead to the dead worker too. The new lane keeps the model loaded while they go.
+        self._close_idle()
         lane.submit(ticket.frame, ticket.query)
         return self._finish(lane)
 

@@ -32,9 +32,8 @@ class Tensor:
     formula: Callable[["Code", Index, bool], str]
     wide: bool = False
     cost: int = 1
-    # Set once the tensor is in memory, in NHWC with padded channels if `is_map`.
-    buffer: Buffer | None = None
-    is_map: bool = False
+    # Set once the tensor is in memory as a feature map: NHWC, with padded channels.
+    feature_map: Buffer | None = None
 
     def __post_init__(self) -> None:
         self.wide = self.wide and len(self.shape) == 4 and self.shape[1] % 8 == 0
@@ -142,7 +141,7 @@ def in_memory(buffer: Buffer, shape: Shape, is_map: bool) -> Tensor:
         pointer, position = code.pointer(buffer), offset(index, strides)
         return f"load8({pointer} + {position})" if wide else f"widen({pointer}[{position}])"
 
-    return Tensor(shape, load, is_map, 1, buffer, is_map)
+    return Tensor(shape, load, is_map, 1, buffer if is_map else None)
 
 
 def constant(value: NDArray[Any]) -> Tensor:

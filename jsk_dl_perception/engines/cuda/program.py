@@ -39,8 +39,8 @@ class Program:
 
     def store_map(self, tensor: Tensor) -> Buffer:
         """Have a tensor [1, C, H, W] in memory as a feature map, from where its later readers take it too."""
-        if tensor.buffer and tensor.is_map and tensor.buffer.dtype == self.dtype:
-            return tensor.buffer
+        if tensor.feature_map and tensor.feature_map.dtype == self.dtype:
+            return tensor.feature_map
         _, channels, height, width = tensor.shape
         code, buffer = Code(), self.new_map(channels, height, width)
         value = code.read(tensor, ("0", "c", "y", "x"), tensor.wide)
@@ -55,7 +55,10 @@ class Program:
         value = code.read(tensor, unravel("i", tensor.shape))
         self._launch(f"map_flat<{buffer.count}>", "int i", code, value, buffer, buffer.count)
         if not on_host:
-            vars(tensor).update(vars(in_memory(buffer, tensor.shape, False)))
+            computed, stored = tensor.formula, in_memory(buffer, tensor.shape, False).formula
+            # Earlier readers may still ask for eight channels at once, which are not neighbours in this layout.
+            tensor.formula = lambda code, index, wide: (computed if wide else stored)(code, index, wide)
+            tensor.cost = 1
         return buffer
 
     def _launch(self, template: str, index: str, code: Code, value: str, target: Buffer, threads: int) -> None:

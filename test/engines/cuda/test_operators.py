@@ -20,6 +20,14 @@ def test_convolutions_in_the_other_modes(where, precision, use_cudnn):
     assert_agrees(prepare(where, model, precision, use_cudnn), model, tolerance=3e-3 if precision == "fp16" else 2e-5)
 
 
+def test_a_map_that_the_head_stores_first_is_still_right_for_the_body(where):
+    net = Network()
+    costly = net.conv(net.conv(net.image, 3, 16), 16, 16, (3, 3), group=16)
+    body, head = net.op("Relu", costly), net.op("Transpose", costly)
+    model = net.showing(net.conv(body, 16, 4), head)
+    assert_agrees(prepare(where, model), model)
+
+
 def old_opset_model():
     net = Network(opset=9)
     x = net.op("Clip", net.cut(net.conv(net.image, 3, 16), 4, 12), min=-0.5, max=1.0)
