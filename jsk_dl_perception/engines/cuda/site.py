@@ -53,7 +53,7 @@ class Site:
         """The `axis` attribute, counted from the front."""
         return int(self.attributes.get("axis", default)) % len(self.graph.shape(self.node.input[0]) or (1,))
 
-    def operand(self, position: int, most: int = COSTLY - 1) -> Tensor:
+    def operand(self, position: int, most: float = COSTLY - 1) -> Tensor:
         """An input, stored first if one value of it costs more than `most`."""
         name = self.node.input[position]
         if name in self.graph.constants:

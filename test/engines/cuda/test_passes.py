@@ -102,6 +102,13 @@ def test_bias_activation_residual_and_concatenation_are_one_kernel():
     assert [isinstance(step, Convolution) for step in plan.steps[2:6]] == [True, True, False, True]
 
 
+def test_a_depthwise_convolution_with_its_activation_is_one_kernel():
+    net = Network()
+    x = net.conv(net.op("Relu", net.conv(net.image, 3, 8)), 8, 8, (3, 3), group=8)
+    plan = compile_model(net.showing(net.conv(net.op("Clip", x, 0.0, 6.0), 8, 8)), "fp16")
+    assert [isinstance(step, Convolution) for step in plan.steps[2:5]] == [True, False, True]
+
+
 def test_buffers_share_memory_only_when_their_lives_are_apart():
     net = Network(size=(64, 64))
     x = first = net.conv(net.image, 3, 32)

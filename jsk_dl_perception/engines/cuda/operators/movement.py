@@ -1,6 +1,6 @@
 """Operators that only move values. Each becomes a change of index in its readers' code."""
 
-import sys
+import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
@@ -16,7 +16,7 @@ def _view(source: Tensor, shape: Shape, locate: Callable[[Code, Index], Sequence
 
 
 def _same(site: Site) -> list[Tensor]:
-    return [site.operand(0, sys.maxsize)]
+    return [site.operand(0, math.inf)]
 
 
 def _reshape(site: Site) -> list[Tensor]:

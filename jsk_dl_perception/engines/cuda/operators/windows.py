@@ -106,7 +106,7 @@ def _grouped(site: Site, window: _Window, weights: NDArray[Any]) -> Tensor:
 
 def _dense(site: Site, window: _Window, weights: NDArray[Any], bias: NDArray[Any] | None) -> Tensor:
     program, (filters, channels), (height, width) = site.program, weights.shape[:2], site.shape[2:]
-    source, target = program.store_map(site.operand(0)), program.new_map(filters, height, width)
+    source, target = program.store_map(site.operand(0, math.inf)), program.new_map(filters, height, width)
     kernels = np.zeros((padded(filters), *window.taps, padded(channels)), program.dtype)
     shifts = np.zeros(padded(filters), program.dtype)
     kernels[:filters, :, :, :channels] = weights.transpose(0, 2, 3, 1)
