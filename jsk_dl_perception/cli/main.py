@@ -14,8 +14,9 @@ from ..errors import DetectorError, InputError
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. 0: done; 1: it failed; 2: bad input."""
-    # SIGTERM then closes the output files as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Both then close the output files, also in a script's background job, which starts with SIGINT ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A class or file name that the terminal cannot show must not end the run.
         sys.stdout.reconfigure(errors="backslashreplace")
