@@ -1,6 +1,7 @@
 """Every kernel compiles for every supported generation of GPU. This needs NVRTC, and no GPU."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -26,15 +27,19 @@ def assert_compiles(model, precision):
     source = compile_model(model, precision, PRECOMPILED).source
     kernels = re.findall(r"__global__ void (\w+)", source)
     assert {"paint", "convolve", "collect", "suppress", "formula_0"} <= set(kernels)
-    for architecture in ARCHITECTURES:
+
+    def kernels_compiled_for(architecture):
         program = nvrtc.createProgram(source, "plan.cu", [], [])
         try:
             nvrtc.compileProgram(program, [*NVRTC_OPTIONS, f"--gpu-architecture=sm_{architecture}"])
         except nvrtc.NVRTCError:
             pytest.fail(f"sm_{architecture}: {nvrtc.getProgramLog(program)}")
         binary = nvrtc.getCUBIN(program)
-        assert all(f".text.{kernel}\0".encode() in binary for kernel in kernels)
         nvrtc.destroyProgram(program)
+        return [kernel for kernel in kernels if f".text.{kernel}\0".encode() in binary]
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(kernels_compiled_for, ARCHITECTURES)) == [kernels] * len(ARCHITECTURES)
 
 
 def test_every_kernel_file_is_part_of_the_source():
