@@ -16,6 +16,11 @@ class GpuUnavailableError(DetectorError):
     """The GPU cannot run this model, though the CPU may."""
 
 
+def exit_status(error: Exception | None) -> int:
+    """The status with which a command or a node ends after a failure."""
+    return 2 if isinstance(error, InputError) else 1
+
+
 def nearest(word: str, known: Iterable[str], likeness: float = 0.6) -> str:
     """The end of a message about a mistyped word: a suggestion, or nothing."""
     matches = get_close_matches(word, list(known), n=1, cutoff=likeness)

@@ -2,7 +2,7 @@
 
 import argparse
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from itertools import islice
@@ -11,7 +11,6 @@ from typing import Any
 
 from ..detector import Detections, Detector
 from ..errors import InputError
-from ..images.drawing import tally
 from ..images.encodings import Pixels
 from ..images.sources import Picture, Source, find_sources, read
 from ..paths import expand
@@ -63,7 +62,7 @@ def run(options: argparse.Namespace) -> int:
                 if annotated:
                     annotated.add(picture, found)
                 if options.json != "-":
-                    print(f"{picture.title}: {tally(found.labels)}", flush=True)
+                    print(f"{picture.title}: {_tally(found.labels)}", flush=True)
     return 2 if failed else 0
 
 
@@ -90,6 +89,11 @@ def _detect_in(
             yield pictures.popleft(), found
     except InputError as error:
         yield error
+
+
+def _tally(labels: Sequence[str]) -> str:
+    """Such as `2 person, 1 dog`."""
+    return ", ".join(f"{count} {label}" for label, count in Counter(labels).most_common()) or "nothing"
 
 
 def _head(options: argparse.Namespace, detector: Detector) -> dict[str, Any]:

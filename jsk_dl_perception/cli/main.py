@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..errors import DetectorError, InputError
+from ..errors import DetectorError, exit_status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return int(options.run(options))
     except DetectorError as error:
         logging.error("error: %s", error)
-        return 2 if isinstance(error, InputError) else 1
+        return exit_status(error)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:

@@ -1,7 +1,6 @@
-"""Detections as people see them: drawn on their frame, or counted in a line."""
+"""Boxes and captions drawn on a frame."""
 
 import colorsys
-from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -25,11 +24,6 @@ class Found(Protocol):
     def class_ids(self) -> NDArray[np.int32]: ...
     @property
     def labels(self) -> Sequence[str]: ...
-
-
-def tally(labels: Sequence[str]) -> str:
-    """Such as `2 person, 1 dog`."""
-    return ", ".join(f"{count} {label}" for label, count in Counter(labels).most_common()) or "nothing"
 
 
 def _colour(class_id: int) -> tuple[int, ...]:

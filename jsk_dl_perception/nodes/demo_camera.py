@@ -22,7 +22,7 @@ from .messages import image_message, read_image
 from .process import WAIT_SECONDS, run
 
 _PHOTOS = ("astronaut.png", "chelsea.png", "coffee.png")
-# DETR takes about a minute a frame on a small board.
+# Generous, since the model may be DETR on a small board.
 _ANSWER_SECONDS = 180.0
 
 

@@ -12,6 +12,7 @@ from launch_ros.actions import Node
 from launch_ros.parameter_descriptions import ParameterValue
 
 from ..errors import InputError
+from ..paths import expand
 from ..settings import NODE, Setting, mistyped
 
 PACKAGE = "jsk_dl_perception"
@@ -65,7 +66,7 @@ def detector_node(executable: str, given: Mapping[str, str], **options: Any) -> 
     values = {name: setting.parse(given[name]) for name, setting in _FORWARDED.items() if given.get(name)}
     for warning in mistyped(given):
         get_logger(PACKAGE).warning(warning)
-    files = [os.path.expanduser(given["params_file"])] if given.get("params_file") else []
+    files = [str(expand(given["params_file"]))] if given.get("params_file") else []
     if files and not os.path.isfile(files[0]):
         # launch_ros would only warn, and run with the defaults.
         raise InputError(f"params_file {files[0]} does not exist")

@@ -2,8 +2,9 @@
 
 from functools import partial
 
+from ..errors import exit_status
 from ..settings import DETECTOR
-from .process import WAIT_SECONDS, forward_logging, run, status_of
+from .process import WAIT_SECONDS, forward_logging, run
 
 
 def _serve(name: str, model: str) -> int:
@@ -19,7 +20,7 @@ def _serve(name: str, model: str) -> int:
         if node.settings()["autostart"]:
             for transition in (node.trigger_configure, node.trigger_activate):
                 if transition() != TransitionCallbackReturn.SUCCESS:
-                    return status_of(node.failure)
+                    return exit_status(node.failure)
         executor.add_node(node)
         while True:
             executor.spin_once(WAIT_SECONDS)

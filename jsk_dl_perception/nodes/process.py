@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from ..errors import DetectorError, InputError
+from ..errors import DetectorError, exit_status
 
 _PACKAGE = __name__.partition(".")[0]
 # Python handles a signal only between waits.
@@ -33,11 +33,6 @@ def forward_logging(node: Any) -> None:
     logger.propagate = False
 
 
-def status_of(error: Exception | None) -> int:
-    """The exit status after a failure, as the command line has it."""
-    return 2 if isinstance(error, InputError) else 1
-
-
 def run(name: str, body: Callable[[], int]) -> int:
     """Run `body` with ROS started. SIGINT and SIGTERM end it with status 0."""
     stopping = False
@@ -60,7 +55,7 @@ def run(name: str, body: Callable[[], int]) -> int:
             return body()
         except DetectorError as error:
             rclpy.logging.get_logger(name).error(str(error))
-            return status_of(error)
+            return exit_status(error)
         finally:
             rclpy.try_shutdown()
     except BaseException:
