@@ -1,6 +1,5 @@
 """The Python interface, which the nodes and the command line use too."""
 
-import logging
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,20 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .engines.base import Options, Query
-from .errors import DetectorError, GpuUnavailableError
+from .errors import DetectorError
 from .images.encodings import to_frame
 from .images.geometry import place
-from .models.descriptor import Descriptor
 from .models.locate import locate
 from .models.names import class_ids, fit_names, read_names
-from .settings import DETECTOR
-from .worker.client import Client, Ticket
-from .worker.order import Order
-from .worker.protocol import WorkerFaultError
+from .settings import DETECTOR, device_name
+from .worker.client import Ticket
+from .worker.ladder import Ladder
 
 Names = str | os.PathLike[str] | Sequence[str | int] | None
 _Value = TypeVar("_Value")
-_LOG = logging.getLogger(__package__)
 # One frame is copied in while the worker runs another; more would only add memory.
 _IN_FLIGHT = 2
 
@@ -89,10 +85,12 @@ class Detector:
         descriptor = locate(settings["model"])
         source = settings["label_names"] or descriptor.label_names
         names = read_names(source) if source else None
-        #: Why the CPU is used though a GPU was asked for, or None.
-        self.fallback_reason: str | None = None
-        self._client = self._connect(descriptor, settings)
-        loaded = self._loaded = self._client.loaded
+        device = device_name(settings["device"])
+        threads = settings["cpu_threads"] or min(4, len(os.sched_getaffinity(0)))
+        options = Options(settings["precision"], settings["use_cudnn"], threads)
+        self._ladder = Ladder(settings["model"], descriptor, device, options, settings["cpu_fallback"])
+        self._first_because = _why_first(device, options)
+        loaded = self._loaded = self._ladder.standing.loaded
         try:
             #: One name for each class id.
             self.label_names = fit_names(names or loaded.names, loaded.class_count)
@@ -102,28 +100,42 @@ class Detector:
         except BaseException:
             self.close()
             raise
-        backend = loaded.backend
-        #: `cpu` or `cuda:N`, and `fp16` or `fp32`: what is in use, which may not be what was asked for.
-        self.device, self.precision = backend.device, backend.precision
-        _LOG.info("%s is ready on %s in %s: %s", settings["model"], self.device, self.precision, backend.summary)
-        if backend.cpu_part:
-            _LOG.log(logging.WARNING if backend.cpu_convolutions else logging.INFO, "%s", backend.cpu_part)
 
-    def _connect(self, descriptor: Descriptor, settings: dict[str, Any]) -> Client:
-        threads = settings["cpu_threads"] or min(4, len(os.sched_getaffinity(0)))
-        if settings["device"] != "cpu":
-            device = f"cuda:{int(settings['device'].partition(':')[2] or 0)}"
-            try:
-                return Client(
-                    device, Order.of(descriptor, Options(settings["precision"], settings["use_cudnn"], threads))
-                )
-            except (GpuUnavailableError, WorkerFaultError) as error:
-                reason = f"{settings['model']} cannot run on {device}: {error}"
-                if not settings["cpu_fallback"]:
-                    raise DetectorError(f"{reason}. cpu_fallback is false, so the CPU is not used") from None
-                self.fallback_reason = str(error)
-                _LOG.warning("%s. Using the CPU", reason)
-        return Client("cpu", Order.of(descriptor, Options(cpu_threads=threads)))
+    @property
+    def device(self) -> str:
+        """`cpu` or `cuda:N`: what is in use now, which may not be what was asked for."""
+        return self._ladder.standing.loaded.backend.device
+
+    @property
+    def precision(self) -> str:
+        """`fp16` or `fp32`: what is in use now."""
+        return self._ladder.standing.loaded.backend.precision
+
+    @property
+    def rung(self) -> str:
+        """`cudnn-fp16`, `cudnn-fp32`, `cuda-fp16`, `cuda-fp32` or `cpu`."""
+        return self._ladder.standing.loaded.backend.rung
+
+    @property
+    def rung_reason(self) -> str:
+        """Why that rung is in use."""
+        return self._ladder.standing.trouble or self._first_because
+
+    @property
+    def stepped_down(self) -> bool:
+        """Whether the rung is lower than the one that the settings ask for."""
+        return self._ladder.standing.trouble is not None
+
+    @property
+    def fallback_reason(self) -> str | None:
+        """Why the CPU is used though a GPU was asked for, or None."""
+        standing = self._ladder.standing
+        return standing.trouble if standing.loaded.backend.device == "cpu" else None
+
+    @property
+    def worker_faults(self) -> int:
+        """How often the worker has had to be replaced."""
+        return self._ladder.faults
 
     def _change(self, **values: object) -> None:
         live = self._live | {name: DETECTOR[name].parse(value) for name, value in values.items()}
@@ -162,10 +174,10 @@ class Detector:
             raise failure
 
     def _submit(self, pixels: NDArray[Any], encoding: str) -> Ticket:
-        return self._client.submit(to_frame(pixels, encoding), self._query)
+        return self._ladder.submit(to_frame(pixels, encoding), self._query)
 
     def _collect(self, ticket: Ticket) -> Detections:
-        rows = self._client.collect(ticket)
+        rows = self._ladder.collect(ticket)
         boxes = place(ticket.frame.size, self._loaded.canvas).to_source(rows[:, :4])
         # A box that lay wholly in the letterbox's padding has no area left.
         inside = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
@@ -174,10 +186,18 @@ class Detector:
 
     def close(self) -> None:
         """Release the model. The worker ends soon after its last detector closes."""
-        self._client.close()
+        self._ladder.close()
 
     def __enter__(self) -> "Detector":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _why_first(device: str, options: Options) -> str:
+    if device == "cpu":
+        return "device is cpu"
+    if not options.use_cudnn:
+        return "use_cudnn is false"
+    return "it is the best for this GPU" if options.precision == "auto" else f"precision is {options.precision}"

@@ -12,13 +12,29 @@ class InputError(DetectorError, ValueError):
     """A setting, a model file or a frame cannot be used as it is."""
 
 
-class GpuUnavailableError(DetectorError):
-    """The GPU cannot run this model, though the CPU may."""
+class RungError(DetectorError):
+    """One rung of the ladder cannot run this model, though a lower one may.
+
+    With `stack`, the machine's libraries are at fault and not the model. With `lasting`, trying again is pointless.
+    """
+
+    def __init__(self, text: str, *, stack: bool = False, lasting: bool = False) -> None:
+        super().__init__(text)
+        self.stack, self.lasting = stack, lasting
+
+
+class GpuUnavailableError(RungError):
+    """No rung on the GPU can run this model, though the CPU may."""
 
 
 def exit_status(error: Exception | None) -> int:
     """The status with which a command or a node ends after a failure."""
     return 2 if isinstance(error, InputError) else 1
+
+
+def one_line(error: BaseException) -> str:
+    """A library's error, short enough to quote."""
+    return " ".join(str(error).replace("====", "").split())[:500] or type(error).__name__
 
 
 def nearest(word: str, known: Iterable[str], likeness: float = 0.6) -> str:

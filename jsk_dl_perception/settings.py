@@ -127,6 +127,11 @@ NODE = DETECTOR | _table(
 )
 
 
+def device_name(device: str) -> str:
+    """A checked `device` as `cpu` or `cuda:N`."""
+    return device if device == "cpu" else f"cuda:{int(device.partition(':')[2] or 0)}"
+
+
 def mistyped(names: Iterable[str]) -> list[str]:
     """A warning for each name that is nearly a setting's. Other names may be meant for another node."""
     return [f"{name!r} is not used{hint}" for name in names if name not in NODE and (hint := nearest(name, NODE, 0.85))]

@@ -27,6 +27,8 @@ LAYERS = [
     "images",
     "settings",
     "paths",
+    "processes",
+    "stopping",
     "errors",
 ]
 

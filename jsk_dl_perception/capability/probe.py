@@ -4,7 +4,6 @@ import numpy as np
 
 from ..engines.base import Engine, Options, Query
 from ..engines.cpu import CpuEngine
-from ..errors import GpuUnavailableError
 from ..images.encodings import Frame
 from ..models.builder import Builder
 from ..models.descriptor import Input
@@ -30,12 +29,12 @@ def _probe_model() -> Model:
 
 
 def check_convolution(engine: Engine, options: Options) -> None:
-    """Run real convolutions on the engine, and raise GpuUnavailableError unless the CPU agrees with them."""
+    """Run real convolutions on the engine, and raise ArithmeticError unless the CPU agrees with them."""
     model, query = _probe_model(), Query(0, 1, _ROWS)
     frame = Frame(np.random.default_rng(1).integers(0, 256, (_SIDE, _SIDE, 3), np.uint8), "bgr8")
     found, expected = (each.prepare(model, options).run(frame, query) for each in (engine, CpuEngine()))
     if found.shape != expected.shape:
-        raise GpuUnavailableError(f"a test convolution gave {len(found)} rows in place of {len(expected)}")
+        raise ArithmeticError(f"it gave {len(found)} rows in place of {len(expected)}")
     error = np.abs(found - expected).max() / np.abs(expected).max()
     if not error <= _TOLERANCE:
-        raise GpuUnavailableError(f"a test convolution differs from the CPU's by {error:.0%}")
+        raise ArithmeticError(f"it differs from the CPU's by {error:.0%}")

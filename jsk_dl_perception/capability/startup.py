@@ -1,55 +1,82 @@
-"""The check that stands between a worker and its GPU."""
+"""The trials that stand between a worker and its device. They run at every start, and they alone decide."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib.util import find_spec
 
-from ..engines.base import Engine, Options
+from ..engines.base import Engine, GpuEngine, Options
 from ..engines.cpu import CpuEngine
-from ..errors import GpuUnavailableError, InputError
+from ..errors import GpuUnavailableError, RungError, one_line
+from ..models.model import Model
+from .guard import Watched, WatchedOnGpu, blaming
 from .probe import check_convolution
+from .survey import TRIAL_SECONDS
 
-_EXTRAS = "install the package's cuda12, cuda13 or jetson extra"
-_NO_DRIVER = ("cudaErrorInsufficientDriver", "libcuda.so")
+# Called before work that may crash or hang, with its subject and the seconds that it may take. It raises RungError for
+# a subject that has done so too often.
+Begin = Callable[[str, float], None]
 
 
-class Gate:
-    """Hands out a device's engine, once that has been seen to work with the options asked for."""
+class CpuGate:
+    """The CPU has nothing to pass but the model's own first frame."""
 
-    def __init__(self, device: str) -> None:
-        self._device = device
-        self._engine: Engine | None = CpuEngine() if device == "cpu" else None
-        self._passed: set[tuple[str, bool]] = set()
+    def __init__(self) -> None:
+        self.engine: Engine = CpuEngine()
 
-    def engine(self, options: Options) -> Engine:
-        """The engine. Raises GpuUnavailableError with the reason if the GPU cannot be used."""
-        if self._engine is None:
-            self._engine = self._open_gpu()
-        if self._device != "cpu" and (options.precision, options.use_cudnn) not in self._passed:
-            if options.use_cudnn and find_spec("cudnn") is None:
-                raise GpuUnavailableError(f"the cuDNN frontend is not installed; {_EXTRAS}, or set use_cudnn to false")
-            with self.blaming_gpu(f"a test convolution {'with' if options.use_cudnn else 'without'} cuDNN failed"):
-                check_convolution(self._engine, options)
-            self._passed.add((options.precision, options.use_cudnn))
-        return self._engine
+    def open(self, options: Options) -> str:
+        """The name of the rung."""
+        return "cpu"
 
-    def _open_gpu(self) -> Engine:
+    def prepare(self, model: Model, options: Options) -> Watched:
+        """Make a model ready."""
+        return Watched(self.engine.prepare(model, options))
+
+
+class GpuGate:
+    """Lets models onto a rung once a real convolution has come out right on it."""
+
+    def __init__(self, device: str, begin: Begin) -> None:
+        self._index, self._begin = int(device.partition(":")[2]), begin
+        self.engine: GpuEngine = self._start_cuda()
+        self._passed: set[str] = set()
+
+    def open(self, options: Options) -> str:
+        """The name of the rung that the options come to. Raises RungError unless it works."""
+        options = self.engine.settle(options)
+        if options.rung in self._passed:
+            return options.rung
+        if options.use_cudnn:
+            self._begin("starting cuDNN", TRIAL_SECONDS)
+            with blaming(self.engine, "cuDNN cannot be started", stack=True):
+                self.engine.start_cudnn()
+        self._begin(f"testing {options.rung}", TRIAL_SECONDS)
+        with blaming(self.engine, f"a test convolution failed on {options.rung}", stack=True):
+            check_convolution(self.engine, options)
+        self._passed.add(options.rung)
+        return options.rung
+
+    def prepare(self, model: Model, options: Options) -> Watched:
+        """Make a model ready. Raises RungError if it fails on this rung."""
+        with blaming(self.engine, f"the model failed on {self.engine.settle(options).rung}"):
+            return WatchedOnGpu(self.engine, self.engine.prepare(model, options))
+
+    def _start_cuda(self) -> GpuEngine:
         if find_spec("cupy") is None:
-            raise GpuUnavailableError(f"CuPy is not installed; for an NVIDIA GPU, {_EXTRAS}")
-        with self.blaming_gpu("CuPy is installed but cannot be imported"):
-            from ..engines.cuda.engine import CudaEngine
-        with self.blaming_gpu("CUDA cannot be started"):
-            return CudaEngine(int(self._device.partition(":")[2]))
-
-    @contextmanager
-    def blaming_gpu(self, what: str) -> Iterator[None]:
-        """On a GPU, turn the libraries' many kinds of error into the one that lets a client use the CPU."""
+            raise GpuUnavailableError("CuPy is not installed", stack=True, lasting=True)
+        what = "CuPy cannot be imported"
         try:
-            yield
+            self._begin("starting CUDA", TRIAL_SECONDS)
+            from ..engines.cuda.engine import CudaEngine
+
+            what = "CUDA cannot be started"
+            return CudaEngine(self._index)
         except Exception as error:
-            if self._device == "cpu" or isinstance(error, GpuUnavailableError | InputError):
-                raise
-            detail = " ".join(str(error).split())[:500] or type(error).__name__
-            if any(sign in detail for sign in _NO_DRIVER):
-                detail = f"there is no NVIDIA driver, or it is too old for this CuPy ({detail})"
-            raise GpuUnavailableError(f"{what}: {detail}") from None
+            text = str(error) if isinstance(error, RungError) else f"{what}: {one_line(error)}"
+            raise GpuUnavailableError(text, stack=True) from None
+
+
+Gate = CpuGate | GpuGate
+
+
+def open_gate(device: str, begin: Begin) -> Gate:
+    """The gate of `cpu` or `cuda:N`. Raises GpuUnavailableError if CUDA cannot be started."""
+    return CpuGate() if device == "cpu" else GpuGate(device, begin)

@@ -1,4 +1,4 @@
-"""`jsk-dl detect`: Find objects in images, folders, videos or a webcam."""
+"""`jsk-dl detect`: from files or a webcam to lines, JSON and annotated copies."""
 
 import argparse
 import logging
@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ..detector import Detections, Detector
-from ..errors import InputError
+from ..errors import DetectorError, InputError
 from ..images.encodings import Pixels
 from ..images.sources import Picture, Source, find_sources, read
 from ..paths import expand
 from ..settings import DETECTOR
+from ..stopping import uninterrupted
 from .annotated import Annotated
 from .flags import add_detector_flags, open_detector
 from .json_output import json_stream
@@ -39,31 +40,31 @@ def run(options: argparse.Namespace) -> int:
     annotated = Annotated(expand(options.output), sources) if options.output else None
     written = [*(annotated.targets.values() if annotated else ()), *([expand(options.json)] if options.json else ())]
     _refuse_overwriting(sources, written)
-    failed = False
+    status = 0
     with open_detector(options) as detector, ExitStack() as outputs:
-        add = (
-            outputs.enter_context(json_stream(options.json, _head(options, detector), "frames"))
-            if options.json
-            else None
-        )
+        head = _head(options, detector)
+        add = outputs.enter_context(json_stream(options.json, head, "frames")) if options.json else lambda _: None
         if annotated:
             outputs.enter_context(closing(annotated))
         for source in sources:
             for outcome in _detect_in(detector, source, options.max_frames):
-                if isinstance(outcome, InputError):
-                    failed = True
+                if isinstance(outcome, DetectorError):
+                    add({"source": str(source.path), "error": str(outcome)})
+                    if not isinstance(outcome, InputError):
+                        raise outcome
+                    status = 2
                     logging.error("error: %s", outcome)
-                    if add:
-                        add({"source": str(source.path), "error": str(outcome)})
                     continue
                 picture, found = outcome
-                if add:
-                    add(_record(picture, found))
-                if annotated:
-                    annotated.add(picture, found)
+                changed = {key: now for key in ("device", "precision") if (now := getattr(detector, key)) != head[key]}
+                # So that the JSON and the video end on the same frame.
+                with uninterrupted():
+                    add(_record(picture, found) | changed)
+                    if annotated:
+                        annotated.add(picture, found)
                 if options.json != "-":
                     print(f"{picture.title}: {_tally(found.labels)}", flush=True)
-    return 2 if failed else 0
+    return status
 
 
 def _refuse_overwriting(sources: Sequence[Source], written: Iterable[Path]) -> None:
@@ -75,7 +76,7 @@ def _refuse_overwriting(sources: Sequence[Source], written: Iterable[Path]) -> N
 
 def _detect_in(
     detector: Detector, source: Source, most: int | None
-) -> Iterator[tuple[Picture, Detections] | InputError]:
+) -> Iterator[tuple[Picture, Detections] | DetectorError]:
     """Each frame with its result, and last the error if the source has one."""
     pictures: deque[Picture] = deque()
 
@@ -87,7 +88,7 @@ def _detect_in(
     try:
         for found in detector.detect_many(frames()):
             yield pictures.popleft(), found
-    except InputError as error:
+    except DetectorError as error:
         yield error
 
 

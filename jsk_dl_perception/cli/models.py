@@ -1,4 +1,4 @@
-"""`jsk-dl models`: List the models that can be asked for by name, or download some for use offline."""
+"""`jsk-dl models`: the catalog and its cache."""
 
 import argparse
 

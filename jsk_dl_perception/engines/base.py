@@ -1,7 +1,7 @@
 """What the worker asks of an engine."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -22,7 +22,7 @@ class NotFiniteError(DetectorError):
     """The network answered NaN, which must not pass for an empty scene."""
 
     def __init__(self, precision: str) -> None:
-        advice = "its values may be too large for fp16, so try fp32" if precision == "fp16" else "check its weights"
+        advice = "its values may be too large for fp16" if precision == "fp16" else "check its weights"
         super().__init__(f"the model's output is not finite; {advice}")
 
 
@@ -33,6 +33,16 @@ class Options:
     precision: str = "auto"
     use_cudnn: bool = True
     cpu_threads: int = 1
+
+    @property
+    def rung(self) -> str:
+        """The name of the GPU's rung, once the precision is settled."""
+        return f"{'cudnn' if self.use_cudnn else 'cuda'}-{self.precision}"
+
+    def downward(self) -> list["Options"]:
+        """These options, and then those of each lower rung on the GPU."""
+        exact = replace(self, precision="fp32")
+        return list(dict.fromkeys([self, exact, replace(exact, use_cudnn=False)]))
 
 
 @dataclass(frozen=True)
@@ -56,11 +66,18 @@ class Backend:
 
     device: str
     precision: str
+    rung: str
     # A sentence for the log, such as which library runs the convolutions.
     summary: str
     # What a GPU engine has left to the CPU, in words, and how many convolutions that holds.
     cpu_part: str = ""
     cpu_convolutions: int = 0
+
+
+def sample() -> tuple[Frame, Query]:
+    """A frame and a query for trying a model out. Patches of colour reach more of a network than a flat frame does."""
+    patches = np.random.default_rng(0).integers(0, 256, (15, 20, 3), np.uint8)
+    return Frame(patches.repeat(16, 0).repeat(16, 1), "bgr8"), Query(0, 1, 16)
 
 
 class Runner(Protocol):
@@ -78,8 +95,24 @@ class Engine(Protocol):
     def prepare(self, model: "Model", options: Options) -> Runner:
         """Make a model ready. Raises GpuUnavailableError for one that only another device can run."""
 
+    def tidy(self) -> None:
+        """Give the system back the memory of the runners that have gone. The loading thread calls it."""
+
     def pin(self, memory: NDArray[Any]) -> None:
         """Learn that frames will arrive in this memory."""
 
     def unpin(self, memory: NDArray[Any]) -> None:
         """Let go of memory that is about to be unmapped."""
+
+
+class GpuEngine(Engine, Protocol):
+    """An engine whose answers are checked, and whose errors may outlast the call that met them."""
+
+    def settle(self, options: Options) -> Options:
+        """The options with `auto` replaced by what it comes to on this GPU."""
+
+    def start_cudnn(self) -> None:
+        """Load cuDNN and create its handle, unless that has been done."""
+
+    def verify(self) -> None:
+        """Raise if CUDA has met an error from which only a new process recovers. Any thread may call it."""

@@ -16,7 +16,7 @@ class CpuRunner:
     """A model in an ONNX Runtime session."""
 
     def __init__(self, model: Model, threads: int) -> None:
-        self.backend = Backend("cpu", "fp32", f"ONNX Runtime with {threads} thread{'s' * (threads > 1)}")
+        self.backend = Backend("cpu", "fp32", "cpu", f"ONNX Runtime with {threads} thread{'s' * (threads > 1)}")
         self._canvas = model.canvas
         self._session = open_session(model.graph, threads)
 
@@ -32,6 +32,9 @@ class CpuEngine:
     def prepare(self, model: Model, options: Options) -> CpuRunner:
         """Make a model ready."""
         return CpuRunner(model, options.cpu_threads)
+
+    def tidy(self) -> None:
+        """A session frees its memory as it goes."""
 
     def pin(self, memory: NDArray[Any]) -> None:
         """The CPU reads any memory as it is."""

@@ -1,12 +1,14 @@
 """Images and videos written to files."""
 
 import os
+import threading
 from pathlib import Path
 
 import cv2
 
 from ..errors import InputError
 from ..paths import writing
+from ..stopping import CLOSERS, uninterrupted
 from .encodings import Pixels
 
 VIDEO_CODECS = {".avi": "MJPG", ".mkv": "mp4v", ".mov": "mp4v", ".mp4": "mp4v"}
@@ -21,7 +23,7 @@ def save_image(path: Path, pixels: Pixels) -> None:
     if not encoded:
         raise InputError(f"cannot write {path}: its suffix names no format for colour images; try .jpg or .png")
     partial = path.with_name(f".{path.name}.part")
-    with writing(path):
+    with uninterrupted(), writing(path):
         partial.write_bytes(data.tobytes())
         os.replace(partial, path)
 
@@ -30,7 +32,7 @@ class Video:
     """A video file of one frame size. Frames of another size are scaled to it."""
 
     def __init__(self, path: Path, size: tuple[int, int], rate: float) -> None:
-        self._size = size
+        self._size, self._lock = size, threading.Lock()
         with writing(path):
             path.touch()
         self._writer = cv2.VideoWriter(
@@ -38,11 +40,15 @@ class Video:
         )
         if not self._writer.isOpened():
             raise InputError(f"cannot write {path}: this OpenCV has no encoder for it; try .avi")
+        CLOSERS.add(self.close)
 
     def add(self, pixels: Pixels) -> None:
         """Append a bgr8 frame."""
-        self._writer.write(pixels if pixels.shape[1::-1] == self._size else cv2.resize(pixels, self._size))
+        with self._lock:
+            self._writer.write(pixels if pixels.shape[1::-1] == self._size else cv2.resize(pixels, self._size))
 
     def close(self) -> None:
-        """Finish the file."""
-        self._writer.release()
+        """Finish the file. Any thread may do so."""
+        with self._lock:
+            self._writer.release()
+        CLOSERS.discard(self.close)

@@ -20,6 +20,7 @@ class Health:
         self._since = time.monotonic()
         self._failure: str | None = None
         self._failing = False
+        self._reported_faults = 0
 
     def received(self, dropped_another: bool) -> None:
         """Count a frame that has arrived."""
@@ -47,12 +48,17 @@ class Health:
             latencies, seconds, counts, failure = self._latencies, now - self._since, dict(self._counts), self._failure
             # A failure is reported at least once, and for as long as no frame has succeeded after it.
             self._latencies, self._since, self._failure = [], now, failure if self._failing else None
+        faults, earlier = detector.worker_faults, self._reported_faults
+        self._reported_faults = faults
         if failure:
             level, message = DiagnosticStatus.ERROR, failure
         elif idle_because:
             level, message = DiagnosticStatus.WARN, idle_because
-        elif detector.fallback_reason:
-            level, message = DiagnosticStatus.WARN, f"on the CPU: {detector.fallback_reason}"
+        elif detector.stepped_down:
+            rung = "the CPU" if detector.device == "cpu" else detector.rung
+            level, message = DiagnosticStatus.WARN, f"on {rung}: {detector.rung_reason}"
+        elif faults > earlier:
+            level, message = DiagnosticStatus.WARN, "the worker was replaced after a fault"
         else:
             level, message = DiagnosticStatus.OK, f"on {detector.device}"
         values = {
@@ -60,6 +66,9 @@ class Health:
             "device": detector.device,
             "precision": detector.precision,
             "fallback_reason": detector.fallback_reason or "",
+            "rung": detector.rung,
+            "rung_reason": detector.rung_reason,
+            "worker_faults": str(faults),
             "rate_hz": f"{len(latencies) / seconds:.1f}",
             "latency_ms": f"{statistics.median(latencies) * 1000 if latencies else float('nan'):.1f}",
             **{f"frames_{key}": str(count) for key, count in counts.items()},

@@ -1,9 +1,11 @@
 """The three detector executables, which differ in name and default model."""
 
+from contextlib import ExitStack
 from functools import partial
 
 from ..errors import exit_status
 from ..settings import DETECTOR
+from ..stopping import uninterrupted
 from .process import WAIT_SECONDS, forward_logging, run
 
 
@@ -14,8 +16,12 @@ def _serve(name: str, model: str) -> int:
 
     from .detector import DetectorNode
 
-    node, executor = DetectorNode(name, model), SingleThreadedExecutor()
-    try:
+    with ExitStack() as clean_up:
+        # A node that is half made or half destroyed leaves its DDS segments in /dev/shm.
+        with uninterrupted():
+            node, executor = DetectorNode(name, model), SingleThreadedExecutor()
+            clean_up.callback(node.destroy_node)
+            clean_up.callback(node.release)
         forward_logging(node)
         if node.settings()["autostart"]:
             for transition in (node.trigger_configure, node.trigger_activate):
@@ -24,9 +30,6 @@ def _serve(name: str, model: str) -> int:
         executor.add_node(node)
         while True:
             executor.spin_once(WAIT_SECONDS)
-    finally:
-        node.release()
-        node.destroy_node()
 
 
 def _main(name: str, model: str) -> int:

@@ -1,11 +1,11 @@
 """The life of a node's process: ROS's start and end, signals, logging and the exit status."""
 
 import logging
-import signal
 from collections.abc import Callable
 from typing import Any
 
 from ..errors import DetectorError, exit_status
+from ..stopping import run_until_stopped, uninterrupted
 
 _PACKAGE = __name__.partition(".")[0]
 # Python handles a signal only between waits.
@@ -35,34 +35,20 @@ def forward_logging(node: Any) -> None:
 
 def run(name: str, body: Callable[[], int]) -> int:
     """Run `body` with ROS started. SIGINT and SIGTERM end it with status 0."""
-    stopping = False
+    return run_until_stopped(lambda: _with_ros(name, body), 0)
 
-    def stop(*_: object) -> None:
-        nonlocal stopping
-        # On Ctrl-C the terminal and launch may each send one, and the second must not interrupt the clean-up.
-        if not stopping:
-            stopping = True
-            raise KeyboardInterrupt
+
+def _with_ros(name: str, body: Callable[[], int]) -> int:
+    import rclpy
 
     try:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, stop)
-        import rclpy
-
         # rclpy's own handlers would shut ROS down under the threads that still publish.
-        rclpy.init(signal_handler_options=rclpy.signals.SignalHandlerOptions.NO)
-        try:
-            return body()
-        except DetectorError as error:
-            rclpy.logging.get_logger(name).error(str(error))
-            return exit_status(error)
-        finally:
-            rclpy.try_shutdown()
-    except BaseException:
-        # An interrupt inside a C++ binding comes out as some other error.
-        if stopping:
-            return 0
-        raise
+        with uninterrupted():
+            rclpy.init(signal_handler_options=rclpy.signals.SignalHandlerOptions.NO)
+        return body()
+    except DetectorError as error:
+        rclpy.logging.get_logger(name).error(str(error))
+        return exit_status(error)
     finally:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
+        with uninterrupted():
+            rclpy.try_shutdown()

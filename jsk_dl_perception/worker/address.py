@@ -3,27 +3,39 @@
 import fcntl
 import hashlib
 import os
+import socket
 import stat
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from .. import __version__
 from ..errors import DetectorError
+from ..processes import PACKAGE_PARENT
 
-PACKAGE_PARENT = Path(os.path.abspath(__file__)).parents[2]
-# They decide which libraries and which GPU a worker gets.
-_VARIABLES = ("CUDA_DEVICE_ORDER", "CUDA_HOME", "CUDA_PATH", "CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH", "PYTHONPATH")
+# They decide which libraries, which GPU and which limits a worker gets.
+_VARIABLES = ("CONDA_PREFIX", "JSK_DL_TIMEOUT_SCALE", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONHOME", "PYTHONPATH")
+_PREFIXES = ("CUDA_", "CUDNN_", "CUPY_")
 _LONGEST_SOCKET_PATH = 107
+
+
+def _read_edition() -> str:
+    digest, package = hashlib.sha256(), Path(__file__).parents[1]
+    for path in sorted(path for path in package.rglob("*") if path.suffix in (".py", ".cu", ".cuh")):
+        with suppress(OSError):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+#: The package's code as this process imported it. Two commits can share a version number, so that will not do.
+EDITION = _read_edition()
 
 
 def socket_path(device: str) -> Path:
     """The socket of the worker that this process would start for a device."""
-    identity = [__version__, str(PACKAGE_PARENT), sys.prefix, sys.version, *map(os.environ.get, _VARIABLES)]
-    return (
-        _runtime_folder() / f"{device.replace(':', '')}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}.sock"
-    )
+    variables = sorted(item for item in os.environ.items() if item[0] in _VARIABLES or item[0].startswith(_PREFIXES))
+    identity = repr([EDITION, str(PACKAGE_PARENT), sys.prefix, sys.version, variables])
+    return _runtime_folder() / f"{device.replace(':', '')}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}.sock"
 
 
 def _runtime_folder() -> Path:
@@ -42,14 +54,42 @@ def _runtime_folder() -> Path:
     raise DetectorError(f"{folder} must be your own folder with mode 0700; change it, or set JSK_DL_RUNTIME_DIR")
 
 
+def dial(path: Path) -> socket.socket | None:
+    """A connection to the socket, or None if nobody listens on it."""
+    with _opened(path) as (_, address), ExitStack() as unless_connected:
+        connection = unless_connected.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        with suppress(ConnectionRefusedError, FileNotFoundError):
+            connection.connect(address)
+            unless_connected.pop_all()
+            return connection
+    return None
+
+
+def listen(path: Path) -> socket.socket | None:
+    """Create the socket, in place of a stale one. None if another process listens on it."""
+    with locked(path) as address:
+        if connection := dial(path):
+            connection.close()
+            return None
+        path.unlink(missing_ok=True)
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        listener.bind(address)
+        listener.listen(socket.SOMAXCONN)
+        return listener
+
+
 @contextmanager
 def locked(path: Path) -> Iterator[str]:
-    """Hold the lock under which a socket is created, connected to and removed. Yields the socket's address."""
+    """Hold the lock under which supervisors create and remove their sockets. Yields the socket's address."""
+    with _opened(path) as (folder, address):
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield address
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[int, str]]:
     folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
-        yield str(path) if len(bytes(path)) <= _LONGEST_SOCKET_PATH else f"/proc/self/fd/{folder}/{path.name}"
+        yield folder, str(path) if len(bytes(path)) <= _LONGEST_SOCKET_PATH else f"/proc/self/fd/{folder}/{path.name}"
     finally:
-        # A fork in another thread may hold a copy of the descriptor, so closing alone would not unlock it.
-        fcntl.flock(folder, fcntl.LOCK_UN)
         os.close(folder)

@@ -1,8 +1,10 @@
-"""A model on a worker, for any number of threads, with one retry after a fault."""
+"""A model on one rung, for any number of threads, with one retry after a fault."""
 
 import os
 import secrets
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ..engines.base import Query, Rows
@@ -12,37 +14,44 @@ from .lane import Lane
 from .order import Loaded, Order
 from .protocol import WorkerFaultError
 
+# The supervisor bars a model that faults three times. Another client's model may do so on each of three rungs.
+_LOAD_TRIES = 10
+
 
 @dataclass(frozen=True)
 class Ticket:
     """A frame in flight, with all that a retry needs."""
 
+    client: "Client"
     lane: Lane
     frame: Frame
     query: Query
 
 
 class Client:
-    """Keeps a lane for each frame that has been in flight at once. The worker schedules them as one client."""
+    """Keeps a lane for each frame that has been in flight at once. The worker schedules them as one client.
 
-    def __init__(self, device: str, order: Order) -> None:
-        self._device, self._order, self._name = device, order, secrets.token_hex(8)
-        self._lock = threading.Lock()
-        self._lanes: set[Lane] = set()
-        self._idle: list[Lane] = []
-        self._closed, self._process = False, os.getpid()
-        lane, self.loaded = self._open_or_retry()
+    `on_fault` is told once of each worker that is lost while it holds the model.
+    """
+
+    def __init__(self, device: str, order: Order, on_fault: Callable[[WorkerFaultError], None]) -> None:
+        self.device, self._order, self._on_fault, self._name = device, order, on_fault, secrets.token_hex(8)
+        self._closed = self._wanted = False
+        self._forget()
+
+    def load(self) -> Loaded:
+        """Wait until the model is ready, and keep it so until `rest`."""
+        self._wanted = True
+        lane, loaded = self._open()
         self._release(lane)
+        return loaded
 
     def submit(self, frame: Frame, query: Query) -> Ticket:
         """Start on a frame, whose pixels the caller may then change. Every ticket must be collected."""
+        self._check_open()
         with self._lock:
-            if self._process != os.getpid():
-                # After a fork the lanes are the parent's, and sharing them would cross the answers.
-                self._lanes, self._idle, self._process = set(), [], os.getpid()
             lane = self._idle.pop() if self._idle else None
-        lane = lane or self._open_or_retry()[0]
-        return Ticket(lane, lane.submit(frame, query), query)
+        return self._submit(lane or self._open()[0], frame, query)
 
     def collect(self, ticket: Ticket) -> Rows:
         """Wait for a frame's detections."""
@@ -50,50 +59,87 @@ class Client:
             return self._finish(ticket.lane)
         except WorkerFaultError:
             lane, _ = self._open()
-        # The idle lanes may lead to the dead worker too. The new lane keeps the model loaded while they go.
+        return self._finish(self._submit(lane, ticket.frame, ticket.query).lane)
+
+    def rest(self) -> None:
+        """Let the model go once the frames in flight are answered."""
+        self._wanted = False
         self._close_idle()
-        lane.submit(ticket.frame, ticket.query)
-        return self._finish(lane)
 
     def close(self) -> None:
         """Release the model. Threads that are waiting get a DetectorError."""
+        self._closed = True
+        self._leave_parent()
         with self._lock:
-            self._closed = True
-            for lane in self._lanes if self._process == os.getpid() else ():
+            for lane in self._lanes:
                 lane.interrupt()
-        self._close_idle()
+        self.rest()
 
-    def _open_or_retry(self) -> tuple[Lane, Loaded]:
-        try:
-            return self._open()
-        except WorkerFaultError:
-            return self._open()
+    def _forget(self) -> None:
+        self._lock, self._process = threading.Lock(), os.getpid()
+        self._lanes: set[Lane] = set()
+        self._idle: list[Lane] = []
+        # The lanes that were answered since the last fault.
+        self._sound: set[Lane] = set()
+
+    def _leave_parent(self) -> None:
+        # After a fork the lanes are the parent's, and sharing them would cross the answers.
+        if self._process != os.getpid():
+            self._forget()
+
+    def _check_open(self) -> None:
+        self._leave_parent()
+        if self._closed:
+            raise DetectorError("the detector is closed")
 
     def _open(self) -> tuple[Lane, Loaded]:
+        for _ in range(_LOAD_TRIES - 1):
+            with suppress(WorkerFaultError):
+                return self._open_once()
+        return self._open_once()
+
+    def _open_once(self) -> tuple[Lane, Loaded]:
         self._check_open()
-        lane = Lane(self._device)
+        lane = Lane(self.device)
         try:
             with self._lock:
                 self._lanes.add(lane)
             self._check_open()
-            return lane, lane.load(self._order, self._name)
+            loaded = lane.load(self._order, self._name)
+        except BaseException:
+            self._discard(lane)
+            raise
+        with self._lock:
+            self._sound.add(lane)
+        return lane, loaded
+
+    def _submit(self, lane: Lane, frame: Frame, query: Query) -> Ticket:
+        try:
+            return Ticket(self, lane, lane.submit(frame, query), query)
         except BaseException:
             self._discard(lane)
             raise
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise DetectorError("the detector is closed")
-
     def _finish(self, lane: Lane) -> Rows:
         try:
             return lane.collect()
+        except WorkerFaultError as fault:
+            self._check_open()
+            with self._lock:
+                news = lane in self._sound
+                if news:
+                    self._sound.clear()
+            if news:
+                # They lead to the same dead worker.
+                self._close_idle()
+                self._on_fault(fault)
+            raise
         finally:
             self._release(lane)
 
     def _release(self, lane: Lane) -> None:
         with self._lock:
-            if not (lane.busy or self._closed):
+            if self._wanted and lane in self._sound and not (lane.busy or self._closed):
                 self._idle.append(lane)
                 return
         self._discard(lane)
@@ -107,4 +153,5 @@ class Client:
     def _discard(self, lane: Lane) -> None:
         with self._lock:
             self._lanes.discard(lane)
+            self._sound.discard(lane)
         lane.close()

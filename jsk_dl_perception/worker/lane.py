@@ -2,6 +2,7 @@
 
 import os
 import socket
+import struct
 from contextlib import suppress
 from dataclasses import asdict
 
@@ -9,10 +10,11 @@ import numpy as np
 
 from ..engines.base import Query, Rows
 from ..images.encodings import Frame
+from .address import EDITION
 from .order import Loaded, Order
 from .protocol import Message, WorkerFaultError, raise_if_error, receive, send
 from .slots import Slot
-from .spawning import connect
+from .spawning import connect, wake_supervisor
 
 
 class Lane:
@@ -21,12 +23,15 @@ class Lane:
     def __init__(self, device: str) -> None:
         self._device = device
         self._connection = connect(device)
-        # Whether a request is unanswered. Such a lane cannot be used again.
+        self._connection.setblocking(True)
+        # The kernel's timeout, unlike Python's, adds no system call to a frame.
+        self._connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 1, 0))
+        # Whether the slot holds a frame that is unanswered or may be needed again. Such a lane cannot be used again.
         self.busy = False
 
     def load(self, order: Order, client: str) -> Loaded:
         """Wait until the model is ready."""
-        self._send({"load": asdict(order), "client": client}, self._new_slot(0))
+        self._send({"load": asdict(order), "client": client, "edition": EDITION}, self._new_slot(0))
         return Loaded.decode(self._slot.answer(self._receive()["size"]).tobytes())
 
     def submit(self, frame: Frame, query: Query) -> Frame:
@@ -68,10 +73,14 @@ class Lane:
                 os.close(descriptor)
 
     def _receive(self) -> Message:
-        try:
-            reply, _ = receive(self._connection)
-        except OSError as error:
-            raise WorkerFaultError(f"the {self._device} worker was lost: {error}") from None
-        self.busy = reply.get("error") == "fault"
+        while True:
+            try:
+                reply, _ = receive(self._connection)
+                break
+            except BlockingIOError:
+                wake_supervisor(self._connection)
+            except OSError as error:
+                raise WorkerFaultError(f"the {self._device} worker was lost: {error}") from None
+        self.busy = reply.get("error") in ("fault", "gpu", "rung")
         raise_if_error(reply)
         return reply

@@ -1,29 +1,35 @@
 """The worker's models: each loaded once, on a thread of its own, and freed with its last user."""
 
+import ctypes
+import gc
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
-
-from ..capability.startup import Gate
-from ..engines.base import Engine, Query, Runner
-from ..errors import DetectorError
-from ..images.encodings import Frame
+from ..capability.guard import Watched
+from ..capability.startup import Gate, open_gate
+from ..capability.survey import MODEL_SECONDS, TRIAL_SECONDS
+from ..engines.base import Engine
+from ..errors import DetectorError, RungError
 from ..models.importers import import_model
+from .faults import Bars
 from .order import Loaded, Order, stamp_of
+from .watchdog import Activity, clipped
 
 
 @dataclass(frozen=True)
 class Ready:
-    """A model that has run a frame."""
+    """A model that has run a frame. `subject` is what its faults are counted under."""
 
     engine: Engine
-    runner: Runner
+    runner: Watched
     loaded: Loaded
+    subject: str
 
 
 Outcome = Ready | DetectorError
@@ -39,9 +45,10 @@ class _Shelf:
 class Library:
     """All methods belong to the serving thread, which calls `deliver` when `wake` can be read."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, activity: Activity, bars: Bars) -> None:
         self.wake, self._waker = os.pipe()
-        self._gate = Gate(device)
+        self._device, self._activity, self._bars = device, activity, bars
+        self._gate: Gate | None = None
         self._shelves: dict[Order, _Shelf] = {}
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._finished: queue.SimpleQueue[tuple[Order, Outcome]] = queue.SimpleQueue()
@@ -84,30 +91,50 @@ class Library:
             del self._shelves[order]
             # The last reference goes on the loading thread, which owns the cuDNN handle behind the model's plans.
             held, shelf.ready = [shelf.ready], None
-            self._jobs.put(held.clear)
+            self._jobs.put(partial(self._free, held))
 
     def _work(self) -> None:
         while True:
+            self._activity.rest()
             self._jobs.get()()
 
+    def _free(self, held: list[Ready]) -> None:
+        self._activity.begin(None, TRIAL_SECONDS)
+        held.clear()
+        gc.collect()
+        if self._gate:
+            self._gate.engine.tidy()
+        # glibc would keep what a load has freed, scattered among what it has not.
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
+
     def _load(self, order: Order) -> None:
+        outcome: Outcome
         try:
-            self._finished.put((order, self._prepare(order)))
+            outcome = self._prepare(order)
         except DetectorError as error:
-            self._finished.put((order, error))
+            # Its traceback would keep a half-built model's memory.
+            outcome, error.__context__ = error.with_traceback(None), None
         except Exception as error:
-            text = f"{order.descriptor.weights} could not be loaded: {type(error).__name__}: {error}"
-            self._finished.put((order, DetectorError(text)))
+            outcome = DetectorError(f"{order.descriptor.weights} could not be loaded: {type(error).__name__}: {error}")
+        self._finished.put((order, outcome))
         os.write(self._waker, b".")
+        self._free([])
+
+    def _begin(self, subject: str, seconds: float, stack: bool = True) -> None:
+        until, reason = self._bars.get(subject, (0.0, ""))
+        if time.monotonic() < until:
+            raise RungError(reason, stack=stack)
+        self._activity.begin(subject, seconds)
 
     def _prepare(self, order: Order) -> Ready:
-        engine, weights = self._gate.engine(order.options), order.descriptor.weights
-        model = import_model(order.descriptor)
-        if stamp_of(order.descriptor) != order.stamp:
+        gate = self._gate = self._gate or open_gate(self._device, self._begin)
+        weights = order.descriptor.weights
+        subject = clipped(f"running {weights} on {gate.open(order.options)}")
+        self._begin(subject, MODEL_SECONDS, stack=False)
+        model = import_model(order.descriptor) if stamp_of(order.descriptor) == order.stamp else None
+        if model is None or stamp_of(order.descriptor) != order.stamp:
             raise DetectorError(f"{weights} has changed since the detector opened it; start the detector again")
-        with self._gate.blaming_gpu(f"{weights} failed on the GPU"):
-            runner = engine.prepare(model, order.options)
-            # The first run allocates and tunes, which the first real frame should not wait for.
-            runner.run(Frame(np.full((480, 640, 3), 127, np.uint8), "bgr8"), Query(0.5, model.nms_thresh, 1))
+        runner = gate.prepare(model, order.options)
         facts = model.canvas, model.class_count, model.nms_thresh, model.names, model.box_limit
-        return Ready(engine, runner, Loaded(runner.backend, *facts))
+        return Ready(gate.engine, runner, Loaded(runner.backend, *facts), subject)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from ..engines.base import Backend, Options
 from ..errors import InputError
 from ..images.geometry import Canvas
 from ..models.descriptor import Descriptor, Input
+from ..settings import DETECTOR
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,10 @@ class Order:
             key: tuple(v) if isinstance(v, list) else v for key, v in fields["descriptor"]["input"].items()
         }
         descriptor = Descriptor(**{**fields["descriptor"], "input": Input(**form)})
-        return cls(descriptor, Options(**fields["options"]), fields["stamp"])
+        if not (isinstance(descriptor.weights, str) and isinstance(descriptor.config, str | None)):
+            raise TypeError("a path is not text")
+        options = Options(**{name: DETECTOR[name].parse(fields["options"][name]) for name in vars(Options())})
+        return cls(descriptor, options, fields["stamp"])
 
 
 def stamp_of(descriptor: Descriptor) -> str:
@@ -40,6 +45,9 @@ def stamp_of(descriptor: Descriptor) -> str:
         files = [os.stat(path) for path in (descriptor.weights, descriptor.config) if path]
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    # Reading a pipe would hold up every other client's loading.
+    if not all(stat.S_ISREG(file.st_mode) for file in files):
+        raise InputError(f"{descriptor.weights} and its config must be ordinary files")
     return " ".join(f"{file.st_ino}:{file.st_size}:{file.st_mtime_ns}" for file in files)
 
 

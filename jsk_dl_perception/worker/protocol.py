@@ -8,7 +8,7 @@ import os
 import socket
 from typing import Any
 
-from ..errors import DetectorError, GpuUnavailableError, InputError
+from ..errors import DetectorError, GpuUnavailableError, InputError, RungError
 
 Message = dict[str, Any]
 _LARGEST = 1 << 16
@@ -21,6 +21,7 @@ class WorkerFaultError(DetectorError):
 _ERRORS: dict[str, type[DetectorError]] = {
     "input": InputError,
     "gpu": GpuUnavailableError,
+    "rung": RungError,
     "fault": WorkerFaultError,
     "other": DetectorError,
 }
@@ -48,10 +49,12 @@ def receive(connection: socket.socket) -> tuple[Message, int | None]:
 
 def error_reply(error: DetectorError) -> Message:
     """The reply that raises this error in the client."""
-    return {"error": next(name for name, kind in _ERRORS.items() if isinstance(error, kind)), "text": str(error)[:4000]}
+    name = next(name for name, kind in _ERRORS.items() if isinstance(error, kind))
+    details = {"stack": error.stack, "lasting": error.lasting} if isinstance(error, RungError) else {}
+    return {"error": name, "text": str(error)[:4000], "details": details}
 
 
 def raise_if_error(reply: Message) -> None:
     """Raise what `error_reply` wrote."""
     if "error" in reply:
-        raise _ERRORS[reply["error"]](reply["text"])
+        raise _ERRORS[reply["error"]](reply["text"], **reply["details"])

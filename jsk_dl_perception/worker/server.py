@@ -1,28 +1,36 @@
 """The worker: the one process that uses CUDA. It serves one frame at a time, and sleeps when none waits."""
 
-import ctypes
+import gc
+import json
+import mmap
 import os
 import selectors
-import signal
 import socket
 import sys
-import traceback
+import threading
+from typing import NoReturn
 
 import cv2
 
+from ..errors import one_line
+from ..processes import die_with_parent
+from .faults import Bars
 from .library import Library
 from .protocol import receive
 from .scheduler import Scheduler
 from .session import BROKEN, Session
+from .watchdog import LOADING, SERVING, Activity
 
-_PR_SET_PDEATHSIG = 1
+_CHECK_IN_SECONDS = 1.0
 
 
 class Server:
     """The serving thread's loop."""
 
-    def __init__(self, device: str, control: socket.socket) -> None:
-        self._control, self._library = control, Library(device)
+    def __init__(self, device: str, control: socket.socket, page: mmap.mmap, bars: Bars) -> None:
+        self._control, self._activity = control, Activity(page, SERVING)
+        self._activity.rest()
+        self._library = Library(device, Activity(page, LOADING), bars)
         self._waiting: Scheduler[Session] = Scheduler()
         self._selector = selectors.DefaultSelector()
         self._selector.register(control, selectors.EVENT_READ, self._accept)
@@ -31,10 +39,11 @@ class Server:
     def run(self) -> None:
         """Serve until the supervisor goes."""
         while True:
-            for key, _ in self._selector.select(0 if self._waiting else None):
+            for key, _ in self._selector.select(0 if self._waiting else _CHECK_IN_SECONDS):
                 key.data()
             if self._waiting:
-                self._waiting.take().serve()
+                self._waiting.take().serve(self._activity)
+            self._activity.rest()
 
     def _accept(self) -> None:
         _, descriptor = receive(self._control)
@@ -51,21 +60,27 @@ class Server:
             session.close()
 
 
+def _die(error: BaseException | None) -> NoReturn:
+    # The supervisor passes the last line on. Tearing CUDA down first could hang.
+    os.write(2, f"\n{type(error).__name__}: {error and one_line(error)}\n".encode(errors="replace"))
+    os._exit(1)
+
+
 def main() -> None:
     """Serve the connections that the supervisor passes on."""
-    device, control = sys.argv[1:]
-    # Die with the supervisor, even while stuck inside a library.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    device, supervisor, control, page, bars = sys.argv[1:]
+    die_with_parent(int(supervisor))
+    threading.excepthook = lambda caught: _die(caught.exc_value)
     # `cpu_threads` is a promise, so OpenCV gets no pool of its own.
     cv2.setNumThreads(0)
     # A frame needs the GIL several times, and would wait 5 ms for it each time while a model loads.
     sys.setswitchinterval(0.0002)
+    # What has been imported stays, and a collection that went through it would hold up a frame.
+    gc.freeze()
     try:
-        Server(device, socket.socket(fileno=int(control))).run()
-    except BaseException:
-        traceback.print_exc()
-    # After a CUDA error only a new process recovers, and tearing CUDA down first could hang.
-    os._exit(1)
+        Server(device, socket.socket(fileno=int(control)), mmap.mmap(int(page), 0), json.loads(bars)).run()
+    except BaseException as error:
+        _die(error)
 
 
 if __name__ == "__main__":

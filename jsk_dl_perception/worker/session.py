@@ -10,13 +10,18 @@ from ..engines.base import Query
 from ..errors import DetectorError
 from ..images.encodings import LAYOUTS, Frame, check_size
 from ..settings import DETECTOR
+from .address import EDITION
 from .library import Library, Outcome, Ready
 from .order import Order
 from .protocol import Message, error_reply, receive, send
 from .slots import Slot
+from .watchdog import Activity
 
 # What a closed connection or a message that breaks the protocol raises.
-BROKEN = (AttributeError, KeyError, OSError, OverflowError, TypeError, ValueError)
+BROKEN = (AttributeError, KeyError, OSError, OverflowError, RecursionError, TypeError, ValueError)
+# A frame has hung after this long, and many times the slowest so far, and what NMS may need for each box asked for.
+_FRAME_SECONDS, _SLOWER, _BOX_SECONDS = 2.0, 20, 0.01
+_OTHER_EDITION = "the package has been changed on disk since this program imported it; start the program again"
 
 
 class Session:
@@ -46,24 +51,30 @@ class Session:
         if self._order is None:
             order = Order.decode(request["load"])
             self.client = str(request["client"])
+            if request["edition"] != EDITION:
+                self._reply(error_reply(DetectorError(_OTHER_EDITION)))
+                return False
             self._library.borrow(order, self._loaded)
             self._order = order
             return False
         self._waiting = _read_frame(request, self._slot), _read_query(request["query"])
         return True
 
-    def serve(self) -> None:
-        """Run the waiting frame and answer. Any error but a DetectorError may have broken CUDA, and is let through."""
+    def serve(self, activity: Activity) -> None:
+        """Run the waiting frame and answer. Raises BrokenGpuError if only a new process can go on."""
         if not (self._waiting and self._ready and self._slot):
             return
-        (frame, query), self._waiting = self._waiting, None
+        (frame, query), self._waiting, runner = self._waiting, None, self._ready.runner
+        seconds = _FRAME_SECONDS + _SLOWER * runner.slowest + _BOX_SECONDS * query.max_detections
+        activity.begin(self._ready.subject, seconds)
         try:
-            rows = self._ready.runner.run(frame, query)
+            rows = runner.run(frame, query)
         except DetectorError as error:
             self._reply(error_reply(error))
         else:
             self._slot.rows(len(rows))[:] = rows
             self._reply({"count": len(rows)})
+            runner.audit()
 
     def close(self) -> None:
         """Let go of the connection, the slot and the model."""

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..engines.base import COLUMNS, Rows
+from ..images.encodings import MAX_PIXELS
 
 # The answer has its own part, so that the pixels outlast a worker that dies while it answers.
 _ANSWER_BYTES = 1 << 20
@@ -21,6 +22,9 @@ class Slot:
         # Reading a file that has shrunk raises SIGBUS, with which one client could end the worker.
         if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
             raise ValueError("the slot is not sealed")
+        # Pinning makes all of it resident, so a larger one could take the machine's memory.
+        if os.fstat(descriptor).st_size > _ANSWER_BYTES + 4 * MAX_PIXELS:
+            raise ValueError("the slot is too large")
         self.memory: NDArray[np.uint8] = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
         if self.capacity < 0:
             raise ValueError("the slot is too small")

@@ -1,53 +1,56 @@
 """A connection to a device's worker, which is started if there is none."""
 
 import os
-import site
+import signal
 import socket
+import struct
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
-from .address import PACKAGE_PARENT, locked, socket_path
+from ..processes import child_environment, last_words, timeout_scale
+from .address import dial, socket_path
 from .protocol import WorkerFaultError
+
+_SUPERVISOR = f"{__package__}.supervisor"
+_TRIES = 3
 
 
 def connect(device: str) -> socket.socket:
-    """Connect to the worker for `cpu` or `cuda:N`."""
-    path = socket_path(device)
-    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    """Connect to the worker for `cpu` or `cuda:N`. No lock is taken, so a client that stalls here holds up no other."""
+    path, printed = socket_path(device), b""
     try:
-        with locked(path) as address:
-            try:
-                connection.connect(address)
-            except (ConnectionRefusedError, FileNotFoundError):
-                path.unlink(missing_ok=True)
-                # The socket listens before the supervisor runs, so that nobody has to poll for it.
-                with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-                    listener.bind(address)
-                    listener.listen(socket.SOMAXCONN)
-                    connection.connect(address)
-                    _start_supervisor(device, path, listener)
+        for _ in range(_TRIES):
+            if connection := dial(path):
+                return connection
+            printed = _start_supervisor(device, path)
     except OSError as error:
-        connection.close()
-        raise WorkerFaultError(f"cannot start or reach the {device} worker at {path}: {error}") from None
-    return connection
+        printed = str(error).encode()
+    raise WorkerFaultError(f"cannot start or reach the {device} worker at {path}{last_words(printed)}")
 
 
-def _start_supervisor(device: str, path: Path, listener: socket.socket) -> None:
-    # This copy of the package must be the one that the worker imports, however this process found it.
-    search = [] if str(PACKAGE_PARENT) in site.getsitepackages() else [str(PACKAGE_PARENT)]
-    search += [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
-    started = subprocess.run(
-        [sys.executable, "-m", f"{__package__}.supervisor", device, str(path), str(listener.fileno())],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(search), "OPENBLAS_NUM_THREADS": "1"},
+def wake_supervisor(connection: socket.socket) -> None:
+    """Let a supervisor that a signal has stopped go on. It watches the worker, and only its clients can watch it."""
+    with suppress(OSError):
+        pid, _, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        stopped = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].startswith(b" T")
+        if stopped and _SUPERVISOR.encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
+            os.kill(pid, signal.SIGCONT)
+
+
+def _start_supervisor(device: str, path: Path) -> bytes:
+    """Return once a supervisor listens or has failed, with what it printed."""
+    # A bad value is refused here, where the error reaches the user.
+    timeout_scale()
+    return subprocess.run(
+        [sys.executable, "-m", _SUPERVISOR, device, str(path)],
+        env=child_environment(),
         cwd="/",
-        pass_fds=[listener.fileno()],
         # Its own session spares it the Ctrl-C that is meant for one of its clients.
         start_new_session=True,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         check=False,
-    )
-    if started.returncode:
-        raise ChildProcessError(started.stderr.decode(errors="replace").strip()[-500:])
+    ).stderr

@@ -32,9 +32,7 @@ class EmulatedRunner:
         if not shutil.which("g++"):
             pytest.skip("g++ is needed to run kernels without a GPU")
         self.canvas, self.precision = model.canvas, precision
-        self.plan = plan = compile_model(
-            model, precision, ACTIVATIONS if precision == "fp16" or not use_cudnn else PRECOMPILED
-        )
+        self.plan = plan = compile_model(model, precision, PRECOMPILED if use_cudnn else ACTIVATIONS)
         self.steps = [s.as_launch() if isinstance(s, Convolution) and not use_cudnn else s for s in plan.steps]
         arena = plan_memory(plan)
         block = aligned(arena.size)

@@ -1,14 +1,12 @@
 """Dense convolutions on cuDNN, through its frontend."""
 
-import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
+from .libraries import import_frontend
 from .plan import ConvolutionShape
 
-# cuDNN ships kernels that fuse these. It compiles the other fusions while it builds their plans.
+# cuDNN ships kernels that fuse these. It would compile any other fusion at every load, for seconds.
 PRECOMPILED = ("linear", "relu")
 
 
@@ -24,7 +22,7 @@ class Cudnn:
     """The process's one cuDNN handle, which only the loading thread may use."""
 
     def __init__(self, stream: int) -> None:
-        self._cudnn = _import_frontend()
+        self._cudnn = import_frontend()
         self._handle = self._cudnn.create_handle()
         self._cudnn.set_stream(handle=self._handle, stream=stream)
         version = self._cudnn.backend_version()
@@ -55,10 +53,6 @@ class Cudnn:
             target = graph.bias(input=target, bias=bias)
         if shape.activation == "relu":
             target = graph.relu(input=target)
-        if shape.activation == "leaky":
-            target = graph.leaky_relu(input=target, negative_slope=shape.slope)
-        if shape.activation == "silu":
-            target = graph.swish(input=target)
         layout = _nhwc(1, *shape.target)
         target.set_output(True).set_dim(layout["dim"]).set_stride(layout["stride"])
 
@@ -69,8 +63,7 @@ class Cudnn:
             graph.build_operation_graph()
             graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
             graph.deselect_numeric_notes(unwanted)
-            if shape.activation in PRECOMPILED:
-                graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])
+            graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])
             graph.check_support()
             graph.build_plans()
         except cudnn.cudnnGraphNotSupportedError:
@@ -91,17 +84,3 @@ def _nhwc(count: int, channels: int, *sides: int) -> dict[str, list[int]]:
         "dim": [count, channels, height, width],
         "stride": [height * width * channels, 1, width * channels, channels],
     }
-
-
-def _import_frontend() -> Any:
-    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
-
-    # The frontend opens these by name, which finds a pip package's copy only if that is loaded already.
-    for library in ("cudart", "nvrtc", "cudnn"):
-        with suppress(DynamicLibNotFoundError):
-            load_nvidia_dynamic_lib(library)
-    # It also imports PyTorch where it can, which takes seconds and a second user of CUDA into the process.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    import cudnn
-
-    return cudnn

@@ -2,8 +2,8 @@
 
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
-from weakref import WeakSet
 
 import cupy
 from cupy.cuda import runtime
@@ -26,36 +26,48 @@ class CudaEngine:
     def __init__(self, index: int) -> None:
         count = runtime.getDeviceCount()
         if index >= count:
-            raise GpuUnavailableError(f"there is no cuda:{index}: CUDA sees {count} device{'s' * (count != 1)}")
+            raise LookupError(f"there is no cuda:{index}: CUDA sees {count} device{'s' * (count != 1)}")
         device = cupy.cuda.Device(index)
         device.use()
         name = runtime.getDeviceProperties(index)["name"].decode()
         streams = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
         self._gpu = Gpu(device, name, next(streams), next(streams), threading.Lock())
         self._cudnn: Cudnn | None = None
-        self._runners: WeakSet[CudaRunner] = WeakSet()
 
-    def precision(self, options: Options) -> str:
-        """`fp16` or `fp32`: what the options come to on this GPU."""
+    def settle(self, options: Options) -> Options:
+        """The options with `auto` replaced by what it comes to on this GPU."""
         if options.precision != "auto":
-            return options.precision
-        return "fp16" if int(self._gpu.device.compute_capability) >= _FIRST_WITH_TENSOR_CORES else "fp32"
+            return options
+        fast = int(self._gpu.device.compute_capability) >= _FIRST_WITH_TENSOR_CORES
+        return replace(options, precision="fp16" if fast else "fp32")
+
+    def start_cudnn(self) -> None:
+        """Load cuDNN and create its handle, unless that has been done."""
+        self._gpu.device.use()
+        self._cudnn = self._cudnn or Cudnn(self._gpu.loading.ptr)
 
     def prepare(self, model: Model, options: Options) -> CudaRunner:
         """Compile a model and capture its graph."""
         if model.canvas.resize == "short_side":
-            raise GpuUnavailableError("its input size follows the frame's, and such a model runs on the CPU only")
+            reason = "its input size follows the frame's, and such a model runs on the CPU only"
+            raise GpuUnavailableError(reason, lasting=True)
         self._gpu.device.use()
-        if options.use_cudnn and self._cudnn is None:
-            self._cudnn = Cudnn(self._gpu.loading.ptr)
-        precision, cudnn = self.precision(options), self._cudnn if options.use_cudnn else None
-        # The frontend holds the GIL while cuDNN compiles a fusion, for up to half a second, which would stall the
-        # models that are being served. And its compiled FP32 kernels are slow without tensor cores.
-        fuse_all = cudnn is None or (precision == "fp16" and not self._runners)
-        plan = compile_model(model, precision, ACTIVATIONS if fuse_all else PRECOMPILED)
-        runner = CudaRunner(self._gpu, cudnn, model, plan, precision, options.cpu_threads)
-        self._runners.add(runner)
-        return runner
+        options = self.settle(options)
+        if options.use_cudnn:
+            self.start_cudnn()
+        plan = compile_model(model, options.precision, PRECOMPILED if options.use_cudnn else ACTIVATIONS)
+        return CudaRunner(self._gpu, self._cudnn if options.use_cudnn else None, model, plan, options)
+
+    def verify(self) -> None:
+        """Raise if CUDA has met an error from which only a new process recovers: every later call repeats it."""
+        self._gpu.device.use()
+        self._gpu.serving.synchronize()
+
+    def tidy(self) -> None:
+        """Give the driver back the memory of the runners that have gone."""
+        with self._gpu.capturing:
+            self._gpu.device.use()
+            cupy.get_default_memory_pool().free_all_blocks()
 
     def pin(self, memory: NDArray[Any]) -> None:
         """Let the GPU read the memory directly. Where that is refused, uploads are only slower."""

@@ -1,0 +1,86 @@
+"""The process in which stages run. It reports each fact as it learns it, since the next call may be its last."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from importlib import import_module
+
+from ..errors import DetectorError, one_line
+from ..processes import die_with_parent
+from . import nvidia
+from .facts import Facts, Update
+
+
+def _python(_: Facts) -> Iterator[Update]:
+    import_module("numpy")
+    yield {}
+
+
+def _ros(_: Facts) -> Iterator[Update]:
+    for name in ("rclpy.node", "vision_msgs.msg", "diagnostic_msgs.msg"):
+        import_module(name)
+    yield {}
+
+
+def _cpu(facts: Facts) -> Iterator[Update]:
+    for name in ("numpy", "cv2", "onnx", "onnxruntime"):
+        yield {"importing": name}
+        import_module(name)
+    from .trials import convolve
+
+    yield from convolve("cpu", facts)
+
+
+_WITHOUT_TRIALS: dict[str, Callable[[Facts], Iterator[Update]]] = {
+    "python": _python,
+    "ros": _ros,
+    "cpu": _cpu,
+    "driver": nvidia.driver,
+    "device": nvidia.device,
+    "cuda": nvidia.cuda,
+    "cudnn": nvidia.cudnn,
+}
+
+
+def _run(stage: str, facts: Facts) -> Iterator[Update]:
+    if stage in _WITHOUT_TRIALS:
+        return _WITHOUT_TRIALS[stage](facts)
+    # Imported only now, since it needs the libraries that the stages above are about.
+    from . import trials
+
+    return trials.model(facts) if stage == "model" else trials.convolve(stage, facts)
+
+
+def main() -> None:
+    """Run the stages in turn, and end at the first that fails, since it may have spoilt the process."""
+    parent, pipe, known, *stages = sys.argv[1:]
+    die_with_parent(int(parent))
+    facts = Facts(**json.loads(known))
+
+    def report(message: Update) -> None:
+        nonlocal facts
+        facts = replace(facts, **message.get("facts", {}))
+        os.write(int(pipe), json.dumps(message).encode() + b"\n")
+
+    for stage in filter(lambda stage: facts.reaches(stage), stages):
+        report({"stage": stage})
+        try:
+            for update in _run(stage, facts):
+                report({"facts": update})
+            outcome: Update = {"passed": [*facts.passed, stage]}
+        except BaseException as error:
+            kind = "" if isinstance(error, DetectorError | ArithmeticError) else f"{type(error).__name__}: "
+            outcome = {"errors": {**facts.errors, stage: kind + one_line(error)}}
+        report({"facts": {**outcome, "libraries": sorted({*facts.libraries, *nvidia.loaded_libraries()})}})
+        if stage in facts.errors:
+            break
+    else:
+        report({"done": True})
+    # Tearing CUDA down could hang.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""One of a model's convolutions, on cuDNN and on our own kernel.
+
+cuDNN picks a kernel for each shape, so a test convolution that passes says little about a model's own.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from cupy.cuda import runtime
+from numpy.typing import NDArray
+
+from .plan import Convolution
+
+# A share of the largest value. Rounding gives about a thousandth in FP16.
+_TOLERANCE = 0.05
+_SAMPLES = 1 << 16
+
+
+def crosscheck(step: Convolution, target: int, cudnn: Callable[[], None], own: Callable[[], None], stream: Any) -> None:
+    """Run both on the same input, and raise ArithmeticError unless they write nearly the same to `target`."""
+    buffer = step.buffers[-1]
+
+    def written_by(run: Callable[[], None]) -> NDArray[np.float32]:
+        values = np.empty(buffer.count, buffer.dtype)
+        # All bits set is NaN, so a value that is never written shows.
+        runtime.memsetAsync(target, 0xFF, buffer.size, stream.ptr)
+        run()
+        runtime.memcpyAsync(values.ctypes.data, target, buffer.size, runtime.memcpyDeviceToHost, stream.ptr)
+        stream.synchronize()
+        # An odd stride does not keep to a few channels.
+        return values[:: buffer.count // _SAMPLES | 1].astype(np.float32)
+
+    found, expected = written_by(cudnn), written_by(own)
+    # Values that overflow on both are the model's doing, and the check of its output reports them.
+    if not np.isfinite(expected).all():
+        return
+    error = np.abs(found - expected).max() / max(np.abs(expected).max(), 1e-3)
+    if not error <= _TOLERANCE:
+        how = f"is off by {error:.0%}" if np.isfinite(error) else "is not finite"
+        raise ArithmeticError(f"cuDNN's result for the convolution {step.shape.source} to {step.shape.target} {how}")

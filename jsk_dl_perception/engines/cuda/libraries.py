@@ -1,0 +1,31 @@
+"""Loading NVIDIA's libraries, in the one order that both the engine and the capability check use."""
+
+import os
+import sys
+from contextlib import suppress
+from typing import Any
+
+
+def preload(name: str) -> str | None:
+    """Load `cudart`, `nvrtc` or `cudnn`, and give its path. A pip package's copy wins over the system's."""
+    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+
+    with suppress(DynamicLibNotFoundError):
+        return str(load_nvidia_dynamic_lib(name).abs_path)
+    return None
+
+
+def import_frontend() -> Any:
+    """The cuDNN frontend's module."""
+    from cupy.cuda import nvrtc
+
+    # The frontend opens these by name, which finds a pip package's copy only if that is loaded already.
+    for name in ("cudart", "nvrtc", "cudnn"):
+        preload(name)
+    # Of two CUDA runtimes it would take the older one, whichever CuPy uses.
+    os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", f"libcudart.so.{nvrtc.getVersion()[0]}")
+    # It also imports PyTorch where it can, which takes seconds and a second user of CUDA into the process.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    import cudnn
+
+    return cudnn
