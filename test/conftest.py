@@ -9,6 +9,7 @@ import pytest
 
 from support import spotter as spotters
 from support.machine import processes, why_no_gpu
+from support.sabotage import Saboteur
 
 
 def pytest_addoption(parser):
@@ -60,6 +61,14 @@ def cuda12(request):
 def on_device(request):
     """Keyword arguments that put a Detector on each engine, with no fallback."""
     return {"device": request.param, "cpu_fallback": False}
+
+
+@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
+def saboteur(request, tmp_path_factory, monkeypatch):
+    """Brings faults into the `cuda` workers that this test starts."""
+    found = Saboteur(tmp_path_factory.mktemp("sabotage"), real=request.param == "gpu")
+    monkeypatch.setenv("PYTHONPATH", found.path, prepend=os.pathsep)
+    return found
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,10 @@ from support.real_models import MODELS
 ENGINES = [
     pytest.param({"device": "cpu"}, id="cpu"),
     *(
-        pytest.param({"precision": p, "cpu_fallback": False}, id=f"gpu-{p}", marks=pytest.mark.gpu)
+        pytest.param(
+            {"precision": p, "use_cudnn": cudnn, "cpu_fallback": False}, id=f"{name}-{p}", marks=pytest.mark.gpu
+        )
+        for name, cudnn in (("cudnn", True), ("cuda", False))
         for p in ("fp32", "fp16")
     ),
 ]
@@ -43,7 +46,7 @@ def average_precision(detector):
     evaluation.evaluate()
     evaluation.accumulate()
     evaluation.summarize()
-    print(f"measured: AP {evaluation.stats[0]:.4f} on {detector.device} in {detector.precision}")
+    print(f"measured: AP {evaluation.stats[0]:.4f} on {detector.rung}")
     return evaluation.stats[0]
 
 

@@ -102,7 +102,8 @@ class Ladder:
 
     def _count_fault(self, fault: WorkerFaultError) -> None:
         self.faults += 1
-        _LOG.warning("%s. Loading %s again", fault, self._name)
+        # As text, since a handler that keeps the record would keep the frame's memory with the error.
+        _LOG.warning("%s. Loading %s again", str(fault), self._name)
 
     def _settle(self, failed: Client | None = None, error: RungError | None = None) -> _Rung:
         """The rung to use, after leaving that of `failed` unless another thread has done so."""

@@ -32,7 +32,7 @@ def test_without_cupy(spotter, warned):
 
 @pytest.mark.skipif(has_driver(), reason="this machine has an NVIDIA driver")
 def test_with_the_cuda12_extra_and_no_driver(cuda12, spotter, warned):
-    assert_falls_back(spotter, "there is no NVIDIA driver", warned)
+    assert_falls_back(spotter, "no NVIDIA", warned)
 
 
 @pytest.mark.parametrize(
@@ -53,13 +53,63 @@ def test_with_a_gpu_that_is_not_there(spotter, warned):
     assert_falls_back(spotter, "there is no cuda:99", warned, device="cuda:99")
 
 
-@pytest.mark.gpu
-def test_with_a_broken_cudnn_which_can_be_skipped(spotter, tmp_path, monkeypatch, warned):
-    (tmp_path / "cudnn.py").write_text("raise RuntimeError('CUDNN_STATUS_EXECUTION_FAILED')")
+def test_onnx_runtime_dying_on_import_is_named_with_its_remedy(spotter, tmp_path, monkeypatch):
+    (tmp_path / "onnxruntime.py").write_text("import signal; signal.raise_signal(signal.SIGILL)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    assert_falls_back(spotter, "a test convolution with cuDNN failed: CUDNN_STATUS_EXECUTION_FAILED", warned)
-    with Detector(spotter, use_cudnn=False, cpu_fallback=False) as detector:
+    with pytest.raises(DetectorError, match=r"on the CPU: .*Illegal instruction.*Remedy: .*pip install .*onnxruntime<"):
+        Detector(spotter, device="cpu")
+
+
+@pytest.mark.gpu
+def test_with_the_gpu_hidden(spotter, monkeypatch, warned):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert_falls_back(spotter, "Remedy: unset CUDA_VISIBLE_DEVICES", warned)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("file", "content", "variable", "reason"),
+    [
+        ("libcudnn.so.9", "no library", "LD_LIBRARY_PATH", "out of LD_LIBRARY_PATH"),
+        ("cudnn.py", "raise RuntimeError('CUDNN_STATUS_EXECUTION_FAILED')", "PYTHONPATH", "EXECUTION_FAILED"),
+        ("cudnn.py", "import ctypes; ctypes.string_at(0)", "PYTHONPATH", "Segmentation fault) while starting cuDNN"),
+    ],
+)
+def test_a_broken_cudnn_leaves_the_gpu_in_use(spotter, tmp_path, monkeypatch, warned, file, content, variable, reason):
+    (tmp_path / file).write_text(content)
+    monkeypatch.setenv(variable, str(tmp_path), prepend=os.pathsep)
+    with Detector(spotter, cpu_fallback=False) as detector:
         assert detector.detect(scene(("red", 0, 0))).labels == ["red"]
+    assert detector.rung == "cuda-fp32" and reason in detector.rung_reason and detector.rung_reason in warned()[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("filler", [0x00, 0x3C, None])
+def test_a_cudnn_kernel_that_is_wrong_for_one_shape_is_found(monkeypatch, filler):
+    from cupy.cuda import get_current_stream, runtime
+
+    from jsk_dl_perception.engines.cuda.convolutions import Cudnn, CudnnPlan
+
+    def wrong(addresses, _):
+        if filler is not None:
+            runtime.memsetAsync(addresses[-1], filler, 24 * 6 * 8 * 2, get_current_stream().ptr)
+
+    build = Cudnn.build
+    monkeypatch.setattr(
+        Cudnn, "build", lambda self, shape, p: CudnnPlan(wrong, 0) if shape.target[0] == 24 else build(self, shape, p)
+    )
+    net = Network()
+    model = net.showing(net.conv(net.conv(net.conv(net.image, 3, 16), 16, 24), 24, 8))
+    with pytest.raises(ArithmeticError, match=r"\(16, 6, 8\) to \(24, 6, 8\) is (off by|not finite)"):
+        networks.prepare("gpu", model, "fp16")
+
+
+@pytest.mark.gpu
+def test_a_cudnn_without_any_plan_does_not_pass_for_working(monkeypatch):
+    monkeypatch.setattr("jsk_dl_perception.engines.cuda.convolutions.Cudnn.build", lambda *_: None)
+    net = Network()
+    with pytest.raises(LookupError, match="has no kernel for any of the convolutions"):
+        networks.prepare("gpu", net.showing(net.conv(net.image, 3, 8)))
 
 
 @pytest.mark.gpu
@@ -79,7 +129,7 @@ def test_the_probe_passes_fp16_and_fails_a_wrong_convolution(spoilt):
         return runner
 
     if spoilt:
-        with pytest.raises(GpuUnavailableError, match=r"differs from the CPU's by \d+%"):
+        with pytest.raises(ArithmeticError, match=r"differs from the CPU's by \d+%"):
             check_convolution(SimpleNamespace(prepare=prepare), Options())
     else:
         assert check_convolution(SimpleNamespace(prepare=prepare), Options()) is None

@@ -1,31 +1,17 @@
 import json
-import signal
-import subprocess
 
 import cv2
 import pytest
 
-from support.machine import jsk_dl, start_python
+from support.machine import jsk_dl
 from support.spotter import scene
+from support.videos import length_of, video
 
 
 def image(path, colour="red"):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(cv2.imencode(".png", scene((colour, 80, 120)))[1].tobytes())
     return path
-
-
-def video(path, count):
-    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), 12, (320, 320))
-    for index in range(count):
-        writer.write(scene(("green", index % 8 * 40, 0)))
-    writer.release()
-    return path
-
-
-def length_of(path):
-    capture = cv2.VideoCapture(str(path))
-    return sum(1 for _ in iter(capture.grab, False))
 
 
 @pytest.fixture
@@ -107,15 +93,12 @@ def test_no_gpu_and_no_fallback_exits_1(detect, tmp_path):
     assert result.returncode == 1 and "cannot run on cuda:99" in result.stderr
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_leaves_files_that_open(slow_spotter, tmp_path, number):
-    arguments = video(tmp_path / "in.avi", 200), "--model", slow_spotter, "--device", "cpu"
-    outputs = "--json", tmp_path / "r.json", "-o", tmp_path / "out.mp4"
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    process = start_python("-m", "jsk_dl_perception", "detect", *arguments, *outputs, **pipes)
-    for _ in range(3):
-        process.stdout.readline()
-    process.send_signal(number)
-    assert "Traceback" not in process.communicate()[1] and process.returncode == 130
-    assert 3 <= len(json.loads((tmp_path / "r.json").read_text())["frames"]) < 200
-    assert length_of(tmp_path / "out.mp4") >= 3
+def test_a_change_of_rung_and_a_lost_frame_show_in_the_json(saboteur, spotter, tmp_path):
+    clip = video(tmp_path / "in.avi", 3)
+    saboteur.spoil("nan", "cudnn-fp16")
+    document = json.loads(jsk_dl("detect", clip, "--model", spotter, "--json", "-").stdout)
+    assert (document["precision"], [frame["precision"] for frame in document["frames"]]) == ("fp16", ["fp32"] * 3)
+    saboteur.spoil("crash")
+    result = jsk_dl("detect", clip, "--model", spotter, "--json", "-", "--max-frames", 1)
+    (lost,) = json.loads(result.stdout)["frames"]
+    assert result.returncode == 1 and "detections" not in lost and "ended by signal 6" in lost["error"]

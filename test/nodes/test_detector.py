@@ -1,13 +1,12 @@
 """The node as a process of its own, through real topics and services."""
 
-import signal
 import time
 from array import array
 
 import cv2
 import numpy as np
 import pytest
-from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus
+from diagnostic_msgs.msg import DiagnosticStatus
 from lifecycle_msgs.msg import Transition
 from lifecycle_msgs.srv import ChangeState, GetState
 from rcl_interfaces.srv import DescribeParameters, GetParameters, SetParametersAtomically
@@ -18,42 +17,12 @@ from std_msgs.msg import String
 from vision_msgs.msg import Detection2DArray, LabelInfo, VisionInfo
 
 from jsk_dl_perception.settings import NODE
+from support.detector_node import RED, ask, connected, next_status
 from support.machine import processes, wait_for
 from support.ros import header, image, labels
 from support.spotter import scene
 
-RED = scene(("red", 80, 40))
 LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
-
-
-def connected(peer, **parameters):
-    node = peer.run(**parameters)
-    camera, results = peer.create_publisher(Image, "image", 10), peer.listen(Detection2DArray, "detector/detections")
-    peer.connect(camera, results, image(RED))
-    return node, camera, results
-
-
-def ask(peer, camera, results, message):
-    results.clear()
-    camera.publish(message)
-    return peer.until(lambda: results)[0]
-
-
-def next_status(peer, condition=lambda *_: True):
-    """The node's next diagnostic status that meets the condition, and its values."""
-    reports = peer.listen(DiagnosticArray, "/diagnostics")
-
-    def find():
-        ours = [
-            s
-            for report in reports
-            for s in report.status
-            if s.name == f"{peer.get_namespace()[1:]}/detector: detection"
-        ]
-        pairs = ((status, {pair.key: pair.value for pair in status.values}) for status in ours)
-        return next((pair for pair in pairs if condition(*pair)), None)
-
-    return peer.until(find)
 
 
 def set_parameters(peer, **values):
@@ -239,6 +208,10 @@ def test_the_fallback_is_a_warning_in_the_log_and_in_diagnostics(peer, spotter):
     peer.create_publisher(Image, "image", 1)
     status, values = next_status(peer, lambda status, _: status.message.startswith("on the CPU: "))
     assert (status.level, values["device"]) == (DiagnosticStatus.WARN, "cpu")
+    assert (values["rung"], values["rung_reason"]) == (
+        "cpu",
+        values["fallback_reason"],
+    ) and "Remedy: " in status.message
     assert any("[WARN]" in line and values["fallback_reason"] in line for line in node.output.splitlines())
     assert "did you mean 'score_thresh'" in node.output
 
@@ -256,21 +229,6 @@ def test_a_failed_start_exits_non_zero_with_the_reason(peer, spotter, parameters
     node = peer.run(**{"model": spotter, **parameters})
     assert node.process.wait(60) == status
     assert message in node.output and "Traceback" not in node.output
-
-
-@pytest.mark.parametrize(
-    ("number", "stage"), [(signal.SIGINT, "loading"), (signal.SIGINT, "busy"), (signal.SIGTERM, "busy")]
-)
-def test_a_signal_ends_it_cleanly(peer, slow_spotter, number, stage):
-    if stage == "loading":
-        node = peer.run(model=slow_spotter)
-        wait_for(lambda: processes("server"))
-    else:
-        node, camera, results = connected(peer, model=slow_spotter)
-        peer.until(lambda: camera.publish(image(RED)) or len(results) > 1)
-    assert node.stop(number) == 0
-    assert "Traceback" not in node.output and "ERROR" not in node.output
-    wait_for(lambda: not processes(), 10)
 
 
 @pytest.mark.parametrize(

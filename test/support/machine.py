@@ -52,6 +52,11 @@ def processes(role="", folder=None):
     return found
 
 
+def worker_of(device):
+    (found,) = (process for process in processes("server") if device in process.cmdline())
+    return found
+
+
 def has_mapped(process, part):
     return part in Path(f"/proc/{process.pid}/maps").read_text()
 
@@ -67,7 +72,7 @@ def wait_for(condition, seconds=30):
 
 def start_python(*arguments, **options):
     """A Python process that imports the checkout."""
-    return subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, text=True, **options)
+    return subprocess.Popen([sys.executable, *map(str, arguments)], **{"cwd": ROOT, "text": True, **options})
 
 
 def jsk_dl(*arguments):

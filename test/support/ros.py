@@ -41,7 +41,9 @@ class Started:
     def __init__(self, command, log):
         self._log = log
         with log.open("w") as file:
-            self.process = subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+            self.process = subprocess.Popen(
+                list(map(str, command)), stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
+            )
 
     @property
     def output(self):

@@ -1,22 +1,19 @@
 """The worker, its supervisor and their clients, as real processes."""
 
 import os
+import shutil
 import signal
 import socket
 import stat
 import subprocess
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from jsk_dl_perception import Detector, DetectorError
-from jsk_dl_perception.worker.protocol import send
-from jsk_dl_perception.worker.slots import Slot
-from jsk_dl_perception.worker.spawning import connect
 from support import spotter as spotters
-from support.machine import has_mapped, processes, start_python, wait_for
+from support.machine import ROOT, has_mapped, processes, start_python, wait_for
 from support.spotter import scene
 
 RED = scene(("red", 0, 0))
@@ -36,21 +33,21 @@ def start_client(model, device="cpu", **options):
 
 def test_clients_that_start_together_share_a_worker_that_leaves_with_the_last(spotter, on_device, runtime_folder):
     before = set(os.listdir("/dev/shm"))
-    clients = [start_client(spotter, on_device["device"]) for _ in range(3)]
-    assert [client.stdout.readline() for client in clients] == ["blue\n"] * 3
+    clients = [start_client(spotter, on_device["device"]) for _ in range(8)]
+    assert [client.stdout.readline() for client in clients] == ["blue\n"] * 8
     (server,), (_,) = processes("server"), processes("supervisor")
     assert [p for p in processes() if has_mapped(p, "libcuda.so")] == [server] * (on_device["device"] == "cuda")
     assert not has_mapped(server, "libtorch")
-    for client in clients[:2]:
+    for client in clients[:-1]:
         client.kill()
         client.communicate()
     time.sleep(1)
-    clients[2].stdin.write("\n")
-    clients[2].stdin.flush()
-    assert clients[2].stdout.readline() == "blue\n"
+    clients[-1].stdin.write("\n")
+    clients[-1].stdin.flush()
+    assert clients[-1].stdout.readline() == "blue\n"
     assert processes("server") == [server]
-    clients[2].kill()
-    clients[2].communicate()
+    clients[-1].kill()
+    clients[-1].communicate()
     wait_for(lambda: not processes(), 10)
     assert list(runtime_folder.iterdir()) == []
     assert not [name for name in set(os.listdir("/dev/shm")) - before if "jsk" in name or "psm" in name]
@@ -141,74 +138,27 @@ def test_frames_are_served_while_another_model_loads(spotter, slow_spotter, on_d
     assert served > 10
 
 
-@pytest.mark.parametrize("role", ["server", "supervisor"])
-def test_detect_retries_after_a_kill(spotter, on_device, role):
-    with Detector(spotter, **on_device) as detector:
-        (old,), (victim,) = processes("server"), processes(role)
-        results = detector.detect_many([RED] * 6)
-        next(results)
-        victim.kill()
-        wait_for(lambda: old not in processes("server"))
-        assert [found.labels for found in results] == [["red"]] * 5
-        assert detector.detect(RED).labels == ["red"]
-
-
-def test_a_second_fault_raises_with_the_cause(slow_spotter):
-    stop = threading.Event()
-
-    def kill_workers():
-        while not stop.wait(0.01):
-            for server in processes("server"):
-                server.send_signal(signal.SIGSEGV)
-
-    with Detector(slow_spotter, device="cpu") as detector, ThreadPoolExecutor(1) as pool:
-        pool.submit(kill_workers)
-        try:
-            with pytest.raises(DetectorError, match=r"the cpu worker ended by signal 11 \(Segmentation fault\)"):
-                for _ in range(100):
-                    detector.detect(RED)
-        finally:
-            stop.set()
-
-
-def test_close_frees_a_thread_that_waits_on_a_stopped_worker(spotter):
-    with Detector(spotter, device="cpu") as detector, ThreadPoolExecutor(1) as pool:
-        processes("server")[0].suspend()
-        waiting = pool.submit(detector.detect, RED)
-        time.sleep(0.2)
-        detector.close()
-        assert "closed" in str(waiting.exception(10))
-    wait_for(lambda: not processes(), 10)
-
-
-@pytest.mark.parametrize("message", [b"\x80\x04 not json", b"[]", b'{"load": 1}', {"load": {"descriptor": None}}, {}])
-def test_nonsense_ends_only_its_own_connection(spotter, message):
-    with Detector(spotter, device="cpu") as detector, connect("cpu") as connection:
-        servers = processes("server")
-        if isinstance(message, bytes):
-            connection.send(message)
-        else:
-            slot = Slot.create(0)
-            send(connection, message, slot)
-            os.close(slot)
-        connection.settimeout(10)
-        assert connection.recv(100) == b""
-        assert detector.detect(RED).labels == ["red"]
-        assert processes("server") == servers
-
-
-def test_memory_that_could_shrink_under_the_worker_is_refused():
-    with open(os.memfd_create("unsealed", os.MFD_ALLOW_SEALING), "r+b") as file:
-        file.truncate(1 << 21)
-        with pytest.raises(ValueError, match="not sealed"):
-            Slot(file.fileno())
-
-
-def test_another_environment_gets_another_worker(spotter, monkeypatch):
+@pytest.mark.parametrize("variable", ["CUDA_VISIBLE_DEVICES", "CUPY_GPU_MEMORY_LIMIT", "LD_LIBRARY_PATH"])
+def test_another_environment_gets_another_worker(spotter, monkeypatch, variable):
     with Detector(spotter, device="cpu"):
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+        monkeypatch.setenv(variable, "7", prepend=os.pathsep)
         with Detector(spotter, device="cpu"):
             assert len(processes("server")) == 2
+
+
+def test_an_upgrade_in_place_never_mixes_two_versions(spotter, tmp_path):
+    shutil.copytree(ROOT / "jsk_dl_perception", tmp_path / "jsk_dl_perception")
+    old = start_client(spotter, cwd=tmp_path, stderr=subprocess.PIPE)
+    assert old.stdout.readline() == "blue\n"
+    (first,) = processes("server")
+    with (tmp_path / "jsk_dl_perception/worker/protocol.py").open("a") as file:
+        file.write("# Another commit, with the same version number.\n")
+    new = start_client(spotter, cwd=tmp_path)
+    assert new.stdout.readline() == "blue\n" and len(processes("server")) == 2
+    # Its replacement is started from the new files.
+    first.kill()
+    assert "changed on disk since this program imported it" in old.communicate("\n")[1]
+    assert new.communicate("\n\n")[0] == "blue\n"
 
 
 def test_the_socket_is_private_even_in_an_open_folder_with_a_long_path(spotter, tmp_path, monkeypatch):

@@ -76,11 +76,14 @@ class CudaRunner:
                 _upload(self._addresses[buffer], buffer.data, self._gpu.loading)
 
     def _build_convolutions(self, cudnn: Cudnn, precision: str) -> dict[ConvolutionShape, CudnnPlan]:
-        plans = {}
-        for shape in dict.fromkeys(step.shape for step in self._plan.steps if isinstance(step, Convolution)):
+        plans, shapes = {}, dict.fromkeys(step.shape for step in self._plan.steps if isinstance(step, Convolution))
+        for shape in shapes:
             if built := cudnn.build(shape, precision):
                 plans[shape] = built
             time.sleep(_PAUSE_SECONDS)
+        # Our own kernel would run them all, and a cuDNN that has dropped this GPU would seem to work.
+        if shapes and not plans:
+            raise LookupError(f"cuDNN {cudnn.version} has no kernel for any of the convolutions on {self._gpu.name}")
         return plans
 
     def _bind(self, step: Launch | Convolution) -> Callable[[], None]:

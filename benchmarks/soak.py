@@ -1,0 +1,87 @@
+"""Whether memory and descriptors stay flat: frames of changing sizes, and a model that is loaded again and again.
+
+python benchmarks/soak.py model.onnx other.onnx video.avi
+
+`other` stays loaded throughout, so that one worker does it all. It exits 1 if anything has grown too much.
+"""
+
+import argparse
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+
+import cv2
+import psutil
+from frames import frames_720p
+
+from jsk_dl_perception import Detector
+
+WARM_UP_ROUNDS = 2
+LARGEST = 1920, 1080
+
+
+def processes(folder):
+    found = {"client": psutil.Process()}
+    for process in psutil.process_iter(["cmdline", "environ"]):
+        if (process.info["environ"] or {}).get("JSK_DL_RUNTIME_DIR") == folder:
+            for role in ("supervisor", "server"):
+                if f"jsk_dl_perception.worker.{role}" in process.info["cmdline"]:
+                    found[role] = process
+    return found
+
+
+def measure(watched, device):
+    figures = {f"{role}, resident MiB": process.memory_info().rss / 2**20 for role, process in watched.items()}
+    if device != "cpu":
+        query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+        figures["GPU, MiB in use"] = sum(map(float, subprocess.check_output(query).split()))
+    return figures | {f"{role}, descriptors": process.num_fds() for role, process in watched.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name in ("model", "other", "video"):
+        parser.add_argument(name)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--frames", type=int, default=100_000)
+    parser.add_argument("--reloads", type=int, default=20)
+    options = parser.parse_args()
+    # Crops of a few large frames give every size without the cost of scaling.
+    pictures, sizes = [cv2.resize(frame, LARGEST) for frame in frames_720p(options.video, 4)], random.Random(0)
+
+    def frames(count):
+        for _ in range(count - 1):
+            yield sizes.choice(pictures)[: sizes.randint(32, LARGEST[1]), : sizes.randint(32, LARGEST[0])]
+        # So that each round ends with buffers of the same size.
+        yield pictures[0]
+
+    settings, each, samples = {"device": options.device, "cpu_fallback": False}, options.frames // options.reloads, []
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["JSK_DL_RUNTIME_DIR"] = folder
+        with Detector(options.other, **settings) as other:
+            watched, began, boxes = processes(folder), time.monotonic(), 0
+            for _ in range(WARM_UP_ROUNDS + options.reloads):
+                with Detector(options.model, **settings) as detector:
+                    boxes += sum(map(len, detector.detect_many(frames(each))))
+                    other.detect(pictures[0])
+                    if detector.stepped_down or detector.worker_faults:
+                        sys.exit(f"the run did not stay on its first rung and worker: {detector.rung_reason}")
+                # Long enough for the worker to free the model, so that the next round loads it anew.
+                time.sleep(0.5)
+                samples.append(measure(watched, options.device))
+    print(f"after warm-up: {each * options.reloads} frames and {options.reloads} reloads on {detector.rung}")
+    print(f"in all: {boxes} boxes in {time.monotonic() - began:.0f} s")
+    grown = False
+    for name, first in samples[WARM_UP_ROUNDS - 1].items():
+        later = [sample[name] for sample in samples[WARM_UP_ROUNDS:]]
+        growth = max(later) / first - 1
+        grown |= growth > 0 if "descriptors" in name else growth >= 0.02
+        print(f"{name:28} first {first:7.1f}  last {later[-1]:7.1f}  most {max(later):7.1f}  {growth:+.2%}")
+    sys.exit(int(grown))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""However `jsk-dl detect` is stopped, it ends within 2 s, quietly, and its files open."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+
+import cv2
+import numpy as np
+import psutil
+import pytest
+
+from support.machine import has_mapped, processes, start_python, wait_for
+from support.videos import length_of, video
+
+STOPS = {"SIGINT": [signal.SIGINT], "SIGTERM": [signal.SIGTERM], "Ctrl-C again and again": [signal.SIGINT] * 20}
+each_stop = pytest.mark.parametrize("signals", STOPS.values(), ids=STOPS)
+
+
+def start(*arguments, command="detect"):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "start_new_session": True}
+    return start_python("-m", "jsk_dl_perception", command, "--device", "cpu", *arguments, **pipes)
+
+
+def stop(process, signals, status=130):
+    deadline = time.monotonic() + 2
+    for number in signals:
+        os.killpg(process.pid, number)
+        time.sleep(0.005)
+    try:
+        assert process.wait(deadline - time.monotonic()) == status
+    finally:
+        process.kill()
+    printed, errors = process.communicate()
+    assert "Traceback" not in errors and "error" not in errors
+    wait_for(lambda: not processes(), 5)
+    assert os.listdir(os.environ["JSK_DL_RUNTIME_DIR"]) == []
+    return printed
+
+
+def frames_in(path):
+    return len(json.loads(path.read_text())["frames"])
+
+
+def test_at_the_end_of_the_input(spotter, tmp_path):
+    process = start(video(tmp_path / "in.avi", 5), "--model", spotter, "-o", tmp_path / "out.mp4")
+    for _ in range(5):
+        process.stdout.readline()
+    stop(process, [], status=0)
+    assert length_of(tmp_path / "out.mp4") == 5
+
+
+@each_stop
+@pytest.mark.parametrize("stage", ["importing", "loading"])
+def test_before_the_first_frame(slow_spotter, tmp_path, signals, stage):
+    (tmp_path / "r.json").write_text("an earlier result")
+    process = start(video(tmp_path / "in.avi", 50), "--model", slow_spotter, "--json", tmp_path / "r.json")
+    wait_for(lambda: has_mapped(process, "numpy") if stage == "importing" else processes("server"))
+    stop(process, signals)
+    assert (tmp_path / "r.json").read_text() == "an earlier result"
+
+
+@each_stop
+def test_during_inference(slow_spotter, tmp_path, signals):
+    outputs = "--json", tmp_path / "r.json", "-o", tmp_path / "out.mp4"
+    process = start(video(tmp_path / "in.avi", 200), "--model", slow_spotter, *outputs)
+    for _ in range(2):
+        process.stdout.readline()
+    stop(process, signals)
+    assert 2 <= frames_in(tmp_path / "r.json") == length_of(tmp_path / "out.mp4") < 200
+
+
+@each_stop
+@pytest.mark.parametrize("output", ["out.mp4", "folder"])
+def test_during_writing(spotter, tmp_path, signals, output):
+    # Noise takes far longer to encode than to detect in, so the signal finds it writing.
+    cv2.imwrite(str(tmp_path / "noise.png"), np.random.default_rng(0).integers(0, 256, (1080, 1920, 3), np.uint8))
+    process = start(*[tmp_path / "noise.png"] * 99, "--model", spotter, "--json", "-", "-o", tmp_path / output)
+    wait_for(lambda: (tmp_path / output).exists())
+    time.sleep(0.02)
+    count = len(json.loads(stop(process, signals))["frames"])
+    if output == "folder":
+        assert [cv2.imread(str(path)).shape for path in (tmp_path / output).iterdir()] == [(1080, 1920, 3)] * count
+    else:
+        assert 1 <= count == length_of(tmp_path / output)
+
+
+def test_while_the_input_has_stalled(spotter, tmp_path):
+    data = video(tmp_path / "in.avi", 60).read_bytes()
+    os.mkfifo(tmp_path / "camera.avi")
+    process = start(
+        tmp_path / "camera.avi", "--model", spotter, "--json", tmp_path / "r.json", "-o", tmp_path / "o.mp4"
+    )
+    with (tmp_path / "camera.avi").open("wb", buffering=0) as camera:
+        camera.write(data[: len(data) * 3 // 4])
+        process.stdout.readline()
+        time.sleep(1)
+        stop(process, [signal.SIGINT])
+    assert 1 <= frames_in(tmp_path / "r.json") == length_of(tmp_path / "o.mp4")
+
+
+def test_while_nobody_reads_its_output(spotter, tmp_path):
+    arguments = "--model", spotter, "--score-thresh", 0, "--json", "-", "-o", tmp_path / "out.mp4"
+    process = start(video(tmp_path / "in.avi", 200), *arguments)
+    wait_for(lambda: (tmp_path / "out.mp4").exists())
+    wait_for(lambda: psutil.Process(process.pid).cpu_percent(0.3) == 0)
+    stop(process, [signal.SIGTERM])
+    assert 1 <= length_of(tmp_path / "out.mp4") < 200
+
+
+def test_even_a_kill_leaves_json_that_opens(slow_spotter, tmp_path):
+    process = start(video(tmp_path / "in.avi", 200), "--model", slow_spotter, "--json", tmp_path / "r.json")
+    process.stdout.readline()
+    stop(process, [signal.SIGKILL], status=-signal.SIGKILL)
+    assert frames_in(tmp_path / "r.json") >= 1
+
+
+def test_the_doctor_during_a_stage_that_hangs(tmp_path, monkeypatch):
+    (tmp_path / "onnxruntime.py").write_text(f"import time; open({str(tmp_path / 'here')!r}, 'w'); time.sleep(999)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    process = start(command="doctor")
+    wait_for((tmp_path / "here").exists)
+    assert stop(process, [signal.SIGINT]) == ""

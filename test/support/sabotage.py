@@ -1,0 +1,132 @@
+"""Faults on demand in a worker's engine. All else is real: processes, supervisor, gate and clients.
+
+On a GPU the real engine is wrapped. Without one, the CPU engine stands in for it, so that CI walks the ladder too.
+"""
+
+import json
+import os
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+HOOK = """
+import sys
+if any(word.startswith("jsk_dl_perception.worker.") for word in sys.orig_argv):
+    from support import sabotage
+    sabotage.install({folder!r}, {real})
+"""
+ENGINE = "jsk_dl_perception.engines.cuda.engine"
+ILLEGAL = 'extern "C" __global__ void stray(int* nowhere) { *nowhere = 1; }'
+
+
+class Saboteur:
+    """The test's side. Workers started with `path` on PYTHONPATH obey it."""
+
+    def __init__(self, folder, real):
+        self.folder, self.real = Path(folder), real
+        self.path = f"{folder}{os.pathsep}{Path(__file__).parents[1]}"
+        (self.folder / "sitecustomize.py").write_text(HOOK.format(folder=str(folder), real=real))
+        if not real:
+            (self.folder / "cupy.py").touch()
+        self.heal()
+
+    def spoil(self, fault, rungs="", when="frame", once=False, classes=None):
+        """`when` is `test`, `load` or `frame`; `rungs` is how their names start; `classes` picks one model."""
+        self._write({"fault": fault, "rungs": rungs, "when": when, "once": once, "classes": classes})
+
+    def heal(self):
+        self._write({})
+
+    def shorten_waits(self, monkeypatch, seconds):
+        monkeypatch.setattr("jsk_dl_perception.worker.faults._FIRST_WAIT_SECONDS", seconds)
+        (self.folder / "wait").write_text(str(seconds))
+
+    def _write(self, order):
+        (self.folder / "next").write_text(json.dumps(order))
+        (self.folder / "next").replace(self.folder / "order")
+
+
+def install(folder, real):
+    if os.path.exists(f"{folder}/wait"):
+        from jsk_dl_perception.worker import faults
+
+        faults._FIRST_WAIT_SECONDS = float(Path(folder, "wait").read_text())
+    if "jsk_dl_perception.worker.server" not in sys.orig_argv or "cpu" in sys.orig_argv:
+        return
+    from jsk_dl_perception.engines.cpu import CpuEngine
+
+    class StandIn(CpuEngine):
+        poisoned = False
+
+        def __init__(self, _):
+            pass
+
+        def settle(self, options):
+            return replace(options, precision="fp16") if options.precision == "auto" else options
+
+        def start_cudnn(self):
+            pass
+
+        def prepare(self, model, options):
+            runner, options = super().prepare(model, options), self.settle(options)
+            runner.backend = replace(runner.backend, device="cuda:0", precision=options.precision, rung=options.rung)
+            return runner
+
+        def verify(self):
+            if self.poisoned:
+                raise RuntimeError("cudaErrorIllegalAddress: an illegal memory access was encountered")
+
+    if real:
+        __import__(ENGINE)
+    else:
+        sys.modules[ENGINE] = SimpleNamespace(CudaEngine=StandIn)
+
+    class Spoilt(sys.modules[ENGINE].CudaEngine):
+        def prepare(self, model, options):
+            runner = super().prepare(model, options)
+            return Runner(runner, self, Path(folder, "order"), model)
+
+    sys.modules[ENGINE].CudaEngine = Spoilt
+
+
+class Runner:
+    def __init__(self, runner, engine, order, model):
+        self.backend, self._runner, self._engine, self._order = runner.backend, runner, engine, order
+        self._classes, self._when = model.class_count, "test" if model.canvas.size == (8, 8) else "load"
+
+    def run(self, frame, query):
+        order = json.loads(self._order.read_text())
+        meant = order.get("when") == self._when and order["classes"] in (None, self._classes)
+        fault = order["fault"] if meant and self.backend.rung.startswith(order["rungs"]) else None
+        if fault and order["once"]:
+            self._order.write_text("{}")
+        if fault == "crash":
+            os.abort()
+        if fault == "hang":
+            time.sleep(1000)
+        if fault == "error":
+            raise RuntimeError("CUDNN_STATUS_EXECUTION_FAILED")
+        if fault == "memory":
+            raise MemoryError("Out of memory allocating 1,000 bytes")
+        if fault == "nan":
+            from jsk_dl_perception.engines.base import NotFiniteError
+
+            raise NotFiniteError(self.backend.precision)
+        if fault == "illegal address":
+            self._poison()
+        rows, self._when = self._runner.run(frame, query), "frame"
+        rows[:, :4] *= 0.5 if fault == "nonsense" else 1
+        return rows
+
+    def _poison(self):
+        if hasattr(self._engine, "poisoned"):
+            self._engine.poisoned = True
+            self._engine.verify()
+        import cupy
+        import numpy
+
+        # The frame that follows on the same stream is what meets the error.
+        with self._engine._gpu.serving:
+            cupy.RawKernel(ILLEGAL, "stray")((1,), (1,), (numpy.uint64(8),))

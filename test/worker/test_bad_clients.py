@@ -1,0 +1,134 @@
+"""A client that misbehaves, beside one that must not notice."""
+
+import os
+import signal
+import socket
+import subprocess
+from contextlib import closing, suppress
+from dataclasses import asdict
+
+import pytest
+
+from jsk_dl_perception import Detector, DetectorError
+from jsk_dl_perception.engines.base import Options, Query
+from jsk_dl_perception.images.encodings import Frame
+from jsk_dl_perception.models.descriptor import Descriptor
+from jsk_dl_perception.worker.address import EDITION
+from jsk_dl_perception.worker.lane import Lane
+from jsk_dl_perception.worker.order import Order
+from jsk_dl_perception.worker.protocol import send
+from jsk_dl_perception.worker.slots import Slot
+from jsk_dl_perception.worker.spawning import connect
+from support.machine import processes, start_python
+from support.spotter import scene
+
+RED = scene(("red", 0, 0))
+QUERY = Query(0.25, 0.5, 10)
+
+
+@pytest.fixture
+def bystander(spotter):
+    with Detector(spotter, device="cpu") as detector:
+        before = set(processes())
+        yield detector
+        assert (detector.detect(RED).labels, detector.worker_faults) == (["red"], 0)
+        assert before <= set(processes())
+
+
+def order_for(model):
+    return Order.of(Descriptor(str(model)), Options())
+
+
+def assert_cut_off(message, capacity=0):
+    with connect("cpu") as connection:
+        if isinstance(message, bytes):
+            connection.send(message)
+        else:
+            slot = Slot.create(capacity)
+            send(connection, message, slot)
+            os.close(slot)
+        connection.settimeout(10)
+        assert connection.recv(100) == b""
+
+
+def test_nonsense_ends_only_its_own_connection(bystander, spotter):
+    order = asdict(order_for(spotter))
+    for message in [b"\x80\x04 not json", b"[]", b"[" * 60000, b'{"load": 1}', {"load": {"descriptor": None}}, {}]:
+        assert_cut_off(message)
+    for change in [
+        {"options": {**order["options"], "cpu_threads": 10**6}},
+        {"options": {**order["options"], "precision": "int3"}},
+        {"descriptor": {**order["descriptor"], "weights": 0}},
+        {"stamp": []},
+    ]:
+        assert_cut_off({"load": order | change, "client": "", "edition": EDITION})
+    assert_cut_off({"load": order, "client": "", "edition": EDITION}, capacity=1 << 40)
+
+
+def test_a_nonsensical_frame_ends_only_its_own_connection(bystander, spotter):
+    good = {"size": [320, 320], "layout": "bgr8", "query": vars(QUERY)}
+    for change in [
+        {"size": [4000, 4000]},
+        {"size": [-1, 5]},
+        {"size": [2.5, 3]},
+        {"layout": "smell"},
+        {"query": {**vars(QUERY), "score_thresh": float("nan")}},
+        {"query": {**vars(QUERY), "max_detections": 10**9}},
+        {"query": {**vars(QUERY), "classes": [10**30]}},
+    ]:
+        with closing(Lane("cpu")) as lane:
+            lane.load(order_for(spotter), "")
+            lane.submit(Frame(RED, "bgr8"), QUERY)
+            assert len(lane.collect()) == 1
+            send(lane._connection, good | change)
+            with pytest.raises(DetectorError, match="closed the connection"):
+                lane.collect()
+
+
+def test_a_model_that_is_a_pipe_holds_up_no_loading(bystander, spotter, tmp_path):
+    os.mkfifo(tmp_path / "pipe.onnx")
+    with closing(Lane("cpu")) as lane, pytest.raises(DetectorError, match="must be ordinary files"):
+        lane.load(Order(Descriptor(str(tmp_path / "pipe.onnx")), Options(), ""), "")
+
+
+def test_a_client_that_never_reads_or_never_speaks(bystander, spotter):
+    with connect("cpu"), closing(Lane("cpu")) as lane:
+        lane.load(order_for(spotter), "")
+        for _ in range(600):
+            lane.submit(Frame(RED, "bgr8"), QUERY)
+            assert bystander.detect(RED).labels == ["red"]
+
+
+def test_a_client_that_is_stopped_with_frames_in_flight(bystander, spotter):
+    script = f"""
+import itertools, numpy
+from jsk_dl_perception import Detector
+for _ in Detector({str(spotter)!r}, device="cpu").detect_many(itertools.repeat(numpy.zeros((64, 64, 3), "u1"))):
+    print(flush=True)
+"""
+    with start_python("-c", script, stdout=subprocess.PIPE) as client:
+        client.stdout.readline()
+        client.send_signal(signal.SIGSTOP)
+        try:
+            with Detector(spotter, device="cpu", cpu_threads=3) as newcomer:
+                assert newcomer.detect(RED).labels == ["red"]
+        finally:
+            client.kill()
+
+
+def test_a_client_that_leaks_connections(bystander):
+    connections = []
+    with suppress(DetectorError):
+        while len(connections) < 900:
+            connections.append(connect("cpu"))
+    try:
+        assert len(connections) > 500 and bystander.detect(RED).labels == ["red"]
+    finally:
+        list(map(socket.socket.close, connections))
+
+
+def test_memory_that_could_shrink_under_the_worker_is_refused():
+    with open(os.memfd_create("unsealed", os.MFD_ALLOW_SEALING), "r+b") as file:
+        file.truncate(1 << 21)
+        with pytest.raises(ValueError, match="not sealed"):
+            Slot(file.fileno())
