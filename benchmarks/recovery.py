@@ -79,7 +79,9 @@ def main():
     parser.add_argument("model", type=os.path.abspath)
     parser.add_argument("video")
     options = parser.parse_args()
-    os.environ.update(ROS_AUTOMATIC_DISCOVERY_RANGE="LOCALHOST", ROS_LOCALHOST_ONLY="1")
+    os.environ["ROS_AUTOMATIC_DISCOVERY_RANGE"] = "LOCALHOST"
+    if os.environ["ROS_DISTRO"] == "humble":
+        os.environ["ROS_LOCALHOST_ONLY"] = "1"
     os.environ.update(environment(os.environ))
     messages = cycle([image(frame) for frame in frames_720p(options.video, 10)])
     for settings in ({}, {"use_cudnn": False, "precision": "fp32"}):

@@ -135,7 +135,7 @@ class Detector:
     @property
     def worker_faults(self) -> int:
         """How often the worker has had to be replaced."""
-        return self._ladder.faults
+        return self._ladder.faults.count
 
     def _change(self, **values: object) -> None:
         live = self._live | {name: DETECTOR[name].parse(value) for name, value in values.items()}

@@ -55,9 +55,10 @@ class Facts:
     # Every NVIDIA library that was seen in a process of the check.
     libraries: list[str] = field(default_factory=list)
 
-    # The rung on which the model ran, and how each rung above that one failed.
+    # The rung on which the model ran, how it failed on each above that, and the one that it is being tried on.
     model_rung: str = ""
-    model_failures: list[str] = field(default_factory=list)
+    model_failures: dict[str, str] = field(default_factory=dict)
+    model_trying: str = ""
     bad_model: bool = False
 
     # The stages that ran to their end, and what stopped the others.

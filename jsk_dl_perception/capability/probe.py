@@ -1,8 +1,8 @@
-"""A tiny model that takes a frame through every stage of an engine, and the judgement of its answer."""
+"""A tiny model that takes a frame through every stage of an engine, and the comparison of answers with the CPU's."""
 
 import numpy as np
 
-from ..engines.base import Engine, Options, Query
+from ..engines.base import Engine, Options, Query, Rows
 from ..engines.cpu import CpuEngine
 from ..images.encodings import Frame
 from ..models.builder import Builder
@@ -38,3 +38,16 @@ def check_convolution(engine: Engine, options: Options) -> None:
     error = np.abs(found - expected).max() / np.abs(expected).max()
     if not error <= _TOLERANCE:
         raise ArithmeticError(f"it differs from the CPU's by {error:.0%}")
+
+
+def check_agreement(found: Rows, expected: Rows, most: int, side: int) -> None:
+    """Raise ArithmeticError unless a real model's `most` best rows are mainly among the CPU's longer list.
+
+    Rounding lets rows of nearly equal score change places, so some may be missing. `side` is the canvas's.
+    """
+    if len(found) < min(len(expected), most) / 2:
+        raise ArithmeticError(f"it gives {len(found)} boxes where the CPU gives {min(len(expected), most)}")
+    apart = np.abs(found[:, None] - expected)
+    near = (apart[..., :4].max(axis=2) <= 0.03 * side) & (apart[..., 4] <= 0.005 + 0.25 * expected[:, 4])
+    if (strangers := np.count_nonzero(~near.any(axis=1))) > len(found) / 2:
+        raise ArithmeticError(f"{strangers} of its {len(found)} best boxes are not among the CPU's")

@@ -26,6 +26,11 @@ def survey(
     facts = Facts(device=device, model=model, **host_facts())
     while stages:
         facts, stages = _run_until_failure(facts, stages, on_stage)
+        if facts.model_trying:
+            # The model has brought its process down on one rung, and the lower ones are still to be tried.
+            errors = dict(facts.errors)
+            failures = {**facts.model_failures, facts.model_trying: errors.pop("model")}
+            facts, stages = replace(facts, errors=errors, model_failures=failures, model_trying=""), ["model"]
     return facts
 
 

@@ -3,21 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
-from ..engines.base import GpuEngine, Options, Rows, sample
+from ..engines.base import GpuEngine, Options, sample
 from ..engines.cpu import CpuEngine
 from ..errors import InputError, RungError
 from ..models.importers import import_model
 from ..models.locate import locate
-from ..models.model import Model
 from .facts import Facts, Update
 from .guard import Watched, blaming
-from .probe import check_convolution
+from .probe import check_agreement, check_convolution
 
 _OPTIONS = {"fp16": Options("fp16"), "fp32": Options("fp32"), "kernel": Options("fp32", use_cudnn=False)}
-# FP16 moves a score by a few thousandths.
-_SCORE_TOLERANCE = 0.05
+_CANDIDATES = 300
 _ENGINES: list[GpuEngine] = []
 
 
@@ -44,29 +40,21 @@ def model(facts: Facts) -> Iterator[Update]:
         yield {"bad_model": True}
         raise
     yield {"model_rung": "cpu"}
-    failures: list[str] = []
+    failures = facts.model_failures
     for stage in (stage for stage in facts.trials_downward() if stage in facts.passed):
-        options, engine = _OPTIONS[stage], _gpu(facts)
+        options = _OPTIONS[stage]
+        if options.rung in failures:
+            continue
+        yield {"model_trying": options.rung}
         try:
-            with blaming(engine, f"on {options.rung}"):
-                _compare(engine, options, loaded, on_cpu)
+            with blaming(_gpu(facts), "it fails"):
+                on_gpu = Watched(_gpu(facts).prepare(loaded, options))
+                frame, query = sample()
+                expected = on_cpu.run(frame, replace(query, max_detections=_CANDIDATES))
+                check_agreement(on_gpu.run(frame, query), expected, query.max_detections, max(loaded.canvas.size))
         except RungError as error:
-            failures = list(dict.fromkeys([*failures, str(error)]))
-            yield {"model_failures": failures}
+            failures = {**failures, options.rung: str(error)}
+            yield {"model_failures": failures, "model_trying": ""}
         else:
-            yield {"model_rung": options.rung}
+            yield {"model_rung": options.rung, "model_trying": ""}
             return
-
-
-def _compare(engine: GpuEngine, options: Options, loaded: Model, on_cpu: Watched) -> None:
-    on_gpu = Watched(engine.prepare(loaded, options))
-    frame, query = sample()
-    query = replace(query, score_thresh=0.001)
-    # Boxes with nearly equal scores may change places, so only the ranked scores are compared.
-    found, expected = (_scores(runner.run(frame, query), query.max_detections) for runner in (on_gpu, on_cpu))
-    if abs(found[0] - expected[0]) > _SCORE_TOLERANCE or np.median(np.abs(found - expected)) > _SCORE_TOLERANCE:
-        raise ArithmeticError(f"its scores differ from the CPU's by up to {np.abs(found - expected).max():.2f}")
-
-
-def _scores(rows: Rows, count: int) -> Rows:
-    return np.pad(rows[:, 4], (0, count - len(rows)))

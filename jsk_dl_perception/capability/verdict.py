@@ -42,7 +42,7 @@ def _model(facts: Facts) -> Problem | None:
         return Problem("model_failed", error, "a model that runs on the CPU", "fetch or export the model again")
     if not (error or facts.model_failures):
         return None
-    found = "; ".join([*facts.model_failures, *filter(None, [error])])
+    found = error or "; ".join(f"on {rung}, {why}" for rung, why in facts.model_failures.items())
     remedy = {"cudnn-fp32": "set precision to fp32", "cuda-fp32": "set use_cudnn to false and precision to fp32"}
     if "lack of memory" in found:
         return Problem("model_too_large", found, "room on the GPU", "use a smaller model, or free the GPU's memory")

@@ -20,7 +20,8 @@ class Health:
         self._since = time.monotonic()
         self._failure: str | None = None
         self._failing = False
-        self._reported_faults = 0
+        # The worker's faults as of the last report, and of the last result.
+        self._reported_faults = self._survived_faults = 0
 
     def received(self, dropped_another: bool) -> None:
         """Count a frame that has arrived."""
@@ -33,6 +34,7 @@ class Health:
         with self._lock:
             self._counts["processed"] += 1
             self._latencies.append(latency)
+            self._survived_faults = self._detector.worker_faults
             self._failing = False
 
     def failed(self, reason: str) -> None:
@@ -54,6 +56,8 @@ class Health:
             level, message = DiagnosticStatus.ERROR, failure
         elif idle_because:
             level, message = DiagnosticStatus.WARN, idle_because
+        elif faults > self._survived_faults:
+            level, message = DiagnosticStatus.WARN, "the worker has had a fault, and the model is being loaded again"
         elif detector.stepped_down:
             rung = "the CPU" if detector.device == "cpu" else detector.rung
             level, message = DiagnosticStatus.WARN, f"on {rung}: {detector.rung_reason}"

@@ -3,10 +3,11 @@
 import fcntl
 import hashlib
 import os
+import re
 import socket
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -14,8 +15,10 @@ from ..errors import DetectorError
 from ..processes import PACKAGE_PARENT
 
 # They decide which libraries, which GPU and which limits a worker gets.
-_VARIABLES = ("CONDA_PREFIX", "JSK_DL_TIMEOUT_SCALE", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONHOME", "PYTHONPATH")
-_PREFIXES = ("CUDA_", "CUDNN_", "CUPY_")
+_VARIABLES = re.compile(
+    r"CUDA_(DEVICE_ORDER|HOME|PATH|VISIBLE_DEVICES)|CUDNN_.*|CUPY_.*|CONDA_PREFIX|JSK_DL_TIMEOUT_SCALE"
+    r"|LD_LIBRARY_PATH|LD_PRELOAD|PYTHONHOME|PYTHONPATH"
+)
 _LONGEST_SOCKET_PATH = 107
 
 
@@ -31,17 +34,17 @@ def _read_edition() -> str:
 EDITION = _read_edition()
 
 
-def socket_path(device: str) -> Path:
-    """The socket of the worker that this process would start for a device."""
-    variables = sorted(item for item in os.environ.items() if item[0] in _VARIABLES or item[0].startswith(_PREFIXES))
+def socket_path(device: str, environment: Mapping[str, str]) -> Path:
+    """The socket of the worker that this process would start for a device, in this environment."""
+    variables = sorted(item for item in environment.items() if _VARIABLES.fullmatch(item[0]))
     identity = repr([EDITION, str(PACKAGE_PARENT), sys.prefix, sys.version, variables])
-    return _runtime_folder() / f"{device.replace(':', '')}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}.sock"
+    name = f"{device.replace(':', '')}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}.sock"
+    return _runtime_folder(environment.get("JSK_DL_RUNTIME_DIR")) / name
 
 
-def _runtime_folder() -> Path:
+def _runtime_folder(given: str | None) -> Path:
     # Not XDG_RUNTIME_DIR or TMPDIR: they differ between a user's services and terminals, which must share a worker.
     private = f"jsk_dl-{os.getuid()}"
-    given = os.environ.get("JSK_DL_RUNTIME_DIR")
     candidates = [Path(given).expanduser(), Path(given, private).expanduser()] if given else [Path("/tmp", private)]
     for folder in candidates:
         try:

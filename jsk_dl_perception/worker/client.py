@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from ..engines.base import Query, Rows
 from ..errors import DetectorError
 from ..images.encodings import Frame
+from ..processes import child_environment
 from .lane import Lane
 from .order import Loaded, Order
 from .protocol import WorkerFaultError
@@ -36,6 +37,8 @@ class Client:
 
     def __init__(self, device: str, order: Order, on_fault: Callable[[WorkerFaultError], None]) -> None:
         self.device, self._order, self._on_fault, self._name = device, order, on_fault, secrets.token_hex(8)
+        # Libraries change the environment as they go, and every lane must lead to the same worker.
+        self._environment = child_environment()
         self._closed = self._wanted = False
         self._forget()
 
@@ -100,7 +103,7 @@ class Client:
 
     def _open_once(self) -> tuple[Lane, Loaded]:
         self._check_open()
-        lane = Lane(self.device)
+        lane = Lane(self.device, self._environment)
         try:
             with self._lock:
                 self._lanes.add(lane)

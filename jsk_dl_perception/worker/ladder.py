@@ -20,6 +20,8 @@ from .order import Loaded, Order
 from .protocol import WorkerFaultError
 
 _LOG = logging.getLogger(__name__)
+# While the last rung is out no frame is answered, so trying it again can cost nothing.
+_LONGEST_OUTAGE_SECONDS = 60.0
 
 
 @dataclass(eq=False)
@@ -29,11 +31,12 @@ class _Rung:
     failures: int = 0
     retry_at: float = -math.inf
     taken_at: float = math.inf
+    longest_wait: float = math.inf
 
     def fail(self, error: RungError) -> None:
         now = time.monotonic()
         self.failures = 1 if now - self.taken_at > FORGET_SECONDS else self.failures + 1
-        self.retry_at = math.inf if error.lasting else now + back_off(self.failures)
+        self.retry_at = math.inf if error.lasting else now + min(back_off(self.failures), self.longest_wait)
         # Its traceback would keep a frame's memory.
         self.failure, self.taken_at = RungError(str(error), stack=error.stack), math.inf
         self.client.rest()
@@ -47,21 +50,35 @@ class Standing:
     trouble: str | None
 
 
+@dataclass
+class FaultLog:
+    """Counts the workers that were lost with a model. Apart from the ladder, so that a dropped one is freed at once."""
+
+    name: str
+    count: int = 0
+
+    def add(self, fault: WorkerFaultError) -> None:
+        """Count and log one."""
+        self.count += 1
+        # As text, since a handler that keeps the record would keep the frame's memory with the error.
+        _LOG.warning("%s. Loading %s again", str(fault), self.name)
+
+
 class Ladder:
     """Steps down when a rung fails. While frames flow, it tries the rungs above again in the background."""
 
     def __init__(self, name: str, descriptor: Descriptor, device: str, options: Options, cpu_fallback: bool) -> None:
         self._name, self._device = name, device
+        self.faults = FaultLog(name)
         places = [] if device == "cpu" else [(device, each) for each in options.downward()]
         if device == "cpu" or cpu_fallback:
             places.append(("cpu", Options(cpu_threads=options.cpu_threads)))
-        self._rungs = [_Rung(Client(where, Order.of(descriptor, how), self._count_fault)) for where, how in places]
+        self._rungs = [_Rung(Client(where, Order.of(descriptor, how), self.faults.add)) for where, how in places]
+        self._rungs[-1].longest_wait = _LONGEST_OUTAGE_SECONDS
         self._current: _Rung | None = None
         self._climb_at, self._climbing = math.inf, False
         self._lock, self._process = threading.Lock(), os.getpid()
         self._explained: dict[tuple[str, ...], str] = {}
-        #: How many workers have been lost while they held the model.
-        self.faults = 0
         self.standing: Standing
         try:
             self._settle()
@@ -99,11 +116,6 @@ class Ladder:
         """Release the model. Threads that are waiting get a DetectorError."""
         for rung in self._rungs:
             rung.client.close()
-
-    def _count_fault(self, fault: WorkerFaultError) -> None:
-        self.faults += 1
-        # As text, since a handler that keeps the record would keep the frame's memory with the error.
-        _LOG.warning("%s. Loading %s again", str(fault), self._name)
 
     def _settle(self, failed: Client | None = None, error: RungError | None = None) -> _Rung:
         """The rung to use, after leaving that of `failed` unless another thread has done so."""

@@ -3,6 +3,7 @@
 import os
 import socket
 import struct
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 
@@ -20,9 +21,9 @@ from .spawning import connect, wake_supervisor
 class Lane:
     """Used by one thread at a time, except for `interrupt`."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, environment: Mapping[str, str]) -> None:
         self._device = device
-        self._connection = connect(device)
+        self._connection = connect(device, environment)
         self._connection.setblocking(True)
         # The kernel's timeout, unlike Python's, adds no system call to a frame.
         self._connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 1, 0))

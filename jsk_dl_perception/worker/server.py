@@ -13,7 +13,7 @@ from typing import NoReturn
 import cv2
 
 from ..errors import one_line
-from ..processes import die_with_parent
+from ..processes import die_with_parent, timeout_scale
 from .faults import Bars
 from .library import Library
 from .protocol import receive
@@ -38,8 +38,9 @@ class Server:
 
     def run(self) -> None:
         """Serve until the supervisor goes."""
+        check_in = _CHECK_IN_SECONDS * min(timeout_scale(), 1)
         while True:
-            for key, _ in self._selector.select(0 if self._waiting else _CHECK_IN_SECONDS):
+            for key, _ in self._selector.select(0 if self._waiting else check_in):
                 key.data()
             if self._waiting:
                 self._waiting.take().serve(self._activity)

@@ -6,10 +6,11 @@ import socket
 import struct
 import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ..processes import child_environment, last_words, timeout_scale
+from ..processes import last_words, timeout_scale
 from .address import dial, socket_path
 from .protocol import WorkerFaultError
 
@@ -17,14 +18,14 @@ _SUPERVISOR = f"{__package__}.supervisor"
 _TRIES = 3
 
 
-def connect(device: str) -> socket.socket:
+def connect(device: str, environment: Mapping[str, str]) -> socket.socket:
     """Connect to the worker for `cpu` or `cuda:N`. No lock is taken, so a client that stalls here holds up no other."""
-    path, printed = socket_path(device), b""
+    path, printed = socket_path(device, environment), b""
     try:
         for _ in range(_TRIES):
             if connection := dial(path):
                 return connection
-            printed = _start_supervisor(device, path)
+            printed = _start_supervisor(device, path, environment)
     except OSError as error:
         printed = str(error).encode()
     raise WorkerFaultError(f"cannot start or reach the {device} worker at {path}{last_words(printed)}")
@@ -39,13 +40,13 @@ def wake_supervisor(connection: socket.socket) -> None:
             os.kill(pid, signal.SIGCONT)
 
 
-def _start_supervisor(device: str, path: Path) -> bytes:
+def _start_supervisor(device: str, path: Path, environment: Mapping[str, str]) -> bytes:
     """Return once a supervisor listens or has failed, with what it printed."""
     # A bad value is refused here, where the error reaches the user.
     timeout_scale()
     return subprocess.run(
         [sys.executable, "-m", _SUPERVISOR, device, str(path)],
-        env=child_environment(),
+        env=environment,
         cwd="/",
         # Its own session spares it the Ctrl-C that is meant for one of its clients.
         start_new_session=True,

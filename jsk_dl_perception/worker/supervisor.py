@@ -33,6 +33,7 @@ class Supervisor:
 
     def __init__(self, device: str, path: Path, listener: socket.socket) -> None:
         self._device, self._path, self._listener = device, path, listener
+        self._file = path.stat()
         self._worker: Child | None = None
         self._faults = Faults()
         # How many workers in a row have ended before their first frame.
@@ -114,7 +115,9 @@ class Supervisor:
         with suppress(FileNotFoundError), locked(self._path):
             if select.select([self._listener], [], [], 0)[0]:
                 return False
-            self._path.unlink()
+            # If a cleaner of /tmp has removed it, the name may be another supervisor's by now.
+            if os.path.samestat(self._file, self._path.stat()):
+                self._path.unlink()
             self._listener.close()
         return True
 

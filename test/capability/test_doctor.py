@@ -12,6 +12,7 @@ import pytest
 from jsk_dl_perception import Detector
 from jsk_dl_perception.capability.facts import STAGES
 from support.machine import ROOT, has_driver, jsk_dl, processes, shared
+from support.real_models import MODELS
 
 
 def doctor(*arguments):
@@ -121,8 +122,9 @@ def test_the_real_cuda12_libraries_are_found_and_their_versions_read(cuda12, old
 
 
 @pytest.mark.gpu
-def test_a_working_gpu_passes_every_stage():
-    status, report, stages = doctor("--model", shared("models/onnx/yolov8n.onnx"))
+@pytest.mark.parametrize("name", MODELS)
+def test_a_working_gpu_passes_every_stage(name):
+    status, report, stages = doctor("--model", shared(f"models/{MODELS[name][0]}"))
     assert (status, report["rung"]) == (0, "cudnn-fp16")
     assert all(stages[stage] == "ok" for stage in STAGES if stage != "ros")
     assert all(any(name in path for path in report["libraries"]) for name in ("libcuda.so", "libnvrtc", "libcudnn_"))
@@ -134,3 +136,13 @@ def test_a_cudnn_that_crashes_leaves_the_kernel_stage_to_pass(shadow, spotter):
     status, report, stages = doctor("--model", spotter)
     assert (status, report["problem"]["cause"], report["rung"]) == (1, "cudnn_broken", "cuda-fp32")
     assert (stages["kernel"], stages["fp32"], stages["model"]) == ("ok", "skipped", "ok")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("saboteur", ["gpu"], indirect=True)
+@pytest.mark.parametrize(("fault", "found"), [("crash", "signal 6"), ("nonsense", "not among the CPU's")])
+def test_a_model_that_fails_on_one_rung_is_tried_on_the_next(saboteur, fault, found):
+    saboteur.spoil(fault, "cudnn-fp16", "load" if fault == "crash" else "frame")
+    status, report, _ = doctor("--model", shared("models/onnx/ultraface_rfb320.onnx"))
+    assert (status, report["rung"], report["problem"]["remedy"]) == (1, "cudnn-fp32", "set precision to fp32")
+    assert found in report["problem"]["found"]

@@ -2,10 +2,11 @@ import os
 from importlib.util import find_spec
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from jsk_dl_perception import Detector, DetectorError
-from jsk_dl_perception.capability.probe import check_convolution
+from jsk_dl_perception.capability.probe import check_agreement, check_convolution
 from jsk_dl_perception.engines.base import Options
 from jsk_dl_perception.errors import GpuUnavailableError
 from support import networks
@@ -133,3 +134,11 @@ def test_the_probe_passes_fp16_and_fails_a_wrong_convolution(spoilt):
             check_convolution(SimpleNamespace(prepare=prepare), Options())
     else:
         assert check_convolution(SimpleNamespace(prepare=prepare), Options()) is None
+
+
+def test_a_models_rows_may_change_places_but_not_values():
+    rows = np.random.default_rng(0).uniform(0, 1, (300, 6)).astype("f4") * [640, 640, 640, 640, 0.1, 0]
+    assert check_agreement(rows[20:36] * 1.01, rows, 16, 640) is None
+    for wrong in (rows[:0], rows[:16] * [1, 1, 1, 1, 0, 1], rows[:16] * [0.5, 0.5, 0.5, 0.5, 1, 1]):
+        with pytest.raises(ArithmeticError, match="the CPU"):
+            check_agreement(wrong, rows, 16, 640)

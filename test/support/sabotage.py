@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 HOOK = """
 import sys
-if any(word.startswith("jsk_dl_perception.worker.") for word in sys.orig_argv):
+if any(word.startswith(("jsk_dl_perception.worker.", "jsk_dl_perception.capability.")) for word in sys.orig_argv):
     from support import sabotage
     sabotage.install({folder!r}, {real})
 """
@@ -53,7 +53,10 @@ def install(folder, real):
         from jsk_dl_perception.worker import faults
 
         faults._FIRST_WAIT_SECONDS = float(Path(folder, "wait").read_text())
-    if "jsk_dl_perception.worker.server" not in sys.orig_argv or "cpu" in sys.orig_argv:
+    role = sys.orig_argv[2].rpartition(".")[2]
+    if not (
+        (role == "server" and "cpu" not in sys.orig_argv) or (role == "stages" and real and "model" in sys.orig_argv)
+    ):
         return
     from jsk_dl_perception.engines.cpu import CpuEngine
 

@@ -13,6 +13,7 @@ from jsk_dl_perception import Detector, DetectorError
 from jsk_dl_perception.engines.base import Options, Query
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.models.descriptor import Descriptor
+from jsk_dl_perception.processes import child_environment
 from jsk_dl_perception.worker.address import EDITION
 from jsk_dl_perception.worker.lane import Lane
 from jsk_dl_perception.worker.order import Order
@@ -40,7 +41,7 @@ def order_for(model):
 
 
 def assert_cut_off(message, capacity=0):
-    with connect("cpu") as connection:
+    with connect("cpu", child_environment()) as connection:
         if isinstance(message, bytes):
             connection.send(message)
         else:
@@ -76,7 +77,7 @@ def test_a_nonsensical_frame_ends_only_its_own_connection(bystander, spotter):
         {"query": {**vars(QUERY), "max_detections": 10**9}},
         {"query": {**vars(QUERY), "classes": [10**30]}},
     ]:
-        with closing(Lane("cpu")) as lane:
+        with closing(Lane("cpu", child_environment())) as lane:
             lane.load(order_for(spotter), "")
             lane.submit(Frame(RED, "bgr8"), QUERY)
             assert len(lane.collect()) == 1
@@ -87,12 +88,15 @@ def test_a_nonsensical_frame_ends_only_its_own_connection(bystander, spotter):
 
 def test_a_model_that_is_a_pipe_holds_up_no_loading(bystander, spotter, tmp_path):
     os.mkfifo(tmp_path / "pipe.onnx")
-    with closing(Lane("cpu")) as lane, pytest.raises(DetectorError, match="must be ordinary files"):
+    with (
+        closing(Lane("cpu", child_environment())) as lane,
+        pytest.raises(DetectorError, match="must be ordinary files"),
+    ):
         lane.load(Order(Descriptor(str(tmp_path / "pipe.onnx")), Options(), ""), "")
 
 
 def test_a_client_that_never_reads_or_never_speaks(bystander, spotter):
-    with connect("cpu"), closing(Lane("cpu")) as lane:
+    with connect("cpu", child_environment()), closing(Lane("cpu", child_environment())) as lane:
         lane.load(order_for(spotter), "")
         for _ in range(600):
             lane.submit(Frame(RED, "bgr8"), QUERY)
@@ -120,7 +124,7 @@ def test_a_client_that_leaks_connections(bystander):
     connections = []
     with suppress(DetectorError):
         while len(connections) < 900:
-            connections.append(connect("cpu"))
+            connections.append(connect("cpu", child_environment()))
     try:
         assert len(connections) > 500 and bystander.detect(RED).labels == ["red"]
     finally:

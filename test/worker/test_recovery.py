@@ -83,15 +83,17 @@ def test_close_frees_a_thread_that_waits_on_a_stopped_worker(spotter):
     wait_for(lambda: not processes(), 10)
 
 
-def test_a_pause_of_the_whole_machine_is_no_hang(slow_spotter, monkeypatch):
+def test_a_pause_of_the_whole_machine_is_no_hang(spotter, monkeypatch):
     monkeypatch.setenv("JSK_DL_TIMEOUT_SCALE", "0.15")
-    with Detector(slow_spotter, device="cpu") as detector:
+    with Detector(spotter, device="cpu") as detector:
         pair = processes("supervisor") + processes("server")
-        for process in pair:
+        for process in reversed(pair):
             process.suspend()
         time.sleep(2)
-        for process in reversed(pair):
-            process.resume()
+        # The supervisor looks before the worker has checked in.
+        pair[0].resume()
+        time.sleep(0.01)
+        pair[1].resume()
         time.sleep(0.5)
         assert (detector.detect(RED).labels, detector.worker_faults) == (["red"], 0)
 

@@ -1,5 +1,6 @@
 """The worker, its supervisor and their clients, as real processes."""
 
+import gc
 import os
 import shutil
 import signal
@@ -12,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jsk_dl_perception import Detector, DetectorError
+from jsk_dl_perception.processes import child_environment
+from jsk_dl_perception.worker.address import socket_path
 from support import spotter as spotters
 from support.machine import ROOT, has_mapped, processes, start_python, wait_for
 from support.spotter import scene
@@ -146,6 +149,31 @@ def test_another_environment_gets_another_worker(spotter, monkeypatch, variable)
             assert len(processes("server")) == 2
 
 
+def test_a_detector_keeps_its_worker_when_the_environment_changes(spotter, monkeypatch):
+    with Detector(spotter, device="cpu") as detector:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+        assert len(list(detector.detect_many([RED] * 3))) == 3 and len(processes("server")) == 1
+
+
+def test_a_detector_that_is_dropped_lets_its_worker_go(spotter):
+    gc.disable()
+    try:
+        assert Detector(spotter, device="cpu").detect(RED).labels == ["red"]
+        wait_for(lambda: not processes(), 10)
+    finally:
+        gc.enable()
+
+
+def test_a_supervisor_whose_socket_was_deleted_spares_its_successors(spotter, runtime_folder):
+    with Detector(spotter, device="cpu") as first:
+        (path,) = runtime_folder.iterdir()
+        path.unlink()
+        with Detector(spotter, device="cpu"):
+            first.close()
+            wait_for(lambda: len(processes("supervisor")) == 1)
+            assert path.exists()
+
+
 def test_an_upgrade_in_place_never_mixes_two_versions(spotter, tmp_path):
     shutil.copytree(ROOT / "jsk_dl_perception", tmp_path / "jsk_dl_perception")
     old = start_client(spotter, cwd=tmp_path, stderr=subprocess.PIPE)
@@ -172,9 +200,7 @@ def test_the_socket_is_private_even_in_an_open_folder_with_a_long_path(spotter, 
 
 
 def test_a_stale_socket_is_replaced(spotter):
-    from jsk_dl_perception.worker.address import socket_path
-
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as dead:
-        dead.bind(str(socket_path("cpu")))
+        dead.bind(str(socket_path("cpu", child_environment())))
     with Detector(spotter, device="cpu") as detector:
         assert detector.detect(RED).labels == ["red"]
