@@ -1,7 +1,7 @@
 """Where a frame lands in a network's input, and the way back for its boxes."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import cv2
 import numpy as np
@@ -62,8 +62,31 @@ def paint(frame: Frame, canvas: Canvas) -> Pixels:
     """The canvas with the frame on it, of shape [height, width, 3]."""
     placement = place(frame.size, canvas)
     (left, top), (width, height) = placement.offset, placement.size
-    resized = cv2.resize(frame.pixels, placement.size, interpolation=cv2.INTER_LINEAR)
+    resized = (_resize if _is_portable() else _resize_portably)(frame.pixels, placement.size)
     result = np.full((placement.canvas[1], placement.canvas[0], 3), canvas.pad, np.uint8)
-    small = Frame(np.asarray(resized, np.uint8).reshape(height, width, -1), frame.layout)
+    small = Frame(resized, frame.layout)
     result[top : top + height, left : left + width] = to_colour(small, canvas.channels)
     return result
+
+
+def _resize(pixels: Pixels, size: tuple[int, int]) -> Pixels:
+    return np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR), np.uint8).reshape(*size[::-1], -1)
+
+
+def _resize_portably(pixels: Pixels, size: tuple[int, int]) -> Pixels:
+    """The pixels of a PC and of the GPU. ARM's own routines, which take up to four channels, round differently."""
+    height, width, channels = pixels.shape
+    if (width, height) == (2 * size[0], 2 * size[1]):
+        # OpenCV takes the mean of four pixels here, and rounds that differently for five channels.
+        sums = sum(pixels[row::2, column::2].astype(np.uint16) for row in (0, 1) for column in (0, 1))
+        return np.asarray((sums + 2) >> 2, np.uint8)
+    wide = np.empty((height, width, 5), np.uint8)
+    cv2.mixChannels([pixels], [wide], [channel for channel in range(channels) for _ in range(2)])
+    return np.ascontiguousarray(_resize(wide, size)[..., :channels])
+
+
+@cache
+def _is_portable() -> bool:
+    # One grey level is enough to change which box NMS keeps.
+    noise = np.random.default_rng(0).integers(0, 256, (144, 192, 3), np.uint8)
+    return np.array_equal(_resize(noise, (80, 80)), _resize_portably(noise, (80, 80)))

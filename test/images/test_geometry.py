@@ -1,3 +1,5 @@
+import platform
+
 import numpy as np
 import pytest
 
@@ -27,3 +29,14 @@ def test_where_each_mode_puts_a_720p_frame():
         "letterbox_top_left": ((0, 0), (640, 360)),
         "short_side": ((0, 0), (1333, 750)),
     }
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="x86's OpenCV is the reference")
+@pytest.mark.parametrize(("layout", "channels"), [("mono8", 1), ("rgb8", 3), ("bgra8", 4)])
+def test_the_resize_for_arm_gives_a_pcs_pixels(monkeypatch, layout, channels):
+    canvas, random = Canvas((96, 64), "rgb", "letterbox", 114), np.random.default_rng(0)
+    shapes = [(128, 192), (64, 96), (479, 641), (7, 5)]
+    frames = [Frame(random.integers(0, 256, (*shape, channels), np.uint8), layout) for shape in shapes]
+    expected = [paint(frame, canvas) for frame in frames]
+    monkeypatch.setattr("jsk_dl_perception.images.geometry._is_portable", lambda: False)
+    np.testing.assert_array_equal([paint(frame, canvas) for frame in frames], expected)
