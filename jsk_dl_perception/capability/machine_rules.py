@@ -113,11 +113,11 @@ def _driver_trouble(facts: Facts) -> Problem | None:
     if denied := [path for path, allowed in facts.device_files.items() if not allowed]:
         remedy = "sudo usermod -aG video,render $USER, and log in again"
         return Problem("no_permission", found, f"permission to open {denied[0]}", remedy)
-    if facts.container and not facts.device_files:
-        return _not_passed_in(facts)
     if "STUB" in error:
         needed = "the driver's libcuda.so.1, not the toolkit's stub"
         return Problem("driver_stub", found, needed, "take the toolkit's stubs folder out of LD_LIBRARY_PATH")
+    if facts.container and not facts.device_files:
+        return _not_passed_in(facts)
     if "MISMATCH" in error or "COMPAT" in error:
         remedy = "reboot, since the driver has been updated while it ran"
         if facts.container:

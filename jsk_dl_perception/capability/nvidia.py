@@ -14,6 +14,8 @@ from ..engines.cuda.libraries import import_frontend, preload
 from .facts import Facts, Update
 
 _COMPUTE_CAPABILITY = (75, 76)
+# A stub, or a library that does not fit the kernel module, may not even name its own error.
+_UNNAMED = {34: "CUDA_ERROR_STUB_LIBRARY", 803: "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"}
 _LIBRARIES = re.compile(r"lib(cuda|cudart|nvrtc|cudnn\w*|cublas\w*)[.-]")
 _TOOLKIT_FOLDERS = ("", "/usr/local/cuda/lib64/")
 
@@ -27,7 +29,7 @@ def _call(function: str, *arguments: object) -> None:
     if code := getattr(cuda, function)(*arguments):
         name = c_char_p()
         cuda.cuGetErrorName(code, byref(name))
-        raise _DriverError(name.value.decode() if name.value else f"CUDA error {code}")
+        raise _DriverError(name.value.decode() if name.value else _UNNAMED.get(code, f"CUDA error {code}"))
 
 
 def driver(_: Facts) -> Iterator[Update]:

@@ -37,9 +37,9 @@ def old_nvidia(tmp_path, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
-    def build(*names):
+    def build(*names, flags=()):
         for name in names:
-            command = ["gcc", "-shared", "-fPIC", ROOT / "test/support/old_nvidia.c", "-o", tmp_path / name]
+            command = ["gcc", "-shared", "-fPIC", *flags, ROOT / "test/support/old_nvidia.c", "-o", tmp_path / name]
             subprocess.run(command, check=True)
 
     return build
@@ -110,6 +110,11 @@ def test_an_old_stack_is_read_from_its_libraries_and_explained_at_a_start(old_nv
     with Detector(spotter) as detector:
         for part in ("CUDA 9.1 is older than GeForce RTX 2080 Ti", "cuDNN 7.1.3 is older", report["problem"]["remedy"]):
             assert part in detector.fallback_reason
+
+
+def test_the_toolkits_stub_is_recognised(old_nvidia):
+    old_nvidia("libcuda.so.1", flags=["-DSTUB"])
+    assert doctor()[1]["problem"]["cause"] == "driver_stub"
 
 
 def test_the_real_cuda12_libraries_are_found_and_their_versions_read(cuda12, old_nvidia):

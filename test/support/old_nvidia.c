@@ -4,7 +4,13 @@
 #include <string.h>
 
 int cuInit(unsigned flags) { return 0; }
+#ifdef STUB
+// As the toolkit's stub of libcuda answers.
+int cuDriverGetVersion(int* version) { return 34; }
+int cuGetErrorName(int error, const char** name) { return 34; }
+#else
 int cuDriverGetVersion(int* version) { return *version = 12040, 0; }
+#endif
 int cuDeviceGetCount(int* count) { return *count = 1, 0; }
 int cuDeviceGet(int* device, int index) { return *device = index, 0; }
 int cuDeviceGetName(char* name, int size, int device) { return strncpy(name, "GeForce RTX 2080 Ti", size), 0; }

@@ -145,3 +145,12 @@ def test_a_model_that_crashes_the_worker_takes_no_other_down_a_rung(saboteur, sp
             # The supervisor remembers, so a second user of the model does not crash the worker again.
             with Detector(poison) as second:
                 assert first.rung == second.rung == "cudnn-fp32" and worker_of("cuda:0") == worker
+
+
+def test_a_start_on_the_cpu_moves_to_the_gpu_when_that_is_free(saboteur, spotter, monkeypatch):
+    saboteur.shorten_waits(monkeypatch, 1)
+    saboteur.spoil("memory", when="load", once=True)
+    with Detector(spotter) as detector:
+        seen = {detector.rung}
+        wait_for(lambda: seen.add(outcome(detector)) or "cudnn-fp16" in seen)
+    assert seen == {"cpu", "cudnn-fp16"}

@@ -185,8 +185,11 @@ def test_cuda_contexts_of_the_clients_own_move_no_box():
     video = cv2.VideoCapture(str(shared("data/video/vtest.avi")))
     frames, stop = [video.read()[1] for _ in range(50)], threading.Event()
 
+    made = 0
+
     def camera_sdk():
-        cuda, made = ctypes.CDLL("libcuda.so.1"), 0
+        nonlocal made
+        cuda = ctypes.CDLL("libcuda.so.1")
         context, memory, last = ctypes.c_void_p(), ctypes.c_uint64(), ctypes.c_uint8()
         assert cuda.cuInit(0) == 0
         while not stop.is_set():
@@ -197,24 +200,25 @@ def test_cuda_contexts_of_the_clients_own_move_no_box():
             assert cuda.cuMemcpyDtoH_v2(ctypes.byref(last), memory, ctypes.c_size_t(1)) == 0
             assert last.value == made % 256
             assert cuda.cuCtxDestroy_v2(context) == 0
-        return made
 
     with Detector(shared("models/onnx/yolov8n.onnx"), cpu_fallback=False) as detector, ThreadPoolExecutor(5) as pool:
         expected = [detector.detect(frame) for frame in frames]
 
         def moved(first):
-            most = 0.0
-            for number in range(first, 5000, 4):
-                found, before = detector.detect(frames[number % 50]), expected[number % 50]
+            distances = []
+            while not contexts.done() and (len(distances) < 1250 or made < 20):
+                number = (first + 4 * len(distances)) % 50
+                found, before = detector.detect(frames[number]), expected[number]
                 assert found.labels == before.labels and len(found)
-                most = max(most, np.abs(found.boxes - before.boxes).max())
-            return most
+                distances.append(np.abs(found.boxes - before.boxes).max())
+            return distances
 
         contexts = pool.submit(camera_sdk)
         try:
-            most = max(pool.map(moved, range(4)))
+            distances = np.concatenate(list(pool.map(moved, range(4))))
         finally:
             stop.set()
-        print(f"measured: boxes moved by {most} px at most, beside {contexts.result()} contexts")
-        assert most <= 1 and contexts.result() >= 5
+        contexts.result()
+        print(f"measured: in {len(distances)} frames no box moved over {distances.max()} px, beside {made} contexts")
+        assert distances.max() <= 1 and len(distances) >= 5000
         assert (detector.worker_faults, detector.stepped_down) == (0, False)
