@@ -91,6 +91,7 @@ class Ladder:
         if self._process != os.getpid():
             # A fork copies no thread, so none would release the lock or finish the climb.
             self._lock, self._process, self._climbing = threading.Lock(), os.getpid(), False
+            self._plan_climb()
         rung = self._current or self._settle()
         if time.monotonic() >= self._climb_at:
             self._start_climbing()
@@ -168,6 +169,7 @@ class Ladder:
 
     def _start_climbing(self) -> None:
         with self._lock:
+            self._climb_at = math.inf
             if self._current and not self._climbing:
                 self._climbing, above = True, self._rungs[: self._rungs.index(self._current)]
                 threading.Thread(target=self._climb, args=[above], name="climb", daemon=True).start()
