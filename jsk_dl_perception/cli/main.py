@@ -11,7 +11,7 @@ from importlib import import_module
 
 from .. import __version__
 from ..errors import DetectorError, exit_status, one_line
-from ..stopping import run_until_stopped, stopping
+from ..stopping import run_until_stopped, stopping, uninterrupted
 
 # Only the command that is asked for is imported, so that `doctor` starts where NumPy or OpenCV cannot.
 _COMMANDS = {
@@ -54,7 +54,9 @@ def _parser(asked: Sequence[str]) -> argparse.ArgumentParser:
         # Abbreviated flags would break as soon as a new flag shares their start.
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in asked:
-            command = import_module(f".{name}", __package__)
+            # Some libraries swallow an interrupt while they load.
+            with uninterrupted():
+                command = import_module(f".{name}", __package__)
             command.add_arguments(subparser)
             subparser.set_defaults(run=command.run)
     return parser

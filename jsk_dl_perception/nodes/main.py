@@ -10,11 +10,12 @@ from .process import WAIT_SECONDS, forward_logging, run
 
 
 def _serve(name: str, model: str) -> int:
-    # Imported once signals are handled, since a Ctrl-C may come while OpenCV loads.
-    from rclpy.executors import SingleThreadedExecutor
-    from rclpy.lifecycle import TransitionCallbackReturn
+    # Imported once signals are handled, since a Ctrl-C may come while OpenCV loads, which would swallow it.
+    with uninterrupted():
+        from rclpy.executors import SingleThreadedExecutor
+        from rclpy.lifecycle import TransitionCallbackReturn
 
-    from .detector import DetectorNode
+        from .detector import DetectorNode
 
     with ExitStack() as clean_up:
         # A node that is half made or half destroyed leaves its DDS segments in /dev/shm.

@@ -39,7 +39,8 @@ def run(name: str, body: Callable[[], int]) -> int:
 
 
 def _with_ros(name: str, body: Callable[[], int]) -> int:
-    import rclpy
+    with uninterrupted():
+        import rclpy
 
     try:
         # rclpy's own handlers would shut ROS down under the threads that still publish.

@@ -76,7 +76,10 @@ def test_during_inference(slow_spotter, tmp_path, signals):
 def test_during_writing(spotter, tmp_path, signals, output):
     # Noise takes far longer to encode than to detect in, so the signal finds it writing.
     cv2.imwrite(str(tmp_path / "noise.png"), np.random.default_rng(0).integers(0, 256, (1080, 1920, 3), np.uint8))
-    process = start(*[tmp_path / "noise.png"] * 99, "--model", spotter, "--json", "-", "-o", tmp_path / output)
+    copies = [tmp_path / f"{number}.png" for number in range(99)]
+    for copy in copies:
+        copy.symlink_to("noise.png")
+    process = start(*copies, "--model", spotter, "--json", "-", "-o", tmp_path / output)
     wait_for(lambda: (tmp_path / output).exists())
     time.sleep(0.02)
     count = len(json.loads(stop(process, signals))["frames"])
@@ -114,6 +117,28 @@ def test_even_a_kill_leaves_json_that_opens(slow_spotter, tmp_path):
     process.stdout.readline()
     stop(process, [signal.SIGKILL], status=-signal.SIGKILL)
     assert frames_in(tmp_path / "r.json") >= 1
+
+
+def test_while_a_library_that_swallows_interrupts_loads(spotter, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(f"""
+import sys, time
+def hook(event, arguments):
+    if event == "import" and arguments[0] == "cv2" and "detect" in sys.argv:
+        try:
+            open({str(tmp_path / "here")!r}, "w").close()
+            time.sleep(0.3)
+        except BaseException:
+            pass
+sys.addaudithook(hook)
+""")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    process = start(video(tmp_path / "in.avi", 50), "--model", spotter)
+    wait_for((tmp_path / "here").exists)
+    os.killpg(process.pid, signal.SIGINT)
+    # Nothing may be started after the signal.
+    while process.poll() is None:
+        assert not processes("supervisor")
+    assert stop(process, []) == ""
 
 
 def test_the_doctor_during_a_stage_that_hangs(tmp_path, monkeypatch):
