@@ -9,8 +9,7 @@ from setuptools import find_packages, setup
 NAME = "jsk_dl_perception"
 HERE = Path(__file__).parent
 MANIFEST = ElementTree.parse(HERE / "package.xml")
-# 1.15 needs PyTorch, and 1.17 and 1.18 have a broken `swish`. Later ones pull in CUDA 13 packages, which break a
-# CUDA 12 stack.
+# These have been run on a GPU. Later ones pull in CUDA 13 packages, which break a CUDA 12 stack.
 FRONTEND = "nvidia-cudnn-frontend>=1.19,<1.27"
 
 setup(
