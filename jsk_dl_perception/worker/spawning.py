@@ -22,10 +22,12 @@ def connect(device: str, environment: Mapping[str, str]) -> socket.socket:
     """Connect to the worker for `cpu` or `cuda:N`. No lock is taken, so a client that stalls here holds up no other."""
     path, printed = socket_path(device, environment), b""
     try:
+        if connection := dial(path):
+            return connection
         for _ in range(_TRIES):
+            printed = _start_supervisor(device, path, environment)
             if connection := dial(path):
                 return connection
-            printed = _start_supervisor(device, path, environment)
     except OSError as error:
         printed = str(error).encode()
     raise WorkerFaultError(f"cannot start or reach the {device} worker at {path}{last_words(printed)}")
