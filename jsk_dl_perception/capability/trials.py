@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 from ..engines.base import GpuEngine, Options, sample
 from ..engines.cpu import CpuEngine
@@ -14,20 +15,18 @@ from .probe import check_agreement, check_convolution
 
 _OPTIONS = {"fp16": Options("fp16"), "fp32": Options("fp32"), "kernel": Options("fp32", use_cudnn=False)}
 _CANDIDATES = 300
-_ENGINES: list[GpuEngine] = []
 
 
-def _gpu(facts: Facts) -> GpuEngine:
+@cache
+def _gpu(index: int) -> GpuEngine:
     from ..engines.cuda.engine import CudaEngine
 
-    if not _ENGINES:
-        _ENGINES.append(CudaEngine(facts.index))
-    return _ENGINES[0]
+    return CudaEngine(index)
 
 
 def convolve(stage: str, facts: Facts) -> Iterator[Update]:
     """Run the test convolutions of `cpu`, `kernel`, `fp32` or `fp16`."""
-    check_convolution(CpuEngine() if stage == "cpu" else _gpu(facts), _OPTIONS.get(stage, Options()))
+    check_convolution(CpuEngine() if stage == "cpu" else _gpu(facts.index), _OPTIONS.get(stage, Options()))
     yield {}
 
 
@@ -47,8 +46,8 @@ def model(facts: Facts) -> Iterator[Update]:
             continue
         yield {"model_trying": options.rung}
         try:
-            with blaming(_gpu(facts), "it fails"):
-                on_gpu = Watched(_gpu(facts).prepare(loaded, options))
+            with blaming(_gpu(facts.index), "it fails"):
+                on_gpu = Watched(_gpu(facts.index).prepare(loaded, options))
                 frame, query = sample()
                 expected = on_cpu.run(frame, replace(query, max_detections=_CANDIDATES))
                 check_agreement(on_gpu.run(frame, query), expected, query.max_detections, max(loaded.canvas.size))

@@ -18,7 +18,7 @@ from ..engines.base import Engine
 from ..errors import DetectorError, RungError
 from ..models.importers import import_model
 from .faults import Bars
-from .order import Loaded, Order, stamp_of
+from .order import Loaded, Order
 from .watchdog import Activity, clipped
 
 
@@ -129,12 +129,12 @@ class Library:
 
     def _prepare(self, order: Order) -> Ready:
         gate = self._gate = self._gate or open_gate(self._device, self._begin)
-        weights = order.descriptor.weights
-        subject = clipped(f"running {weights} on {gate.open(order.options)}")
+        subject = clipped(f"running {order.descriptor.weights} on {gate.open(order.options)}")
         self._begin(subject, MODEL_SECONDS, stack=False)
-        model = import_model(order.descriptor) if stamp_of(order.descriptor) == order.stamp else None
-        if model is None or stamp_of(order.descriptor) != order.stamp:
-            raise DetectorError(f"{weights} has changed since the detector opened it; start the detector again")
+        # Before, so that no pipe is opened; and after, since the file may be replaced while it is read.
+        order.check_unchanged()
+        model = import_model(order.descriptor)
+        order.check_unchanged()
         runner = gate.prepare(model, order.options)
         facts = model.canvas, model.class_count, model.nms_thresh, model.names, model.box_limit
         return Ready(gate.engine, runner, Loaded(runner.backend, *facts), subject)

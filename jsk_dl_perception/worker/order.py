@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ..engines.base import Backend, Options
-from ..errors import InputError
+from ..errors import DetectorError, InputError
 from ..images.geometry import Canvas
 from ..models.descriptor import Descriptor, Input
 from ..settings import DETECTOR
@@ -37,6 +37,12 @@ class Order:
             raise TypeError("a path is not text")
         options = Options(**{name: DETECTOR[name].parse(fields["options"][name]) for name in vars(Options())})
         return cls(descriptor, options, fields["stamp"])
+
+    def check_unchanged(self) -> None:
+        """Raise DetectorError unless the files are still those that were ordered."""
+        if stamp_of(self.descriptor) != self.stamp:
+            weights = self.descriptor.weights
+            raise DetectorError(f"{weights} has changed since the detector opened it; start the detector again")
 
 
 def stamp_of(descriptor: Descriptor) -> str:
