@@ -11,6 +11,7 @@ from contextlib import suppress
 import psutil
 import rclpy
 from ament_index_python.packages import get_package_prefix
+from rcl_interfaces.srv import ListParameters
 from rclpy.executors import SingleThreadedExecutor
 from rclpy.node import Node
 from sensor_msgs.msg import Image
@@ -117,11 +118,25 @@ class Peer(Node):
     def call(self, kind, name, **fields):
         client = self.create_client(kind, name)
         self.until(client.service_is_ready)
-        # The server may not yet know the way back.
-        self.spin(0.1)
+        self._await_way_back(name.rpartition("/")[0])
         future = client.call_async(kind.Request(**fields))
         self.until(future.done)
         return future.result()
+
+    def _await_way_back(self, node):
+        """Fast DDS drops a response if the server has not yet discovered its client (ros2/ros2 issue 1253).
+
+        Clients are announced in order, so an answer to a later one, whose request is safe to repeat, ends that risk.
+        """
+        probe, asked = self.create_client(ListParameters, f"{node}/list_parameters"), []
+
+        def answered():
+            asked.append(probe.call_async(ListParameters.Request()))
+            self._spinner.spin_until_future_complete(asked[-1], 0.2)
+            return any(future.done() for future in asked)
+
+        self.until(probe.service_is_ready)
+        self.until(answered)
 
     def close(self):
         for started in self.started:
