@@ -33,8 +33,8 @@ def exit_status(error: Exception | None) -> int:
 
 
 def one_line(error: BaseException) -> str:
-    """A library's error, short enough to quote."""
-    return " ".join(str(error).replace("====", "").split())[:500] or type(error).__name__
+    """A library's error, short enough to quote, and without a full stop, since the sentence around it goes on."""
+    return " ".join(str(error).replace("====", "").split())[:500].rstrip(".") or type(error).__name__
 
 
 def nearest(word: str, known: Iterable[str], likeness: float = 0.6) -> str:
