@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import cv2
 import psutil
@@ -19,18 +20,11 @@ from frames import frames_720p
 
 from jsk_dl_perception import Detector
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
+from support.machine import processes
+
 WARM_UP_ROUNDS = 2
 LARGEST = 1920, 1080
-
-
-def processes(folder):
-    found = {"client": psutil.Process()}
-    for process in psutil.process_iter(["cmdline", "environ"]):
-        if (process.info["environ"] or {}).get("JSK_DL_RUNTIME_DIR") == folder:
-            for role in ("supervisor", "server"):
-                if f"jsk_dl_perception.worker.{role}" in process.info["cmdline"]:
-                    found[role] = process
-    return found
 
 
 def measure(watched, device):
@@ -62,7 +56,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         os.environ["JSK_DL_RUNTIME_DIR"] = folder
         with Detector(options.other, **settings) as other:
-            watched, began, boxes = processes(folder), time.monotonic(), 0
+            watched = {"client": psutil.Process(), **{role: processes(role)[0] for role in ("supervisor", "server")}}
+            began, boxes = time.monotonic(), 0
             for _ in range(WARM_UP_ROUNDS + options.reloads):
                 with Detector(options.model, **settings) as detector:
                     boxes += sum(map(len, detector.detect_many(frames(each))))

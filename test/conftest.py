@@ -47,6 +47,13 @@ def warned():
 
 
 @pytest.fixture
+def shadow(tmp_path, monkeypatch):
+    """A function that puts a module in front of the real one."""
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    return lambda name, code: (tmp_path / f"{name}.py").write_text(code)
+
+
+@pytest.fixture
 def cuda12(request):
     """Skips unless the cuda12 extra is installed."""
     from importlib.metadata import distributions

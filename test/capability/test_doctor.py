@@ -23,13 +23,6 @@ def doctor(*arguments):
 
 
 @pytest.fixture
-def shadow(tmp_path, monkeypatch):
-    """A function that puts a module in front of the real one."""
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    return lambda name, code: (tmp_path / f"{name}.py").write_text(code)
-
-
-@pytest.fixture
 def old_nvidia(tmp_path, monkeypatch):
     """A function that puts stand-ins for the named libraries on the library path."""
     if has_driver() or not shutil.which("gcc"):

@@ -43,9 +43,8 @@ def test_with_the_cuda12_extra_and_no_driver(cuda12, spotter, warned):
         ("import os; print('the last words', flush=True); os.abort()", "the last words"),
     ],
 )
-def test_with_a_cupy_that_fails_or_crashes_on_import(spotter, tmp_path, monkeypatch, warned, code, reason):
-    (tmp_path / "cupy.py").write_text(code)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+def test_with_a_cupy_that_fails_or_crashes_on_import(spotter, shadow, warned, code, reason):
+    shadow("cupy", code)
     assert_falls_back(spotter, reason, warned)
 
 
@@ -54,9 +53,8 @@ def test_with_a_gpu_that_is_not_there(spotter, warned):
     assert_falls_back(spotter, "there is no cuda:99", warned, device="cuda:99")
 
 
-def test_onnx_runtime_dying_on_import_is_named_with_its_remedy(spotter, tmp_path, monkeypatch):
-    (tmp_path / "onnxruntime.py").write_text("import signal; signal.raise_signal(signal.SIGILL)")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+def test_onnx_runtime_dying_on_import_is_named_with_its_remedy(spotter, shadow):
+    shadow("onnxruntime", "import signal; signal.raise_signal(signal.SIGILL)")
     with pytest.raises(DetectorError, match=r"on the CPU: .*Illegal instruction.*Remedy: .*pip install .*onnxruntime<"):
         Detector(spotter, device="cpu")
 

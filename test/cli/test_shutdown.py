@@ -119,8 +119,8 @@ def test_even_a_kill_leaves_json_that_opens(slow_spotter, tmp_path):
     assert frames_in(tmp_path / "r.json") >= 1
 
 
-def test_while_a_library_that_swallows_interrupts_loads(spotter, tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(f"""
+def test_while_a_library_that_swallows_interrupts_loads(spotter, tmp_path, shadow):
+    hook = f"""
 import sys, time
 def hook(event, arguments):
     if event == "import" and arguments[0] == "cv2" and "detect" in sys.argv:
@@ -130,8 +130,8 @@ def hook(event, arguments):
         except BaseException:
             pass
 sys.addaudithook(hook)
-""")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+"""
+    shadow("sitecustomize", hook)
     process = start(video(tmp_path / "in.avi", 50), "--model", spotter)
     wait_for((tmp_path / "here").exists)
     os.killpg(process.pid, signal.SIGINT)
@@ -141,9 +141,8 @@ sys.addaudithook(hook)
     assert stop(process, []) == ""
 
 
-def test_the_doctor_during_a_stage_that_hangs(tmp_path, monkeypatch):
-    (tmp_path / "onnxruntime.py").write_text(f"import time; open({str(tmp_path / 'here')!r}, 'w'); time.sleep(999)")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+def test_the_doctor_during_a_stage_that_hangs(tmp_path, shadow):
+    shadow("onnxruntime", f"import time; open({str(tmp_path / 'here')!r}, 'w'); time.sleep(999)")
     process = start(command="doctor")
     wait_for((tmp_path / "here").exists)
     assert stop(process, [signal.SIGINT]) == ""
