@@ -1,5 +1,6 @@
 """The test's own ROS node, and detector nodes as real processes of the built package."""
 
+import copy
 import os
 import secrets
 import signal
@@ -111,9 +112,23 @@ class Peer(Node):
         """Publish until there is an answer, which shows that discovery is complete both ways, and forget it."""
         results.clear()
         self.until(lambda: camera.publish(message) or self.spin(0.3) or results)
+        self._await_backlog(camera, results, message)
         while results:
             results.clear()
             self.spin(0.6)
+
+    def _await_backlog(self, camera, results, message):
+        """Results come in order, so none follows the last frame's. Silence would not show that of a slow model."""
+        last = copy.copy(message)
+        # A best-effort camera may lose it.
+        for seconds in (2, 8, 50):
+            last.header, deadline = header(0, secrets.token_hex(4)), time.monotonic() + seconds
+            camera.publish(last)
+            while time.monotonic() < deadline:
+                self._spinner.spin_once(0.02)
+                if results[-1].header == last.header:
+                    return
+        raise AssertionError("\n".join(["the last frame got no result", *(each.output for each in self.started)]))
 
     def call(self, kind, name, **fields):
         client = self.create_client(kind, name)
