@@ -34,6 +34,8 @@ setup(
         # 1.21.0 dies with an illegal instruction on a Raspberry Pi 4.
         "onnxruntime>=1.18,!=1.21.0",
         "opencv-python-headless>=4.5",
+        "pillow>=8",
+        "protobuf>=4.22",
         "pyyaml",
         "rich",
         "safetensors",

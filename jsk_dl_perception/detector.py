@@ -1,5 +1,6 @@
 """The Python interface, which the nodes and the command line use too."""
 
+import logging
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,6 +21,7 @@ from .settings import DETECTOR, device_name
 from .worker.client import Ticket
 from .worker.ladder import Ladder
 
+_LOG = logging.getLogger(__name__)
 Names = str | os.PathLike[str] | Sequence[str | int] | None
 _Value = TypeVar("_Value")
 # One frame is copied in while the worker runs another; more would only add memory.
@@ -94,6 +96,8 @@ class Detector:
         try:
             #: One name for each class id.
             self.label_names = fit_names(names or loaded.names, loaded.class_count)
+            if loaded.caution:
+                _LOG.warning("%s: %s", settings["model"], loaded.caution)
             self._multi_label = settings["multi_label"]
             self._live: dict[str, Any] = {}
             self._change(**{name: settings[name] for name, setting in DETECTOR.items() if setting.live})

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,11 @@ from typing import Any
 import yaml
 
 from .errors import InputError
+from .stopping import uninterrupted
+
+MAX_TEXT_BYTES = 1 << 20
+MAX_NESTING = 32
+_MAX_YAML_VALUES = 200_000
 
 
 def expand(given: str | os.PathLike[str], base: Path | None = None) -> Path:
@@ -30,7 +36,10 @@ def expand(given: str | os.PathLike[str], base: Path | None = None) -> Path:
 def read_text(path: Path) -> str:
     """A text file's content, with any byte order mark removed and every line ending in LF."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+        if len(data) > MAX_TEXT_BYTES:
+            raise InputError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB for a text file")
         text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
@@ -44,19 +53,40 @@ def read_text(path: Path) -> str:
 class _TextLoader(yaml.BaseLoader):
     """Leaves every scalar a string, so that a class named `no` or `007` keeps its name."""
 
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = self._values = 0
+        self._sizes: dict[int, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        # An alias counts as all that it stands for, since a few lines of them can stand for billions of values.
+        before, is_alias = self._values, self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        if self._depth > MAX_NESTING:
+            raise yaml.YAMLError(f"it is nested more than {MAX_NESTING} deep")
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        self._values += self._sizes.get(id(node), 1) if is_alias else 1
+        self._sizes.setdefault(id(node), self._values - before)
+        if self._values > _MAX_YAML_VALUES:
+            raise yaml.YAMLError(f"it holds more than {_MAX_YAML_VALUES} values")
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping = super().construct_mapping(node, deep)
-        keys = [key.value for key, _ in node.value]
-        if len(mapping) < len(keys):
-            raise yaml.YAMLError(f"the key {max(keys, key=keys.count)!r} stands twice")
+        if len(mapping) < len(node.value):
+            ((twice, _),) = Counter(key.value for key, _ in node.value).most_common(1)
+            raise yaml.YAMLError(f"the key {twice!r} stands twice")
         return mapping
 
 
 def read_yaml(path: Path) -> Any:
     """A YAML file's content as dicts, lists and strings."""
+    text = read_text(path)
     try:
-        return yaml.load(read_text(path), _TextLoader)
-    except yaml.YAMLError as error:
+        return yaml.load(text, _TextLoader)
+    # An escape such as \UFFFFFFFF gets past the scanner's own checks.
+    except (OverflowError, RecursionError, ValueError, yaml.YAMLError) as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
@@ -68,3 +98,14 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Write a file that is never seen half written."""
+    partial = path.with_name(f".{path.name}.part")
+    with uninterrupted(), writing(path):
+        try:
+            partial.write_bytes(data)
+            os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)

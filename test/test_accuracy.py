@@ -63,8 +63,8 @@ def test_ap(name, engine, warned):
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-def test_ap_of_detr():
-    with Detector(cached_detr(), device="cpu", **EVALUATION) as detector:
+def test_ap_of_detr(on_device):
+    with Detector(cached_detr(), **on_device, **EVALUATION) as detector:
         assert average_precision(detector) == pytest.approx(0.437, abs=0.01)
 
 
@@ -79,12 +79,10 @@ def test_detr_gives_the_reference_boxes():
             assert hits and all(hits)
 
 
-def test_detr_finds_a_cat_and_says_that_it_is_on_the_cpu(warned):
+def test_detr_finds_a_cat(on_device):
     data = pytest.importorskip("skimage.data", reason="the photo comes with scikit-image")
-    with Detector(cached_detr(), device="cuda") as detector:
+    with Detector(cached_detr(), **on_device) as detector:
         assert detector.detect(data.chelsea(), "rgb8").labels[0] == "cat"
-        assert detector.device == "cpu"
-    assert f"{detector.fallback_reason}. Using the CPU" in warned()[0]
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -72,6 +72,8 @@ class Backend:
     # What a GPU engine has left to the CPU, in words, and how many convolutions that holds.
     cpu_part: str = ""
     cpu_convolutions: int = 0
+    # Set where the model's size follows the frame's, but the runner is right for this one canvas only.
+    only_size: Sequence[int] | None = None
 
 
 def sample() -> tuple[Frame, Query]:
@@ -93,7 +95,7 @@ class Engine(Protocol):
     """One device. `prepare` is called by the loading thread, and all else by the serving thread."""
 
     def prepare(self, model: "Model", options: Options) -> Runner:
-        """Make a model ready. Raises GpuUnavailableError for one that only another device can run."""
+        """Make a model ready."""
 
     def tidy(self) -> None:
         """Give the system back the memory of the runners that have gone. The loading thread calls it."""

@@ -17,13 +17,13 @@ class CpuRunner:
 
     def __init__(self, model: Model, threads: int) -> None:
         self.backend = Backend("cpu", "fp32", "cpu", f"ONNX Runtime with {threads} thread{'s' * (threads > 1)}")
-        self._canvas = model.canvas
+        self._canvas, self._suppression = model.canvas, model.suppression
         self._session = open_session(model.graph, threads)
 
     def run(self, frame: Frame, query: Query) -> Rows:
         """The frame's detections on the model's canvas, best first."""
         boxes, scores = self._session.run({PIXELS: paint(frame, self._canvas)[None]})
-        return select(boxes, scores, query)
+        return select(boxes, scores, query, self._suppression)
 
 
 class CpuEngine:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from typing import Any
 
 import cv2
 import numpy as np
@@ -14,12 +15,16 @@ RESIZE_MODES = ("stretch", "letterbox", "letterbox_top_left", "short_side")
 
 @dataclass(frozen=True)
 class Canvas:
-    """The 8-bit picture that a network takes. For `short_side`, `size` holds the limits of the long and short side."""
+    """The picture that a network takes. For `short_side`, `size` holds the limits of the long and short side.
+
+    It has 8 bits unless it is `fine`: resized in float32, as torchvision and ChainerCV do it.
+    """
 
     size: tuple[int, int]
     channels: str
     resize: str
     pad: int
+    fine: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,9 @@ def place(source: tuple[int, int], canvas: Canvas) -> Placement:
         return Placement(source, canvas.size, (0, 0), canvas.size, (full_width / width, full_height / height))
     if canvas.resize == "short_side":
         scale = min(min(canvas.size) / min(source), max(canvas.size) / max(source))
-        size = max(1, round(width * scale)), max(1, round(height * scale))
+        # torchvision truncates. The small extra keeps the side that sets the scale from falling short.
+        across, down = (int(side * scale + 1e-6) if canvas.fine else round(side * scale) for side in source)
+        size = max(1, across), max(1, down)
         return Placement(source, size, (0, 0), size, (size[0] / width, size[1] / height))
     scale = min(full_width / width, full_height / height)
     # Each letterbox rounds as the models that use it were trained: YOLOX truncates, YOLOv8 rounds.
@@ -55,22 +62,25 @@ def place(source: tuple[int, int], canvas: Canvas) -> Placement:
         return Placement(source, canvas.size, (0, 0), size, (scale, scale))
     size = max(1, round(width * scale)), max(1, round(height * scale))
     offset = (full_width - size[0]) // 2, (full_height - size[1]) // 2
-    return Placement(source, canvas.size, offset, size, (scale, scale))
+    return Placement(source, canvas.size, offset, size, (size[0] / width, size[1] / height))
 
 
-def paint(frame: Frame, canvas: Canvas) -> Pixels:
+def paint(frame: Frame, canvas: Canvas) -> NDArray[Any]:
     """The canvas with the frame on it, of shape [height, width, 3]."""
     placement = place(frame.size, canvas)
     (left, top), (width, height) = placement.offset, placement.size
-    resized = (_resize if _is_portable() else _resize_portably)(frame.pixels, placement.size)
-    result = np.full((placement.canvas[1], placement.canvas[0], 3), canvas.pad, np.uint8)
+    if canvas.fine:
+        resized = _resize(frame.pixels.astype(np.float32), placement.size)
+    else:
+        resized = (_resize if _is_portable() else _resize_portably)(frame.pixels, placement.size)
+    result = np.full((placement.canvas[1], placement.canvas[0], 3), canvas.pad, resized.dtype)
     small = Frame(resized, frame.layout)
     result[top : top + height, left : left + width] = to_colour(small, canvas.channels)
     return result
 
 
-def _resize(pixels: Pixels, size: tuple[int, int]) -> Pixels:
-    return np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR), np.uint8).reshape(*size[::-1], -1)
+def _resize(pixels: NDArray[Any], size: tuple[int, int]) -> NDArray[Any]:
+    return np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR)).reshape(*size[::-1], -1)
 
 
 def _resize_portably(pixels: Pixels, size: tuple[int, int]) -> Pixels:

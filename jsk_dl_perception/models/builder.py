@@ -55,11 +55,11 @@ class Builder:
             return self.op("Slice", tensor, starts=[start], ends=[end], axes=[axis])
         return self.op("Slice", tensor, [start], [end], [axis])
 
-    def largest(self, tensor: str, axis: int, keep: bool = True) -> str:
-        """The maximum along one axis."""
-        if self.opset < 18:
-            return self.op("ReduceMax", tensor, axes=[axis], keepdims=int(keep))
-        return self.op("ReduceMax", tensor, [axis], keepdims=int(keep))
+    def reduce(self, how: str, tensor: str, axis: int, keep: bool = True) -> str:
+        """The `Max` or the `Sum` along one axis."""
+        if self.opset < (13 if how == "Sum" else 18):
+            return self.op(f"Reduce{how}", tensor, axes=[axis], keepdims=int(keep))
+        return self.op(f"Reduce{how}", tensor, [axis], keepdims=int(keep))
 
     def to_float(self, tensor: str) -> str:
         """The tensor as float32."""

@@ -28,7 +28,7 @@ ssd-mobilenet-v1:
   sha256: b8fba5e404077d4048d27fcd1667e85e27e192eb9bf51e696c46a3acd7d21058
   descriptor: {weights: ssd_mobilenet_v1_12.onnx, label_names: coco91, input: {size: [300, 300]}}
 detr-resnet-50:
-  summary: DETR ResNet-50, short side 800, COCO; CPU only
+  summary: DETR ResNet-50, short side 800, COCO
   credit: Meta
   licence: Apache-2.0
   url: https://huggingface.co/facebook/detr-resnet-50/resolve/1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b/model.safetensors

@@ -9,10 +9,13 @@ from typing import Any
 from ..errors import InputError, nearest
 from ..images.geometry import RESIZE_MODES
 from ..paths import expand, read_yaml
+from .limits import MAX_CLASSES, MAX_INPUT_SIDE
 from .names import BUILT_IN, listed
 
-HEADS = ("yolox", "yolov8", "ssd", "tflite_ssd", "tf_detection_api", "darknet", "detr")
-MAX_INPUT_SIDE = 4096
+HEADS = (
+    *("yolov5", "yolov8", "yolox", "yolox_decoded", "finished", "ssd", "tflite_ssd", "tf_detection_api"),
+    *("torchvision", "detr", "rt_detr", "jsk_dl", "darknet", "caffe_ssd", "chainercv_ssd"),
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,11 @@ class Input:
     std: tuple[float, ...] | None = None
     resize: str | None = None
     pad: int | None = None
+
+    @property
+    def depth(self) -> int:
+        """The number of channels that the network takes."""
+        return 1 if self.channels == "grey" else 3
 
     def over(self, defaults: "Input") -> "Input":
         """These values, with the defaults in the gaps."""
@@ -40,6 +48,7 @@ class Descriptor:
     input: Input = Input()
     head: str | None = None
     label_names: str | list[str] | None = None
+    class_count: int | None = None
 
 
 def read_descriptor(path: Path) -> Descriptor:
@@ -71,9 +80,10 @@ def parse_descriptor(content: object, base: Path) -> Descriptor:
         config=_read(top, "config", file, "a path"),
         head=_choice(top, "head", HEADS),
         label_names=_read(top, "label_names", names, "a list, a file, coco, coco91 or voc"),
+        class_count=_read(top, "class_count", lambda value: _whole(value, 1, MAX_CLASSES), f"from 1 to {MAX_CLASSES}"),
         input=Input(
             size=_read(inner, "input.size", _size, f"[width, height], each from 1 to {MAX_INPUT_SIDE}"),
-            channels=_choice(inner, "input.channels", ("rgb", "bgr")),
+            channels=_choice(inner, "input.channels", ("rgb", "bgr", "grey")),
             mean=_read(inner, "input.mean", lambda value: _three(value, -math.inf), "one number or three"),
             std=_read(inner, "input.std", lambda value: _three(value, 0), "one number or three, above 0"),
             resize=_choice(inner, "input.resize", RESIZE_MODES),
@@ -88,7 +98,7 @@ def _section(content: object, form: type, prefix: str) -> dict[str, Any]:
         raise InputError(f"{prefix[:-1] or 'a descriptor'} must be a map with keys from {', '.join(known)}")
     for key in content:
         if key not in known:
-            raise InputError(f"unknown key {prefix + key!r}{nearest(key, known)}; known are {', '.join(known)}")
+            raise InputError(f"unknown key {prefix + key!r}{nearest(key[:99], known)}; known are {', '.join(known)}")
     return {prefix + key: value for key, value in content.items() if value not in (None, "", "null", "~", [])}
 
 
@@ -97,7 +107,7 @@ def _read(section: dict[str, Any], key: str, convert: Callable[[Any], Any], expe
         return convert(section[key]) if key in section else None
     except InputError:
         raise
-    except (TypeError, ValueError):
+    except (OverflowError, TypeError, ValueError):
         raise InputError(f"{key} must be {expected}, not {section[key]!r}") from None
 
 

@@ -2,26 +2,53 @@
 
 from pathlib import Path
 
-from ..errors import InputError
-from .darknet import import_darknet
+import numpy as np
+from onnx.shape_inference import InferenceError
+
+from ..errors import InputError, one_line
+from .caffe.importer import import_caffe
+from .chainercv import import_chainercv
+from .darknet.importer import import_darknet
 from .descriptor import Descriptor
 from .detr import import_detr
+from .limits import MAX_WEIGHT_BYTES
+from .locate import CONFIGS
 from .model import Model
 from .onnx_file import import_onnx
 
-_IMPORTERS = {".onnx": import_onnx, ".weights": import_darknet, ".safetensors": import_detr}
+_IMPORTERS = {
+    ".onnx": import_onnx,
+    ".weights": import_darknet,
+    ".caffemodel": import_caffe,
+    ".npz": import_chainercv,
+    ".safetensors": import_detr,
+}
 
 
 def import_model(descriptor: Descriptor) -> Model:
     """Read a model. An error names its file."""
-    path = Path(descriptor.weights)
-    # Darknet also writes its weights as .backup, and people rename them; the cfg settles it.
-    suffix = ".weights" if (descriptor.config or "").lower().endswith(".cfg") else path.suffix.lower()
+    path, config = Path(descriptor.weights), Path(descriptor.config or "").suffix.lower()
+    # Darknet also writes its weights as .backup, and people rename them; the config settles it.
+    suffix = next((weights for weights, its in CONFIGS.items() if its == config), path.suffix.lower())
     try:
         if suffix not in _IMPORTERS:
             raise InputError(
                 f"its format is not supported; supported are {', '.join(_IMPORTERS)} and .yaml descriptors"
             )
-        return _IMPORTERS[suffix](descriptor)
+        if path.stat().st_size > MAX_WEIGHT_BYTES:
+            raise InputError(f"it is larger than the limit of {MAX_WEIGHT_BYTES >> 20} MiB")
+        # Weights that overflow are reported by the first frame.
+        with np.errstate(all="ignore"):
+            model = _IMPORTERS[suffix](descriptor)
+        if descriptor.class_count not in (None, model.class_count):
+            raise InputError(f"it has {model.class_count} classes, but class_count is {descriptor.class_count}")
     except (InputError, OSError) as error:
         raise InputError(f"{path}: {error}") from None
+    except (AttributeError, LookupError, TypeError, ValueError, InferenceError) as error:
+        # These two come through their libraries' readers, which check the container but not what it holds.
+        if suffix not in (".onnx", ".safetensors"):
+            raise
+        raise InputError(
+            f"{path}: its content makes no sense ({one_line(error)}); download or export it again"
+        ) from None
+    return model

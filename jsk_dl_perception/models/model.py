@@ -1,5 +1,6 @@
 """The one model form that every importer yields and every engine runs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,15 +10,30 @@ from onnx import TensorProto, helper
 from ..images.geometry import Canvas
 from .builder import Builder
 from .descriptor import Input
+from .provenance import Provenance
 
 PIXELS, BOXES, SCORES = "jsk_dl/pixels", "jsk_dl/boxes", "jsk_dl/scores"
+# A second input of `Model.padded`: float32 [2], the width and the height that the frame takes of the canvas.
+EXTENT = "jsk_dl/extent"
+# ITU-R BT.601 in OpenCV's fixed point, which float32 holds exactly.
+_LUMA = np.array([9798, 19235, 3735]) / 32768
+
+
+@dataclass(frozen=True)
+class Suppression:
+    """How a model's own tool departs from plain NMS. 0 turns either off."""
+
+    # DIoU-NMS takes the centres' squared distance, over that of the far corners and to this power, off the IoU.
+    distance_power: float = 0.0
+    # Only this many of each class's best candidates take part.
+    class_limit: int = 0
 
 
 @dataclass(frozen=True)
 class Model:
     """A graph from PIXELS to BOXES and SCORES, and what goes with it.
 
-    PIXELS is the painted canvas, uint8 [1, height, width, 3]. BOXES is [N, 4]: x1, y1, x2, y2 on the canvas.
+    PIXELS is the painted canvas, [1, height, width, 3]. BOXES is [N, 4]: x1, y1, x2, y2 on the canvas.
     SCORES is [N, class_count], foreground only. Thresholds and NMS are the engine's work.
     """
 
@@ -28,21 +44,28 @@ class Model:
     names: list[str] | None = None
     # The most boxes that the model's own post-processing lets through.
     box_limit: int | None = None
+    suppression: Suppression = Suppression()
+    provenance: Provenance | None = None
+    # For `short_side`: builds a graph of one size that gives the same result for a frame in its top left corner.
+    padded: Callable[[], onnx.ModelProto] | None = None
 
 
-def canvas_of(form: Input) -> Canvas:
+def canvas_of(form: Input, fine: bool = False) -> Canvas:
     """The canvas of an input whose size is settled."""
     assert form.size
-    return Canvas(form.size, form.channels or "rgb", form.resize or "stretch", 114 if form.pad is None else form.pad)
+    order = "bgr" if form.channels == "bgr" else "rgb"
+    return Canvas(form.size, order, form.resize or "stretch", 114 if form.pad is None else form.pad, fine)
 
 
 def normalise(builder: Builder, form: Input) -> str:
     """Add the nodes from PIXELS to `(pixel - mean) / std`, float32 and NCHW."""
     tensor = builder.op("Transpose", builder.to_float(PIXELS), perm=[0, 3, 1, 2])
+    if form.channels == "grey":
+        tensor = builder.op("Floor", builder.op("Conv", tensor, _LUMA.reshape(1, 3, 1, 1), [0.5]))
     if form.mean and any(form.mean):
-        tensor = builder.op("Sub", tensor, np.reshape(form.mean, (1, 3, 1, 1)).astype("f4"))
+        tensor = builder.op("Sub", tensor, np.reshape(form.mean[: form.depth], (1, -1, 1, 1)).astype("f4"))
     if form.std and set(form.std) != {1}:
-        tensor = builder.op("Div", tensor, np.reshape(form.std, (1, 3, 1, 1)).astype("f4"))
+        tensor = builder.op("Div", tensor, np.reshape(form.std[: form.depth], (1, -1, 1, 1)).astype("f4"))
     return tensor
 
 
@@ -58,6 +81,10 @@ def close_graph(builder: Builder, canvas: Canvas, boxes: str, scores: str) -> on
     builder.op("Identity", scores, output=SCORES)
     sides: tuple[int | str, ...] = ("height", "width") if canvas.resize == "short_side" else canvas.size[::-1]
     return builder.finish(
-        [helper.make_tensor_value_info(PIXELS, TensorProto.UINT8, [1, *sides, 3])],
+        [
+            helper.make_tensor_value_info(
+                PIXELS, TensorProto.FLOAT if canvas.fine else TensorProto.UINT8, [1, *sides, 3]
+            )
+        ],
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, None]) for name in (BOXES, SCORES)],
     )

@@ -1,10 +1,14 @@
 """Class names: the built-in sets, names files, and their fit to a model."""
 
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import InputError, nearest
 from ..paths import expand, read_text, read_yaml
+from .limits import MAX_CLASSES
+from .prototxt import read_prototxt
 
 _SETS = read_yaml(Path(__file__).with_name("names.yaml"))
 BUILT_IN: dict[str, list[str]] = {
@@ -17,7 +21,7 @@ _BACKGROUND = {"background", "bg", "???", "n/a", "none", "none_of_the_above", "u
 
 def listed(content: object, origin: str) -> list[str]:
     """Names from a YAML list, or from a map whose keys count up from 0 or 1."""
-    if isinstance(content, dict) and all(str(key).isdecimal() for key in content):
+    if isinstance(content, dict) and all(str(key).isdecimal() and len(str(key)) < 10 for key in content):
         by_id = {int(key): name for key, name in content.items()}
         first = int(0 not in by_id)
         if gaps := [index for index in range(first, first + len(content)) if index not in by_id]:
@@ -35,36 +39,96 @@ def read_names(given: str | Sequence[str]) -> list[str]:
     if given in BUILT_IN:
         return BUILT_IN[given]
     path = expand(given)
-    if not path.exists():
+    if not os.path.exists(path):
         raise InputError(
             f"label_names {given!r} is neither a file nor one of {', '.join(BUILT_IN)}{nearest(given, BUILT_IN)}; "
             f"write a single name as a list, [{given}]"
         )
-    if path.suffix.lower() in (".yaml", ".yml", ".json"):
-        content = read_yaml(path)
-        if isinstance(content, dict):
-            content = content.get("names", content.get("label_names", content))
-        names = listed(content, str(path))
-    else:
-        names = [line.strip() for line in read_text(path).rstrip().split("\n")]
+    names = _READERS.get(path.suffix.lower(), _read_lines)(path)
     if not any(names):
         raise InputError(f"{path} holds no names")
     return names
 
 
+def _read_lines(path: Path) -> list[str]:
+    text = read_text(path)
+    if re.search(r"^ *item *\{", text, re.MULTILINE):
+        return _read_label_map(path)
+    return [line.strip() for line in text.rstrip().split("\n")]
+
+
+def _read_yaml(path: Path) -> list[str]:
+    content = read_yaml(path)
+    if isinstance(content, dict):
+        content = content.get("names", content.get("label_names", content.get("id2label", content)))
+    return listed(content, str(path))
+
+
+def _read_label_map(path: Path) -> list[str]:
+    """Caffe's numbers its items with `label`, and TensorFlow's with `id`. In both 0 is the background."""
+    by_id: dict[int, str] = {}
+    for item in read_prototxt(path).blocks("item"):
+        number = item.whole("id" if "id" in item.fields else "label", least=0, most=MAX_CLASSES)
+        name = item.text("display_name" if "display_name" in item.fields else "name").strip()
+        if by_id.setdefault(number, name) != name:
+            raise item.error(f"id {number} is both {by_id[number]!r} and {name!r}")
+    # COCO's ids have gaps. An item 0 that is no background shows that the ids count the foreground.
+    first = int(_is_background(by_id.get(0, "background")))
+    return [by_id.get(number, "") for number in range(first, max(by_id, default=0) + 1)]
+
+
+def _read_darknet_data(path: Path) -> list[str]:
+    pairs = (line.partition("=") for line in reversed(read_text(path).split("\n")))
+    options = {key.strip(): value.partition("#")[0].strip() for key, _, value in pairs}
+    if not (written := options.get("names", "").replace("\\", "/")):
+        raise InputError(f"{path} has no line `names = FILE`")
+    # The path starts wherever Darknet was run, which is usually above this file, and often on another machine.
+    places = [*(folder / written for folder in path.parents), path.parent / written.rpartition("/")[2]]
+    if not (found := next(filter(os.path.isfile, places), None)):
+        raise InputError(f"{path} names {written[:200]}, which is not there; put that file beside it")
+    names = _read_lines(found)
+    if options.get("classes", str(len(names))) != str(len(names)):
+        raise InputError(f"{path} says classes = {options['classes'][:20]}, but {found} has {len(names)} names")
+    return names
+
+
+_READERS = {
+    **dict.fromkeys((".yaml", ".yml", ".json"), _read_yaml),
+    **dict.fromkeys((".prototxt", ".pbtxt"), _read_label_map),
+    ".data": _read_darknet_data,
+}
+
+
+def _is_background(name: str) -> bool:
+    return name.lower().strip("_") in _BACKGROUND
+
+
 def fit_names(names: Sequence[str] | None, class_count: int) -> tuple[str, ...]:
     """One name for each of a model's foreground classes. A class without one is named by its id."""
     fitted = list(names or [""] * class_count)
-    if len(fitted) == class_count + 1 and fitted[0].lower().strip("_") in _BACKGROUND:
+    given = len(fitted)
+    if given != class_count and _is_background(fitted[0]):
         del fitted[0]
-    # COCO's two numberings name the same objects, so either stands for the one that the model uses.
-    numberings = BUILT_IN["coco"], BUILT_IN["coco91"]
-    if fitted in numberings:
-        fitted = next((numbering for numbering in numberings if len(numbering) == class_count), fitted)
     if len(fitted) != class_count:
-        raise InputError(f"label_names has {len(fitted)} names, but the model has {class_count} classes")
+        fitted = _renumbered(fitted, class_count)
+    if len(fitted) != class_count:
+        raise InputError(f"label_names has {given} names, but the model has {class_count} classes")
     # A name copied from a web page may hold a no-break space, which `classes` would never match.
     return tuple(" ".join(name.split()) or str(index) for index, name in enumerate(fitted))
+
+
+def _renumbered(names: list[str], class_count: int) -> list[str]:
+    """COCO's two numberings name the same objects, so either stands for the one that the model uses."""
+    short, long = BUILT_IN["coco"], BUILT_IN["coco91"]
+    ids = [long.index(name) for name in short]
+    if {len(names), class_count} != {len(short), len(long)}:
+        return names
+    labelled = names if len(names) == len(short) else [names[index] for index in ids]
+    # Darknet's list spells six of them in VOC's way.
+    if sum(ours != theirs for ours, theirs in zip(short, labelled, strict=True)) > 8:
+        return names
+    spelt = dict(zip(ids, labelled, strict=True))
+    return labelled if class_count == len(short) else [spelt.get(index, name) for index, name in enumerate(long)]
 
 
 def class_ids(classes: str | Sequence[str], names: Sequence[str]) -> list[int]:

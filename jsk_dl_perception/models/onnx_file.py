@@ -1,130 +1,152 @@
 """The importer for ONNX exports."""
 
-import ast
-from dataclasses import replace
-
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
-from ..errors import InputError
+from ..errors import InputError, one_line
 from .builder import Builder
 from .descriptor import Descriptor, Input
-from .graphs import static_shape, subgraphs
-from .heads import HEADS, Export, constant_value, recognise
+from .export import Export, ImageInput, literal_in, names_in, probe
+from .graphs import ancestors, static_shape
+from .heads import HEADS, recognise
+from .heads.detr import SHORT_SIDE
+from .limits import MAX_INPUT_SIDE
 from .model import PIXELS, Model, canvas_of, close_graph, normalise
-from .names import listed
-from .sessions import open_session
+from .portable import import_portable, is_portable
+from .provenance import settle
+
+_MASK = "pixel_mask"
 
 
 def import_onnx(descriptor: Descriptor) -> Model:
     """Read an ONNX file, and wrap it in the nodes that normalise its input and decode its head."""
-    try:
-        proto = onnx.load(descriptor.weights, format="protobuf")
-    except (DecodeError, onnx.checker.ValidationError, OSError, ValueError) as error:
-        raise InputError(f"it is cut off or no ONNX file ({error}); download or export it again") from None
-    metadata = {entry.key: entry.value for entry in proto.metadata_props}
-    if metadata.get("task", "detect") != "detect":
-        raise InputError(f"it was exported for the task {metadata['task']!r}, and only detection models can be run")
-    image = _image_input(proto)
-    kind = image.type.tensor_type
-    channels_first = kind.shape.dim[1].dim_value == 3
-    size = _settle_size(proto, image, channels_first, descriptor.input.size, metadata)
-    export = Export(proto, size, _output_shapes(proto, image))
-    head = recognise(export, descriptor.head)
-    defaults = HEADS[head].input
-    if head == "tflite_ssd" and kind.elem_type != TensorProto.UINT8:
-        # TensorFlow's float models for TFLite take values from -1 to 1.
-        defaults = Input(mean=(127.5,) * 3, std=(127.5,) * 3)
-    form = replace(descriptor.input.over(defaults), size=size)
-    if form.resize == "short_side":
-        raise InputError(f"input.resize short_side gives each frame its own size, which a {head} head cannot follow")
-
-    builder = Builder(proto)
-    if kind.elem_type == TensorProto.UINT8 and (any(form.mean or ()) or set(form.std or (1,)) != {1}):
-        raise InputError("it takes uint8 pixels, so input.mean must be 0 and input.std 1")
-    if kind.elem_type == TensorProto.UINT8:
-        builder.op("Transpose", PIXELS, perm=[0, 3, 1, 2] if channels_first else [0, 1, 2, 3], output=image.name)
-    else:
-        ordered = builder.op(
-            "Transpose", normalise(builder, form), perm=[0, 1, 2, 3] if channels_first else [0, 2, 3, 1]
-        )
-        builder.op("Cast", ordered, to=kind.elem_type, output=image.name)
+    proto = _read(descriptor.weights)
+    if is_portable(proto):
+        return import_portable(descriptor, proto)
+    names = names_in(proto)
+    has_extras = _check_task(proto, descriptor)
+    _fill_mask(proto)
+    image = ImageInput.of(proto)
+    in_file, assumed = _sizes(proto, image, descriptor.input)
+    sized = descriptor.input.over(in_file.over(assumed))
+    assert sized.size
+    size = (min(sized.size),) * 2 if sized.resize == "short_side" else sized.size
+    export = Export(proto, image, size, descriptor.class_count or (len(names) if names and has_extras else None))
+    name = recognise(export, descriptor.head)
+    head = HEADS[name]
+    provenance = settle(
+        descriptor, name, in_file, assumed.over(head.input(export)), flexible=head.flexible and not image.size
+    )
+    builder, canvas = Builder(proto), canvas_of(provenance.input, head.fine and image.elem_type != TensorProto.UINT8)
+    _feed(builder, image, provenance.input)
     builder.nodes += proto.graph.node
-    decoded = HEADS[head].decode(builder, export)
-    canvas = canvas_of(form)
-    names = _literal(metadata.get("names"))
+    decoded = head.decode(builder, export)
     return Model(
         graph=close_graph(builder, canvas, decoded.boxes, decoded.scores),
         canvas=canvas,
         class_count=decoded.class_count,
         nms_thresh=round(decoded.nms_thresh, 6),
-        names=listed(names, "its metadata `names`") if names else None,
+        names=names,
         box_limit=decoded.box_limit,
+        provenance=provenance.with_from_file(["nms_thresh"] * decoded.nms_in_file),
     )
 
 
-def _literal(text: str | None) -> object:
+def _read(path: str) -> onnx.ModelProto:
     try:
-        return ast.literal_eval(text or "")
-    except (SyntaxError, ValueError):
-        return None
-
-
-def _image_input(proto: onnx.ModelProto) -> onnx.ValueInfoProto:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+    except (DecodeError, ValueError) as error:
+        raise InputError(f"it is cut off or no ONNX file ({error}); download or export it again") from None
     if not proto.graph.output or not any(o.domain in ("", "ai.onnx") and o.version >= 7 for o in proto.opset_import):
         raise InputError("it is cut off, or older than ONNX opset 7; download or export it again")
-    constants = {tensor.name for tensor in proto.graph.initializer}
-    inputs: list[onnx.ValueInfoProto] = [value for value in proto.graph.input if value.name not in constants]
-    dims = [dim.dim_value for dim in inputs[0].type.tensor_type.shape.dim] if len(inputs) == 1 else []
-    if len(dims) != 4 or 3 not in (dims[1], dims[3]) or dims[0] > 1:
-        found = "; ".join(onnx.helper.printable_value_info(value) for value in inputs)
-        raise InputError(f"it must take one colour image, [1, 3, H, W] or [1, H, W, 3], but takes {found}")
-    return inputs[0]
+    try:
+        onnx.load_external_data_for_model(proto, path.rpartition("/")[0])
+    except (onnx.checker.ValidationError, OSError, ValueError) as error:
+        raise InputError(f"its external data cannot be read ({one_line(error)}); copy that file beside it") from None
+    return proto
 
 
-def _settle_size(
-    proto: onnx.ModelProto,
-    image: onnx.ValueInfoProto,
-    channels_first: bool,
-    stated: tuple[int, int] | None,
-    metadata: dict[str, str],
-) -> tuple[int, int]:
-    """Choose the input's width and height, and write them into the input's type."""
-    dims = image.type.tensor_type.shape.dim
-    height, width = (dims[2], dims[3]) if channels_first else (dims[1], dims[2])
-    size: tuple[int, int] | None = width.dim_value, height.dim_value
-    if min(width.dim_value, height.dim_value) <= 0:
-        size = stated or _trained_size(proto, metadata)
-    if size is None:
-        raise InputError("it takes any input size; set `input.size` in a descriptor to the size it was trained at")
-    if stated not in (None, size):
-        raise InputError(f"its input size is fixed at {list(size)}, but input.size is {list(stated or ())}")
-    dims[0].dim_value, (width.dim_value, height.dim_value) = 1, size
-    return size
+def _check_task(proto: onnx.ModelProto, descriptor: Descriptor) -> bool:
+    """Whether keypoints or masks follow the scores. They are dropped only if the user has asked for that."""
+    task = literal_in(proto, "task") or "detect"
+    if task in ("pose", "segment") and descriptor.head is None:
+        raise InputError(
+            f"it was exported for the task {task!r}, and only boxes can be published; to use its boxes alone, "
+            "set `head` in a descriptor: yolov8, or finished if it was exported end to end or with NMS"
+        )
+    if task not in ("detect", "pose", "segment"):
+        raise InputError(f"it was exported for the task {task!r}, and only detection models can be run")
+    return bool(task != "detect")
 
 
-def _trained_size(proto: onnx.ModelProto, metadata: dict[str, str]) -> tuple[int, int] | None:
-    recorded = _literal(metadata.get("imgsz"))
-    if isinstance(recorded, list) and len(recorded) == 2:
-        return int(recorded[1]), int(recorded[0])
-    # TensorFlow's detection API resizes inside a Loop, to [batch, channels] joined to a constant [height, width].
-    for body in (body for node in proto.graph.node for body in subgraphs(node)):
-        targets = {node.input[-1] for node in body.node if node.op_type == "Resize"}
-        for join in (node for node in body.node if node.op_type == "Concat" and node.output[0] in targets):
-            for graph in (body, proto.graph):
-                sides = constant_value(graph, join.input[-1])
-                if sides is not None and sides.shape == (2,):
-                    return int(sides[1]), int(sides[0])
-    return None
+def _fill_mask(proto: onnx.ModelProto) -> None:
+    """Turn the input with which transformers marks a batch's padding into ones."""
+    inputs = list(proto.graph.input)
+    if len(inputs) != 2 or inputs[1].name != _MASK:
+        return
+    builder, kind = Builder(proto), inputs[1].type
+    known = len(builder.constants)
+    sides = (static_shape(kind) or [dim.dim_value for dim in kind.tensor_type.shape.dim])[1:]
+    own = builder.cut(builder.op("Shape", inputs[0].name), 2, 4, axis=0)
+    shape = builder.op("Concat", [1], sides if sides and all(sides) else own, axis=0)
+    builder.op(
+        "ConstantOfShape", shape, output=_MASK, value=helper.make_tensor("", kind.tensor_type.elem_type, [1], [1])
+    )
+    proto.graph.initializer.extend(builder.constants[known:])
+    for position, node in enumerate(builder.nodes):
+        proto.graph.node.insert(position, node)
+    del proto.graph.input[1]
 
 
-def _output_shapes(proto: onnx.ModelProto, image: onnx.ValueInfoProto) -> dict[str, tuple[int, ...]]:
-    declared = {value.name: static_shape(value.type) for value in proto.graph.output}
-    if all(declared.values()):
-        return {name: shape or () for name, shape in declared.items()}
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(image.type.tensor_type.elem_type)
-    blank = np.zeros(static_shape(image.type) or (), dtype)
-    results = open_session(proto, optimise=False).run({image.name: blank})
-    return {name: result.shape for name, result in zip(declared, results, strict=True)}
+def _sizes(proto: onnx.ModelProto, image: ImageInput, stated: Input) -> tuple[Input, Input]:
+    """What the file says of its input, and what is assumed where it gives no size."""
+    grey = Input(channels="grey" if image.depth == 1 else None)
+    if image.size and stated.size not in (None, image.size):
+        raise InputError(f"its input size is fixed at {list(image.size)}, but input.size is {list(stated.size or ())}")
+    if stated.size and not image.size:
+        return grey, Input()
+    in_file = Input(size=image.size) if image.size else _recorded_size(proto) or _size_inside(proto, image)
+    if in_file and in_file.size and max(in_file.size) > MAX_INPUT_SIDE:
+        raise InputError(f"its input size {list(in_file.size)} is above the limit of {MAX_INPUT_SIDE} a side")
+    if in_file:
+        return in_file.over(grey), Input()
+    if any(value.name == "pred_boxes" for value in proto.graph.output) and not any(
+        node.op_type == "GridSample" for node in proto.graph.node
+    ):
+        return grey, SHORT_SIDE
+    raise InputError("it takes any input size; set `input.size` in a descriptor to the size it was trained at")
+
+
+def _recorded_size(proto: onnx.ModelProto) -> Input | None:
+    sides = literal_in(proto, "imgsz")
+    usable = isinstance(sides, list) and len(sides) == 2 and all(type(side) is int and side > 0 for side in sides)
+    return Input(size=(sides[1], sides[0])) if usable else None
+
+
+def _size_inside(proto: onnx.ModelProto, image: ImageInput) -> Input | None:
+    """The size that the graph itself gives a frame, found by showing it a square one and a wide one."""
+    first = [node.input[0] for node in proto.graph.node if node.op_type == "Conv"][:1]
+    stem = ancestors(proto.graph.node, first)
+    resized = [node.output[0] for node in stem if node.op_type == "Resize"][:1]
+    if not (resized or any(node.op_type == "Loop" for node in stem)):
+        return None
+    square, wide = (probe(proto, image, size, resized or first)[0].shape[:-3:-1] for size in ((64, 64), (1024, 64)))
+    if square == wide:
+        return Input(size=(square[0], square[1]))
+    return Input(size=(wide[0], square[0]), resize="short_side") if resized and wide[1] < square[1] else None
+
+
+def _feed(builder: Builder, image: ImageInput, form: Input) -> None:
+    """Add the nodes from the canvas to the file's input."""
+    if image.elem_type == TensorProto.UINT8 and (any(form.mean or ()) or set(form.std or (1,)) != {1}):
+        raise InputError("it takes uint8 pixels, so input.mean must be 0 and input.std 1")
+    if image.elem_type == TensorProto.UINT8 and form.depth == 3:
+        tensor = builder.op("Transpose", PIXELS, perm=[0, 3, 1, 2] if image.channels_first else [0, 1, 2, 3])
+    else:
+        order = [0, 1, 2, 3] if image.channels_first else [0, 2, 3, 1]
+        tensor = builder.op("Cast", builder.op("Transpose", normalise(builder, form), perm=order), to=image.elem_type)
+    if image.batched:
+        builder.op("Identity", tensor, output=image.name)
+    else:
+        builder.op("Gather", tensor, 0, output=image.name)

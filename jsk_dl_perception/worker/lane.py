@@ -11,9 +11,10 @@ import numpy as np
 
 from ..engines.base import Query, Rows
 from ..images.encodings import Frame
+from ..settings import MAX_DETECTIONS
 from .address import EDITION
 from .order import Loaded, Order
-from .protocol import Message, WorkerFaultError, raise_if_error, receive, send
+from .protocol import Message, WorkerFaultError, raise_if_error, reading_reply, receive, send
 from .slots import Slot
 from .spawning import connect, wake_supervisor
 
@@ -33,7 +34,8 @@ class Lane:
     def load(self, order: Order, client: str) -> Loaded:
         """Wait until the model is ready."""
         self._send({"load": asdict(order), "client": client, "edition": EDITION}, self._new_slot(0))
-        return Loaded.decode(self._slot.answer(self._receive()["size"]).tobytes())
+        with reading_reply():
+            return Loaded.decode(self._slot.answer(self._receive()["size"]).tobytes())
 
     def submit(self, frame: Frame, query: Query) -> Frame:
         """Hand a frame over. Returns its copy in the slot, which lasts until the next one."""
@@ -45,7 +47,8 @@ class Lane:
 
     def collect(self) -> Rows:
         """Wait for the submitted frame's detections."""
-        return self._slot.rows(self._receive()["count"]).copy()
+        with reading_reply():
+            return self._slot.rows(range(MAX_DETECTIONS + 1).index(self._receive()["count"])).copy()
 
     def interrupt(self) -> None:
         """Make a thread that waits on this lane fail."""

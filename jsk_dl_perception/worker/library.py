@@ -137,4 +137,5 @@ class Library:
         order.check_unchanged()
         runner = gate.prepare(model, order.options)
         facts = model.canvas, model.class_count, model.nms_thresh, model.names, model.box_limit
-        return Ready(gate.engine, runner, Loaded(runner.backend, *facts), subject)
+        caution = model.provenance.caution if model.provenance else ""
+        return Ready(gate.engine, runner, Loaded(runner.backend, *facts, caution), subject)

@@ -4,12 +4,13 @@ import json
 import os
 import stat
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from ..engines.base import Backend, Options
 from ..errors import DetectorError, InputError
 from ..images.geometry import Canvas
-from ..models.descriptor import Descriptor, Input
+from ..models.descriptor import Descriptor, parse_descriptor
 from ..settings import DETECTOR
 
 
@@ -29,14 +30,16 @@ class Order:
     @classmethod
     def decode(cls, fields: dict[str, Any]) -> "Order":
         """The order that `asdict` turned into JSON."""
-        form: dict[str, Any] = {
-            key: tuple(v) if isinstance(v, list) else v for key, v in fields["descriptor"]["input"].items()
-        }
-        descriptor = Descriptor(**{**fields["descriptor"], "input": Input(**form)})
-        if not (isinstance(descriptor.weights, str) and isinstance(descriptor.config, str | None)):
-            raise TypeError("a path is not text")
+        descriptor = parse_descriptor(fields["descriptor"], Path("/"))
+        if not isinstance(fields["stamp"], str):
+            raise TypeError("the stamp is not text")
         options = Options(**{name: DETECTOR[name].parse(fields["options"][name]) for name in vars(Options())})
         return cls(descriptor, options, fields["stamp"])
+
+    def at_size(self, size: tuple[int, int]) -> "Order":
+        """The order for the same model with its input fixed at one size."""
+        form = replace(self.descriptor.input, size=size, resize="stretch")
+        return replace(self, descriptor=replace(self.descriptor, input=form))
 
     def check_unchanged(self) -> None:
         """Raise DetectorError unless the files are still those that were ordered."""
@@ -59,7 +62,7 @@ def stamp_of(descriptor: Descriptor) -> str:
 
 @dataclass(frozen=True)
 class Loaded:
-    """A model that is ready, as its clients see it. The fields are those of `Model`."""
+    """A model that is ready, as its clients see it. The fields are those of `Model` and its provenance."""
 
     backend: Backend
     canvas: Canvas
@@ -67,6 +70,7 @@ class Loaded:
     nms_thresh: float
     names: list[str] | None
     box_limit: int | None
+    caution: str
 
     def encode(self) -> bytes:
         """As JSON."""

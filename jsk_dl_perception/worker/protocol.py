@@ -6,9 +6,11 @@ A connection carries one request at a time. Its first request is `load`, and eve
 import json
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from ..errors import DetectorError, GpuUnavailableError, InputError, RungError
+from ..errors import DetectorError, GpuUnavailableError, InputError, RungError, one_line
 
 Message = dict[str, Any]
 _LARGEST = 1 << 16
@@ -58,3 +60,14 @@ def raise_if_error(reply: Message) -> None:
     """Raise what `error_reply` wrote."""
     if "error" in reply:
         raise _ERRORS[reply["error"]](reply["text"], **reply["details"])
+
+
+@contextmanager
+def reading_reply() -> Iterator[None]:
+    """Count a reply that makes no sense as a fault of the worker."""
+    try:
+        yield
+    except DetectorError:
+        raise
+    except (LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
+        raise WorkerFaultError(f"the worker's reply cannot be read: {one_line(error)}") from None

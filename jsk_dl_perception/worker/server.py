@@ -49,13 +49,15 @@ class Server:
     def _accept(self) -> None:
         _, descriptor = receive(self._control)
         assert descriptor is not None
-        session = Session(socket.socket(fileno=descriptor), self._library)
+        session = Session(socket.socket(fileno=descriptor), self._library, self._enqueue)
         self._selector.register(session.connection, selectors.EVENT_READ, lambda: self._read(session))
+
+    def _enqueue(self, session: Session) -> None:
+        self._waiting.add(session.client, session)
 
     def _read(self, session: Session) -> None:
         try:
-            if session.read():
-                self._waiting.add(session.client, session)
+            session.read()
         except BROKEN:
             self._selector.unregister(session.connection)
             session.close()

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -9,11 +10,13 @@ import numpy as np
 from ..engines.base import Query
 from ..errors import DetectorError
 from ..images.encodings import LAYOUTS, Frame, check_size
+from ..images.geometry import place
 from ..settings import DETECTOR
 from .address import EDITION
 from .library import Library, Outcome, Ready
 from .order import Order
 from .protocol import Message, error_reply, receive, send
+from .sizes import Sizes
 from .slots import Slot
 from .watchdog import Activity
 
@@ -27,16 +30,18 @@ _OTHER_EDITION = "the package has been changed on disk since this program import
 class Session:
     """A connection with its slot, its model and the frame that waits to be served."""
 
-    def __init__(self, connection: socket.socket, library: Library) -> None:
+    def __init__(self, connection: socket.socket, library: Library, enqueue: Callable[["Session"], None]) -> None:
         self.connection, self.client = connection, ""
-        self._library = library
+        self._library, self._enqueue, self._sizes = library, enqueue, Sizes(library)
         self._order: Order | None = None
         self._ready: Ready | None = None
+        # The one of the model's sizes that the waiting frame runs on.
+        self._chosen: Ready | None = None
         self._slot: Slot | None = None
         self._waiting: tuple[Frame, Query] | None = None
 
-    def read(self) -> bool:
-        """Take the next request. True if it is a frame, which then waits for `serve`. Raises one of BROKEN."""
+    def read(self) -> None:
+        """Take the next request. For a frame, the session is put in the queue for `serve`. Raises one of BROKEN."""
         request, descriptor = receive(self.connection)
         try:
             if self._waiting or (self._order and not self._ready):
@@ -53,20 +58,26 @@ class Session:
             self.client = str(request["client"])
             if request["edition"] != EDITION:
                 self._reply(error_reply(DetectorError(_OTHER_EDITION)))
-                return False
+                return
             self._library.borrow(order, self._loaded)
             self._order = order
-            return False
+            return
+        assert self._ready
         self._waiting = _read_frame(request, self._slot), _read_query(request["query"])
-        return True
+        loaded = self._ready.loaded
+        if loaded.backend.only_size in (None, size := place(self._waiting[0].size, loaded.canvas).size):
+            self._choose(self._ready)
+        else:
+            self._sizes.borrow(self._order.at_size(size), self._choose)
 
     def serve(self, activity: Activity) -> None:
         """Run the waiting frame and answer. Raises BrokenGpuError if only a new process can go on."""
-        if not (self._waiting and self._ready and self._slot):
+        if not (self._waiting and self._chosen and self._slot):
             return
-        (frame, query), self._waiting, runner = self._waiting, None, self._ready.runner
+        (frame, query), runner, subject = self._waiting, self._chosen.runner, self._chosen.subject
+        self._waiting = self._chosen = None
         seconds = _FRAME_SECONDS + _SLOWER * runner.slowest + _BOX_SECONDS * query.max_detections
-        activity.begin(self._ready.subject, seconds)
+        activity.begin(subject, seconds)
         try:
             rows = runner.run(frame, query)
         except DetectorError as error:
@@ -79,12 +90,21 @@ class Session:
     def close(self) -> None:
         """Let go of the connection, the slot and the model."""
         self._swap_slot(None)
-        self._waiting = self._ready = None
+        self._waiting = self._ready = self._chosen = None
+        self._sizes.keep(0)
         if self._order:
             self._library.give_back(self._order, self._loaded)
         # The supervisor holds the connection too, so closing alone would not end it.
         with self.connection, suppress(OSError):
             self.connection.shutdown(socket.SHUT_RDWR)
+
+    def _choose(self, outcome: Outcome) -> None:
+        if isinstance(outcome, DetectorError):
+            self._waiting = None
+            self._reply(error_reply(outcome))
+        else:
+            self._chosen = outcome
+            self._enqueue(self)
 
     def _loaded(self, outcome: Outcome) -> None:
         assert self._slot

@@ -8,7 +8,6 @@ import pytest
 from jsk_dl_perception import Detector, DetectorError
 from jsk_dl_perception.capability.probe import check_agreement, check_convolution
 from jsk_dl_perception.engines.base import Options
-from jsk_dl_perception.errors import GpuUnavailableError
 from support import networks
 from support.emulator import EmulatedRunner
 from support.machine import has_driver
@@ -109,13 +108,6 @@ def test_a_cudnn_without_any_plan_does_not_pass_for_working(monkeypatch):
     net = Network()
     with pytest.raises(LookupError, match="has no kernel for any of the convolutions"):
         networks.prepare("gpu", net.showing(net.conv(net.image, 3, 8)))
-
-
-@pytest.mark.gpu
-def test_a_model_whose_size_follows_the_frame_says_that_it_is_cpu_only():
-    net = Network(resize="short_side")
-    with pytest.raises(GpuUnavailableError, match="runs on the CPU only"):
-        networks.prepare("gpu", net.showing(net.image))
 
 
 @pytest.mark.parametrize("spoilt", [False, True])

@@ -4,6 +4,7 @@ import pytest
 
 from jsk_dl_perception.engines.base import NotFiniteError, Query
 from jsk_dl_perception.engines.selection import select
+from jsk_dl_perception.models.model import Suppression
 
 TWINS = np.float32([[0, 0, 10, 10], [1, 0, 11, 10]])
 
@@ -33,6 +34,13 @@ def test_a_box_whose_best_class_is_filtered_out_is_not_given_its_second():
     scores = np.float32([[0.9, 0.6]])
     assert len(select(TWINS[:1], scores, Query(0.5, 0.5, 10, classes=[1]))) == 0
     assert select(TWINS[:1], scores, Query(0.5, 0.5, 10, multi_label=True, classes=[1]))[:, 5].tolist() == [1]
+
+
+def test_diou_nms_spares_a_box_whose_centre_is_far_enough():
+    # IoU 0.5385, less (9 / 269) ** 0.6, which is 0.1302.
+    boxes, scores = np.float32([[0, 0, 10, 10], [3, 0, 13, 10]]), np.float32([[0.9], [0.8]])
+    kept = [len(select(boxes, scores, Query(0.5, limit, 10), Suppression(0.6))) for limit in (0.407, 0.409)]
+    assert kept == [1, 2]
 
 
 def test_nan_is_an_error():

@@ -1,73 +1,117 @@
-import struct
-
 import cv2
 import numpy as np
 import pytest
 
-from jsk_dl_perception import InputError
+from jsk_dl_perception import Detector, InputError
+from jsk_dl_perception.engines.base import Query
 from jsk_dl_perception.models.importers import import_model
 from jsk_dl_perception.models.locate import locate
 from jsk_dl_perception.models.model import PIXELS
 from jsk_dl_perception.models.sessions import open_session
-from support.networks import noise
-
-HEAD = "[convolutional]\nfilters=14\nsize=1\nactivation=linear\n[yolo]\nanchors=4,6, 9,7, 20,12\nclasses=2\nnum=3\n"
-CFG = f"""[net]
-width=32
-height=16
-channels=3
-[convolutional]
-batch_normalize=1
-filters=8
-size=3
-stride=2
-pad=1
-activation=leaky
-[convolutional]
-filters=8
-groups=8
-size=3
-pad=1
-activation=linear
-[dropout]
-probability=.2
-[shortcut]
-from=-3
-activation=linear
-[maxpool]
-size=2
-stride=2
-[maxpool]
-size=2
-stride=1
-{HEAD}mask=1,2
-scale_x_y=1.2
-[route]
-layers=-3
-[upsample]
-stride=2
-[route]
-layers=-1,0
-{HEAD}mask=0,1
-"""
+from support import darknet_files as darknet
+from support.darknet_files import CFG, NEW_HEADER, OLD_HEADER, write
+from support.machine import shared
+from support.networks import assert_agrees, noise, prepare
+from support.oracle import assert_same, rows_of
+from support.seeding import CANDIDATES, needs_opencv_4, photo
 
 
-def write(folder, cfg=CFG, header=None, change=0):
-    random = np.random.default_rng(0)
-    norm = np.concatenate([random.normal(0, 0.5, 24), random.uniform(0.5, 2, 8)])
-    rest = random.normal(0, 0.25, 8 * 27 + 8 + 8 * 9 + 14 + 14 * 8 + 14 + 14 * 16 + change)
-    header = header or struct.pack("<3iq", 0, 2, 0, 99)
-    (folder / "m.weights").write_bytes(header + np.concatenate([norm, rest]).astype("<f4").tobytes())
-    (folder / "m.cfg").write_bytes(cfg.encode())
-    return str(folder / "m.weights")
+def conv(filters, activation, size=3, stride=1):
+    shape = f"filters={filters}\nsize={size}\nstride={stride}\npad=1"
+    return f"[convolutional]\nbatch_normalize=1\n{shape}\nactivation={activation}\n"
+
+
+def cfg(*layers, net="channels=3", head="[yolo]\nmask=0,1\nanchors=14,20, 30,22", last="linear"):
+    ending = f"[convolutional]\nfilters=14\nsize=1\nstride=1\nactivation={last}\n{head}\nclasses=2\nnum=2\n"
+    return f"[net]\nwidth=96\nheight=64\n{net}\n{conv(16, 'leaky', stride=2)}{''.join(layers)}{ending}"
+
+
+REGION = "[region]\nanchors=1.5,2, 4,3\nsoftmax=1\ncoords=4\nbias_match=1\nthresh=.6"
+SMALL = {
+    "reorg": cfg(
+        conv(8, "leaky"),
+        "[reorg]\nstride=2\n",
+        "[route]\nlayers=0\n[maxpool]\nsize=2\nstride=2\n[route]\nlayers=-1,-3\n",
+        head=REGION,
+    ),
+    "swish": cfg(conv(16, "swish"), conv(16, "tanh"), conv(16, "relu")),
+    "mish": cfg(conv(16, "mish"), "[route]\nlayers=-1\ngroups=2\ngroup_id=1\n"),
+    "new_coords": cfg(last="logistic", head="[yolo]\nmask=0,1\nanchors=14,20, 30,22\nnew_coords=1\nscale_x_y=2"),
+    "letter_box": cfg(net="channels=3\nletter_box=1").replace("height=64", "height=96"),
+    "grey": cfg(net="channels=1"),
+    "uneven-shortcuts": cfg(
+        conv(8, "leaky"),
+        "[shortcut]\nfrom=0\nactivation=leaky\n",
+        conv(24, "leaky"),
+        "[shortcut]\nfrom=0\nactivation=linear\n",
+    ),
+    "attention": cfg(
+        "[avgpool]\n", conv(16, "logistic", 1), "[scale_channels]\nfrom=-3\n", conv(16, "logistic"), "[sam]\nfrom=-2\n"
+    ),
+}
+LARGE = ("csresnext50-panet-spp", "yolov3", "yolov3-spp", "yolov4", "yolov4-csp")
+PUBLISHED = [
+    "yolov2-tiny",
+    "yolov3-tiny_3l",
+    "yolov4-tiny",
+    "yolov7-tiny",
+    *(pytest.param(n, marks=pytest.mark.slow) for n in LARGE),
+]
+
+
+def assert_agrees_with_opencv(weights, on_device):
+    with Detector(weights, **CANDIDATES, **on_device) as detector:
+        # OpenCV gives every candidate of a [yolo] head, but always runs NMS on those of a [region] head.
+        detector.nms_thresh = 0.4 if "[region]" in weights.with_suffix(".cfg").read_text() else 1
+        assert_same(rows_of(detector.detect(photo())), darknet.opencv_candidates(weights, photo()))
+
+
+@needs_opencv_4
+@pytest.mark.parametrize("name", ["yolov3-tiny", "yolo-fastest-1.1"])
+def test_real_weights_agree_with_opencv(on_device, name):
+    assert_agrees_with_opencv(shared(f"models/darknet/{name}.weights"), on_device)
+
+
+@needs_opencv_4
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_cfg_agrees_with_opencv(on_device, tmp_path, name, warned):
+    text = shared(f"models/darknet/cfg-only/{name}.cfg").read_text()
+    assert_agrees_with_opencv(darknet.write_seeded(tmp_path, text, photo()), on_device)
+    assert warned() == []
+
+
+@needs_opencv_4
+@pytest.mark.parametrize("name", SMALL)
+def test_a_feature_agrees_with_opencv(on_device, tmp_path, name):
+    header = OLD_HEADER if name == "reorg" else NEW_HEADER
+    weights = darknet.write_seeded(tmp_path, SMALL[name], photo(), header)
+    assert_agrees_with_opencv(weights, on_device)
+    model = import_model(locate(str(weights)))
+    runner = prepare("emulated", model)
+    assert runner.tail is None
+    assert_agrees(runner, model, noise(96, 64), Query(0.1, 0.45, 20))
+
+
+@pytest.mark.parametrize(
+    ("lines", "power"),
+    [("", 0), ("beta_nms=0.9", 0), ("nms_kind=greedynms\nbeta_nms=0.9", 0.6), ("nms_kind=diounms\nbeta_nms=0.9", 0.9)],
+)
+def test_the_last_head_chooses_the_kind_of_nms(tmp_path, lines, power):
+    assert import_model(locate(write(tmp_path, CFG + lines))).suppression.distance_power == power
+
+
+@pytest.mark.parametrize("name", ["m_best", "m_4000", "m_final"])
+def test_weights_from_training_find_their_cfg(tmp_path, name):
+    write(tmp_path)
+    assert locate(str((tmp_path / "m.weights").rename(tmp_path / f"{name}.weights"))).config == str(tmp_path / "m.cfg")
 
 
 def outputs(path):
     return open_session(import_model(locate(path)).graph).run({PIXELS: noise(32, 16).pixels[None]})
 
 
-@pytest.mark.skipif(not hasattr(cv2.dnn, "readNetFromDarknet"), reason="the oracle needs OpenCV 4")
-def test_every_layer_agrees_with_opencv(tmp_path):
+@needs_opencv_4
+def test_every_plain_layer_agrees_with_opencv(tmp_path):
     boxes, scores = outputs(write(tmp_path))
     (tmp_path / "all.cfg").write_text(CFG.replace("num=3\n", "num=3\nthresh=0.00001\n"))
     net = cv2.dnn.readNetFromDarknet(str(tmp_path / "all.cfg"), str(tmp_path / "m.weights"))
@@ -81,7 +125,7 @@ def test_every_layer_agrees_with_opencv(tmp_path):
 def test_spelling_and_the_old_header_change_nothing(tmp_path):
     expected = outputs(write(tmp_path))
     untidy = "\ufeff# mine\r\n" + CFG.replace("=", " = ").replace("\n", " # note\r\n\r\n")
-    write(tmp_path, untidy, struct.pack("<4i", 0, 1, 0, 99))
+    write(tmp_path, untidy, OLD_HEADER)
     for found, wanted in zip(outputs(str(tmp_path / "m.cfg")), expected, strict=True):
         np.testing.assert_array_equal(found, wanted)
 
@@ -102,6 +146,11 @@ def test_weights_of_the_wrong_length_are_refused(tmp_path, change):
         ("from=-3", "from=7", "line 21: from must name layers before this one"),
         ("classes=2", "classes=3", "classes=3 needs filters=16 in the layer before, not 14"),
         ("width=32", "width=34", "must be multiples of 32"),
+        ("channels=3", "channels=4", "line 4: channels must be 1 for grey or 3"),
+        ("width=32", "width=99999", "line 2: width must be a whole number from 1 to 4096"),
+        ("[upsample]\nstride=2", "[upsample]\nstride=9000", "line 41: its output .* is above the limit"),
+        ("scale_x_y=1.2", "nms_kind=cornersnms", "line 38: nms_kind=cornersnms is not supported"),
+        ("layers=-3", "layers=-3\ngroups=2\ngroup_id=2", "line 42: group_id must be a whole number from 0 to 1"),
         ("channels=3", "channels 3", r"line 4: expected \[section\] or key=value"),
     ],
 )

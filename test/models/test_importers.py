@@ -1,46 +1,19 @@
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, helper
 from safetensors.numpy import save
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.engines.base import NotFiniteError, Query
+from jsk_dl_perception.engines.base import Query
 from jsk_dl_perception.engines.cpu import CpuRunner
 from jsk_dl_perception.images.encodings import Frame
-from jsk_dl_perception.models.builder import Builder
-from jsk_dl_perception.models.descriptor import HEADS
-from jsk_dl_perception.models.heads import HEADS as ONNX_HEADS
-from jsk_dl_perception.models.importers import import_model
 from jsk_dl_perception.models.locate import locate
 from support import spotter as spotters
+from support.exports import load, saved
 from support.machine import shared
 from support.real_models import MODELS
 
 FRAME = Frame(spotters.scene(("green", 40, 0)), "bgr8")
-
-
-def load(path):
-    return import_model(locate(str(path)))
-
-
-def saved(model, folder, descriptor=""):
-    onnx.save(model, folder / "m.onnx")
-    (folder / "m.yaml").write_text(f"weights: m.onnx\n{descriptor}")
-    return folder / "m.yaml"
-
-
-def constant_model(outputs, *extra_nodes):
-    """A model of a 64x64 image whose outputs are fixed arrays."""
-    builder = Builder()
-    for name, value in outputs.items():
-        builder.op("Identity", np.float32(value), output=name)
-    model = builder.finish(
-        [helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, 64, 64])],
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, np.shape(value)) for name, value in outputs.items()],
-    )
-    model.graph.node.extend(extra_nodes)
-    return model
 
 
 @pytest.mark.parametrize(
@@ -76,6 +49,8 @@ def test_the_head_is_recognised_from_the_file_and_not_its_name(name, facts, tmp_
         ("m.engine", b"ftrt", "TensorRT"),
         ("m.tflite", b"TFL3", "format is not supported"),
         ("m.weights", bytes(40), r"needs m\.cfg beside it"),
+        ("m.caffemodel", bytes(40), r"needs m\.prototxt beside it"),
+        ("m.npz", b"PK\3\4", "cut off"),
         ("m.safetensors", bytes(40), "no safetensors file"),
         ("m.safetensors", save({"fc.weight": np.zeros(2)}), "only DETR"),
     ],
@@ -107,47 +82,12 @@ def test_dynamic_axes_need_a_size_and_a_fixed_size_cannot_be_changed(tmp_path):
     assert runner.run(FRAME, Query(0.5, 0.5, 10))[:, [0, 1, 2, 3, 5]].tolist() == [[8, 0, 16, 8, 1]]
 
 
-def test_a_pose_export_is_refused(tmp_path):
-    model = spotters.build()
-    helper.set_model_props(model, {"task": "pose"})
-    with pytest.raises(InputError, match="exported for the task 'pose'"):
-        load(saved(model, tmp_path))
-
-
-@pytest.mark.parametrize(
-    "outputs",
-    [{"out": (1, 252, 8)}, {"out": (1, 300, 6)}, {"logits": (1, 1000)}, {"scores": (1, 9, 3), "boxes": (1, 9, 4)}],
-)
-def test_outputs_that_could_mean_anything_are_refused(tmp_path, outputs):
-    with pytest.raises(InputError, match=r"not recognised from its outputs .* set `head`"):
-        load(saved(constant_model({name: np.zeros(shape) for name, shape in outputs.items()}), tmp_path))
-
-
-def test_a_stated_head_settles_it_if_it_fits(tmp_path):
-    model = constant_model({"scores": [[[0.1, 0.2, 0.7]]], "boxes": [[[0, 0.25, 0.5, 1]]]})
-    found = CpuRunner(load(saved(model, tmp_path, "head: ssd")), 1).run(FRAME, Query(0.5, 0.5, 10))
-    np.testing.assert_allclose(found, [[0, 16, 32, 64, 0.7, 1]])
-    with pytest.raises(InputError, match="not those of the head 'yolox'"):
-        load(saved(model, tmp_path, "head: yolox"))
-    assert set(ONNX_HEADS) < set(HEADS)
-
-
-def detection_api(ids):
-    """Its first and last box are the same one."""
-    boxes, scores = [[0, 0.25, 0.5, 1], [0, 0, 1, 1], [0, 0.25, 0.5, 1]], [0.9, 0.8, 0.7]
-    classes = (helper.make_node("NonMaxSuppression", ["b", "s"], [f"kept{index}"]) for index in range(2))
-    return constant_model(
-        {"detection_boxes": [boxes], "detection_scores": [scores], "detection_classes": [ids]}, *classes
-    )
-
-
-def test_the_detection_api_gives_a_box_its_second_class_only_with_multi_label(tmp_path):
-    runner = CpuRunner(load(saved(detection_api([2, 2, 1]), tmp_path)), 1)
-    expected = [[16, 0, 64, 32, 0.9, 1], [0, 0, 64, 64, 0.8, 1], [16, 0, 64, 32, 0.7, 0]]
-    np.testing.assert_allclose(runner.run(FRAME, Query(0.5, 1, 10, multi_label=True)), expected)
-    np.testing.assert_allclose(runner.run(FRAME, Query(0.5, 1, 10)), expected[:2])
-
-
-def test_a_class_id_past_the_count_is_an_error_and_not_a_lost_box(tmp_path):
-    with pytest.raises(NotFiniteError):
-        CpuRunner(load(saved(detection_api([2, 3, 1]), tmp_path)), 1).run(FRAME, Query(0.5, 1, 10))
+def test_missing_external_data_is_named(tmp_path):
+    onnx.save(spotters.build(), tmp_path / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+    assert CpuRunner(load(tmp_path / "m.onnx"), 1).run(FRAME, Query(0.5, 0.5, 10))[:, 5].tolist() == [1]
+    (tmp_path / "m.data").write_bytes((tmp_path / "m.data").read_bytes()[:99])
+    with pytest.raises(InputError, match="its external data cannot be read"):
+        load(tmp_path / "m.onnx")
+    (tmp_path / "m.data").unlink()
+    with pytest.raises(InputError, match=r"its external data cannot be read .*m\.data"):
+        load(tmp_path / "m.onnx")

@@ -6,6 +6,15 @@ from jsk_dl_perception import InputError
 from jsk_dl_perception.models.names import BUILT_IN, fit_names, read_names
 from support.machine import shared
 
+LABEL_MAP = r"""item {
+  name: "none_of_the_above"
+  label: 0
+  display_name: "background"
+}
+item { name: "1" label: 1 display_name: "no" }
+item { name: "\347\214\253" label: 3 }
+"""
+
 
 @pytest.mark.parametrize(
     ("name", "content"),
@@ -14,6 +23,10 @@ from support.machine import shared
         ("a.txt", "no\n\n猫".encode("utf-16")),
         ("a.yaml", "[no, '', 猫]".encode()),
         ("a.yaml", "nc: 3\nnames: {2: 猫, 0: no, 1: ''}".encode()),
+        ("config.json", b'{"id2label": {"0": "no", "1": "", "2": "\\u732b"}}'),
+        ("labelmap.prototxt", LABEL_MAP.encode()),
+        ("labelmap.txt", LABEL_MAP.encode()),
+        ("map.pbtxt", "item { id: 3 name: '猫' }\nitem { name: '/m/01' id: 1 display_name: 'no' }".encode()),
     ],
 )
 def test_names_are_clean_and_a_blank_keeps_its_id(tmp_path, name, content):
@@ -29,12 +42,43 @@ def test_names_are_clean_and_a_blank_keeps_its_id(tmp_path, name, content):
         ("a.yaml", b"{0: a, 2: b}", "no name for id 1"),
         ("a.yaml", b"{0: a, 0: b}", "'0' stands twice"),
         ("a.yaml", b"a: [", "not valid YAML"),
+        ("a.prototxt", b"item { label: 1 name: 'a' }\nitem { label: 1 name: 'b' }", "line 2: id 1 is both"),
+        ("obj.data", b"classes = 2", "has no line `names = FILE`"),
+        ("obj.data", b"names = data/obj.names", "names data/obj.names, which is not there"),
     ],
 )
 def test_a_bad_names_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         read_names(str(tmp_path / name))
+
+
+@pytest.mark.parametrize("written", ["data/obj.names", "obj.names", "/content/darknet/obj.names", r"C:\yolo\obj.names"])
+def test_darknets_data_file_leads_to_its_names(tmp_path, written):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/obj.names").write_text("big cat\ndog\n")
+    data = tmp_path / "data/obj.data"
+    data.write_text(f"classes= 2\r\n#names = other\r\ntrain  = t.txt\r\nnames = {written}\r\n")
+    assert read_names(str(data)) == ["big cat", "dog"]
+    data.write_text(f"classes = 3\nnames = {written}")
+    with pytest.raises(InputError, match=r"says classes = 3, but .*obj\.names has 2 names"):
+        read_names(str(data))
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_wrong_number_of_names_is_refused_with_both_counts_and_none_gives_numbers(count):
+    with pytest.raises(InputError, match=f"has {count} names, but the model has 2 classes"):
+        fit_names(["dog"] * count, 2)
+    assert fit_names(None, 80)[79] == "79"
+
+
+def test_cocos_lists_as_tools_ship_them_fit_either_numbering():
+    darknet = read_names(str(shared("models/darknet/coco.names")))
+    torchvision = ["__background__", *(name if name in BUILT_IN["coco"] else "N/A" for name in BUILT_IN["coco91"])]
+    assert fit_names(torchvision, 80) == fit_names(["background", *BUILT_IN["coco"]], 80) == tuple(BUILT_IN["coco"])
+    assert fit_names(darknet, 90)[71] == "tvmonitor" and fit_names(torchvision, 90)[71] == "tv"
+    with pytest.raises(InputError, match="80 names, but the model has 90"):
+        fit_names(darknet[::-1], 90)
 
 
 def test_a_mistyped_set_gets_a_suggestion():

@@ -1,7 +1,8 @@
 """Talking to a node named `detector`."""
 
 from diagnostic_msgs.msg import DiagnosticArray
-from sensor_msgs.msg import Image
+from rcl_interfaces.srv import SetParametersAtomically
+from rclpy.parameter import Parameter
 from vision_msgs.msg import Detection2DArray
 
 from support.ros import image
@@ -10,10 +11,13 @@ from support.spotter import scene
 RED = scene(("red", 80, 40))
 
 
-def connected(peer, **parameters):
-    node = peer.run(**parameters)
-    camera, results = peer.create_publisher(Image, "image", 10), peer.listen(Detection2DArray, "detector/detections")
-    peer.connect(camera, results, image(RED))
+def connected(peer, first=None, node=None, **parameters):
+    node, first = node or peer.run(**parameters), first or image(RED)
+    camera, results = (
+        peer.create_publisher(type(first), "image", 10),
+        peer.listen(Detection2DArray, "detector/detections"),
+    )
+    peer.connect(camera, results, first)
     return node, camera, results
 
 
@@ -38,3 +42,8 @@ def next_status(peer, condition=lambda *_: True):
         return next((pair for pair in pairs if condition(*pair)), None)
 
     return peer.until(find)
+
+
+def set_parameters(peer, **values):
+    changes = [Parameter(name, value=value).to_parameter_msg() for name, value in values.items()]
+    return peer.call(SetParametersAtomically, "detector/set_parameters_atomically", parameters=changes).result

@@ -51,7 +51,7 @@ class EmulatedRunner:
         launches = {step.kernel: step for step in self.steps if not isinstance(step, Convolution)}
         for name, step in launches.items():
             arguments = ", ".join(f"a[{index}]" for index in range(len(step.buffers) + len(step.scalars)))
-            barriers = str(name in ("convolve", "suppress")).lower()
+            barriers = str(name in ("convolve", "multiply", "suppress")).lower()
             source += (
                 f'extern "C" void run_{name}(int blocks, int block, Argument* a) '
                 f"{{ run_grid(blocks, block, {barriers}, [=] {{ {name}({arguments}); }}); }}\n"

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from support.networks import Network
+
 NEAREST = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 
 
@@ -77,7 +79,57 @@ def softmaxes(net, x, _):
     return net.op("Add", net.op("Softmax", net.op("Mul", x, 4.0), axis=1), net.op("Softmax", net.op("Add", x, 90.0)))
 
 
+def functions(net, x, _):
+    positive = net.op("Add", net.op("Pow", x, 2.0), 1.0)
+    parts = [net.op(kind, x) for kind in ("Sin", "Cos", "Erf", "Mish", "Gelu")]
+    parts += [net.op("Sqrt", positive), net.op("Pow", positive, 0.7), net.op("Floor", net.op("Tanh", x))]
+    # The root of a negative number is NaN.
+    rooted = net.op("Sqrt", net.op("Sub", net.op("Floor", net.op("Tanh", x)), -0.5))
+    total = net.op("Where", net.op("IsNaN", rooted), 3.0, rooted)
+    for weight, part in enumerate(parts):
+        total = net.op("Add", total, net.op("Mul", part, 1 / (weight + 1)))
+    return total
+
+
+def reductions(net, x, channels):
+    length = net.op("Expand", net.op("ReduceL2", x, [1]), [1, channels, 6, 8])
+    x = net.op("Sub", net.op("Div", x, length), net.op("GlobalAveragePool", x))
+    x = net.op("Add", net.op("Mul", x, net.reduce("Max", x, 2)), net.reduce("Sum", x, 3))
+    x = net.op("Add", x, net.op("ReduceMean", x, [0, 1, -2], keepdims=0))
+    x = net.op("LayerNormalization", x, net.normal(6, 8), net.normal(6, 8), axis=2, epsilon=0.1)
+    return net.op("Add", net.op("LayerNormalization", x, net.normal(8)), net.op("Hardmax", x, axis=1))
+
+
+def products(net, x, channels):
+    heads = net.op("Reshape", x, [1, 2, channels // 2, 48])
+    shares = net.op("Softmax", net.op("MatMul", net.op("Transpose", heads, perm=[0, 1, 3, 2]), heads))
+    mixed = net.op("MatMul", net.op("MatMul", heads, shares), net.normal(3, 1, 48, 70) / 7)
+    rows = net.op("Gemm", net.normal(70, 96) / 8, net.op("Reshape", mixed, [-1, 70]), transA=1, transB=1, alpha=0.5)
+    rows = net.op("Gemm", rows, net.normal(channels, 3 * channels) / 6, net.normal(channels), transB=1, beta=2.0)
+    return net.op("Reshape", net.op("MatMul", net.normal(48, 96) / 9, rows), [1, channels, 6, 8])
+
+
+def averages(net, x, _):
+    x = net.op("Pad", net.op("Pad", x, [0] * 8), [0, 0, 2, -1, 0, 0, 0, 3], 0.5)
+    x = net.op("AveragePool", x, kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=1)
+    return net.op("AveragePool", x, kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 1])
+
+
+def resampling(net, x, channels):
+    x = net.op("Resize", x, "", "", [1, channels, 9, 5], mode="linear")
+    x = net.op("Resize", x, "", "", [1, channels, 14, 7], **NEAREST)
+    x = net.op("Resize", x, "", np.float32([1, 1, 0.6, 1.5]))
+    return net.op(
+        "Resize", x, "", "", [1, channels, 4, 13], mode="linear", coordinate_transformation_mode="align_corners"
+    )
+
+
 LAYERS = (
+    functions,
+    reductions,
+    products,
+    averages,
+    resampling,
     activations,
     broadcasts,
     split_and_concat,
@@ -92,9 +144,9 @@ LAYERS = (
 )
 
 
-def with_layer(net, layer):
+def with_layer(layer):
     """A model that uses the layer with 16 channels and with 10, each once before a convolution and once at the end."""
-    outputs = []
+    net, outputs = Network(opset=20), []
     for channels in (16, 10):
         x = net.conv(net.image, 3, channels)
         outputs += [net.conv(layer(net, x, channels), channels, 4), layer(net, x, channels)]

@@ -61,6 +61,12 @@ def has_mapped(process, part):
     return part in Path(f"/proc/{process.pid}/maps").read_text()
 
 
+def peak_memory(process):
+    """The most bytes that the process has had resident."""
+    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
+
+
 def wait_for(condition, seconds=30):
     """The condition's first true value. The limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds

@@ -18,8 +18,9 @@ _ENGINE = []
 class Network(Builder):
     """Starts from an image 8 wide and 6 high, in `image`."""
 
-    def __init__(self, opset=17, **form):
+    def __init__(self, opset=17, fine=False, **form):
         super().__init__()
+        self.fine = fine
         self.opset, self.opsets = opset, [helper.make_opsetid("", opset)]
         self.random = np.random.default_rng(0)
         self.form = Input(**{"size": (8, 6), "mean": (120, 127, 130), "std": (60, 64, 70), **form})
@@ -50,7 +51,7 @@ class Network(Builder):
         return self.model(boxes, scores, 1)
 
     def model(self, boxes, scores, class_count):
-        canvas = canvas_of(self.form)
+        canvas = canvas_of(self.form, self.fine)
         return Model(close_graph(self, canvas, boxes, scores), canvas, class_count, 1.0)
 
 

@@ -51,3 +51,26 @@ def matched(rows, others, least_iou=0.9, least_score=0.4):
     )
     iou = shared / (area(rows) + area(others) - shared + 1e-9)
     return ((iou >= least_iou) & (rows[..., 5] == others[:, 5])).any(axis=1).tolist()
+
+
+def assert_same(found, expected, least=0.25, pixels=1, score=0.01):
+    """Each row of either that scores above `least` is in the other, with its class, its box and its score.
+
+    Both lists must reach lower, so that a score next to `least` finds its partner.
+    """
+    assert (expected[:, 4] > least).sum() >= 2, "the scene shows too little to compare"
+    worst = np.zeros(2)
+    for name, rows, others in (("missing", expected, found), ("extra", found, expected)):
+        for row in rows[rows[:, 4] > least]:
+            apart = np.abs(np.vstack([others[others[:, 5] == row[5]], np.full(6, np.inf)]) - row)
+            gaps = np.column_stack([apart[:, :4].max(axis=1), apart[:, 4]])
+            nearest = gaps[(gaps / (pixels, score)).max(axis=1).argmin()]
+            assert (nearest <= (pixels, score)).all(), f"{name}: {row.round(3)}; the nearest is off by {nearest}"
+            worst = np.maximum(worst, nearest)
+    print(f"measured: {(expected[:, 4] > least).sum()} boxes, within {worst[0]:.4f} px and {worst[1]:.6f}")
+
+
+def clipped(rows, bgr):
+    """The rows as a frame's detections: inside it, and with an area."""
+    rows = np.column_stack([rows[:, :4].clip(0, bgr.shape[1::-1] * 2), rows[:, 4:]])
+    return rows[(rows[:, 2:4] > rows[:, :2]).all(axis=1)]

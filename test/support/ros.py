@@ -15,8 +15,10 @@ from ament_index_python.packages import get_package_prefix
 from rcl_interfaces.srv import ListParameters
 from rclpy.executors import SingleThreadedExecutor
 from rclpy.node import Node
-from sensor_msgs.msg import Image
+from sensor_msgs.msg import CompressedImage, Image
 from std_msgs.msg import Header
+
+from support.cameras import in_encoding, message_fields
 
 PACKAGE = "jsk_dl_perception"
 
@@ -31,6 +33,22 @@ def image(pixels, number=0, **changes):
     height, width, depth = pixels.shape
     fields = {"height": height, "width": width, "step": width * depth, "encoding": "bgr8", **changes}
     return Image(header=header(number), data=array("B", pixels.tobytes()), **fields)
+
+
+def encoded(pixels, encoding, number=0, **layout):
+    fields = message_fields(in_encoding(pixels, encoding), encoding, **layout)
+    return Image(header=header(number), **{**fields, "data": array("B", fields["data"])})
+
+
+def compressed(data, form="jpeg", number=0):
+    return CompressedImage(header=header(number), format=form, data=array("B", bytes(data)))
+
+
+def boxes(message):
+    spans = [
+        (d.bbox.center.position.x, d.bbox.center.position.y, d.bbox.size_x, d.bbox.size_y) for d in message.detections
+    ]
+    return [[x - width / 2, y - height / 2, x + width / 2, y + height / 2] for x, y, width, height in spans]
 
 
 def labels(message):

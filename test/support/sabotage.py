@@ -39,6 +39,10 @@ class Saboteur:
     def heal(self):
         self._write({})
 
+    def prepared(self):
+        """The input size of each model that the engine has prepared."""
+        return [tuple(map(int, line.split())) for line in (self.folder / "prepared").read_text().splitlines()]
+
     def shorten_waits(self, monkeypatch, seconds):
         monkeypatch.setattr("jsk_dl_perception.worker.faults._FIRST_WAIT_SECONDS", seconds)
         (self.folder / "wait").write_text(str(seconds))
@@ -59,6 +63,7 @@ def install(folder, real):
     ):
         return
     from jsk_dl_perception.engines.cpu import CpuEngine
+    from jsk_dl_perception.engines.cuda.compiler import only_size
 
     class StandIn(CpuEngine):
         poisoned = False
@@ -75,6 +80,7 @@ def install(folder, real):
         def prepare(self, model, options):
             runner, options = super().prepare(model, options), self.settle(options)
             runner.backend = replace(runner.backend, device="cuda:0", precision=options.precision, rung=options.rung)
+            runner.backend = replace(runner.backend, only_size=only_size(model))
             return runner
 
         def verify(self):
@@ -89,6 +95,8 @@ def install(folder, real):
     class Spoilt(sys.modules[ENGINE].CudaEngine):
         def prepare(self, model, options):
             runner = super().prepare(model, options)
+            with open(f"{folder}/prepared", "a") as file:
+                print(*model.canvas.size, file=file)
             return Runner(runner, self, Path(folder, "order"), model)
 
     sys.modules[ENGINE].CudaEngine = Spoilt

@@ -5,12 +5,13 @@ from collections.abc import Collection
 from contextlib import suppress
 
 import numpy as np
-from onnx import NodeProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
+from ...images.geometry import place
 from ...models.graphs import ancestors, reads
-from ...models.model import BOXES, PIXELS, SCORES, Model
+from ...models.model import BOXES, EXTENT, PIXELS, SCORES, Model
 from .folding import fold_constants
-from .formulas import Tensor, constant, in_memory
+from .formulas import Code, Index, Tensor, constant, in_memory
 from .fusion import find_activations, fold_batch_norm
 from .graph import Graph
 from .operators import OPERATORS, movement
@@ -25,25 +26,50 @@ _SUPPRESS_THREADS = 512
 
 
 def compile_model(model: Model, precision: str, fusable: Collection[str] = ACTIVATIONS) -> Plan:
-    """Plan a model of fixed input size. `fusable` are the activations that its convolutions can apply."""
-    graph = fold_batch_norm(fold_constants(Graph.of(model.graph)))
+    """Plan a model. `fusable` are the activations that its convolutions can apply."""
+    graph = fold_batch_norm(fold_constants(_graph_of(model)))
     program = Program(precision)
-    width, height = model.canvas.size
-    request, canvas = Buffer(_BYTE, request_bytes(model.class_count)), Buffer(_BYTE, height * width * 3)
+    _, height, width, _ = shape = graph.shape(PIXELS) or ()
+    kernel, dtype = ("paint_fine", np.dtype(np.float32)) if model.canvas.fine else ("paint", _BYTE)
+    request, canvas = Buffer(_BYTE, request_bytes(model.class_count)), Buffer(dtype, height * width * 3)
     result = Buffer(_BYTE, RESULT_BYTES, on_host=True)
-    program.steps.append(Launch("paint", (request, canvas), -(-width * height // BLOCK), (width, height)))
-    tensors = {PIXELS: in_memory(canvas, (1, height, width, 3), False)}
+    program.steps.append(Launch(kernel, (request, canvas), -(-width * height // BLOCK), (width, height)))
+    tensors = {PIXELS: in_memory(canvas, shape, False), EXTENT: _extent(request)}
     rest = _lower(graph, program, tensors, fusable)
     if rest:
-        tail = _leave_to_cpu(graph, program, tensors, rest)
+        tail = Tail(*_leave_to_cpu(graph, program, tensors, rest), rest[0].op_type, model.suppression)
         return Plan(program.source(), program.steps, request, result, tail)
 
     outputs = [tensors.get(name) or constant(graph.constants[name]) for name in (BOXES, SCORES)]
     boxes, scores = map(program.store_flat, outputs)
     keys, (rows, classes) = Buffer(np.dtype(np.uint64), scores.count), outputs[1].shape
-    program.steps.append(Launch("collect", (request, boxes, scores, keys), -(-scores.count // BLOCK), (rows, classes)))
-    program.steps.append(Launch("suppress", (request, boxes, keys, result), 1, (classes,), _SUPPRESS_THREADS))
+    blocks, power = -(-scores.count // BLOCK), float(model.suppression.distance_power)
+    program.steps.append(Launch("collect", (request, boxes, scores, keys), blocks, (rows, classes)))
+    if model.suppression.class_limit:
+        program.steps.append(Launch("trim", (request, keys), blocks, (classes, model.suppression.class_limit)))
+    program.steps.append(Launch("suppress", (request, boxes, keys, result), 1, (classes, power), _SUPPRESS_THREADS))
     return Plan(program.source(), program.steps, request, result, None)
+
+
+def only_size(model: Model) -> tuple[int, int] | None:
+    """For a model whose size follows the frame's: the canvas of the 4:3 frames for which alone its plan is right."""
+    return place((640, 480), model.canvas).size if model.canvas.resize == "short_side" and not model.padded else None
+
+
+def _graph_of(model: Model) -> Graph:
+    graph = Graph.of(model.padded() if model.padded else model.graph)
+    if not model.padded:
+        size, kind = only_size(model) or model.canvas.size, graph.types[PIXELS].tensor_type.elem_type
+        graph.types[PIXELS] = helper.make_tensor_type_proto(kind, (1, *size[::-1], 3))
+    return graph
+
+
+def _extent(request: Buffer) -> Tensor:
+    def formula(code: Code, index: Index, _: bool) -> str:
+        fields = f"reinterpret_cast<const Request*>({code.pointer(request)})"
+        return f"static_cast<float>({index[0]} ? {fields}->fitted_height : {fields}->fitted_width)"
+
+    return Tensor((2,), formula)
 
 
 def _lower(graph: Graph, program: Program, tensors: dict[str, Tensor], fusable: Collection[str]) -> list[NodeProto]:
@@ -75,14 +101,17 @@ def _is_lowerable(graph: Graph, node: NodeProto, tensors: dict[str, Tensor]) -> 
     # Formulas compute in floats. Pixels may be moved as they are, but integer arithmetic would come out differently.
     moves = node.op_type in movement.OPERATORS and node.op_type != "Cast"
     kinds = {TensorProto.FLOAT, TensorProto.FLOAT16} | ({TensorProto.UINT8} if moves else set())
+    kinds |= {TensorProto.BOOL} if node.op_type == "IsNaN" else set()
     shapes = [graph.shape(name) for name in node.output]
     return all(shape is not None and math.prod(shape) > 0 for shape in shapes) and all(
         graph.types[name].tensor_type.elem_type in kinds for name in node.output
     )
 
 
-def _leave_to_cpu(graph: Graph, program: Program, tensors: dict[str, Tensor], rest: list[NodeProto]) -> Tail:
+def _leave_to_cpu(
+    graph: Graph, program: Program, tensors: dict[str, Tensor], rest: list[NodeProto]
+) -> tuple[ModelProto, dict[str, Buffer]]:
     nodes = rest + [node for node in graph.nodes if node.output[0] in graph.outputs and node.output[0] in tensors]
     names = list(dict.fromkeys(name for node in nodes for name in reads(node) if name in tensors))
     inputs = {name: program.store_flat(tensors[name], on_host=True) for name in names}
-    return Tail(graph.extract(nodes, names, graph.outputs), inputs, rest[0].op_type)
+    return graph.extract(nodes, names, graph.outputs), inputs

@@ -9,7 +9,6 @@ import cupy
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from ...errors import GpuUnavailableError
 from ...models.model import Model
 from ..base import Options
 from .compiler import compile_model
@@ -48,9 +47,6 @@ class CudaEngine:
 
     def prepare(self, model: Model, options: Options) -> CudaRunner:
         """Compile a model and capture its graph."""
-        if model.canvas.resize == "short_side":
-            reason = "its input size follows the frame's, and such a model runs on the CPU only"
-            raise GpuUnavailableError(reason, lasting=True)
         self._gpu.device.use()
         options = self.settle(options)
         if options.use_cudnn:

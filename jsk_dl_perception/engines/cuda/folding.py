@@ -37,6 +37,8 @@ class _Folder:
             if shape is not None:
                 span = attributes(node)
                 graph.constants[node.output[0]] = np.array(shape[span.get("start") : span.get("end")], np.int64)
+            elif node.op_type == "Constant" and "value" in attributes(node):
+                graph.constants[node.output[0]] = numpy_helper.to_array(attributes(node)["value"])
             elif all(name in graph.constants for name in reads(node)):
                 outputs = [name for name in node.output if name]
                 values = open_session(graph.extract([node], [], outputs), optimise=False).run({})

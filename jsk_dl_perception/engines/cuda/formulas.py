@@ -1,6 +1,6 @@
 """Tensors as formulas from an index to a value, and the CUDA code that a formula writes.
 
-Nothing but a dense convolution is a kernel of its own. All else stays a formula until a convolution or an output
+Only dense convolutions and matrix products are kernels of their own. All else stays a formula until one of those
 needs it in memory, so a bias, an activation, a residual, an upsampling and a concatenation become one kernel.
 """
 
@@ -34,6 +34,8 @@ class Tensor:
     cost: int = 1
     # Set once the tensor is in memory as a feature map: NHWC, with padded channels.
     feature_map: Buffer | None = None
+    # Set once it is in memory as row-major float32.
+    flat: Buffer | None = None
 
     def __post_init__(self) -> None:
         self.wide = self.wide and len(self.shape) == 4 and self.shape[1] % 8 == 0
@@ -141,7 +143,8 @@ def in_memory(buffer: Buffer, shape: Shape, is_map: bool) -> Tensor:
         pointer, position = code.pointer(buffer), offset(index, strides)
         return f"load8({pointer} + {position})" if wide else f"widen({pointer}[{position}])"
 
-    return Tensor(shape, load, is_map, 1, buffer if is_map else None)
+    is_flat = not is_map and buffer.dtype == np.float32
+    return Tensor(shape, load, is_map, 1, buffer if is_map else None, buffer if is_flat else None)
 
 
 def constant(value: NDArray[Any]) -> Tensor:

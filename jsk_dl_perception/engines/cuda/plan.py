@@ -7,6 +7,9 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from ...models.graphs import walk
+from ...models.model import Suppression
+
 # The order of `Activation` in kernels/convolve.cu.
 ACTIVATIONS = ("linear", "relu", "leaky", "silu")
 BLOCK = 256
@@ -16,6 +19,11 @@ _TILE = 64
 def padded(channels: int) -> int:
     """Channels rounded up to the multiple of 8 that tensor cores and 16-byte accesses need."""
     return -(-channels // 8) * 8
+
+
+def tiles(count: int) -> int:
+    """The blocks that kernels/convolve.cu and kernels/multiply.cu need along one side."""
+    return -(-count // _TILE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +85,7 @@ class Convolution:
         shape = self.shape
         filters, height, width = shape.target
         geometry = *shape.source, *shape.target, *shape.taps, *shape.strides, *shape.dilations, *shape.pads[:2]
-        blocks = -(-filters // _TILE) * -(-height * width // _TILE)
+        blocks = tiles(filters) * tiles(height * width)
         return Launch(
             "convolve", self.buffers, blocks, (*geometry, ACTIVATIONS.index(shape.activation), float(shape.slope))
         )
@@ -91,6 +99,20 @@ class Tail:
     inputs: dict[str, Buffer]
     # The first operator that could not be lowered.
     cause: str
+    suppression: Suppression
+
+    @property
+    def convolutions(self) -> int:
+        """How many convolutions it holds."""
+        return sum(node.op_type == "Conv" for node in walk(self.graph.graph.node))
+
+    @property
+    def summary(self) -> str:
+        """What it is, in words."""
+        return (
+            f"{len(list(walk(self.graph.graph.node)))} nodes, starting at a {self.cause}, run on the CPU with "
+            f"ONNX Runtime; {self.convolutions} of them are convolutions"
+        )
 
 
 @dataclass(frozen=True)

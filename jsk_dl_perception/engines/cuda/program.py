@@ -8,7 +8,16 @@ import numpy as np
 from .formulas import Code, Tensor, in_memory, unravel
 from .plan import BLOCK, Buffer, Convolution, Launch, padded
 
-KERNEL_FILES = ("half.cuh", "values.cuh", "map.cuh", "request.cuh", "paint.cu", "convolve.cu", "select.cu")
+KERNEL_FILES = (
+    "half.cuh",
+    "values.cuh",
+    "map.cuh",
+    "request.cuh",
+    "paint.cu",
+    "convolve.cu",
+    "multiply.cu",
+    "select.cu",
+)
 NVRTC_OPTIONS = ("--std=c++17",)
 _C_TYPES = {"float16": "half_t", "float32": "float", "uint8": "unsigned char"}
 
@@ -51,6 +60,8 @@ class Program:
 
     def store_flat(self, tensor: Tensor, on_host: bool = False) -> Buffer:
         """Write a tensor to memory as row-major float32."""
+        if tensor.flat and not on_host:
+            return tensor.flat
         code, buffer = Code(), Buffer(np.dtype(np.float32), math.prod(tensor.shape), on_host=on_host)
         value = code.read(tensor, unravel("i", tensor.shape))
         self._launch(f"map_flat<{buffer.count}>", "int i", code, value, buffer, buffer.count)
@@ -58,7 +69,7 @@ class Program:
             computed, stored = tensor.formula, in_memory(buffer, tensor.shape, False).formula
             # Earlier readers may still ask for eight channels at once, which are not neighbours in this layout.
             tensor.formula = lambda code, index, wide: (computed if wide else stored)(code, index, wide)
-            tensor.cost = 1
+            tensor.cost, tensor.flat = 1, buffer
         return buffer
 
     def _launch(self, template: str, index: str, code: Code, value: str, target: Buffer, threads: int) -> None:

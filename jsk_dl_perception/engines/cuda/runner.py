@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ...images.encodings import Frame
 from ...models.model import Model
 from ..base import Backend, Options, Query, Rows, sample
+from .compiler import only_size
 from .convolutions import Cudnn, CudnnPlan
 from .crosscheck import crosscheck
 from .memory import plan_memory
@@ -54,6 +55,7 @@ class CudaRunner:
     def __init__(self, gpu: Gpu, cudnn: Cudnn | None, model: Model, plan: Plan, options: Options) -> None:
         precision = options.precision
         self._gpu, self._canvas, self._plan = gpu, model.canvas, plan
+        self._only_size = only_size(model)
         self._module = cupy.RawModule(code=plan.source, options=NVRTC_OPTIONS)
         self._request = _pinned(plan.request.size)
         self._staging = _allocate(256)
@@ -132,8 +134,8 @@ class CudaRunner:
         summary = f"{self._gpu.name} " + (f"with cuDNN {cudnn.version}" if cudnn else "without cuDNN")
         if cudnn and own:
             summary += f", which has no plan for {own} of {len(shapes)} convolutions; a slower kernel runs those"
-        tail = (self._tail.summary, self._tail.convolutions) if self._tail else ("", 0)
-        return Backend(f"cuda:{self._gpu.device.id}", options.precision, options.rung, summary, *tail)
+        tail = (self._plan.tail.summary, self._plan.tail.convolutions) if self._plan.tail else ("", 0)
+        return Backend(f"cuda:{self._gpu.device.id}", options.precision, options.rung, summary, *tail, self._only_size)
 
     def run(self, frame: Frame, query: Query) -> Rows:
         """The frame's detections on the model's canvas, best first."""

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from ...models.graphs import static_shape, walk
+from ...models.graphs import static_shape
 from ...models.sessions import open_session
 from ..base import NotFiniteError, Query, Rows
 from ..selection import select
@@ -17,13 +17,7 @@ class TailRunner:
     """Finishes a frame on the CPU, from what the kernels wrote to host memory."""
 
     def __init__(self, tail: Tail, precision: str, threads: int) -> None:
-        kinds = [node.op_type for node in walk(tail.graph.graph.node)]
-        self.convolutions = kinds.count("Conv")
-        self.summary = (
-            f"{len(kinds)} nodes, starting at a {tail.cause}, run on the CPU with ONNX Runtime; "
-            f"{self.convolutions} of them are convolutions"
-        )
-        self._precision = precision
+        self._precision, self._suppression = precision, tail.suppression
         self._session = open_session(tail.graph, threads)
         self._inputs = [
             (
@@ -45,4 +39,4 @@ class TailRunner:
                 raise NotFiniteError(self._precision)
             inputs[name] = values.astype(dtype, copy=False)
         boxes, scores = self._session.run(inputs)
-        return select(boxes, scores, query, self._precision)
+        return select(boxes, scores, query, self._suppression, self._precision)

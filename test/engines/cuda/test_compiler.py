@@ -18,6 +18,6 @@ def test_a_real_models_plan_agrees_with_onnx_runtime_and_holds_every_convolution
     frame = Frame(cv2.imread(str(shared("data/photos/faces.jpg"))), "bgr8")
     assert_agrees(runner, model, frame, Query(0.1, model.nms_thresh, 100, multi_label=True))
     if name == "ssdlite_pedestrian":
-        assert (runner.plan.tail.cause, runner.tail.convolutions) == ("Loop", 0)
+        assert (runner.plan.tail.cause, runner.plan.tail.convolutions) == ("Loop", 0)
     else:
         assert runner.tail is None

@@ -1,12 +1,14 @@
 """The hand-written kernels round the network: painting before it, and selection after it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from jsk_dl_perception.engines.base import NotFiniteError, Query
 from jsk_dl_perception.images.encodings import LAYOUTS
 from jsk_dl_perception.images.geometry import paint
-from jsk_dl_perception.models.model import PIXELS
+from jsk_dl_perception.models.model import PIXELS, Suppression
 from support.networks import EVERYTHING, Network, assert_agrees, noise, prepare
 
 
@@ -26,6 +28,16 @@ def test_painting_gives_opencvs_pixels(where, resize, channels):
         assert difference.max() <= 1 and difference.mean() < 0.01, (size, layout)
 
 
+def test_fine_painting_gives_opencvs_floats(where):
+    net = Network(size=(20, 12), resize="letterbox_top_left", fine=True)
+    model = net.showing(net.to_float(PIXELS))
+    runner = prepare(where, model)
+    for frame in (noise(641, 479), noise(7, 5, "mono8", 1), noise(40, 24, "bgra8", 4)):
+        expected = paint(frame, model.canvas)
+        assert (expected % 1).any()
+        np.testing.assert_allclose(runner.run(frame, EVERYTHING)[:, :4].reshape(12, 20, 3), expected, atol=0.02)
+
+
 def crowd(spoil=None):
     """300 overlapping boxes with scores for 7 classes, many of them equal."""
     net = Network()
@@ -36,8 +48,9 @@ def crowd(spoil=None):
     return net.model(net.constant(parts["boxes"]), net.constant(scores), 7)
 
 
-def test_selection_keeps_the_same_boxes_as_the_cpu_engine(where):
-    model = crowd()
+@pytest.mark.parametrize("rules", [Suppression(), Suppression(distance_power=0.6, class_limit=40)])
+def test_selection_keeps_the_same_boxes_as_the_cpu_engine(where, rules):
+    model = replace(crowd(), suppression=rules)
     runner = prepare(where, model)
     for query in [
         Query(0.25, 0.45, 100),

@@ -14,7 +14,6 @@ from jsk_dl_perception.models.importers import import_model
 from jsk_dl_perception.models.locate import locate
 from support.layers import LAYERS, with_layer
 from support.machine import shared
-from support.networks import Network
 from support.real_models import MODELS
 
 ARCHITECTURES = (53, 72, 75, 87, 90)
@@ -49,7 +48,7 @@ def test_every_kernel_file_is_part_of_the_source():
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_each_operators_kernels(cuda12, layer, precision):
-    assert_compiles(with_layer(Network(), layer), precision)
+    assert_compiles(with_layer(layer), precision)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])

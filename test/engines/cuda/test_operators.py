@@ -9,14 +9,14 @@ from support.networks import Network, assert_agrees, prepare
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_layer_agrees_with_onnx_runtime(where, layer):
-    model = with_layer(Network(), layer)
+    model = with_layer(layer)
     assert compile_model(model, "fp32").tail is None
     assert_agrees(prepare(where, model), model)
 
 
 @pytest.mark.parametrize(("precision", "use_cudnn"), [("fp16", True), ("fp16", False), ("fp32", False)])
 def test_convolutions_in_the_other_modes(where, precision, use_cudnn):
-    model = with_layer(Network(), dense)
+    model = with_layer(dense)
     assert_agrees(prepare(where, model, precision, use_cudnn), model, tolerance=3e-3 if precision == "fp16" else 2e-5)
 
 
@@ -41,17 +41,17 @@ def test_operators_of_old_opsets(where):
 
 
 def test_every_operator_is_tested_here():
-    models = [old_opset_model(), *(with_layer(Network(), layer) for layer in LAYERS)]
+    models = [old_opset_model(), *(with_layer(layer) for layer in LAYERS)]
     assert set(OPERATORS) <= {node.op_type for model in models for node in model.graph.graph.node}
 
 
 @pytest.mark.parametrize(
     ("opset", "kind", "inputs", "attributes"),
     [
-        (17, "Erf", [], {}),
-        (17, "Resize", ["", np.float32([1, 1, 2, 2])], {"mode": "linear"}),
-        (17, "Resize", ["", np.float32([1, 1, 2, 2])], {"nearest_mode": "floor"}),
-        (17, "Resize", ["", np.float32([1, 1, 1.5, 1.5])], {}),
+        (17, "Atan", [], {}),
+        (17, "Resize", ["", np.float32([1, 1, 2, 2])], {"mode": "cubic"}),
+        (18, "Resize", ["", np.float32([1, 1, 0.5, 0.5])], {"mode": "linear", "antialias": 1}),
+        (17, "Pad", [[0, 0, 1, 1, 0, 0, 1, 1]], {"mode": "reflect"}),
         (11, "Softmax", [], {"axis": 1}),
     ],
 )
@@ -61,5 +61,5 @@ def test_what_cannot_be_lowered_runs_on_onnx_runtime_and_is_named(where, opset, 
     model = net.showing(net.conv(net.op(kind, x, *inputs, **attributes), 8, 4), x)
     runner = prepare(where, model)
     assert_agrees(runner, model)
-    said = runner.tail.summary if where == "emulated" else runner.backend.cpu_part
+    said = runner.plan.tail.summary if where == "emulated" else runner.backend.cpu_part
     assert f"starting at a {kind}, run on the CPU with ONNX Runtime; 1 of them are convolutions" in said

@@ -75,9 +75,7 @@ def test_batch_norm_goes_into_the_weights():
 
 
 def test_batch_norm_stays_where_the_convolution_has_another_reader():
-    assert (
-        kinds_after(with_layer(Network(), residual), fold_constants, fold_batch_norm).count("BatchNormalization") == 4
-    )
+    assert kinds_after(with_layer(residual), fold_constants, fold_batch_norm).count("BatchNormalization") == 4
 
 
 def test_bias_and_activation_go_into_the_convolution():

@@ -33,9 +33,31 @@ extern "C" __global__ void collect(Request* request, const Box* __restrict__ box
   keys[atomicAdd(&request->candidates, 1)] = static_cast<Key>(__float_as_uint(score)) << 32 | ~static_cast<unsigned>(place);
 }
 
-__device__ inline bool overlaps(const Box& a, const Box& b, float threshold) {
+// Drops the candidates that have `limit` better ones in their class. Those better ones stay, so no order matters.
+extern "C" __global__ void trim(const Request* __restrict__ request, volatile Key* keys, int classes, int limit) {
+  const int index = thread_index();
+  const int candidates = request->candidates;
+  if (index >= candidates || candidates <= limit) return;
+  const Key key = keys[index];
+  int better = 0;
+  for (int other = 0; other < candidates && better < limit; ++other) {
+    const Key rival = keys[other];
+    better += rival > key && place_of(rival) % classes == place_of(key) % classes;
+  }
+  if (better == limit) keys[index] = 0;
+}
+
+__device__ inline float squared(float x, float y) { return x * x + y * y; }
+
+__device__ inline bool overlaps(const Box& a, const Box& b, float threshold, float distance_power) {
   const float shared = fmaxf(fminf(a.right, b.right) - fmaxf(a.left, b.left), 0.0f) *
                        fmaxf(fminf(a.bottom, b.bottom) - fmaxf(a.top, b.top), 0.0f);
+  if (distance_power > 0.0f && shared > 0.0f) {
+    const float apart = squared(a.left + a.right - b.left - b.right, a.top + a.bottom - b.top - b.bottom) / 4.0f;
+    const float across = squared(fmaxf(a.right, b.right) - fminf(a.left, b.left),
+                                 fmaxf(a.bottom, b.bottom) - fminf(a.top, b.top));
+    threshold += powf(apart / across, distance_power);
+  }
   return threshold < 1.0f && shared > threshold * (area(a) + area(b) - shared);
 }
 
@@ -50,7 +72,7 @@ __device__ inline Key best_of_warp(Key key) {
 // One block. Each round drops what the last winner covers and finds the next winner, so nothing is sorted,
 // no candidate is cut off, and the work ends with the last box that is kept.
 extern "C" __global__ void suppress(const Request* __restrict__ request, const Box* __restrict__ boxes, Key* keys,
-                                    Result* result, int classes) {
+                                    Result* result, int classes, float distance_power) {
   __shared__ Key leaders[32];
   const int candidates = request->candidates;
   const int lane = threadIdx.x % 32;
@@ -65,7 +87,8 @@ extern "C" __global__ void suppress(const Request* __restrict__ request, const B
       const Key key = keys[index];
       if (key == 0) continue;
       const int place = place_of(key);
-      if (key == winner || (place % classes == kept_id && overlaps(boxes[place / classes], kept, request->nms_thresh))) {
+      if (key == winner ||
+          (place % classes == kept_id && overlaps(boxes[place / classes], kept, request->nms_thresh, distance_power))) {
         keys[index] = 0;
       } else if (key > best) {
         best = key;

@@ -59,5 +59,19 @@ UNARY(logarithm, logf(a))
 UNARY(sigmoid, __fdividef(1.0f, 1.0f + __expf(-a)))
 UNARY(softplus, a > 20.0f ? a : log1pf(expf(a)))
 UNARY(hyperbolic_tangent, tanhf(a))
+UNARY(root, sqrtf(a))
+UNARY(round_down, floorf(a))
+UNARY(sine, sinf(a))
+UNARY(cosine, cosf(a))
+UNARY(error_function, erff(a))
+BINARY(power, powf(a, b))
+// Truth is 1 and falsehood 0.
+UNARY(is_nan, a != a)
+
+__device__ inline float choose(float condition, float a, float b) { return condition ? a : b; }
+__device__ inline float8 choose(float8 condition, float8 a, float8 b) {
+  EACH_LANE a.lanes[lane] = choose(condition.lanes[lane], a.lanes[lane], b.lanes[lane]);
+  return a;
+}
 
 __device__ inline int thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }

@@ -4,6 +4,10 @@ from collections.abc import Callable
 
 from ..formulas import Tensor
 from ..site import Site
-from . import arithmetic, movement, windows
+from . import arithmetic, movement, products, reductions, resizing, windows
 
-OPERATORS: dict[str, Callable[[Site], list[Tensor]]] = arithmetic.OPERATORS | movement.OPERATORS | windows.OPERATORS
+OPERATORS: dict[str, Callable[[Site], list[Tensor]]] = {
+    kind: lower
+    for module in (arithmetic, movement, products, reductions, resizing, windows)
+    for kind, lower in module.OPERATORS.items()
+}

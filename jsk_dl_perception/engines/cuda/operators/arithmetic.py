@@ -1,4 +1,4 @@
-"""Operators that work value by value, and softmax."""
+"""Operators that work value by value."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -74,44 +74,47 @@ def _batch_norm(site: Site) -> list[Tensor]:
     return [combine("plus(times({}, {}), {})", operands, site.shape)]
 
 
-def _softmax(site: Site) -> list[Tensor]:
-    shape, modern = site.shape, site.graph.opset >= 13
-    axis = site.axis(-1 if modern else 1)
-    # Before opset 13 it ran over all the axes from `axis` on.
-    if not modern and math.prod(shape[axis + 1 :]) > 1:
+def _power(site: Site) -> list[Tensor]:
+    exponent = site.graph.constants.get(site.node.input[1])
+    if exponent is not None and exponent.size == 1 and exponent.item() == 2:
+        return _apply(site, "times({0}, {0})")
+    return _apply(site, "power({}, {})", 2)
+
+
+def _gelu(site: Site) -> list[Tensor]:
+    if site.attributes.get("approximate", "none") != "none":
         raise UnsupportedError
-    source = site.operand(0)
-
-    def log_of_sum(code: Code, index: Index, _: bool) -> str:
-        peak, total = code.variable(False, literal(-math.inf)), code.variable(False, "0.0f")
-        for statement in (f"{peak} = greater({{}}, {peak});", f"{total} += exponential({{}} - {peak});"):
-            with code.loop(shape[axis]) as position:
-                code.add(statement.format(code.read(source, (*index[:axis], position, *index[axis + 1 :]))))
-        return f"{peak} + logarithm({total})"
-
-    normaliser = Tensor((*shape[:axis], 1, *shape[axis + 1 :]), log_of_sum)
-    site.program.store_flat(normaliser)
-    return [combine("exponential(minus({}, {}))", [source, normaliser], shape)]
+    return _apply(site, "times(times({0}, 0.5f), plus(error_function(times({0}, 0.70710678f)), 1.0f))")
 
 
 OPERATORS: dict[str, Callable[[Site], list[Tensor]]] = {
     "Add": _chained("plus"),
     "BatchNormalization": _batch_norm,
     "Clip": _clip,
+    "Cos": _plain("cosine({})"),
     "Div": _chained("over"),
+    "Erf": _plain("error_function({})"),
+    "Expand": _plain("{}"),
+    "Floor": _plain("round_down({})"),
+    "Gelu": _gelu,
     "Exp": _plain("exponential({})"),
     "HardSigmoid": lambda site: _apply(
         site, _ramp(site.attributes.get("alpha", 0.2), site.attributes.get("beta", 0.5))
     ),
     "HardSwish": _plain(f"times({{0}}, {_ramp(1 / 6, 0.5)})"),
+    "IsNaN": _plain("is_nan({})"),
     "LeakyRelu": lambda site: _apply(site, f"leaky({{}}, {literal(site.attributes.get('alpha', 0.01))})"),
     "Max": _chained("greater"),
     "Min": _chained("lesser"),
+    "Mish": _plain("times({0}, hyperbolic_tangent(softplus({0})))"),
     "Mul": _chained("times"),
+    "Pow": _power,
     "Relu": _plain("greater({}, 0.0f)"),
     "Sigmoid": _plain("sigmoid({})"),
-    "Softmax": _softmax,
+    "Sin": _plain("sine({})"),
     "Softplus": _plain("softplus({})"),
+    "Sqrt": _plain("root({})"),
     "Sub": _chained("minus"),
     "Tanh": _plain("hyperbolic_tangent({})"),
+    "Where": lambda site: _apply(site, "choose({}, {}, {})", 3),
 }

@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from ..formulas import Code, Index, Shape, Tensor, constant, offset, row_major, unravel
+import numpy as np
+
+from ..formulas import Code, Index, Shape, Tensor, constant, in_memory, literal, offset, row_major, unravel
 from ..site import Site, UnsupportedError
 
 
@@ -19,19 +21,32 @@ def _same(site: Site) -> list[Tensor]:
     return [site.operand(0, math.inf)]
 
 
+def reshaped(source: Tensor, shape: Shape) -> Tensor:
+    """The same values in another shape."""
+    if source.shape == shape:
+        return source
+    if source.flat:
+        return in_memory(source.flat, shape, False)
+    strides = row_major(shape)
+    return _view(source, shape, lambda code, index: unravel(code.integer(offset(index, strides)), source.shape))
+
+
+def transposed(source: Tensor, order: list[int]) -> Tensor:
+    """The tensor with its axes in another order."""
+    shape = tuple(source.shape[axis] for axis in order)
+    return _view(source, shape, lambda _, index: [index[order.index(axis)] for axis in range(len(order))])
+
+
 def _reshape(site: Site) -> list[Tensor]:
     if site.graph.shape(site.node.input[0]) == site.shape:
         return _same(site)
-    source, strides = site.operand(0), row_major(site.shape)
-    return [_view(source, site.shape, lambda code, index: unravel(code.integer(offset(index, strides)), source.shape))]
+    return [reshaped(site.operand(0), site.shape)]
 
 
 def _transpose(site: Site) -> list[Tensor]:
     axes = list(range(len(site.shape)))
     order = site.attributes.get("perm", axes[::-1])
-    if order == axes:
-        return _same(site)
-    return [_view(site.operand(0), site.shape, lambda _, index: [index[order.index(axis)] for axis in axes])]
+    return _same(site) if order == axes else [transposed(site.operand(0), order)]
 
 
 def _section(source: Tensor, shape: Shape, spans: dict[int, tuple[int, int]]) -> Tensor:
@@ -88,27 +103,25 @@ def _gather(site: Site) -> list[Tensor]:
     return [_view(source, site.shape, locate)]
 
 
-def _resize(site: Site) -> list[Tensor]:
-    before, options = site.graph.shape(site.node.input[0]) or (), site.attributes
-    # Upsample, and Resize before opset 11, have one way only.
-    modern = site.node.op_type == "Resize" and site.graph.opset >= 11
-    mapping = options.get("coordinate_transformation_mode", "half_pixel") if modern else "asymmetric"
-    rounding = options.get("nearest_mode", "round_prefer_floor") if modern else "floor"
-    factors = [after // size for after, size in zip(site.shape, before, strict=True)]
-    whole = all(size * factor == after for size, factor, after in zip(before, factors, site.shape, strict=True))
-    if not whole or any(scale % 1 for scale in site.option("scales", 2 if modern else 1, [])):
+def _pad(site: Site) -> list[Tensor]:
+    if site.attributes.get("mode", "constant") != "constant" or any(site.node.input[3:]):
         raise UnsupportedError
-    centred = mapping in ("half_pixel", "pytorch_half_pixel")
-    if set(factors) == {1} and (centred or mapping in ("asymmetric", "align_corners")):
+    pads, fill = site.option("pads", 1), float(np.ravel(site.option("value", 2, 0))[0])
+    if not any(pads):
         return _same(site)
-    repeats = (mapping, rounding) == ("asymmetric", "floor") or (centred and rounding.startswith("round"))
-    if options.get("mode", "nearest") != "nearest" or not repeats:
-        raise UnsupportedError
+    source, rank = site.operand(0), len(site.shape)
+    changed = [axis for axis in range(rank) if pads[axis] or pads[rank + axis]]
 
-    def locate(_: Code, index: Index) -> list[str]:
-        return [f"{at} / {factor}" for at, factor in zip(index, factors, strict=True)]
+    def formula(code: Code, index: Index, wide: bool) -> str:
+        at = [code.integer(f"{part} - ({pads[axis]})") if pads[axis] else part for axis, part in enumerate(index)]
+        result = code.variable(wide, literal(fill))
+        with code.block(
+            f"if ({' && '.join(f'{at[axis]} >= 0 && {at[axis]} < {source.shape[axis]}' for axis in changed)})"
+        ):
+            code.add(f"{result} = {code.read(source, at, wide)};")
+        return result
 
-    return [_view(site.operand(0), site.shape, locate, factors[1:2] == [1])]
+    return [Tensor(site.shape, formula, source.wide and 1 not in changed, source.cost + 1)]
 
 
 OPERATORS: dict[str, Callable[[Site], list[Tensor]]] = {
@@ -118,12 +131,11 @@ OPERATORS: dict[str, Callable[[Site], list[Tensor]]] = {
     "Flatten": _reshape,
     "Gather": _gather,
     "Identity": _same,
+    "Pad": _pad,
     "Reshape": _reshape,
-    "Resize": _resize,
     "Slice": _slice,
     "Split": _split,
     "Squeeze": _reshape,
     "Transpose": _transpose,
     "Unsqueeze": _reshape,
-    "Upsample": _resize,
 }

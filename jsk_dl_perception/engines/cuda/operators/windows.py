@@ -73,6 +73,25 @@ def _max_pool(site: Site) -> list[Tensor]:
     return [Tensor(site.shape, formula, source.wide, COSTLY)]
 
 
+def _average_pool(site: Site) -> list[Tensor]:
+    window, counts_padding = (
+        _Window.of(site, tuple(site.attributes["kernel_shape"])),
+        site.attributes.get("count_include_pad"),
+    )
+    axes = zip(site.shape[2:], window.strides, window.taps, window.size, window.pads[:2], window.pads[2:], strict=True)
+    if counts_padding and any((n - 1) * stride + taps > size + a + b for n, stride, taps, size, a, b in axes):
+        raise UnsupportedError
+    source = site.operand(0, 1)
+
+    def formula(code: Code, index: Index, wide: bool) -> str:
+        total, count = code.variable(wide, "0.0f"), code.variable(False, "0.0f")
+        with window.slide(code, index) as (_, at):
+            code.add(f"{total} = plus({total}, {code.read(source, (*index[:2], *at), wide)}), ++{count};")
+        return f"over({total}, {literal(math.prod(window.taps)) if counts_padding else count})"
+
+    return [Tensor(site.shape, formula, source.wide, COSTLY)]
+
+
 def _conv(site: Site) -> list[Tensor]:
     weights, bias = site.fixed(1), site.fixed(2)
     assert weights is not None
@@ -126,4 +145,8 @@ def _dense(site: Site, window: _Window, weights: NDArray[Any], bias: NDArray[Any
     return in_memory(target, site.shape, True)
 
 
-OPERATORS: dict[str, Callable[[Site], list[Tensor]]] = {"Conv": _conv, "MaxPool": _max_pool}
+OPERATORS: dict[str, Callable[[Site], list[Tensor]]] = {
+    "AveragePool": _average_pool,
+    "Conv": _conv,
+    "MaxPool": _max_pool,
+}

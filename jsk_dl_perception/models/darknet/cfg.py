@@ -6,8 +6,17 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..errors import InputError
-from ..paths import read_text
+from ...errors import InputError
+from ...paths import read_text
+from ..limits import MAX_LAYERS
+
+# Options that change nothing while they are 0.
+_SWITCHES = frozenset(
+    {
+        *("antialiasing", "binary", "cbn", "classfix", "coordconv", "dontload", "dontloadscales", "flipped", "log"),
+        *("maxpool_depth", "reverse", "scale_wh", "xnor"),
+    }
+)
 
 
 @dataclass
@@ -41,21 +50,32 @@ class Section:
             values = [float(part) for part in text.rstrip(",").split(",")]
         except ValueError:
             values = [math.nan]
-        if not all(map(math.isfinite, values)):
+        if not all(abs(value) < 1e30 for value in values):
             raise self.error(f"{key} must be numbers, not {text!r}", key)
         return values
 
-    def whole(self, key: str, default: int | None = None, least: int = 1) -> int:
+    def number(self, key: str, default: float, least: float, most: float) -> float:
+        """An option that is one number."""
+        value, *others = self.numbers(key, str(default))
+        if others or not least <= value <= most:
+            raise self.error(f"{key} must be a number from {least} to {most}, not {self.text(key, '')!r}", key)
+        return value
+
+    def whole(self, key: str, default: int | None = None, least: int = 1, most: int = 1 << 20) -> int:
         """An option that is one whole number."""
         value, *others = self.numbers(key, None if default is None else str(default))
-        if others or not value.is_integer() or value < least:
-            raise self.error(f"{key} must be a whole number from {least} up, not {self.text(key, '')!r}", key)
+        if others or not value.is_integer() or not least <= value <= most:
+            raise self.error(f"{key} must be a whole number from {least} to {most}, not {self.text(key, '')!r}", key)
         return int(value)
+
+    def flag(self, key: str) -> bool:
+        """An option that is 0 or 1, and 0 if it is left out."""
+        return bool(self.whole(key, 0, least=0))
 
     def refuse_unread(self, harmless: Collection[str]) -> None:
         """Refuse the options that nothing has read, since they may change the result."""
         for key, (value, _) in self.options.items():
-            if key not in self._read and key not in harmless:
+            if key not in self._read and key not in harmless and not (key in _SWITCHES and value == "0"):
                 raise self.error(f"{key}={value} in [{self.kind}] is not supported", key)
 
 
@@ -74,4 +94,6 @@ def read_cfg(path: Path) -> list[Section]:
             raise InputError(f"{path.name} line {number}: expected [section] or key=value, not {raw.strip()[:60]!r}")
     if not sections or sections[0].kind not in ("net", "network"):
         raise InputError(f"{path.name} is no Darknet cfg: it does not start with [net]")
+    if len(sections) > MAX_LAYERS:
+        raise sections[MAX_LAYERS].error(f"it has more than the limit of {MAX_LAYERS} layers")
     return sections

@@ -1,0 +1,1 @@
+"""Caffe's .prototxt and .caffemodel, with the layers that SSD added."""

@@ -1,0 +1,66 @@
+"""The importer for Darknet's .cfg and .weights."""
+
+from pathlib import Path
+
+from ...errors import InputError
+from ..builder import Builder
+from ..descriptor import Descriptor, Input
+from ..limits import MAX_INPUT_SIDE
+from ..maps import Map
+from ..model import Model, canvas_of, close_graph, normalise
+from ..provenance import settle
+from .cfg import Section, read_cfg
+from .heads import Heads
+from .layers import Layers
+from .weights import Weights
+
+_ASSUMED = Input(std=(255,) * 3, pad=127)
+# Options that only training reads.
+_TRAINING = frozenset(
+    {
+        *("absolute", "assisted_excitation", "bias_match", "burnin_update", "class_scale", "cls_normalizer"),
+        *("coord_scale", "counters_per_class", "delta_normalizer", "dont_update", "dropblock", "dropblock_size"),
+        *("dropblock_size_abs", "dropblock_size_rel", "focal_loss", "grad_centr", "ignore_thresh", "iou_loss"),
+        *("iou_normalizer", "iou_thresh", "iou_thresh_kind", "jitter", "label_smooth_eps", "learning_rate", "max"),
+        *("max_delta", "noobject_scale", "obj_normalizer", "object_scale", "objectness_smooth", "onlyforward"),
+        *("probability", "random", "rescore", "resize", "show_details", "stopbackward", "thresh", "train_only_bn"),
+        "truth_thresh",
+    }
+)
+
+
+def import_darknet(descriptor: Descriptor) -> Model:
+    """Build the graph that a cfg describes, with the weights in it."""
+    cfg = Path(descriptor.config or "")
+    net, *sections = read_cfg(cfg)
+    provenance = settle(descriptor, "darknet", _input_of(net), _ASSUMED)
+    form, builder, weights = provenance.input, Builder(), Weights(Path(descriptor.weights))
+    canvas = canvas_of(form)
+    layers, heads = Layers(builder, weights), Heads(builder, canvas.size)
+    kinds = {**layers.kinds, **heads.kinds}
+    output = Map(normalise(builder, form), (1, form.depth, *canvas.size[::-1]))
+    for section in sections:
+        if section.kind not in kinds:
+            raise section.error(f"[{section.kind}] is not supported; supported are {', '.join(kinds)}")
+        output = kinds[section.kind](section, output)
+        section.refuse_unread(_TRAINING)
+        if flaw := output.flaw():
+            raise section.error(flaw)
+        layers.outputs.append(output)
+    if not heads.boxes:
+        raise InputError(f"{cfg.name} has no [yolo] or [region] section, so it is not a detector")
+    weights.check_used_up(cfg)
+    boxes, scores = (builder.op("Concat", *parts, axis=0) for parts in (heads.boxes, heads.scores))
+    graph = close_graph(builder, canvas, boxes, scores)
+    return Model(graph, canvas, heads.class_count, 0.45, suppression=heads.suppression, provenance=provenance)
+
+
+def _input_of(net: Section) -> Input:
+    depth = net.whole("channels", 3)
+    if depth not in (1, 3):
+        raise net.error("channels must be 1 for grey or 3 for colour", "channels")
+    return Input(
+        size=(net.whole("width", most=MAX_INPUT_SIDE), net.whole("height", most=MAX_INPUT_SIDE)),
+        channels="grey" if depth == 1 else None,
+        resize="letterbox" if net.flag("letter_box") else None,
+    )
