@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-STAGES = ("python", "ros", "cpu", "driver", "device", "cuda", "cudnn", "kernel", "fp32", "fp16", "model")
+STAGES = ("python", "ros", "cpu", "driver", "device", "cuda", "cudnn", "kernel", "fp32", "fp16", "model", "cv_bridge")
 # New values for some of the facts.
 Update = dict[str, Any]
 
@@ -23,6 +23,7 @@ class Facts:
     # The pip packages that matter here, with their versions.
     packages: dict[str, str] = field(default_factory=dict)
     ros: str = ""
+    has_cv_bridge: bool = False
     # The module that the `cpu` stage imported last.
     importing: str = ""
     container: bool = False
@@ -94,7 +95,7 @@ class Facts:
 
     def reaches(self, stage: str) -> bool:
         """Whether the earlier stages have left this one anything to look at."""
-        if stage in ("python", "cpu"):
+        if stage in ("python", "cpu", "cv_bridge"):
             return True
         if stage == "ros":
             return bool(self.ros)

@@ -34,6 +34,15 @@ def ros(facts: Facts) -> Problem | None:
     return Problem("ros_broken", found, "the Python that ROS 2 was built for, with the system's packages", remedy)
 
 
+def cv_bridge(facts: Facts) -> Problem | None:
+    """cv_bridge, which only unusual encodings need."""
+    if not (error := facts.errors.get("cv_bridge")):
+        return None
+    found = f"cv_bridge does not work with NumPy {facts.packages.get('numpy', '')}: {error}"
+    remedy = "none, if the camera has a built-in encoding; otherwise set it to one, or build cv_bridge for this NumPy"
+    return Problem("cv_bridge_broken", found, "cv_bridge, but only for an encoding that is not built in", remedy)
+
+
 def cpu(facts: Facts) -> Problem | None:
     """OpenCV, ONNX and ONNX Runtime."""
     if not (error := facts.errors.get("cpu")):

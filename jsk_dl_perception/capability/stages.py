@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib import import_module
+from importlib.util import find_spec
+from types import SimpleNamespace
 
 from ..errors import DetectorError, one_line
 from ..processes import die_with_parent
@@ -33,6 +35,17 @@ def _cpu(facts: Facts) -> Iterator[Update]:
     yield from convolve("cpu", facts)
 
 
+def _cv_bridge(_: Facts) -> Iterator[Update]:
+    if find_spec("cv_bridge") is None:
+        return
+    yield {"has_cv_bridge": True}
+    # Importing it proves little: it loads its compiled part only to convert.
+    pixel = SimpleNamespace(width=1, height=1, step=3, encoding="rgb8", is_bigendian=0, data=bytes([1, 2, 3]))
+    found = import_module("cv_bridge").CvBridge().imgmsg_to_cv2(pixel, "bgr8").tolist()
+    if found != [[[3, 2, 1]]]:
+        raise ArithmeticError(f"it turns the rgb8 pixel [1, 2, 3] into {found} in bgr8")
+
+
 _WITHOUT_TRIALS: dict[str, Callable[[Facts], Iterator[Update]]] = {
     "python": _python,
     "ros": _ros,
@@ -41,6 +54,7 @@ _WITHOUT_TRIALS: dict[str, Callable[[Facts], Iterator[Update]]] = {
     "device": nvidia.device,
     "cuda": nvidia.cuda,
     "cudnn": nvidia.cudnn,
+    "cv_bridge": _cv_bridge,
 }
 
 

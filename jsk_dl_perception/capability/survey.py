@@ -30,7 +30,7 @@ def survey(
             # The model has brought its process down on one rung, and the lower ones are still to be tried.
             errors = dict(facts.errors)
             failures = {**facts.model_failures, facts.model_trying: errors.pop("model")}
-            facts, stages = replace(facts, errors=errors, model_failures=failures, model_trying=""), ["model"]
+            facts, stages = replace(facts, errors=errors, model_failures=failures, model_trying=""), ["model", *stages]
     return facts
 
 

@@ -13,7 +13,7 @@ _RUNGS = {"fp16": "cudnn-fp16", "fp32": "cudnn-fp32", "kernel": "cuda-fp32"}
 
 @dataclass(frozen=True)
 class Finding:
-    """How one stage went. A `warning` is a problem in spite of which the GPU computes correctly."""
+    """How one stage went. A `warning` is a problem in spite of which detectors work."""
 
     stage: str
     status: Literal["ok", "warning", "failed", "skipped"]
@@ -62,6 +62,7 @@ _RULES: dict[str, Callable[[Facts], Problem | None]] = {
     "fp32": library_rules.fp32,
     "fp16": library_rules.fp16,
     "model": _model,
+    "cv_bridge": machine_rules.cv_bridge,
 }
 
 
@@ -73,9 +74,9 @@ def judge(facts: Facts) -> Verdict:
     for stage in STAGES:
         problem = _RULES[stage](facts) if facts.reaches(stage) else None
         if problem:
-            harmless = proven and stage in ("driver", "device", "cuda", "cudnn")
+            harmless = stage == "cv_bridge" or (proven and stage in ("driver", "device", "cuda", "cudnn"))
             findings.append(Finding(stage, "warning" if harmless else "failed", problem.found, problem))
-        elif stage in facts.passed and not (stage == "device" and not facts.gpu):
+        elif stage in facts.passed and {"device": facts.gpu, "cv_bridge": facts.has_cv_bridge}.get(stage, True):
             findings.append(Finding(stage, "ok", _describe(stage, facts)))
         else:
             findings.append(Finding(stage, "skipped", _why_skipped(stage, facts)))
@@ -112,6 +113,7 @@ def _describe(stage: str, facts: Facts) -> str:
         "cudnn": [*copies("cuDNN", facts.cudnn), *packages("nvidia-cudnn-frontend")],
         "kernel": ["a convolution compiled for this GPU agrees with the CPU"],
         "model": [f"{facts.model} runs on {facts.model_rung}"],
+        "cv_bridge": ["it converts a pixel correctly"],
     }
     return ", ".join(parts.get(stage, [f"an {stage.upper()} convolution on cuDNN agrees with the CPU"]))
 
@@ -119,6 +121,8 @@ def _describe(stage: str, facts: Facts) -> str:
 def _why_skipped(stage: str, facts: Facts) -> str:
     if stage == "ros":
         return "no ROS 2 is sourced"
+    if stage == "cv_bridge":
+        return "it is not installed, and the built-in encodings do not need it"
     if stage == "model" and not facts.model:
         return "no model was given"
     return "device is cpu" if facts.device == "cpu" and stage != "model" else "an earlier stage failed"

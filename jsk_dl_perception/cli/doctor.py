@@ -50,7 +50,7 @@ def _show_progress(stage: str) -> None:
 def _print(facts: Facts, verdict: Verdict) -> None:
     for finding in verdict.findings:
         status = finding.status.upper() if finding.status == "failed" else finding.status
-        print(f"{status:<8} {finding.stage:<7} {finding.found}")
+        print(f"{status:<8} {finding.stage:<9} {finding.found}")
     if facts.libraries:
         print("\nLibraries loaded:")
     for folder in dict.fromkeys(map(os.path.dirname, facts.libraries)):

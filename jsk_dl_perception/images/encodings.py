@@ -67,11 +67,20 @@ _ENCODINGS = {
 }
 
 
-def _look_up(encoding: str) -> _Encoding:
-    if encoding in ("16UC1", "32FC1"):
+class UnknownEncodingError(InputError):
+    """The encoding is not built in."""
+
+
+def refuse_depth(encoding: str) -> None:
+    """Raise if the encoding is a depth image's."""
+    if encoding in ("16UC1", "32FC1", "64FC1", "compressedDepth"):
         raise InputError(f"encoding {encoding} is a depth image; use the camera's colour or grey image")
+
+
+def _look_up(encoding: str) -> _Encoding:
+    refuse_depth(encoding)
     if encoding not in _ENCODINGS:
-        raise InputError(f"unknown encoding {encoding!r}; known are {', '.join(_ENCODINGS)}")
+        raise UnknownEncodingError(f"unknown encoding {encoding!r}; known are {', '.join(_ENCODINGS)}")
     return _ENCODINGS[encoding]
 
 
@@ -87,6 +96,8 @@ def unpack(data: Any, encoding: str, width: int, height: int, step: int, big_end
     """View the bytes of a sensor_msgs/Image as an array, without a copy."""
     kind = _look_up(encoding)
     check_size(width, height)
+    if kind.planar and (width % 2 or height % 2):
+        raise InputError(f"{encoding} needs an even frame size, not {width}x{height}")
     rows = height * 3 // 2 if kind.planar else height
     pixel = kind.channels * kind.depth
     if step < width * pixel:
@@ -109,7 +120,7 @@ def to_frame(pixels: object, encoding: str) -> Frame:
             f"{encoding} pixels are uint{8 * kind.depth} of shape (height, width, {kind.channels}), "
             f"but these are {pixels.dtype} of shape {pixels.shape}"
         )
-    check_size(array.shape[1], array.shape[0])
+    check_size(array.shape[1], -(-array.shape[0] * 2 // 3) if kind.planar else array.shape[0])
     if kind.depth == 2:
         # OpenCV takes neither big-endian values nor rows that start at an odd byte.
         array = np.ascontiguousarray(array, np.uint16)
@@ -129,14 +140,3 @@ def to_colour(frame: Frame, order: str) -> Pixels:
         return frame.pixels
     source = "GRAY" if frame.layout == "mono8" else frame.layout[:-1].upper()
     return cast(Pixels, cv2.cvtColor(frame.pixels, getattr(cv2, f"COLOR_{source}2{order.upper()}")))
-
-
-def decode(data: Any, what: str) -> Pixels:
-    """Decode a JPEG, a PNG or another image file's bytes to bgr8. `what` names them in an error."""
-    try:
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
-    except cv2.error:
-        pixels = None
-    if pixels is None:
-        raise InputError(f"{what} ({len(data)} bytes) is not an image that can be decoded")
-    return cast(Pixels, pixels)

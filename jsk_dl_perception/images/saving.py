@@ -1,14 +1,13 @@
 """Images and videos written to files."""
 
-import os
 import threading
 from pathlib import Path
 
 import cv2
 
 from ..errors import InputError
-from ..paths import writing
-from ..stopping import CLOSERS, uninterrupted
+from ..paths import write_whole, writing
+from ..stopping import CLOSERS
 from .encodings import Pixels
 
 VIDEO_CODECS = {".avi": "MJPG", ".mkv": "mp4v", ".mov": "mp4v", ".mp4": "mp4v"}
@@ -22,10 +21,7 @@ def save_image(path: Path, pixels: Pixels) -> None:
         encoded = False
     if not encoded:
         raise InputError(f"cannot write {path}: its suffix names no format for colour images; try .jpg or .png")
-    partial = path.with_name(f".{path.name}.part")
-    with uninterrupted(), writing(path):
-        partial.write_bytes(data.tobytes())
-        os.replace(partial, path)
+    write_whole(path, data.tobytes())
 
 
 class Video:

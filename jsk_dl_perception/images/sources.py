@@ -12,7 +12,8 @@ import cv2
 
 from ..errors import InputError
 from ..paths import expand
-from .encodings import Pixels, check_size, decode
+from .compressed import decode
+from .encodings import Pixels
 
 IMAGE_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
@@ -81,7 +82,6 @@ def read(source: Source) -> Iterator[Picture]:
             pixels = decode(source.path.read_bytes(), str(source.path))
         except OSError as error:
             raise InputError(f"cannot read {source.path}: {error.strerror}") from None
-        check_size(pixels.shape[1], pixels.shape[0])
         yield Picture(source, 0, pixels)
         return
     with _capture(source) as capture:

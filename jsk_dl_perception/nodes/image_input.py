@@ -36,10 +36,14 @@ class ImageInput:
         self._subscription: Any = None
         self._form: tuple[Any, Any] | None = None
         self._heard = time.monotonic()
+        # How far the node's clock has run since the last frame. It may be a simulation's, which stops and jumps.
+        self._silence, self._clock = 0.0, self._now()
         self.follow()
 
     def follow(self) -> None:
         """Subscribe anew if the publishers have changed."""
+        before, self._clock = self._clock, self._now()
+        self._silence += min(max(self._clock - before, 0), _PATIENCE_SECONDS / 2)
         publishers = [info for info in self._node.get_publishers_info_by_topic(self.topic) if info.topic_type in _TYPES]
         if self._form and not publishers:
             return
@@ -64,8 +68,11 @@ class ImageInput:
             self._form = form
 
     def _take(self, data: bytes, kind: Any) -> None:
-        self._heard = time.monotonic()
+        self._heard, self._silence = time.monotonic(), 0.0
         self._deliver(Arrival(data, kind, self._heard))
+
+    def _now(self) -> float:
+        return float(self._node.get_clock().now().nanoseconds) * 1e-9
 
     def trouble(self) -> str | None:
         """Why no frames come, if none have for a while."""
@@ -77,7 +84,7 @@ class ImageInput:
             cause = f"nothing publishes {self.topic}"
         elif not types & _TYPES.keys():
             cause = f"{self.topic} carries {', '.join(sorted(types))}, not Image or CompressedImage"
-        elif node.get_parameter("use_sim_time").value:
+        elif node.get_parameter("use_sim_time").value and self._silence < _PATIENCE_SECONDS:
             # A paused bag is no fault.
             return None
         else:

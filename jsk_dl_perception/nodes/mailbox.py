@@ -17,9 +17,11 @@ class Mailbox(Generic[Item]):
         self._item: Item | None = None
         self._closed, self._taken_at = False, -math.inf
 
-    def put(self, item: Item) -> bool:
-        """Leave an item. True if it replaced one that was never taken."""
+    def put(self, item: Item, afresh: bool = False) -> bool:
+        """Leave an item, which is due at once if `afresh`. True if it replaced one that was never taken."""
         with self._changed:
+            if afresh:
+                self._taken_at = -math.inf
             replaced, self._item = self._item is not None, item
             self._changed.notify()
         return replaced

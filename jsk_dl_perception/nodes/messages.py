@@ -1,4 +1,4 @@
-"""Between ROS messages and the package's own types. cv_bridge is not used here: it fails under NumPy 2."""
+"""Between ROS messages and the package's own types."""
 
 from array import array
 from collections.abc import Sequence
@@ -8,15 +8,20 @@ from std_msgs.msg import Header
 from vision_msgs.msg import Detection2D, Detection2DArray, LabelInfo, ObjectHypothesisWithPose, VisionClass
 
 from ..detector import Detections
-from ..images.encodings import Frame, Pixels, decode, to_frame, unpack
+from ..images.compressed import decode_message
+from ..images.encodings import Frame, Pixels, UnknownEncodingError, to_frame, unpack
+from .bridge import through_cv_bridge
 
 
 def read_image(message: Image | CompressedImage) -> Frame:
     """The message's pixels."""
     if isinstance(message, CompressedImage):
-        return to_frame(decode(message.data, f"the compressed frame of format {message.format!r}"), "bgr8")
+        return decode_message(message.data, message.format)
     shape = message.width, message.height, message.step
-    return to_frame(unpack(message.data, message.encoding, *shape, bool(message.is_bigendian)), message.encoding)
+    try:
+        return to_frame(unpack(message.data, message.encoding, *shape, bool(message.is_bigendian)), message.encoding)
+    except UnknownEncodingError as refusal:
+        return through_cv_bridge(message, refusal)
 
 
 def image_message(pixels: Pixels, header: Header) -> Image:

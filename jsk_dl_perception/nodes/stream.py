@@ -14,6 +14,7 @@ from .image_input import Arrival, ImageInput
 from .mailbox import Mailbox
 from .messages import read_image
 from .outputs import Outputs
+from .rewinds import Rewinds
 
 # Neither timers nor log throttles may stop with a paused simulation.
 STEADY = Clock(clock_type=ClockType.STEADY_TIME)
@@ -27,7 +28,8 @@ class Stream:
     def __init__(self, node: Node, detector: Detector, outputs: Outputs, health: Health, max_rate: float) -> None:
         self._node, self._detector, self._outputs, self._health = node, detector, outputs, health
         self.mailbox: Mailbox[Arrival] = Mailbox(max_rate)
-        self.input = ImageInput(node, lambda arrival: health.received(self.mailbox.put(arrival)))
+        self._rewinds = Rewinds()
+        self.input = ImageInput(node, self._receive)
         self._timer = node.create_timer(_FOLLOW_SECONDS, self.input.follow, clock=STEADY)
         self._publishing, self._open = threading.Lock(), True
         self._logged: dict[str, float] = {}
@@ -40,6 +42,9 @@ class Stream:
         self.mailbox.close()
         with self._publishing:
             self._open = False
+
+    def _receive(self, arrival: Arrival) -> None:
+        self._health.received(self.mailbox.put(arrival, afresh=self._rewinds.is_rewind(arrival.data)))
 
     def _work(self) -> None:
         while arrival := self.mailbox.take():

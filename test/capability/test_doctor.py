@@ -11,6 +11,7 @@ import pytest
 
 from jsk_dl_perception import Detector
 from jsk_dl_perception.capability.facts import STAGES
+from support.cameras import debians_cv_bridge
 from support.machine import ROOT, has_driver, jsk_dl, processes, shared
 from support.real_models import MODELS
 
@@ -47,12 +48,27 @@ def test_the_cpu_with_a_model(spotter):
         "cpu",
         None,
     )
-    assert [stage for stage in STAGES if stages[stage] == "ok"] == [
+    assert [stage for stage in STAGES if stages[stage] == "ok" and stage != "cv_bridge"] == [
         "python",
         *["ros"] * ("ROS_DISTRO" in os.environ),
         "cpu",
         "model",
     ]
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "found"),
+    [
+        (None, "ok", "converts a pixel"),
+        ("import os; os.abort()", "warning", "ended by signal 6"),
+        ("raise AttributeError('_ARRAY_API not found')", "warning", "_ARRAY_API not found"),
+    ],
+)
+def test_cv_bridge_is_tried_out_and_a_broken_one_is_only_a_warning(shadow, code, status, found):
+    shadow("cv_bridge", code or debians_cv_bridge())
+    exit_status, report, stages = doctor("--device", "cpu")
+    assert (exit_status, report["rung"], stages["cv_bridge"]) == (0, "cpu", status)
+    assert found in report["stages"][-1]["found"]
 
 
 def test_a_gpu_that_is_not_there_is_explained_in_words_and_in_a_file(tmp_path):
@@ -124,7 +140,7 @@ def test_the_real_cuda12_libraries_are_found_and_their_versions_read(cuda12, old
 def test_a_working_gpu_passes_every_stage(name):
     status, report, stages = doctor("--model", shared(f"models/{MODELS[name][0]}"))
     assert (status, report["rung"]) == (0, "cudnn-fp16")
-    assert all(stages[stage] == "ok" for stage in STAGES if stage != "ros")
+    assert all(stages[stage] == "ok" for stage in STAGES if stage not in ("ros", "cv_bridge"))
     assert all(any(name in path for path in report["libraries"]) for name in ("libcuda.so", "libnvrtc", "libcudnn_"))
 
 

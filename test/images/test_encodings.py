@@ -1,9 +1,9 @@
-import cv2
 import numpy as np
 import pytest
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.images.encodings import decode, to_colour, to_frame, unpack
+from jsk_dl_perception.images.encodings import to_colour, to_frame, unpack
+from support.cameras import ENCODINGS, NOISE, by_cv_bridge, in_encoding, message_fields
 
 RED, GREEN, BLUE = 200, 90, 30
 # That colour in BT.601 video range.
@@ -55,6 +55,7 @@ def test_big_endian():
         (("bgr8", 4, 2, 0), "step is 0"),
         (("bgr8", 0, 0, 0), r"empty \(0x0\)"),
         (("bgr8", 9000, 9000, 27000), "the limit is"),
+        (("nv12", 4, 3, 4), "even frame size"),
         (("16UC1", 2, 2, 4), "depth image"),
         (("hsv8", 2, 2, 6), "unknown encoding 'hsv8'"),
     ],
@@ -78,7 +79,12 @@ def test_pixels_that_do_not_fit_their_encoding_are_refused(pixels, encoding, mes
         to_frame(pixels, encoding)
 
 
-@pytest.mark.parametrize("data", [b"", b"nonsense", cv2.imencode(".png", SCENES["bgr8"])[1].tobytes()[:30]])
-def test_a_broken_image_is_named(data):
-    with pytest.raises(InputError, match=r"photo \(\d+ bytes\) is not an image"):
-        decode(data, "photo")
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_the_colours_are_cv_bridges_however_the_rows_are_stored(encoding):
+    pixels = in_encoding(NOISE, encoding)
+    expected = by_cv_bridge()[encoding]
+    for padding, big_endian in [(0, False), (7, False), (5, True)]:
+        fields = message_fields(pixels, encoding, padding, big_endian)
+        shape = fields["width"], fields["height"], fields["step"]
+        frame = to_frame(unpack(fields["data"], encoding, *shape, big_endian), encoding)
+        np.testing.assert_array_equal(to_colour(frame, "bgr"), expected)

@@ -9,25 +9,19 @@ import pytest
 from diagnostic_msgs.msg import DiagnosticStatus
 from lifecycle_msgs.msg import Transition
 from lifecycle_msgs.srv import ChangeState, GetState
-from rcl_interfaces.srv import DescribeParameters, GetParameters, SetParametersAtomically
-from rclpy.parameter import Parameter
+from rcl_interfaces.srv import DescribeParameters, GetParameters
 from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy, qos_profile_sensor_data
 from sensor_msgs.msg import CompressedImage, Image
 from std_msgs.msg import String
 from vision_msgs.msg import Detection2DArray, LabelInfo, VisionInfo
 
 from jsk_dl_perception.settings import NODE
-from support.detector_node import RED, ask, connected, next_status
+from support.detector_node import RED, ask, connected, next_status, set_parameters
 from support.machine import processes, wait_for
 from support.ros import header, image, labels
 from support.spotter import scene
 
 LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
-
-
-def set_parameters(peer, **values):
-    changes = [Parameter(name, value=value).to_parameter_msg() for name, value in values.items()]
-    return peer.call(SetParametersAtomically, "detector/set_parameters_atomically", parameters=changes).result
 
 
 def test_each_frame_gets_one_result_with_its_header(peer, spotter):
@@ -106,7 +100,10 @@ def test_the_newest_frame_wins_and_drops_are_counted(peer, slow_spotter):
     for number in range(1, 31):
         camera.publish(image(RED[::5, ::5], number))
         peer.spin(0.03)
+    answered = len(results)
     peer.until(lambda: results and results[-1].header.stamp.sec == 30)
+    # No queue has built up: one result was on its way, one frame was running, and the last one waited.
+    assert len(results) - answered <= 3
     status, after = next_status(
         peer, lambda _, values: int(values["frames_processed"]) == int(before["frames_processed"]) + len(results)
     )
@@ -125,16 +122,6 @@ def test_max_rate_caps_the_rate_that_diagnostics_reports(peer, spotter):
     _, values = next_status(peer)
     assert 2 <= len(results) <= (time.monotonic() - began) * 4 + 1
     assert 0 < float(values["rate_hz"]) <= 5.5 and float(values["latency_ms"]) > 0
-
-
-def test_a_bad_frame_is_named_and_gets_no_result(peer, spotter):
-    node, camera, results = connected(peer, model=spotter)
-    for changes, message in [({"height": 999}, "but its data has 307200"), ({"encoding": "32FC1"}, "is a depth image")]:
-        camera.publish(image(RED, 1, **changes))
-        peer.until(lambda message=message: message in node.output)
-    status, _ = next_status(peer, lambda _, values: values["frames_failed"] == "2")
-    assert (results, status.level) == ([], DiagnosticStatus.ERROR) and "depth image" in status.message
-    assert labels(ask(peer, camera, results, image(RED, 2))) == ["red"]
 
 
 def test_a_missing_camera_is_explained(peer, spotter):
