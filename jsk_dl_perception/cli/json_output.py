@@ -62,7 +62,7 @@ class _Document:
 
 
 @contextmanager
-def json_stream(target: str, head: dict[str, Any], key: str) -> Iterator[Callable[[dict[str, Any]], None]]:
+def json_stream(target: str, head: dict[str, Any], key: str) -> Iterator[Callable[[Any], None]]:
     """Write `head` with a list under `key`, whose items are given one by one. The target `-` is standard output."""
     with uninterrupted():
         document = _Document(target)
@@ -70,7 +70,7 @@ def json_stream(target: str, head: dict[str, Any], key: str) -> Iterator[Callabl
         document.append(json.dumps({**head, key: []}).removesuffix("]}"))
     separator = "\n"
 
-    def add(item: dict[str, Any]) -> None:
+    def add(item: Any) -> None:
         nonlocal separator
         text, separator = separator + json.dumps(item), ",\n"
         document.append(text)

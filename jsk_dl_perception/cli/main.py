@@ -17,6 +17,7 @@ from ..stopping import run_until_stopped, stopping, uninterrupted
 _COMMANDS = {
     "detect": "Find objects in images, folders, videos or a webcam.",
     "doctor": "Check this machine stage by stage, and name the fix for the first stage that fails.",
+    "inspect": "Show what a model is taken to be and why; write its descriptor, or export it as ONNX.",
     "models": "List the models that can be asked for by name, or download some for use offline.",
 }
 

@@ -1,0 +1,134 @@
+"""`jsk-dl inspect`: what a model is taken to be, and on whose word."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..engines.cuda.compiler import compile_model
+from ..engines.cuda.plan import Tail
+from ..errors import InputError
+from ..models.descriptor import Descriptor
+from ..models.importers import import_model
+from ..models.locate import locate
+from ..models.model import Model
+from ..models.names import fit_names, read_names
+from ..models.portable import as_portable
+from ..models.provenance import ASSUMPTION, DESCRIPTOR, FILE
+from ..models.sessions import open_session
+from ..paths import expand, write_whole
+from ..settings import DETECTOR
+from .json_output import json_stream
+
+FORMAT_VERSION = 1
+_SHOWN_NAMES = 6
+# By a descriptor's key, or else by a setting's: the value and its origin.
+Facts = dict[str, tuple[Any, str]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Describe the command's arguments."""
+    parser.add_argument("path", nargs="?", metavar="MODEL", help="The same as --model.")
+    parser.add_argument("--model", help=DETECTOR["model"].help)
+    parser.add_argument("--label-names", metavar="NAMES", help=DETECTOR["label_names"].help)
+    parser.add_argument("--json", metavar="FILE", help="Write the result as JSON; - is standard output.")
+    parser.add_argument("--write-descriptor", metavar="FILE", help="Write a new descriptor with all that is shown.")
+    parser.add_argument("--export-onnx", metavar="FILE", help="Write the model as a new ONNX file, pixels to boxes.")
+
+
+def run(options: argparse.Namespace) -> int:
+    """Read the model as a detector would, and report."""
+    if options.path and options.model:
+        raise InputError("give the model once, with --model or without")
+    new_descriptor = _new_file(options.write_descriptor, ".yaml", ".yml")
+    new_onnx = _new_file(options.export_onnx, ".onnx")
+    descriptor = locate(DETECTOR["model"].parse(options.path or options.model))
+    model = import_model(descriptor)
+    # What ONNX Runtime cannot load, no detector can run.
+    open_session(model.graph, optimise=False)
+    given, origin = _names(DETECTOR["label_names"].parse(options.label_names), descriptor, model)
+    names = fit_names(given, model.class_count)
+    facts, tail = _facts(descriptor, model, names, origin), compile_model(model, "fp32").tail
+    if new_descriptor:
+        write_whole(new_descriptor, _descriptor_text(new_descriptor, descriptor, facts).encode())
+    if new_onnx:
+        write_whole(new_onnx, as_portable(model, names if given else None).SerializeToString())
+    if options.json != "-":
+        _print(descriptor, model, facts, tail.summary if tail else "nothing")
+    if options.json:
+        _write_json(options.json, descriptor, facts, tail)
+    return 0
+
+
+def _new_file(given: str | None, *suffixes: str) -> Path | None:
+    path = expand(given) if given else None
+    if path and path.suffix.lower() not in suffixes:
+        raise InputError(f"{path} must end in {suffixes[0]}, or it could not be given as a model")
+    if path and os.path.lexists(path):
+        raise InputError(f"{path} exists; remove it, or choose another name")
+    return path
+
+
+def _names(flag: str | list[str] | None, descriptor: Descriptor, model: Model) -> tuple[list[str] | None, str]:
+    if source := flag or descriptor.label_names:
+        return read_names(source), "flag" if flag else DESCRIPTOR
+    return model.names, FILE if model.names else ASSUMPTION
+
+
+def _facts(descriptor: Descriptor, model: Model, names: Sequence[str], origin: str) -> Facts:
+    assert model.provenance
+    origins = model.provenance.origins
+    form = {key: list(v) if isinstance(v, tuple) else v for key, v in asdict(model.provenance.input).items()}
+    return {
+        "head": (model.provenance.head, origins["head"]),
+        **{f"input.{key}": (value, origins[key]) for key, value in form.items()},
+        "class_count": (model.class_count, DESCRIPTOR if descriptor.class_count else FILE),
+        "label_names": (list(names), origin),
+        "nms_thresh": (model.nms_thresh, origins["nms_thresh"]),
+    }
+
+
+def _print(descriptor: Descriptor, model: Model, facts: Facts, cpu_part: str) -> None:
+    print(*filter(None, (descriptor.weights, descriptor.config)), "", sep="\n")
+    for key, (value, origin) in facts.items():
+        items = value if isinstance(value, list) else [value]
+        shown = [f"{item:g}" if isinstance(item, float) else str(item) for item in items[:_SHOWN_NAMES]]
+        print(f"{key:<15} {origin:<11} {', '.join(shown + ['...'] * (len(items) > _SHOWN_NAMES))}")
+    print(f"\nLeft to the CPU on a GPU: {cpu_part}.")
+    if model.provenance and model.provenance.caution:
+        print(f"Beware: {model.provenance.caution}.")
+
+
+def _write_json(target: str, descriptor: Descriptor, facts: Facts, tail: Tail | None) -> None:
+    head = {
+        "format_version": FORMAT_VERSION,
+        "weights": descriptor.weights,
+        "config": descriptor.config,
+        **{key: facts[key][0] for key in ("head", "class_count", "nms_thresh")},
+        "input": {key.removeprefix("input."): value for key, (value, _) in facts.items() if key.startswith("input.")},
+        "origins": {key: origin for key, (_, origin) in facts.items()},
+        "cpu_part": tail and {"first_node": tail.cause, "convolutions": tail.convolutions},
+    }
+    with json_stream(target, head, "label_names") as add:
+        for name in facts["label_names"][0]:
+            add(name)
+
+
+def _descriptor_text(path: Path, descriptor: Descriptor, facts: Facts) -> str:
+    def line(key: str, value: Any, origin: str = FILE) -> str:
+        text = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=1 << 20).strip()[1:-1]
+        return f"{key}: {text}{'  # assumed' * (origin == ASSUMPTION)}\n"
+
+    def nearby(file: str) -> str:
+        # The dot keeps a name that starts with ~ from being read as a home folder.
+        return f"./{Path(file).relative_to(path.parent)}" if Path(file).is_relative_to(path.parent) else file
+
+    text = "".join(line(key, nearby(file)) for key in ("weights", "config") if (file := getattr(descriptor, key)))
+    text += line("head", *facts["head"]) + "input:\n"
+    text += "".join(line(f"  {key.removeprefix('input.')}", *facts[key]) for key in facts if key.startswith("input."))
+    names = yaml.safe_dump({"label_names": facts["label_names"][0]}, allow_unicode=True)
+    return text + line("class_count", *facts["class_count"]) + names
