@@ -1,5 +1,6 @@
 """A client that misbehaves, beside one that must not notice."""
 
+import json
 import os
 import signal
 import socket
@@ -11,16 +12,18 @@ import pytest
 
 from jsk_dl_perception import Detector, DetectorError
 from jsk_dl_perception.engines.base import Options, Query
+from jsk_dl_perception.errors import RungError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.models.descriptor import Descriptor
 from jsk_dl_perception.processes import child_environment
 from jsk_dl_perception.worker.address import EDITION
 from jsk_dl_perception.worker.lane import Lane
 from jsk_dl_perception.worker.order import Order
-from jsk_dl_perception.worker.protocol import send
+from jsk_dl_perception.worker.protocol import error_reply, send
 from jsk_dl_perception.worker.slots import Slot
 from jsk_dl_perception.worker.spawning import connect
-from support.machine import processes, start_python
+from support.damage import assert_withstands, damaged_bytes, damaged_fields
+from support.machine import peak_memory, processes, start_python, worker_of
 from support.spotter import scene
 
 RED = scene(("red", 0, 0))
@@ -84,6 +87,53 @@ def test_a_nonsensical_frame_ends_only_its_own_connection(bystander, spotter):
             send(lane._connection, good | change)
             with pytest.raises(DetectorError, match="closed the connection"):
                 lane.collect()
+
+
+def damaged_message(message, seed):
+    text = json.dumps(message)
+    return (
+        json.dumps(damaged_fields(json.loads(text), seed)).encode() if seed % 4 else damaged_bytes(text.encode(), seed)
+    )
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("kind", ["load", "frame"])
+def test_a_damaged_request_is_answered_or_ends_only_its_own_connection(bystander, spotter, kind):
+    order, before = order_for(spotter), peak_memory(worker_of("cpu"))
+    requests = {
+        "load": {"load": asdict(order), "client": "", "edition": EDITION},
+        "frame": {"size": [320, 320], "layout": "bgr8", "query": vars(QUERY)},
+    }
+
+    def ask(seed):
+        with closing(Lane("cpu", child_environment())) as lane:
+            if kind == "frame":
+                lane.load(order, "")
+            slot = lane._new_slot(RED.nbytes)
+            socket.send_fds(lane._connection, [damaged_message(requests[kind], seed) or b" "], [slot])
+            os.close(slot)
+            lane._receive()
+
+    with closing(Lane("cpu", child_environment())) as keeper:
+        keeper.load(order, "")
+        assert_withstands(ask, 150)
+    assert peak_memory(worker_of("cpu")) < before + (100 << 20)
+
+
+def test_a_damaged_reply_is_a_fault_of_the_worker(monkeypatch):
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    monkeypatch.setattr("jsk_dl_perception.worker.lane.connect", lambda *_: ours)
+    replies = [{"count": 1}, error_reply(RungError("no")), {"count": 0, "more": [1]}]
+
+    def ask(seed):
+        lane.submit(Frame(RED, "bgr8"), QUERY)
+        theirs.recv(1 << 16)
+        theirs.send(damaged_message(replies[seed % 3], seed) or b" ")
+        assert lane.collect().shape[1] == 6
+
+    with theirs, closing(Lane("cpu", {})) as lane:
+        os.close(lane._new_slot(RED.nbytes))
+        assert_withstands(ask, 300)
 
 
 def test_a_model_that_is_a_pipe_holds_up_no_loading(bystander, spotter, tmp_path):

@@ -1,0 +1,154 @@
+"""Each parser on seeded damage to a good input, and on inputs at its limits."""
+
+import io
+import zipfile
+
+import cv2
+import numpy as np
+import pytest
+
+from jsk_dl_perception import InputError
+from jsk_dl_perception.images.compressed import decode_message
+from jsk_dl_perception.images.encodings import to_colour, to_frame, unpack
+from jsk_dl_perception.models.descriptor import read_descriptor
+from jsk_dl_perception.models.names import fit_names, read_names
+from jsk_dl_perception.models.npz import Npz
+from jsk_dl_perception.models.sessions import open_session
+from support import caffe_files, cameras, darknet_files
+from support.damage import assert_withstands, damaged_bytes, damaged_text
+from support.exports import load, yolo
+
+pytestmark = pytest.mark.timeout(3600)
+DESCRIPTOR = """weights: w/m.weights
+config: ~/m.cfg
+head: darknet
+class_count: 2
+input: {size: [320, 240], channels: bgr, mean: &m [104, 117, 123], std: *m, resize: letterbox, pad: 0}
+label_names: {0: face, 1: "hand"}
+"""
+NAMES = {
+    "a.names": "cat\n\n猫\n",
+    "a.yaml": "nc: 3\nnames:\n  0: cat\n  1: ''\n  2: \"猫\"\n",
+    "a.prototxt": 'item { name: "background" label: 0 }\nitem { name: "cat" label: 1 }\nitem { label: 3 name: "\\7" }',
+    "a.data": "classes = 3\ntrain = t.txt\nnames = data/good.names\n",
+}
+
+
+def good_files():
+    blobs = caffe_files.seeded_blobs(caffe_files.SMALL)
+    return {
+        "m.prototxt": caffe_files.SMALL.encode(),
+        "m.caffemodel": caffe_files.caffemodel(blobs),
+        "m.onnx": yolo("topk", 1, size=(128, 128), depth=1).SerializeToString(),
+    }
+
+
+@pytest.mark.parametrize("name", ["m.cfg", "m.weights", "m.prototxt", "m.caffemodel", "m.onnx"])
+def test_a_models_files(tmp_path, name):
+    darknet_files.write(tmp_path)
+    for file, content in good_files().items():
+        (tmp_path / file).write_bytes(content)
+    good, damage = (tmp_path / name).read_bytes(), damaged_text if name in ("m.cfg", "m.prototxt") else damaged_bytes
+
+    def read(seed):
+        (tmp_path / name).write_bytes(damage(good, seed))
+        model = load(tmp_path / name)
+        if name != "m.onnx":
+            try:
+                open_session(model.graph, optimise=False)
+            except InputError as error:
+                pytest.fail(f"seed {seed} gave a graph that is not valid: {error}")
+
+    # A number may become a large input size, whose grid of boxes takes this much.
+    assert_withstands(read, 100, mebibytes=256)
+
+
+def test_an_npz_archive():
+    np.savez_compressed(file := io.BytesIO(), first=np.ones((3, 4), "f4"), second=np.ones(5))
+    with zipfile.ZipFile(file) as archive:
+        member = archive.read("first.npy")
+
+    def read(seed):
+        data = io.BytesIO(damaged_bytes(file.getvalue(), seed) if seed % 2 else b"")
+        # The archive's checksums would hide damage to an array's own header.
+        if seed % 2 == 0:
+            with zipfile.ZipFile(data, "w") as archive:
+                archive.writestr("first.npy", damaged_text(member, seed))
+        assert Npz(data).read("first", 3, 4).shape == (3, 4)
+
+    assert_withstands(read, 400)
+
+
+def test_a_descriptor(tmp_path):
+    def read(seed):
+        (tmp_path / "m.yaml").write_bytes(damaged_text(DESCRIPTOR.encode(), seed))
+        assert read_descriptor(tmp_path / "m.yaml").weights
+
+    assert_withstands(read, 200)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_names(tmp_path, name):
+    (tmp_path / "good.names").write_text(NAMES["a.names"])
+
+    def read(seed):
+        (tmp_path / name).write_bytes(damaged_text(NAMES[name].encode(), seed))
+        assert all(fit_names(read_names(str(tmp_path / name)), 3))
+
+    assert_withstands(read, 150)
+
+
+def test_image_buffers():
+    def read(seed):
+        random = np.random.default_rng(seed)
+        encoding = random.choice(cameras.ENCODINGS)
+        fields = cameras.message_fields(cameras.in_encoding(cameras.NOISE, encoding), encoding)
+        for key in random.choice(["width", "height", "step"], random.integers(3)):
+            fields[key] = int(random.choice([0, 1, 2, 3, fields[key] + 1, max(0, fields[key] - 1), 8192, 2**32 - 1]))
+        encoding = random.choice([encoding, encoding, *random.choice([*cameras.ENCODINGS, "", "32FC1"], 1)])
+        data, size = fields["data"][: random.choice([0, 99, 10**6, 10**6])], (fields["width"], fields["height"])
+        frame = to_frame(unpack(data, encoding, *size, fields["step"], seed % 2), encoding)
+        assert to_colour(frame, "rgb").shape == (*size[::-1], 3)
+
+    assert_withstands(read, 1500)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tiff", ".bmp", ".webp"])
+def test_compressed_images(suffix):
+    good = cv2.imencode(suffix, cameras.NOISE)[1].tobytes()
+    # A header may come to state any size up to the limit, which is 192 MiB of pixels.
+    assert_withstands(lambda seed: decode_message(damaged_bytes(good, seed), ""), 300, mebibytes=200)
+
+
+LAUGHS = "a: &a0 [x, x, x, x]\n" + "".join(f"b{n}: &a{n + 1} [*a{n}, *a{n}, *a{n}, *a{n}]\n" for n in range(30))
+DEEP = "[net]\nwidth=4096\nheight=4096\n"
+HEAD = "[convolutional]\nfilters=6\n[yolo]\nanchors=1,1\nclasses=1\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("m.yaml", LAUGHS + "weights: *a30", "more than 200000 values"),
+        ("m.yaml", "weights: " + "[" * 9999, "nested more than 32 deep"),
+        ("m.yaml", "#" * 2**20 + "\nweights: a", "larger than the limit of 1 MiB"),
+        ("m.cfg", DEEP + "[dropout]\n" * 5000, "limit of 5000 layers"),
+        ("m.cfg", DEEP + HEAD, "limit of 2097152 boxes"),
+        ("m.prototxt", caffe_files.SMALL + 'layer { type: "Split" }\n' * 5000, "limit of 5000 layers"),
+        ("m.prototxt", caffe_files.SMALL.replace("dim: 45 dim: 62", "dim: 4096 dim: 4096"), "limit of 2097152 priors"),
+    ],
+    ids=range(7),
+)
+def test_a_limit_is_named(tmp_path, name, text, message):
+    darknet_files.write(tmp_path)
+    (tmp_path / "m.caffemodel").write_bytes(good_files()["m.caffemodel"])
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=message):
+        load(tmp_path / name)
+
+
+def test_weights_that_no_graph_could_hold_are_not_read(tmp_path):
+    with open(darknet_files.write(tmp_path), "r+b") as file:
+        file.truncate(1 << 31)
+    with pytest.raises(InputError, match="larger than the limit of 1984 MiB"):
+        load(tmp_path / "m.weights")
