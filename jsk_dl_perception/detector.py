@@ -95,7 +95,7 @@ class Detector:
         loaded = self._loaded = self._ladder.standing.loaded
         try:
             #: One name for each class id.
-            self.label_names = fit_names(names or loaded.names, loaded.class_count)
+            self.label_names = fit_names(names or loaded.names, loaded.class_count, loaded.head)
             if loaded.caution:
                 _LOG.warning("%s: %s", settings["model"], loaded.caution)
             self._multi_label = settings["multi_label"]

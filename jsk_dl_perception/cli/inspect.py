@@ -51,7 +51,8 @@ def run(options: argparse.Namespace) -> int:
     # What ONNX Runtime cannot load, no detector can run.
     open_session(model.graph, optimise=False)
     given, origin = _names(DETECTOR["label_names"].parse(options.label_names), descriptor, model)
-    names = fit_names(given, model.class_count)
+    assert model.provenance
+    names = fit_names(given, model.class_count, model.provenance.head)
     facts, tail = _facts(descriptor, model, names, origin), compile_model(model, "fp32").tail
     if new_descriptor:
         write_whole(new_descriptor, _descriptor_text(new_descriptor, descriptor, facts).encode())

@@ -17,6 +17,8 @@ BUILT_IN: dict[str, list[str]] = {
     "voc": _SETS["voc"],
 }
 _BACKGROUND = {"background", "bg", "???", "n/a", "none", "none_of_the_above", "unlabeled"}
+# These heads have a background of their own, so an entry of that name never stands for a class.
+_OWN_BACKGROUND = {"ssd", "caffe_ssd", "chainercv_ssd", "torchvision", "tf_detection_api"}
 
 
 def listed(content: object, origin: str) -> list[str]:
@@ -103,16 +105,17 @@ def _is_background(name: str) -> bool:
     return name.lower().strip("_") in _BACKGROUND
 
 
-def fit_names(names: Sequence[str] | None, class_count: int) -> tuple[str, ...]:
+def fit_names(names: Sequence[str] | None, class_count: int, head: str = "") -> tuple[str, ...]:
     """One name for each of a model's foreground classes. A class without one is named by its id."""
     fitted = list(names or [""] * class_count)
     given = len(fitted)
-    if given != class_count and _is_background(fitted[0]):
+    if (given != class_count or head in _OWN_BACKGROUND) and _is_background(fitted[0]):
         del fitted[0]
     if len(fitted) != class_count:
         fitted = _renumbered(fitted, class_count)
     if len(fitted) != class_count:
-        raise InputError(f"label_names has {given} names, but the model has {class_count} classes")
+        counted = " with the background" * (len(fitted) < given)
+        raise InputError(f"label_names has {given} names{counted}, but the model has {class_count} classes")
     # A name copied from a web page may hold a no-break space, which `classes` would never match.
     return tuple(" ".join(name.split()) or str(index) for index, name in enumerate(fitted))
 

@@ -137,5 +137,6 @@ class Library:
         order.check_unchanged()
         runner = gate.prepare(model, order.options)
         facts = model.canvas, model.class_count, model.nms_thresh, model.names, model.box_limit
-        caution = model.provenance.caution if model.provenance else ""
-        return Ready(gate.engine, runner, Loaded(runner.backend, *facts, caution), subject)
+        assert model.provenance
+        origin = model.provenance.head, model.provenance.caution
+        return Ready(gate.engine, runner, Loaded(runner.backend, *facts, *origin), subject)

@@ -70,6 +70,7 @@ class Loaded:
     nms_thresh: float
     names: list[str] | None
     box_limit: int | None
+    head: str
     caution: str
 
     def encode(self) -> bytes:

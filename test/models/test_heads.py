@@ -176,6 +176,14 @@ def test_detrs_heads(tmp_path, sigmoid):
     assert_same(CpuRunner(model, 1).run(frame, Query(0.2, 1, 100)), expected)
 
 
+def test_the_older_rt_detr_export_has_two_classes_in_its_six_columns(tmp_path):
+    builder = Builder()
+    sampled = builder.op("Mul", builder.op("GridSample", "image", np.zeros((1, 1, 1, 2))), 0.0)
+    builder.op("Add", builder.op("Reshape", sampled, [1, 3, 1]), [0.5, 0.25, 0.5, 0.25, 0.1, 0.9], output="out")
+    model = load(saved(finish(builder, ["out"]), tmp_path))
+    np.testing.assert_allclose(CpuRunner(model, 1).run(FRAME, ALL), [[16, 8, 48, 24, 0.9, 1]] * 3)
+
+
 def test_torchvisions_outputs_count_from_one_and_may_be_empty(tmp_path):
     builder = Builder()
     op, sides = builder.op, [1, 3, 8, 8]

@@ -72,6 +72,12 @@ def test_the_wrong_number_of_names_is_refused_with_both_counts_and_none_gives_nu
     assert fit_names(None, 80)[79] == "79"
 
 
+def test_an_ssds_background_entry_never_makes_up_for_a_missing_name():
+    assert fit_names(["background", "cat"], 2, "yolov8") == ("background", "cat")
+    with pytest.raises(InputError, match="2 names with the background, but the model has 2 classes"):
+        fit_names(["background", "cat"], 2, "caffe_ssd")
+
+
 def test_cocos_lists_as_tools_ship_them_fit_either_numbering():
     darknet = read_names(str(shared("models/darknet/coco.names")))
     torchvision = ["__background__", *(name if name in BUILT_IN["coco"] else "N/A" for name in BUILT_IN["coco91"])]

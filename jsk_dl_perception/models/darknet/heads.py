@@ -11,8 +11,8 @@ from ..maps import Map
 from ..model import Suppression, corners
 from .cfg import Section
 
-# In spite of its name, `greedynms` is DIoU-NMS with this power.
-_GREEDY_POWER = 0.6
+# In spite of its name, `greedynms` is DIoU-NMS too, with a fixed power.
+_POWERS = {"default": 0.0, "greedynms": 0.6, "diounms": 0.6}
 
 
 class Heads:
@@ -43,11 +43,12 @@ class Heads:
         offsets = op("Sub", op("Mul", cut(squashed, 0, 2), reach), (reach - 1) / 2)
         self._add_boxes(source, offsets, growth, anchors[np.array(mask, int)])
         self.scores.append(op("Mul", cut(squashed, 5, 5 + self.class_count), cut(squashed, 4, 5)))
-        powers = {"default": 0, "greedynms": _GREEDY_POWER, "diounms": section.number("beta_nms", 0.6, 0.01, 100)}
-        if (kind := section.text("nms_kind", "default")) not in powers:
-            raise section.error(f"nms_kind={kind} is not supported; supported are {', '.join(powers)}", "nms_kind")
+        if (kind := section.text("nms_kind", "default")) not in _POWERS:
+            raise section.error(f"nms_kind={kind} is not supported; supported are {', '.join(_POWERS)}", "nms_kind")
         # Darknet goes by the last head.
-        self.suppression = Suppression(distance_power=powers[kind])
+        self.suppression = Suppression(
+            section.number("beta_nms", 0.6, 0.01, 100) if kind == "diounms" else _POWERS[kind]
+        )
         return source
 
     def _region(self, section: Section, source: Map) -> Map:

@@ -15,7 +15,7 @@ from .layers import Layers
 from .weights import Weights
 
 _ASSUMED = Input(std=(255,) * 3, pad=127)
-# Options that only training reads.
+# Options that only training reads, or only another kind of NMS.
 _TRAINING = frozenset(
     {
         *("absolute", "assisted_excitation", "bias_match", "burnin_update", "class_scale", "cls_normalizer"),
@@ -24,7 +24,7 @@ _TRAINING = frozenset(
         *("iou_normalizer", "iou_thresh", "iou_thresh_kind", "jitter", "label_smooth_eps", "learning_rate", "max"),
         *("max_delta", "noobject_scale", "obj_normalizer", "object_scale", "objectness_smooth", "onlyforward"),
         *("probability", "random", "rescore", "resize", "show_details", "stopbackward", "thresh", "train_only_bn"),
-        "truth_thresh",
+        *("beta_nms", "truth_thresh"),
     }
 )
 

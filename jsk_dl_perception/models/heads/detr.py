@@ -56,6 +56,21 @@ def _decode(builder: Builder, export: Export, softmax: bool) -> Decoded:
     return Decoded(boxes, scores, len(classes), 1.0, queries, nms_in_file=True)
 
 
+def _is_joined(export: Export) -> bool:
+    """Before 8.4, Ultralytics' RT-DETR gave one row for each query: its box, then its scores."""
+    sampled = len(export.outputs) == 1 and export.table()[2] > 4 and bool(export.nodes("GridSample"))
+    return sampled and not export.ends_with("TopK", "ArgMax", "NonMaxSuppression")
+
+
+def _decode_sigmoid(builder: Builder, export: Export) -> Decoded:
+    if not _is_joined(export):
+        return _decode(builder, export, False)
+    name, queries, columns = export.table()
+    rows = rows_of(builder, name, columns)
+    boxes = in_pixels(builder, unit_corners(builder, rows))
+    return Decoded(boxes, builder.cut(rows, 4, columns), columns - 4, 1.0, queries, nms_in_file=True)
+
+
 def _is_named_so(export: Export) -> bool:
     return "pred_boxes" in export.outputs and bool({"logits", "pred_logits"} & export.outputs.keys())
 
@@ -70,7 +85,8 @@ def _is_detr(export: Export) -> bool:
 def _is_rt_detr(export: Export) -> bool:
     # Deformable DETR samples its maps too, but is trained on normalised pixels. Only it has group norm.
     plain = not export.nodes("InstanceNormalization", "GroupNormalization")
-    return _is_named_so(export) and bool(export.nodes("GridSample") and export.nodes("MaxPool")) and plain
+    named = _is_named_so(export) and bool(export.nodes("GridSample") and export.nodes("MaxPool"))
+    return plain and (named or _is_joined(export))
 
 
 def _fits(export: Export) -> bool:
@@ -80,6 +96,10 @@ def _fits(export: Export) -> bool:
 HEADS = {
     "detr": Head(lambda _: IMAGENET, _fits, lambda b, export: _decode(b, export, True), _is_detr, flexible=True),
     "rt_detr": Head(
-        lambda _: Input(std=(255,) * 3), _fits, lambda b, export: _decode(b, export, False), _is_rt_detr, flexible=True
+        lambda _: Input(std=(255,) * 3),
+        lambda export: _fits(export) or _is_joined(export),
+        _decode_sigmoid,
+        _is_rt_detr,
+        flexible=True,
     ),
 }

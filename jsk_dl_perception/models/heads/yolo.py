@@ -90,6 +90,9 @@ def _is_yolov5(export: Export) -> bool:
 
 def _is_yolov8(export: Export) -> bool:
     # Pose and oriented-box exports have the same shape, but join a third part to the boxes and scores.
+    if literal_in(export.proto, "end2end") is True:
+        # With its last nodes cut off it has this shape too, but corners in place of centres and sizes.
+        return False
     name, _, cells = export.table()
     join = export.producer(name)
     join = export.producer(join.input[0]) if join.op_type == "Cast" else join
