@@ -7,7 +7,13 @@ from .remedies import USE_CPU, Problem, newer_driver, pip, right_packages
 
 # The first driver of each CUDA.
 _DRIVERS = {12: "525.60.13", 13: "580.65.06"}
-_PACKAGES = {"numpy": "numpy", "cv2": "opencv-python-headless", "onnx": "onnx", "onnxruntime": "onnxruntime"}
+_PACKAGES = {
+    "PIL": "pillow",
+    "numpy": "numpy",
+    "cv2": "opencv-python-headless",
+    "onnx": "onnx",
+    "onnxruntime": "onnxruntime",
+}
 _NO_DEVICE = "CUDA_ERROR_NO_DEVICE"
 _LEAST_FREE_MIB = 200
 _ORIN = (8, 7)
@@ -44,7 +50,7 @@ def cv_bridge(facts: Facts) -> Problem | None:
 
 
 def cpu(facts: Facts) -> Problem | None:
-    """OpenCV, ONNX and ONNX Runtime."""
+    """OpenCV, Pillow, ONNX and ONNX Runtime."""
     if not (error := facts.errors.get("cpu")):
         return None
     package = _PACKAGES.get(facts.importing, "onnxruntime")

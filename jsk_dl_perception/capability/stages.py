@@ -27,7 +27,7 @@ def _ros(_: Facts) -> Iterator[Update]:
 
 
 def _cpu(facts: Facts) -> Iterator[Update]:
-    for name in ("numpy", "cv2", "onnx", "onnxruntime"):
+    for name in ("numpy", "cv2", "PIL", "onnx", "onnxruntime"):
         yield {"importing": name}
         import_module(name)
     from .trials import convolve

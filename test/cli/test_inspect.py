@@ -12,7 +12,7 @@ from jsk_dl_perception.engines.cpu import CpuRunner
 from jsk_dl_perception.engines.cuda.compiler import compile_model
 from jsk_dl_perception.models.locate import locate
 from support import caffe_files, darknet_files, oracle
-from support.exports import load, queries, saved, yolo
+from support.exports import load, queries, saved, self_contained, yolo
 from support.machine import ROOT, jsk_dl, shared
 from support.networks import noise
 
@@ -47,6 +47,7 @@ MODELS = {
     "follows the frame": lambda folder: saved(
         queries(dynamic=True), folder, "input: {size: [99, 60], resize: short_side}"
     ),
+    "torchvision": lambda folder: saved(self_contained(0.1), folder),
     "tensorflow": lambda _: shared("models/onnx/ssdlite_pedestrian.onnx"),
 }
 
@@ -67,7 +68,7 @@ def test_the_written_descriptor_and_the_export_are_the_same_model(tmp_path, name
         facts = {"graph": original.graph, "provenance": original.provenance, "names": original.names}
         assert replace(model, **facts) == original and len(expected)
         np.testing.assert_array_equal(CpuRunner(model, 1).run(noise(90, 70), query), expected)
-    assert (compile_model(exported, "fp32").tail is None) == (name != "tensorflow")
+    assert (compile_model(exported, "fp32").tail is None) == (name not in ("tensorflow", "torchvision"))
 
 
 def test_the_export_runs_on_plain_onnx_runtime(tmp_path):

@@ -10,14 +10,17 @@ from jsk_dl_perception import Detector, InputError
 from jsk_dl_perception.engines.base import NotFiniteError, Query
 from jsk_dl_perception.engines.cpu import CpuRunner
 from jsk_dl_perception.engines.cuda.compiler import compile_model
+from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.models.builder import Builder
 from jsk_dl_perception.models.descriptor import HEADS
+from jsk_dl_perception.models.graphs import walk
 from jsk_dl_perception.models.heads import HEADS as ONNX_HEADS
 from support import oracle
-from support.exports import constant_model, finish, load, queries, saved, yolo
+from support.exports import constant_model, finish, load, queries, saved, self_contained, yolo
 from support.machine import shared
 from support.networks import noise
 from support.oracle import assert_same, clipped, rows_of
+from support.real_models import MODELS
 from support.seeding import CANDIDATES, photo
 
 FRAME = noise(416, 256)
@@ -58,6 +61,27 @@ def test_an_export_with_fp16_pixels_runs_on_both_engines(tmp_path, on_device, la
         assert_same(
             rows_of(detector.detect(FRAME.pixels, "rgb8")), expected, least=max(0.25, expected[:, 4].min() + 0.02)
         )
+
+
+@pytest.mark.parametrize("name", [name for name, (file, *_) in MODELS.items() if file.endswith(".onnx")])
+def test_renamed_tensors_change_nothing(tmp_path, name):
+    proto = onnx.load(path := shared(f"models/{MODELS[name][0]}"))
+    names = {value.name: f"t{index}" for index, value in enumerate([*proto.graph.output, proto.graph.input[0]])}
+    for node in walk(proto.graph.node):
+        node.input[:], node.output[:] = ([names.get(each, each) for each in side] for side in (node.input, node.output))
+    for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
+        value.name = names.get(value.name, value.name)
+    frame = Frame(photo("faces"), "bgr8")
+    found, expected = (CpuRunner(load(each), 1).run(frame, ALL) for each in (saved(proto, tmp_path), path))
+    assert_same(found, expected, pixels=1e-3, score=1e-5)
+
+
+def test_an_ssd_whose_scores_have_four_columns_too_is_settled_by_its_softmax(tmp_path):
+    builder = Builder()
+    builder.op("Softmax", np.log([[[0.1, 0.1, 0.1, 0.7]]]), output="a")
+    builder.op("Exp", np.log([[[0.25, 0.25, 0.5, 1]]]), output="b")
+    model = load(saved(finish(builder, ["a", "b"]), tmp_path))
+    np.testing.assert_allclose(CpuRunner(model, 1).run(FRAME, ALL), [[16, 16, 32, 64, 0.7, 2]], rtol=1e-5)
 
 
 def test_a_grey_export(tmp_path):
@@ -185,15 +209,7 @@ def test_the_older_rt_detr_export_has_two_classes_in_its_six_columns(tmp_path):
 
 
 def test_torchvisions_outputs_count_from_one_and_may_be_empty(tmp_path):
-    builder = Builder()
-    op, sides = builder.op, [1, 3, 8, 8]
-    small = op("Resize", op("Unsqueeze", op("Div", op("Sub", "image", 0.0), 1.0), [0]), "", "", sides, mode="linear")
-    logits = op("GlobalAveragePool", op("Conv", small, np.eye(3)[:, :, None, None] * 9))
-    shares = op("Reshape", op("Softmax", op("Reshape", logits, [1, 3])), [3])
-    op("Reshape", op("NonZero", op("Greater", op("Mul", shares, [0.0, 1, 1]), 0.5)), [-1], output="labels")
-    op("Gather", shares, "labels", output="scores")
-    op("Gather", np.arange(12.0).reshape(3, 4), "labels", output="boxes")
-    model = load(saved(finish(builder, ["boxes", "labels", "scores"], (3, "h", "w")), tmp_path))
+    model = load(saved(self_contained(0.5), tmp_path))
     assert (model.provenance.head, model.canvas.size, model.class_count) == ("torchvision", (8, 8), 2)
     runner, frame = CpuRunner(model, 1), noise()
     assert runner.run(frame, ALL).shape == (0, 6)
@@ -215,6 +231,12 @@ def test_the_detection_api_gives_a_box_its_second_class_only_with_multi_label(tm
     expected = [[16, 0, 64, 32, 0.9, 1], [0, 0, 64, 64, 0.8, 1], [16, 0, 64, 32, 0.7, 0]]
     np.testing.assert_allclose(runner.run(FRAME, Query(0.5, 1, 10, multi_label=True)), expected)
     np.testing.assert_allclose(runner.run(FRAME, Query(0.5, 1, 10)), expected[:2])
+
+
+def test_tensorflow_2_counts_its_classes_in_a_table_of_scores(tmp_path):
+    outputs = {"boxes": [[[0, 0, 1, 1]]], "scores": [[0.9]], "classes": [[3]], "multiclass_scores": [[[0, 0, 0, 0.9]]]}
+    model = load(saved(constant_model({f"detection_{name}": value for name, value in outputs.items()}), tmp_path))
+    assert model.class_count == 3 and CpuRunner(model, 1).run(FRAME, ALL)[:, 5].tolist() == [2]
 
 
 def test_a_class_id_past_the_count_is_an_error_and_not_a_lost_box(tmp_path):

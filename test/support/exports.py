@@ -100,3 +100,16 @@ def queries(sigmoid=False, dynamic=False):
     placed = op("MatMul", rows, random.normal(0, 0.2, (8, 4)))
     op("Sigmoid", op("Add", placed, op("Log", op("Sigmoid", placed))) if sigmoid else placed, output="pred_boxes")
     return finish(builder, ["logits", "pred_boxes"], ("batch", "channels", "h", "w") if dynamic else (1, 3, 48, 64))
+
+
+def self_contained(least):
+    """In torchvision's manner. It finds green and blue, where their share of the frame passes `least`."""
+    builder = Builder()
+    op, sides = builder.op, [1, 3, 8, 8]
+    small = op("Resize", op("Unsqueeze", op("Div", op("Sub", "image", 0.0), 1.0), [0]), "", "", sides, mode="linear")
+    logits = op("GlobalAveragePool", op("Conv", small, np.eye(3)[:, :, None, None] * 9))
+    shares = op("Reshape", op("Softmax", op("Reshape", logits, [1, 3])), [3])
+    op("Reshape", op("NonZero", op("Greater", op("Mul", shares, [0.0, 1, 1]), least)), [-1], output="labels")
+    op("Gather", shares, "labels", output="scores")
+    op("Gather", np.arange(12.0).reshape(3, 4), "labels", output="boxes")
+    return finish(builder, ["boxes", "labels", "scores"], (3, "h", "w"))

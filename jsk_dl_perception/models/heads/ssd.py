@@ -10,6 +10,8 @@ from ..export import Export
 from ..graphs import ancestors, attributes, walk
 from .base import Decoded, Head, by_class, in_pixels, rows_of
 
+_TF_NAMES = ("detection_boxes", "detection_classes", "detection_scores")
+
 
 def _ssd_outputs(export: Export) -> tuple[str, str] | None:
     shapes = export.outputs
@@ -64,9 +66,18 @@ def _decode_tflite(builder: Builder, export: Export) -> Decoded:
     return Decoded(boxes, rows, class_count, iou.item(), limit, nms_in_file=True)
 
 
-def _fits_tf(export: Export) -> bool:
-    names = {value.name.split(":")[0] for value in export.proto.graph.output}
-    return names >= {"detection_boxes", "detection_classes", "detection_scores"}
+def _tf_outputs(export: Export) -> list[str]:
+    """Boxes, classes and scores, or nothing."""
+    named = {value.name.split(":")[0]: value.name for value in export.proto.graph.output}
+    if found := [named[key] for key in _TF_NAMES if key in named]:
+        return found * (len(found) == 3)
+    looped = any(node.op_type == "NonMaxSuppression" for node in walk(export.nodes("Loop")))
+    if not looped or sorted(map(len, export.outputs.values())) != [1, 2, 2, 3]:
+        return []
+    # Renamed, the classes still show as whole numbers from 1, which scores are not.
+    _, scores, ids, boxes = sorted(export.results.items(), key=lambda item: (item[1].ndim, item[1].min(initial=1)))
+    counted = (ids[1] >= 1).all() and not (ids[1] % 1).any() and (scores[1] < 1).any()
+    return [boxes[0], ids[0], scores[0]] * bool(counted and boxes[1].shape[2] == 4)
 
 
 def _tf_class_count(export: Export) -> int:
@@ -81,15 +92,14 @@ def _tf_class_count(export: Export) -> int:
 def _decode_tf(builder: Builder, export: Export) -> Decoded:
     count = export.class_count or _tf_class_count(export)
     boxes, ids, scores = (
-        rows_of(builder, export.named(f"detection_{part}") or "", columns)
-        for part, columns in (("boxes", 4), ("classes", 1), ("scores", 1))
+        rows_of(builder, name, columns) for name, columns in zip(_tf_outputs(export), (4, 1, 1), strict=True)
     )
     table = by_class(builder, ids, scores, range(1, count + 1), boxes)
     return Decoded(in_pixels(builder, boxes, y_first=True), table, count, 1.0, nms_in_file=True)
 
 
 HEADS = {
-    "tf_detection_api": Head(lambda _: Input(), _fits_tf, _decode_tf),
+    "tf_detection_api": Head(lambda _: Input(), lambda export: bool(_tf_outputs(export)), _decode_tf),
     "tflite_ssd": Head(_tflite_input, _fits_tflite, _decode_tflite),
     "ssd": Head(
         lambda _: Input(mean=(127,) * 3, std=(128,) * 3),
