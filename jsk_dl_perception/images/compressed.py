@@ -11,6 +11,8 @@ from PIL import Image
 from ..errors import InputError
 from .encodings import MAX_PIXELS, Frame, Pixels, check_size, refuse_depth, to_frame
 
+# Those that OpenCV decodes too. Some of Pillow's other readers decode as they open.
+_FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "PPM", "JPEG2000", "GIF", "SUN", "AVIF")
 _END_OF_JPEG = re.compile(b"\xff\xd9")
 
 
@@ -46,7 +48,7 @@ def _check_header(data: Any) -> None:
     """OpenCV takes the memory for whatever size a header states, so Pillow reads the header first."""
     file = io.BytesIO(data)
     try:
-        image = Image.open(file)
+        image = Image.open(file, formats=_FORMATS)
     except Image.DecompressionBombError:
         raise InputError(f"it states a size far above the limit of {MAX_PIXELS} pixels") from None
     check_size(*image.size)

@@ -18,7 +18,7 @@ BUILT_IN: dict[str, list[str]] = {
 }
 _BACKGROUND = {"background", "bg", "???", "n/a", "none", "none_of_the_above", "unlabeled"}
 # These heads have a background of their own, so an entry of that name never stands for a class.
-_OWN_BACKGROUND = {"ssd", "caffe_ssd", "chainercv_ssd", "torchvision", "tf_detection_api"}
+_OWN_BACKGROUND = {"caffe_ssd", "chainercv_ssd", "torchvision"}
 
 
 def listed(content: object, origin: str) -> list[str]:
@@ -109,7 +109,8 @@ def fit_names(names: Sequence[str] | None, class_count: int, head: str = "") -> 
     """One name for each of a model's foreground classes. A class without one is named by its id."""
     fitted = list(names or [""] * class_count)
     given = len(fitted)
-    if (given != class_count or head in _OWN_BACKGROUND) and _is_background(fitted[0]):
+    surely = head in _OWN_BACKGROUND and "background" in fitted[0].lower()
+    if (surely or given != class_count) and _is_background(fitted[0]):
         del fitted[0]
     if len(fitted) != class_count:
         fitted = _renumbered(fitted, class_count)

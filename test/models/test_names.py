@@ -74,6 +74,7 @@ def test_the_wrong_number_of_names_is_refused_with_both_counts_and_none_gives_nu
 
 def test_an_ssds_background_entry_never_makes_up_for_a_missing_name():
     assert fit_names(["background", "cat"], 2, "yolov8") == ("background", "cat")
+    assert fit_names(["none", "mask"], 2, "caffe_ssd") == ("none", "mask")
     with pytest.raises(InputError, match="2 names with the background, but the model has 2 classes"):
         fit_names(["background", "cat"], 2, "caffe_ssd")
 

@@ -29,7 +29,7 @@ def _gives_pixels_and_scores(export: Export, axis: int) -> bool:
     if literal_in(export.proto, "task") == "detect":
         return True
     values = np.moveaxis(export.results[export.table()[0]][0], axis - 1, 0)
-    return not (0 < np.abs(values[:4]).max() < 2 or (np.abs(values[4:] - 0.5) > 0.501).any())
+    return not (0 < np.abs(values[:4]).max() < 2 or (np.abs(values[4:] - 0.5) > 0.55).any())
 
 
 def _class_count(export: Export, axis: int, first: int) -> int:
