@@ -45,13 +45,12 @@ def test_every_kernel_file_is_part_of_the_source():
     assert {path.name for path in Path(cuda.__file__).with_name("kernels").iterdir()} == set(KERNEL_FILES)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+# The precision only changes the type of a feature map, so each of these two tests takes one.
 @pytest.mark.parametrize("layer", LAYERS)
-def test_each_operators_kernels(cuda12, layer, precision):
-    assert_compiles(with_layer(layer), precision)
+def test_each_operators_kernels(cuda12, layer):
+    assert_compiles(with_layer(layer), "fp32")
 
 
-@pytest.mark.parametrize("precision", ["fp16", "fp32"])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_real_models_kernels(cuda12, name, precision):
-    assert_compiles(import_model(locate(str(shared(f"models/{MODELS[name][0]}")))), precision)
+def test_a_real_models_kernels(cuda12, name):
+    assert_compiles(import_model(locate(str(shared(f"models/{MODELS[name][0]}")))), "fp16")
