@@ -16,8 +16,8 @@ from ..errors import InputError
 from ..images.geometry import Canvas
 from .builder import Builder
 from .descriptor import Descriptor, Input
-from .heads.base import in_pixels
-from .heads.detr import IMAGENET, SHORT_SIDE, foreground, softmax_scores, unit_corners
+from .heads.base import corners_of, in_pixels
+from .heads.detr import IMAGENET, SHORT_SIDE, foreground, softmax_scores
 from .model import EXTENT, Model, canvas_of, close_graph, normalise
 from .provenance import settle
 
@@ -142,7 +142,7 @@ def _graph(weights: dict[str, NDArray[Any]], form: Input, classes: range, side: 
     scores = softmax_scores(builder, network.linear(decoded, "class_labels_classifier"), classes)
     for index in range(3):
         decoded = op("Relu" if index < 2 else "Sigmoid", network.linear(decoded, f"bbox_predictor.layers.{index}"))
-    boxes, canvas = unit_corners(builder, decoded), canvas_of(form)
+    boxes, canvas = corners_of(builder, decoded), canvas_of(form)
     if side is None:
         return close_graph(builder, canvas, in_pixels(builder, boxes), scores)
     square = Canvas((side, side), canvas.channels, "stretch", canvas.pad)

@@ -8,7 +8,7 @@ from ..errors import InputError, one_line
 from .builder import Builder
 from .descriptor import Descriptor, Input
 from .export import Export, ImageInput, literal_in, names_in, probe
-from .graphs import ancestors, static_shape
+from .graphs import ancestors
 from .heads import HEADS, recognise
 from .heads.detr import SHORT_SIDE
 from .limits import MAX_INPUT_SIDE
@@ -87,7 +87,7 @@ def _fill_mask(proto: onnx.ModelProto) -> None:
         return
     builder, kind = Builder(proto), inputs[1].type
     known = len(builder.constants)
-    sides = (static_shape(kind) or [dim.dim_value for dim in kind.tensor_type.shape.dim])[1:]
+    sides = [dim.dim_value for dim in kind.tensor_type.shape.dim[1:]]
     own = builder.cut(builder.op("Shape", inputs[0].name), 2, 4, axis=0)
     shape = builder.op("Concat", [1], sides if sides and all(sides) else own, axis=0)
     builder.op(

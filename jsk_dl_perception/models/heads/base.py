@@ -8,7 +8,9 @@ import numpy as np
 from ..builder import Builder
 from ..descriptor import Input
 from ..export import Export
-from ..model import PIXELS
+from ..model import PIXELS, corners
+
+UNCOUNTED = "its classes cannot be counted from its outputs; set `class_count` in a descriptor"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ class Head:
 def rows_of(builder: Builder, tensor: str, columns: int) -> str:
     """The tensor as float32 [N, columns]."""
     return builder.op("Reshape", builder.to_float(tensor), [-1, columns])
+
+
+def corners_of(builder: Builder, rows: str) -> str:
+    """Corner boxes from rows that start with a centre and a size."""
+    return corners(builder, builder.cut(rows, 0, 2), builder.cut(rows, 2, 4))
 
 
 def in_pixels(builder: Builder, boxes: str, y_first: bool = False) -> str:

@@ -3,8 +3,7 @@
 from ..builder import Builder
 from ..descriptor import Input
 from ..export import Export
-from ..model import corners
-from .base import Decoded, Head, in_pixels, rows_of
+from .base import Decoded, Head, corners_of, in_pixels, rows_of
 
 IMAGENET = Input(mean=(123.675, 116.28, 103.53), std=(58.395, 57.12, 57.375))
 SHORT_SIDE = Input(size=(1333, 800), resize="short_side")
@@ -22,11 +21,6 @@ def softmax_scores(builder: Builder, logits: str, classes: range) -> str:
     scores = builder.cut(builder.op("Softmax", logits, axis=1), classes.start, classes.stop)
     # A query stands for one object, so it keeps only its best class, with `multi_label` too.
     return builder.op("Mul", scores, builder.op("Hardmax", scores, axis=1))
-
-
-def unit_corners(builder: Builder, rows: str) -> str:
-    """Corners from rows of centre and size."""
-    return corners(builder, builder.cut(rows, 0, 2), builder.cut(rows, 2, 4))
 
 
 def _outputs(export: Export) -> tuple[str, str] | None:
@@ -52,7 +46,7 @@ def _decode(builder: Builder, export: Export, softmax: bool) -> Decoded:
         scores = softmax_scores(builder, rows, classes)
     else:
         scores = builder.op("Sigmoid", builder.cut(rows, classes.start, classes.stop))
-    boxes = in_pixels(builder, unit_corners(builder, rows_of(builder, boxes, 4)))
+    boxes = in_pixels(builder, corners_of(builder, rows_of(builder, boxes, 4)))
     return Decoded(boxes, scores, len(classes), 1.0, queries, nms_in_file=True)
 
 
@@ -67,7 +61,7 @@ def _decode_sigmoid(builder: Builder, export: Export) -> Decoded:
         return _decode(builder, export, False)
     name, queries, columns = export.table()
     rows = rows_of(builder, name, columns)
-    boxes = in_pixels(builder, unit_corners(builder, rows))
+    boxes = in_pixels(builder, corners_of(builder, rows))
     return Decoded(boxes, builder.cut(rows, 4, columns), columns - 4, 1.0, queries, nms_in_file=True)
 
 

@@ -11,8 +11,7 @@ from ..builder import Builder
 from ..descriptor import Input
 from ..export import Export, literal_in
 from ..graphs import attributes
-from ..model import corners
-from .base import Decoded, Head, by_class, in_pixels, rows_of
+from .base import UNCOUNTED, Decoded, Head, by_class, corners_of, in_pixels, rows_of
 from .yolo import LETTERBOXED
 
 
@@ -62,7 +61,7 @@ def _class_count(export: Export) -> int:
         return export.class_count or len(names)
     choices = [node for node in export.tail if node.op_type == "ArgMax"]
     if len(choices) != 1:
-        raise InputError("its classes cannot be counted from its outputs; set `class_count` in a descriptor")
+        raise InputError(UNCOUNTED)
     return int(export.probe(choices[0].input)[0].shape[attributes(choices[0]).get("axis", 0)])
 
 
@@ -77,7 +76,7 @@ def _decode(builder: Builder, export: Export) -> Decoded:
         boxes = builder.cut(rows, 0, 4)
         scores = by_class(builder, builder.cut(rows, 5, 6), builder.cut(rows, 4, 5), range(count))
     if _is_rt_detr(export):
-        boxes = in_pixels(builder, corners(builder, builder.cut(boxes, 0, 2), builder.cut(boxes, 2, 4)))
+        boxes = in_pixels(builder, corners_of(builder, boxes))
     return Decoded(boxes, scores, count, 1.0, limit if found else None, nms_in_file=True)
 
 

@@ -8,7 +8,7 @@ from ..builder import Builder
 from ..descriptor import Input
 from ..export import Export
 from ..graphs import ancestors, attributes, walk
-from .base import Decoded, Head, by_class, in_pixels, rows_of
+from .base import UNCOUNTED, Decoded, Head, by_class, in_pixels, rows_of
 
 _TF_NAMES = ("detection_boxes", "detection_classes", "detection_scores")
 
@@ -86,7 +86,7 @@ def _tf_class_count(export: Export) -> int:
         return export.outputs[table][-1] - 1
     if count := sum(node.op_type == "NonMaxSuppression" for node in walk(export.proto.graph.node)):
         return count
-    raise InputError("its classes cannot be counted from its outputs; set `class_count` in a descriptor")
+    raise InputError(UNCOUNTED)
 
 
 def _decode_tf(builder: Builder, export: Export) -> Decoded:

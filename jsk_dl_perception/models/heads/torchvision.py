@@ -7,7 +7,7 @@ from ..builder import Builder
 from ..descriptor import Input
 from ..export import Export
 from ..graphs import ancestors
-from .base import Decoded, Head, by_class, rows_of
+from .base import UNCOUNTED, Decoded, Head, by_class, rows_of
 
 
 def _outputs(export: Export) -> tuple[str, str, str] | None:
@@ -34,7 +34,7 @@ def _input(export: Export) -> Input:
 def _class_count(export: Export) -> int:
     shares = [node for node in export.tail if node.op_type == "Softmax"]
     if len(shares) != 1:
-        raise InputError("its classes cannot be counted from its outputs; set `class_count` in a descriptor")
+        raise InputError(UNCOUNTED)
     return int(export.probe(shares[0].output)[0].shape[-1]) - 1
 
 

@@ -8,7 +8,7 @@ from ..builder import Builder
 from ..descriptor import Input
 from ..export import Export, literal_in
 from ..model import corners
-from .base import Decoded, Head, rows_of
+from .base import Decoded, Head, corners_of, rows_of
 
 LETTERBOXED = Input(std=(255,) * 3, resize="letterbox")
 _YOLOX = Input(channels="bgr", resize="letterbox_top_left")
@@ -68,7 +68,7 @@ def _decode_applied(builder: Builder, export: Export, nms_thresh: float) -> Deco
 def _decode_yolov8(builder: Builder, export: Export) -> Decoded:
     (name, columns, _), count = export.table(), _class_count(export, 1, 4)
     rows = rows_of(builder, builder.op("Transpose", name, perm=[0, 2, 1]), columns)
-    boxes = corners(builder, builder.cut(rows, 0, 2), builder.cut(rows, 2, 4))
+    boxes = corners_of(builder, rows)
     return Decoded(boxes, builder.cut(rows, 4, 4 + count), count, 0.7)
 
 
@@ -89,11 +89,11 @@ def _is_yolov5(export: Export) -> bool:
 
 
 def _is_yolov8(export: Export) -> bool:
-    # Pose and oriented-box exports have the same shape, but join a third part to the boxes and scores.
     if literal_in(export.proto, "end2end") is True:
         # With its last nodes cut off it has this shape too, but corners in place of centres and sizes.
         return False
     name, _, cells = export.table()
+    # Pose and oriented-box exports have the same shape, but join a third part to the boxes and scores.
     join = export.producer(name)
     join = export.producer(join.input[0]) if join.op_type == "Cast" else join
     if (
