@@ -14,12 +14,11 @@ from itertools import cycle
 from pathlib import Path
 from unittest.mock import patch
 
-from frames import frames_720p
+from frames import frames_720p, keep_ros_local
 from sensor_msgs.msg import Image
 from vision_msgs.msg import Detection2DArray
 
 from jsk_dl_perception import Detector
-from jsk_dl_perception.nodes.launching import environment
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
 from support.detector_node import next_status
@@ -79,10 +78,7 @@ def main():
     parser.add_argument("model", type=os.path.abspath)
     parser.add_argument("video")
     options = parser.parse_args()
-    os.environ["ROS_AUTOMATIC_DISCOVERY_RANGE"] = "LOCALHOST"
-    if os.environ["ROS_DISTRO"] == "humble":
-        os.environ["ROS_LOCALHOST_ONLY"] = "1"
-    os.environ.update(environment(os.environ))
+    keep_ros_local()
     messages = cycle([image(frame) for frame in frames_720p(options.video, 10)])
     for settings in ({}, {"use_cudnn": False, "precision": "fp32"}):
         Detector(options.model, cpu_fallback=False, **settings).close()

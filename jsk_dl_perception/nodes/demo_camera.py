@@ -67,7 +67,7 @@ class DemoCamera(Node):  # type: ignore[misc]
         result, overlay = ask(self, self._camera, message, inboxes, picture.title)
         best = [detection.results[0].hypothesis for detection in result.detections]
         print(f"{picture.title}: {', '.join(f'{h.class_id} {h.score:.2f}' for h in best) or 'nothing'}", flush=True)
-        return len(best), read_image(overlay).pixels
+        return len(best), read_image(overlay, memoryview(overlay.data)).pixels
 
 
 def _show() -> int:

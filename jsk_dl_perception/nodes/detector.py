@@ -6,6 +6,7 @@ from typing import Any
 from diagnostic_msgs.msg import DiagnosticArray
 from lifecycle_msgs.srv import ChangeState
 from rcl_interfaces.msg import SetParametersResult
+from rclpy.clock import Clock, ClockType
 from rclpy.impl.implementation_singleton import rclpy_implementation
 from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
 
@@ -16,9 +17,11 @@ from ..settings import DETECTOR, NODE, mistyped
 from . import parameters
 from .health import Health
 from .outputs import Outputs
-from .stream import STEADY, Stream
+from .stream import Stream
 
 _REPORT_SECONDS = 1.0
+# Reports must not stop with a paused simulation.
+_STEADY = Clock(clock_type=ClockType.STEADY_TIME)
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
         self._survive_invalid_transitions()
         # diagnostic_updater is not used: its timer stops with a paused simulation clock.
         self._diagnostics = self.create_publisher(DiagnosticArray, "/diagnostics", 10)
-        self.create_timer(_REPORT_SECONDS, self._report, clock=STEADY)
+        self.create_timer(_REPORT_SECONDS, self._report, clock=_STEADY)
 
     def settings(self) -> dict[str, Any]:
         """The parameters' checked values."""

@@ -1,5 +1,6 @@
 """The subscription to the camera, which follows its publishers' type and reliability."""
 
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +14,7 @@ from sensor_msgs.msg import CompressedImage, Image
 
 _TOPIC = "image"
 _TYPES = {"sensor_msgs/msg/Image": Image, "sensor_msgs/msg/CompressedImage": CompressedImage}
-_PATIENCE_SECONDS = 3.0
+_LOOK_SECONDS, _PATIENCE_SECONDS = 0.2, 3.0
 # The callback only keeps the newest frame. A deeper queue lets it count the drops that DDS would make unseen.
 _DEPTH = 5
 
@@ -28,7 +29,7 @@ class Arrival:
 
 
 class ImageInput:
-    """Call `follow` several times a second."""
+    """A thread looks at the publishers, since a timer that woke the executor so often would cost an idle node 2%."""
 
     def __init__(self, node: Node, deliver: Callable[[Arrival], None]) -> None:
         self.topic: str = node.resolve_topic_name(_TOPIC)
@@ -38,30 +39,40 @@ class ImageInput:
         self._heard = time.monotonic()
         # How far the node's clock has run since the last frame. It may be a simulation's, which stops and jumps.
         self._silence, self._clock = 0.0, self._now()
-        self.follow()
+        self._closed, self._changed = threading.Event(), node.create_guard_condition(self._follow)
+        self._follow()
+        self._looking = threading.Thread(target=self._look, name="look", daemon=True)
+        self._looking.start()
 
-    def follow(self) -> None:
-        """Subscribe anew if the publishers have changed."""
-        before, self._clock = self._clock, self._now()
-        self._silence += min(max(self._clock - before, 0), _PATIENCE_SECONDS / 2)
+    def _look(self) -> None:
+        while not self._closed.wait(_LOOK_SECONDS):
+            if self._suitable() != self._form:
+                self._changed.trigger()
+
+    def _suitable(self) -> tuple[Any, Any]:
+        """The type and the reliability to subscribe with."""
+        now = self._form
         publishers = [info for info in self._node.get_publishers_info_by_topic(self.topic) if info.topic_type in _TYPES]
-        if self._form and not publishers:
-            return
+        if now and not publishers:
+            return now
         kinds = [_TYPES[info.topic_type] for info in publishers] or [Image]
         # A reliable subscription hears nothing from a best-effort publisher; a best-effort one loses large frames.
         reliable = all(info.qos_profile.reliability == ReliabilityPolicy.RELIABLE for info in publishers)
-        kind = self._form[0] if self._form and self._form[0] in kinds else kinds[0]
-        form = kind, ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT
-        if form == self._form:
+        kind = now[0] if now and now[0] in kinds else kinds[0]
+        return kind, ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT
+
+    def _follow(self) -> None:
+        kind, reliability = form = self._suitable()
+        if form == self._form or self._closed.is_set():
             return
-        self.close()
+        self._unsubscribe()
         # DDS refuses a second type until the old subscription is really gone. The next call then succeeds.
         with suppress(rclpy_implementation.RCLError):
             self._subscription = self._node.create_subscription(
                 kind,
                 _TOPIC,
                 lambda data: self._take(data, kind),
-                QoSProfile(depth=_DEPTH, reliability=form[1]),
+                QoSProfile(depth=_DEPTH, reliability=reliability),
                 event_callbacks=_no_event_logging(),
                 raw=True,
             )
@@ -75,7 +86,9 @@ class ImageInput:
         return float(self._node.get_clock().now().nanoseconds) * 1e-9
 
     def trouble(self) -> str | None:
-        """Why no frames come, if none have for a while."""
+        """Why no frames come, if none have for a while. Call it about once a second."""
+        before, self._clock = self._clock, self._now()
+        self._silence += min(max(self._clock - before, 0), _PATIENCE_SECONDS / 2)
         if time.monotonic() - self._heard < _PATIENCE_SECONDS:
             return None
         node = self._node
@@ -95,7 +108,13 @@ class ImageInput:
         return f"{cause}; image topics: {', '.join(offered) or 'none'}"
 
     def close(self) -> None:
-        """Unsubscribe."""
+        """Unsubscribe for good."""
+        self._closed.set()
+        self._looking.join()
+        self._node.destroy_guard_condition(self._changed)
+        self._unsubscribe()
+
+    def _unsubscribe(self) -> None:
         if self._subscription:
             self._node.destroy_subscription(self._subscription)
         self._subscription = self._form = None

@@ -16,6 +16,7 @@ class Mailbox(Generic[Item]):
         self._changed = threading.Condition()
         self._item: Item | None = None
         self._closed, self._taken_at = False, -math.inf
+        self._idle = threading.Event()
 
     def put(self, item: Item, afresh: bool = False) -> bool:
         """Leave an item, which is due at once if `afresh`. True if it replaced one that was never taken."""
@@ -23,6 +24,7 @@ class Mailbox(Generic[Item]):
             if afresh:
                 self._taken_at = -math.inf
             replaced, self._item = self._item is not None, item
+            self._idle.clear()
             self._changed.notify()
         return replaced
 
@@ -34,8 +36,13 @@ class Mailbox(Generic[Item]):
                 if self._item is not None and early <= 0:
                     item, self._item, self._taken_at = self._item, None, time.monotonic()
                     return item
+                self._idle.set()
                 self._changed.wait(None if self._item is None else min(early, 60))
         return None
+
+    def await_idle(self, seconds: float) -> None:
+        """Wait until the taker has nothing to do, but no longer than this."""
+        self._idle.wait(seconds)
 
     def limit(self, max_rate: float) -> None:
         """Change the rate, for the item that waits too."""

@@ -3,24 +3,33 @@
 from array import array
 from collections.abc import Sequence
 
+from rclpy.serialization import deserialize_message
 from sensor_msgs.msg import CompressedImage, Image
 from std_msgs.msg import Header
-from vision_msgs.msg import Detection2D, Detection2DArray, LabelInfo, ObjectHypothesisWithPose, VisionClass
+from vision_msgs.msg import LabelInfo, VisionClass
 
-from ..detector import Detections
 from ..images.compressed import decode_message
 from ..images.encodings import Frame, Pixels, UnknownEncodingError, to_frame, unpack
 from .bridge import through_cv_bridge
+from .cdr import split_image
 
 
-def read_image(message: Image | CompressedImage) -> Frame:
-    """The message's pixels."""
-    if isinstance(message, CompressedImage):
-        return decode_message(message.data, message.format)
+def read_serialised(data: bytes, kind: type) -> tuple[Frame, Header]:
+    """The pixels and the header of an Image or a CompressedImage."""
+    if kind is CompressedImage:
+        message = deserialize_message(data, kind)
+        return decode_message(message.data, message.format), message.header
+    message, pixels = split_image(data)
+    return read_image(message, pixels), message.header
+
+
+def read_image(message: Image, data: memoryview) -> Frame:
+    """The pixels of a message with this data."""
     shape = message.width, message.height, message.step
     try:
-        return to_frame(unpack(message.data, message.encoding, *shape, bool(message.is_bigendian)), message.encoding)
+        return to_frame(unpack(data, message.encoding, *shape, bool(message.is_bigendian)), message.encoding)
     except UnknownEncodingError as refusal:
+        message.data = array("B", bytes(data))
         return through_cv_bridge(message, refusal)
 
 
@@ -30,22 +39,6 @@ def image_message(pixels: Pixels, header: Header) -> Image:
     # Humble checks any other kind of sequence byte by byte, which takes longer than detection.
     data = array("B", pixels.tobytes())
     return Image(header=header, height=height, width=width, encoding="bgr8", step=3 * width, data=data)
-
-
-def detections_message(found: Detections, header: Header) -> Detection2DArray:
-    """The array and each detection in it carry the frame's header."""
-    detections = []
-    for (left, top, right, bottom), score, label in zip(
-        found.boxes.tolist(), found.scores.tolist(), found.labels, strict=True
-    ):
-        result = ObjectHypothesisWithPose()
-        result.hypothesis.class_id, result.hypothesis.score = label, score
-        detection = Detection2D(header=header, results=[result])
-        box = detection.bbox
-        box.center.position.x, box.center.position.y = (left + right) / 2, (top + bottom) / 2
-        box.size_x, box.size_y = right - left, bottom - top
-        detections.append(detection)
-    return Detection2DArray(header=header, detections=detections)
 
 
 def labels_message(names: Sequence[str], threshold: float, header: Header) -> LabelInfo:

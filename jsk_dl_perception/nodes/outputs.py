@@ -9,7 +9,8 @@ from vision_msgs.msg import Detection2DArray, LabelInfo, VisionInfo
 from ..detector import Detections, Detector
 from ..images.drawing import draw
 from ..images.encodings import Frame
-from .messages import detections_message, image_message, labels_message
+from .cdr import serialise_detections
+from .messages import image_message, labels_message
 
 LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 
@@ -32,7 +33,7 @@ class Outputs:
 
     def publish(self, found: Detections, header: Header) -> None:
         """Publish a frame's detections."""
-        self._detections.publish(detections_message(found, header))
+        self._detections.publish(serialise_detections(found, header))
 
     def publish_overlay(self, frame: Frame, found: Detections, header: Header) -> None:
         """Draw the detections on their frame, if anyone is looking."""

@@ -8,8 +8,8 @@ from ..errors import DetectorError, exit_status
 from ..stopping import run_until_stopped, uninterrupted
 
 _PACKAGE = __name__.partition(".")[0]
-# Python handles a signal only between waits.
-WAIT_SECONDS = 0.25
+# Python handles a signal only between waits, and each wait costs an idle node milliseconds.
+WAIT_SECONDS = 0.5
 
 
 class _ToRos(logging.Handler):

@@ -31,7 +31,8 @@ def test_it_stays_up_counts_lost_frames_and_names_its_rung(peer, saboteur, spott
     next_status(peer, lambda _, values: values["frames_failed"] == "1")
     assert results == [] and "no result for a frame" in node.output
     saboteur.heal()
-    assert labels(ask(peer, camera, results, image(RED, 2))) == ["red"]
+    # The first may wait for a load for so long that the node reports a silent camera.
+    assert [labels(ask(peer, camera, results, image(RED, number))) for number in (2, 3)] == [["red"]] * 2
     status, values = next_status(peer, lambda status, _: status.level == DiagnosticStatus.WARN)
     assert (values["rung"], values["precision"], values["fallback_reason"]) == ("cudnn-fp32", "fp32", "")
     assert "illegal memory access" in values["rung_reason"] and values["rung_reason"] in node.output

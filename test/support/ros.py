@@ -96,12 +96,12 @@ class Peer(Node):
         self.started.append(Started(command, self._folder / f"{len(self.started)}.log"))
         return self.started[-1]
 
-    def run(self, executable="detector", **parameters):
+    def run(self, executable="detector", namespace=None, **parameters):
         path = os.path.join(get_package_prefix(PACKAGE), "lib", PACKAGE, executable)
         values = [
             word for name, value in {"device": "cpu", **parameters}.items() for word in ("-p", f"{name}:={value}")
         ]
-        return self.start(path, "--ros-args", "-r", f"__ns:={self.get_namespace()}", *values)
+        return self.start(path, "--ros-args", "-r", f"__ns:={namespace or self.get_namespace()}", *values)
 
     def launch(self, file, **arguments):
         arguments = {"namespace": self.get_namespace(), **arguments}
