@@ -21,6 +21,7 @@ from .models.names import class_ids, fit_names, read_names
 from .settings import DETECTOR, device_name
 from .worker.client import Ticket
 from .worker.ladder import Ladder
+from .worker.order import Order
 
 _LOG = logging.getLogger(__name__)
 Names = str | os.PathLike[str] | Sequence[str | int] | None
@@ -82,6 +83,7 @@ class Detector:
         nms_thresh: float | None = None,
         max_detections: int | None = 100,
         classes: Names = None,
+        match_aspect: bool | None = False,
     ) -> None:
         given = locals()
         settings = {name: setting.parse(given[name]) for name, setting in DETECTOR.items()}
@@ -92,7 +94,8 @@ class Detector:
         device = device_name(settings["device"])
         threads = settings["cpu_threads"] or min(4, len(os.sched_getaffinity(0)))
         options = Options(settings["precision"], settings["use_cudnn"], threads)
-        self._ladder = Ladder(settings["model"], descriptor, device, options, settings["cpu_fallback"])
+        order = Order.of(descriptor, options, settings["match_aspect"])
+        self._ladder = Ladder(settings["model"], order, device, settings["cpu_fallback"])
         self._first_because = _why_first(device, options)
         loaded = self._loaded = self._ladder.standing.loaded
         try:
@@ -189,9 +192,11 @@ class Detector:
         rows = self._ladder.collect(ticket)
         boxes = place(ticket.frame.size, self._loaded.canvas).to_source(rows[:, :4])
         # A box that lay wholly in the letterbox's padding has no area left.
-        inside = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-        ids = rows[inside, 5].astype(np.int32)
-        return Detections(boxes[inside], rows[inside, 4], ids, [self.label_names[index] for index in ids.tolist()])
+        inside = [left < right and top < bottom for left, top, right, bottom in boxes.tolist()]
+        if not all(inside):
+            boxes, rows = boxes[inside], rows[inside]
+        ids = rows[:, 5].astype(np.int32)
+        return Detections(boxes, rows[:, 4].copy(), ids, [self.label_names[index] for index in ids.tolist()])
 
     def close(self) -> None:
         """Release the model. The worker ends soon after its last detector closes."""

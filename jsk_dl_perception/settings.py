@@ -107,6 +107,12 @@ DETECTOR = _table(
     ),
     Setting("use_cudnn", "bool", True, "False runs convolutions on the package's own CUDA kernel."),
     Setting("cpu_threads", "int", None, "The CPU engine's thread limit. Unset: the cores, up to 4.", limits=(1, 256)),
+    Setting(
+        "match_aspect",
+        "bool",
+        False,
+        "Run a fully convolutional model at each frame's aspect ratio, which spares it the padding.",
+    ),
     Setting("multi_label", "bool", False, "Keep every class of a box above the threshold, not only its best."),
     Setting("score_thresh", "float", 0.25, "Keep boxes that score above this.", limits=(0, 1), live=True),
     Setting(

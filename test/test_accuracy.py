@@ -64,6 +64,16 @@ def test_ap(name, engine, warned, request):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["yolov8n", "yolox_nano", "yolov3-tiny"])
+def test_ap_at_the_frames_aspect_ratio(name, on_device):
+    file, names, expected = MODELS[name]
+    with Detector(
+        shared(f"models/{file}"), label_names=names, match_aspect=True, **on_device, **EVALUATION
+    ) as detector:
+        assert average_precision(detector) == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_ap_of_detr(on_device):
     with Detector(cached_detr(), **on_device, **EVALUATION) as detector:

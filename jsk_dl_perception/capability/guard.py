@@ -1,13 +1,13 @@
 """Distrust of a GPU: what its errors mean, and whether a loaded model still gives the answers that it gave."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 
-from ..engines.base import GpuEngine, NotFiniteError, Query, Rows, Runner, sample
+from ..engines.base import GpuEngine, Job, NotFiniteError, Query, Rows, Runner, sample
 from ..errors import DetectorError, GpuUnavailableError, InputError, RungError, one_line
 from ..images.encodings import Frame
 
@@ -46,19 +46,34 @@ class Watched:
 
     def __init__(self, runner: Runner) -> None:
         self.backend, self._runner, self._sample = runner.backend, runner, sample()
+        self.capacity = runner.capacity
         #: The longest that a frame has taken, in seconds.
         self.slowest = 0.0
         try:
-            self._expected = self._timed(*self._sample)
+            (self._expected,) = self._timed([self._sample])
         except NotFiniteError:
             # A box that overflows does no harm while it scores too low to be reported.
             self._sample = self._sample[0], replace(self._sample[1], score_thresh=0.5)
-            self._expected = self._timed(*self._sample)
+            (self._expected,) = self._timed([self._sample])
 
     def run(self, frame: Frame, query: Query) -> Rows:
         """The frame's detections. Raises DetectorError if it has none."""
+        return self._run_batch([(frame, query)])[0]
+
+    def run_each(self, jobs: Sequence[Job]) -> Sequence[Rows | DetectorError]:
+        """Each frame's detections, or why it has none. A frame that fails does not take its batch with it."""
         try:
-            return self._timed(frame, query)
+            return self._run_batch(jobs)
+        except DetectorError as error:
+            if len(jobs) == 1:
+                # Its traceback would keep the frame's memory.
+                error.__context__ = None
+                return [error.with_traceback(None)]
+        return [self.run_each([job])[0] for job in jobs]
+
+    def _run_batch(self, jobs: Sequence[Job]) -> list[Rows]:
+        try:
+            return self._timed(jobs)
         except DetectorError:
             raise
         except Exception as error:
@@ -67,10 +82,10 @@ class Watched:
     def audit(self) -> None:
         """The CPU is taken at its word."""
 
-    def _timed(self, frame: Frame, query: Query) -> Rows:
+    def _timed(self, jobs: Sequence[Job]) -> list[Rows]:
         began = time.monotonic()
-        rows = self._runner.run(frame, query)
-        self.slowest = max(self.slowest, time.monotonic() - began)
+        rows = self._runner.run_batch(jobs)
+        self.slowest = max(self.slowest, (time.monotonic() - began) / len(jobs))
         return rows
 
 
@@ -82,11 +97,11 @@ class WatchedOnGpu(Watched):
         self._engine, self._failed = engine, f"a frame failed on {runner.backend.rung}"
         self._audit_at = time.monotonic() + _AUDIT_SECONDS
 
-    def run(self, frame: Frame, query: Query) -> Rows:
-        """The frame's detections. Raises RungError if a lower rung may do better."""
+    def _run_batch(self, jobs: Sequence[Job]) -> list[Rows]:
+        """Raises RungError if a lower rung may do better."""
         try:
             with blaming(self._engine, self._failed):
-                return self._timed(frame, query)
+                return self._timed(jobs)
         except OutOfMemoryError as error:
             # Only this frame was too large.
             raise DetectorError(str(error)) from None

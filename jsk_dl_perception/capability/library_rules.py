@@ -139,9 +139,6 @@ def kernel(facts: Facts) -> Problem | None:
     if not (error := facts.errors.get("kernel")):
         return None
     problem = _repair(facts, "kernel_failed", f"a compiled kernel fails: {error}", "the CPU's result")
-    if any(sign in error for sign in ("Permission denied", "Read-only file system", "No space left")):
-        needed, remedy = "a cache for compiled kernels", "set CUPY_CACHE_DIR to a folder that this user can write"
-        return Problem("cache_not_writable", problem.found, needed, remedy)
     if "PTX" in error and not facts.jetpack:
         return replace(problem, remedy=f"install a driver for CUDA {in_use(facts.nvrtc)}, and reboot")
     if "differs" in error:

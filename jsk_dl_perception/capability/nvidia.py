@@ -10,7 +10,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..engines.cuda.libraries import import_frontend, preload
+from ..engines.cuda.libraries import import_frontend, open_kernel_cache, preload
 from .facts import Facts, Update
 
 _COMPUTE_CAPABILITY = (75, 76)
@@ -78,6 +78,7 @@ def cuda(facts: Facts) -> Iterator[Update]:
         "runtimes": {path: _runtime_version(path) for path in runtimes},
         "nvrtc": {path: _nvrtc_version(path) for path in compilers},
     }
+    open_kernel_cache()
     from ..engines.cuda.engine import CudaEngine
 
     CudaEngine(facts.index)

@@ -10,6 +10,8 @@ from ..models.descriptor import Input
 from ..models.model import Model, canvas_of, close_graph, normalise
 
 _SIDE, _FILTERS = 8, 16
+# The second convolution's sums are so long that it goes to cuDNN, while in FP16 the first takes our own kernel.
+_BETWEEN = 512
 _ROWS = _SIDE * _SIDE * _FILTERS // 4
 # A share of the largest value. FP16 is off by about a thousandth, and a broken stack by far more.
 _TOLERANCE = 0.01
@@ -19,8 +21,8 @@ def _probe_model() -> Model:
     builder, random = Builder(), np.random.default_rng(0)
     form = Input(size=(_SIDE, _SIDE), std=(255,) * 3)
     tensor = normalise(builder, form)
-    for channels in (3, _FILTERS):
-        weights, bias = random.normal(0, 0.3, (_FILTERS, channels, 3, 3)), random.normal(0, 0.3, _FILTERS)
+    for channels, filters in ((3, _BETWEEN), (_BETWEEN, _FILTERS)):
+        weights, bias = random.normal(0, channels**-0.5 / 2, (filters, channels, 3, 3)), random.normal(0, 0.3, filters)
         tensor = builder.op("Relu", builder.op("Conv", tensor, weights, bias, pads=[1] * 4))
     # The convolutions' values come out as boxes, and fixed scores keep them in order.
     boxes = builder.op("Reshape", tensor, [_ROWS, 4])

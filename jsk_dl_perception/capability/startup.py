@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 from ..engines.base import Engine, GpuEngine, Options
 from ..engines.cpu import CpuEngine
+from ..engines.cuda.libraries import open_kernel_cache
 from ..errors import GpuUnavailableError, RungError, one_line
 from ..models.model import Model
 from .guard import Watched, WatchedOnGpu, blaming
@@ -65,6 +66,7 @@ class GpuGate:
         what = "CuPy cannot be imported"
         try:
             self._begin("starting CUDA", TRIAL_SECONDS)
+            open_kernel_cache()
             from ..engines.cuda.engine import CudaEngine
 
             what = "CUDA cannot be started"

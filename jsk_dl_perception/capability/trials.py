@@ -6,6 +6,7 @@ from functools import cache
 
 from ..engines.base import GpuEngine, Options, sample
 from ..engines.cpu import CpuEngine
+from ..engines.cuda.libraries import open_kernel_cache
 from ..errors import InputError, RungError
 from ..models.importers import import_model
 from ..models.locate import locate
@@ -19,6 +20,7 @@ _CANDIDATES = 300
 
 @cache
 def _gpu(index: int) -> GpuEngine:
+    open_kernel_cache()
     from ..engines.cuda.engine import CudaEngine
 
     return CudaEngine(index)

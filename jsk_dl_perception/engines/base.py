@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # One row a detection: x1, y1, x2, y2, score, class id.
 Rows = NDArray[np.float32]
 COLUMNS = 6
+MOST_IN_BATCH = 8
 
 
 class NotFiniteError(DetectorError):
@@ -60,6 +61,9 @@ class Query:
         return np.ones(class_count, bool) if self.classes is None else np.isin(np.arange(class_count), self.classes)
 
 
+Job = tuple[Frame, Query]
+
+
 @dataclass(frozen=True)
 class Backend:
     """How a model runs, in the words that users see."""
@@ -76,7 +80,7 @@ class Backend:
     only_size: Sequence[int] | None = None
 
 
-def sample() -> tuple[Frame, Query]:
+def sample() -> Job:
     """A frame and a query for trying a model out. Patches of colour reach more of a network than a flat frame does."""
     patches = np.random.default_rng(0).integers(0, 256, (15, 20, 3), np.uint8)
     return Frame(patches.repeat(16, 0).repeat(16, 1), "bgr8"), Query(0, 1, 16)
@@ -86,9 +90,14 @@ class Runner(Protocol):
     """A model that is ready for frames."""
 
     backend: Backend
+    # The most frames in a batch.
+    capacity: int
 
     def run(self, frame: Frame, query: Query) -> Rows:
         """The frame's detections on the model's canvas, best first."""
+
+    def run_batch(self, jobs: Sequence[Job]) -> list[Rows]:
+        """Exactly what `run` gives for each frame."""
 
 
 class Engine(Protocol):

@@ -1,29 +1,56 @@
 """The CPU engine: ONNX Runtime."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import onnx
 from numpy.typing import NDArray
 
 from ..images.encodings import Frame
 from ..images.geometry import paint
+from ..models.builder import Builder
+from ..models.graphs import attributes
 from ..models.model import PIXELS, Model
 from ..models.sessions import open_session
-from .base import Backend, Options, Query, Rows
+from .base import Backend, Job, Options, Query, Rows
 from .selection import select
+
+
+def _with_faster_softmax(model: onnx.ModelProto) -> onnx.ModelProto:
+    """ONNX Runtime takes a softmax over channels one cell at a time, which is a tenth of YOLOv8n's time."""
+    builder, nodes = Builder(model), model.graph.node
+    convolved = {name for node in nodes if node.op_type == "Conv" for name in node.input[:1]}
+    slow = {n.output[0] for n in nodes if n.op_type == "Softmax" and attributes(n).get("axis") == 1} & convolved
+    if not slow or builder.opset < 13:
+        return model
+    for node in nodes:
+        if slow.isdisjoint(node.output):
+            builder.nodes.append(node)
+        else:
+            powers = builder.op("Exp", builder.op("Sub", node.input[0], builder.reduce("Max", node.input[0], 1)))
+            builder.op("Div", powers, builder.reduce("Sum", powers, 1), output=node.output[0])
+    return builder.finish(model.graph.input, model.graph.output)
 
 
 class CpuRunner:
     """A model in an ONNX Runtime session."""
 
+    # One frame keeps every thread busy, so a batch would gain nothing.
+    capacity = 1
+
     def __init__(self, model: Model, threads: int) -> None:
         self.backend = Backend("cpu", "fp32", "cpu", f"ONNX Runtime with {threads} thread{'s' * (threads > 1)}")
         self._canvas, self._suppression = model.canvas, model.suppression
-        self._session = open_session(model.graph, threads)
+        self._session = open_session(_with_faster_softmax(model.graph), threads)
 
     def run(self, frame: Frame, query: Query) -> Rows:
         """The frame's detections on the model's canvas, best first."""
         boxes, scores = self._session.run({PIXELS: paint(frame, self._canvas)[None]})
         return select(boxes, scores, query, self._suppression)
+
+    def run_batch(self, jobs: Sequence[Job]) -> list[Rows]:
+        """What `run` gives for each frame."""
+        return [self.run(*job) for job in jobs]
 
 
 class CpuEngine:

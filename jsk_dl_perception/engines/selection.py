@@ -17,13 +17,13 @@ def select(
     precision: str = "fp32",
 ) -> Rows:
     """The best detections among boxes [N, 4] with scores [N, classes]."""
-    if not np.isfinite(scores).all():
+    # NaN shows in both.
+    if not np.isfinite([scores.min(initial=0), scores.max(initial=0)]).all():
         raise NotFiniteError(precision)
-    threshold = np.float32(query.score_thresh)
-    if query.multi_label:
-        rows, ids = np.nonzero(scores > threshold)
-    else:
-        rows = np.flatnonzero(scores.max(axis=1) > threshold)
+    # NumPy is several times faster on the flat array than along its short rows.
+    rows, ids = np.divmod(np.flatnonzero(scores > np.float32(query.score_thresh)), scores.shape[1])
+    if not query.multi_label:
+        rows = np.unique(rows)
         ids = scores[rows].argmax(axis=1)
     # Filtering comes after the best class is found: a likely cat is not reported as an unlikely dog.
     wanted = query.wanted(scores.shape[1])[ids]

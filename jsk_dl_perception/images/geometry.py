@@ -1,7 +1,7 @@
 """Where a frame lands in a network's input, and the way back for its boxes."""
 
-from dataclasses import dataclass
-from functools import cache, lru_cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import cv2
@@ -18,6 +18,7 @@ class Canvas:
     """The picture that a network takes. For `short_side`, `size` holds the limits of the long and short side.
 
     It has 8 bits unless it is `fine`: resized in float32, as torchvision and ChainerCV do it.
+    With a `step`, the side that a frame does not fill is shorter by as many steps as can be spared.
     """
 
     size: tuple[int, int]
@@ -25,6 +26,7 @@ class Canvas:
     resize: str
     pad: int
     fine: bool = False
+    step: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,14 +41,25 @@ class Placement:
 
     def to_source(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
         """Corner boxes on the canvas, as boxes in the frame and clipped to it."""
-        corners = (boxes.reshape(-1, 2, 2) - self.offset) / self.scale
-        return np.asarray(np.minimum(np.maximum(corners, 0), self.source), np.float32).reshape(-1, 4)
+        offset, scale, low, high = self._for_corners
+        return np.minimum(np.maximum((boxes - offset) / scale, low), high).astype(np.float32)
+
+    @cached_property
+    def _for_corners(self) -> list[NDArray[np.float64]]:
+        return [np.array(pair * 2, np.float64) for pair in (self.offset, self.scale, (0, 0), self.source)]
 
 
 @lru_cache(maxsize=64)
 def place(source: tuple[int, int], canvas: Canvas) -> Placement:
     """Fit a frame of the given width and height to the canvas."""
     (width, height), (full_width, full_height) = source, canvas.size
+    if canvas.step:
+        scale = min(full_width / width, full_height / height)
+        across, down = (
+            full - (full - max(round(side * scale), min(full, 2 * canvas.step))) // canvas.step * canvas.step
+            for side, full in zip(source, canvas.size, strict=True)
+        )
+        return place(source, replace(canvas, size=(across, down), step=0))
     if canvas.resize == "stretch":
         return Placement(source, canvas.size, (0, 0), canvas.size, (full_width / width, full_height / height))
     if canvas.resize == "short_side":

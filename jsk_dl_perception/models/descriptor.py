@@ -50,6 +50,11 @@ class Descriptor:
     label_names: str | list[str] | None = None
     class_count: int | None = None
 
+    @property
+    def files(self) -> list[Path]:
+        """The weights, and the config if there is one."""
+        return [Path(name) for name in (self.weights, self.config) if name]
+
 
 def read_descriptor(path: Path) -> Descriptor:
     """Read and check a descriptor file."""

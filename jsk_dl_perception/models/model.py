@@ -1,10 +1,11 @@
 """The one model form that every importer yields and every engine runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
 from ..images.geometry import Canvas
@@ -63,10 +64,15 @@ def normalise(builder: Builder, form: Input) -> str:
     if form.channels == "grey":
         tensor = builder.op("Floor", builder.op("Conv", tensor, _LUMA.reshape(1, 3, 1, 1), [0.5]))
     if form.mean and any(form.mean):
-        tensor = builder.op("Sub", tensor, np.reshape(form.mean[: form.depth], (1, -1, 1, 1)).astype("f4"))
+        tensor = builder.op("Sub", tensor, _per_channel(form.mean[: form.depth]))
     if form.std and set(form.std) != {1}:
-        tensor = builder.op("Div", tensor, np.reshape(form.std[: form.depth], (1, -1, 1, 1)).astype("f4"))
+        tensor = builder.op("Div", tensor, _per_channel(form.std[: form.depth]))
     return tensor
+
+
+def _per_channel(values: Sequence[float]) -> NDArray[np.float32]:
+    # ONNX Runtime does this before the transposition, where three values take many times as long as one.
+    return np.reshape(values if len(set(values)) > 1 else values[:1], (1, -1, 1, 1)).astype(np.float32)
 
 
 def corners(builder: Builder, centres: str, sizes: str) -> str:

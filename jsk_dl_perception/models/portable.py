@@ -23,7 +23,7 @@ def as_portable(model: Model, names: Sequence[str] | None) -> onnx.ModelProto:
     """The model's graph, with all else about it in the metadata."""
     facts = {
         "format_version": FORMAT_VERSION,
-        "input": {key: value for key, value in asdict(model.canvas).items() if key != "fine"},
+        "input": {key: value for key, value in asdict(model.canvas).items() if key not in ("fine", "step")},
         "nms_thresh": model.nms_thresh,
         "box_limit": model.box_limit,
         **asdict(model.suppression),

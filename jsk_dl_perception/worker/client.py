@@ -118,7 +118,8 @@ class Client:
 
     def _submit(self, lane: Lane, frame: Frame, query: Query) -> Ticket:
         try:
-            return Ticket(self, lane, lane.submit(frame, query), query)
+            alone = len(self._lanes) == len(self._idle) + 1
+            return Ticket(self, lane, lane.submit(frame, query, alone), query)
         except BaseException:
             self._discard(lane)
             raise

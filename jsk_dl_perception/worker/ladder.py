@@ -6,14 +6,13 @@ import os
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from ..capability.explain import explain
 from ..engines.base import Options, Query, Rows
 from ..errors import DetectorError, GpuUnavailableError, RungError
 from ..images.encodings import Frame
-from ..models.descriptor import Descriptor
 from .client import Client, Ticket
 from .faults import FORGET_SECONDS, back_off
 from .order import Loaded, Order
@@ -67,13 +66,13 @@ class FaultLog:
 class Ladder:
     """Steps down when a rung fails. While frames flow, it tries the rungs above again in the background."""
 
-    def __init__(self, name: str, descriptor: Descriptor, device: str, options: Options, cpu_fallback: bool) -> None:
-        self._name, self._device = name, device
+    def __init__(self, name: str, order: Order, device: str, cpu_fallback: bool) -> None:
+        self._name, self._device, options = name, device, order.options
         self.faults = FaultLog(name)
         places = [] if device == "cpu" else [(device, each) for each in options.downward()]
         if device == "cpu" or cpu_fallback:
             places.append(("cpu", Options(cpu_threads=options.cpu_threads)))
-        self._rungs = [_Rung(Client(where, Order.of(descriptor, how), self.faults.add)) for where, how in places]
+        self._rungs = [_Rung(Client(where, replace(order, options=how), self.faults.add)) for where, how in places]
         self._rungs[-1].longest_wait = _LONGEST_OUTAGE_SECONDS
         self._current: _Rung | None = None
         self._climb_at, self._climbing, self._held = math.inf, False, False

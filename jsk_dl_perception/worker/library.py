@@ -8,13 +8,14 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ..capability.guard import Watched
 from ..capability.startup import Gate, open_gate
 from ..capability.survey import MODEL_SECONDS, TRIAL_SECONDS
 from ..engines.base import Engine
+from ..engines.cropping import cropped, following_aspect
 from ..errors import DetectorError, RungError
 from ..models.importers import import_model
 from .faults import Bars
@@ -33,7 +34,8 @@ class Ready:
 
 
 Outcome = Ready | DetectorError
-User = Callable[[Outcome], None]
+# Text says how far a load has come.
+User = Callable[[Outcome | str], None]
 
 
 @dataclass
@@ -51,7 +53,7 @@ class Library:
         self._gate: Gate | None = None
         self._shelves: dict[Order, _Shelf] = {}
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._finished: queue.SimpleQueue[tuple[Order, Outcome]] = queue.SimpleQueue()
+        self._news: queue.SimpleQueue[tuple[Order, Outcome | str]] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="loader", daemon=True).start()
 
     def borrow(self, order: Order, user: User) -> None:
@@ -72,13 +74,13 @@ class Library:
             self._free_if_unused(order)
 
     def deliver(self) -> None:
-        """Tell the users of the next model that has finished loading."""
+        """Tell a model's users the next news of its load."""
         os.read(self.wake, 1)
-        order, outcome = self._finished.get()
+        order, outcome = self._news.get()
         users = list(self._shelves[order].users)
         if isinstance(outcome, Ready):
             self._shelves[order].ready = outcome
-        else:
+        elif isinstance(outcome, DetectorError):
             del self._shelves[order]
         for user in users:
             user(outcome)
@@ -117,9 +119,12 @@ class Library:
             outcome, error.__context__ = error.with_traceback(None), None
         except Exception as error:
             outcome = DetectorError(f"{order.descriptor.weights} could not be loaded: {type(error).__name__}: {error}")
-        self._finished.put((order, outcome))
-        os.write(self._waker, b".")
+        self._tell(order, outcome)
         self._free([])
+
+    def _tell(self, order: Order, news: Outcome | str) -> None:
+        self._news.put((order, news))
+        os.write(self._waker, b".")
 
     def _begin(self, subject: str, seconds: float, stack: bool = True) -> None:
         until, reason = self._bars.get(subject, (0.0, ""))
@@ -128,15 +133,21 @@ class Library:
         self._activity.begin(subject, seconds)
 
     def _prepare(self, order: Order) -> Ready:
+        self._tell(order, f"starting and checking {self._device}")
         gate = self._gate = self._gate or open_gate(self._device, self._begin)
         subject = clipped(f"running {order.descriptor.weights} on {gate.open(order.options)}")
         self._begin(subject, MODEL_SECONDS, stack=False)
         # Before, so that no pipe is opened; and after, since the file may be replaced while it is read.
         order.check_unchanged()
+        self._tell(order, "reading the model")
         model = import_model(order.descriptor)
         order.check_unchanged()
+        model = cropped(model, order.crop) if order.crop else model
+        canvas = following_aspect(model) if order.match_aspect and not order.crop else model.canvas
+        self._tell(order, "preparing the model" if self._device == "cpu" else "compiling and testing its kernels")
         runner = gate.prepare(model, order.options)
-        facts = model.canvas, model.class_count, model.nms_thresh, model.names, model.box_limit
+        backend = replace(runner.backend, only_size=canvas.size) if canvas.step else runner.backend
+        facts = canvas, model.class_count, model.nms_thresh, model.names, model.box_limit
         assert model.provenance
         origin = model.provenance.head, model.provenance.caution
-        return Ready(gate.engine, runner, Loaded(runner.backend, *facts, *origin), subject)
+        return Ready(gate.engine, runner, Loaded(backend, *facts, *origin), subject)

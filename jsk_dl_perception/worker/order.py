@@ -21,11 +21,14 @@ class Order:
     descriptor: Descriptor
     options: Options
     stamp: str
+    match_aspect: bool = False
+    # The smaller canvas that the model is cut to. Only the worker orders that.
+    crop: tuple[int, int] | None = None
 
     @classmethod
-    def of(cls, descriptor: Descriptor, options: Options) -> "Order":
+    def of(cls, descriptor: Descriptor, options: Options, match_aspect: bool = False) -> "Order":
         """An order for the files as they are now. Names are each client's own, so they are no part of it."""
-        return cls(replace(descriptor, label_names=None), options, stamp_of(descriptor))
+        return cls(replace(descriptor, label_names=None), options, stamp_of(descriptor), match_aspect)
 
     @classmethod
     def decode(cls, fields: dict[str, Any]) -> "Order":
@@ -34,12 +37,14 @@ class Order:
         if not isinstance(fields["stamp"], str):
             raise TypeError("the stamp is not text")
         options = Options(**{name: DETECTOR[name].parse(fields["options"][name]) for name in vars(Options())})
-        return cls(descriptor, options, fields["stamp"])
+        return cls(descriptor, options, fields["stamp"], bool(fields["match_aspect"]))
 
-    def at_size(self, size: tuple[int, int]) -> "Order":
-        """The order for the same model with its input fixed at one size."""
+    def at_size(self, canvas: Canvas, size: tuple[int, int]) -> "Order":
+        """The order for the same model with its canvas, which follows the frame, fixed at one size."""
+        if canvas.step:
+            return replace(self, crop=size)
         form = replace(self.descriptor.input, size=size, resize="stretch")
-        return replace(self, descriptor=replace(self.descriptor, input=form))
+        return replace(self, descriptor=replace(self.descriptor, input=form), match_aspect=False)
 
     def check_unchanged(self) -> None:
         """Raise DetectorError unless the files are still those that were ordered."""
@@ -51,7 +56,7 @@ class Order:
 def stamp_of(descriptor: Descriptor) -> str:
     """A text that changes when the model's files do."""
     try:
-        files = [os.stat(path) for path in (descriptor.weights, descriptor.config) if path]
+        files = [os.stat(path) for path in descriptor.files]
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
     # Reading a pipe would hold up every other client's loading.

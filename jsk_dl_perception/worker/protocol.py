@@ -8,12 +8,14 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 from ..errors import DetectorError, GpuUnavailableError, InputError, RungError, one_line
 
 Message = dict[str, Any]
-_LARGEST = 1 << 16
+_SHORT, _LARGEST = 1 << 10, 1 << 16
+_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
 class WorkerFaultError(DetectorError):
@@ -29,24 +31,38 @@ _ERRORS: dict[str, type[DetectorError]] = {
 }
 
 
-def send(connection: socket.socket, message: Message, descriptor: int | None = None) -> None:
+def encode(message: Message) -> bytes:
+    """For a message that is sent many times."""
+    return json.dumps(message).encode()
+
+
+def send(connection: socket.socket, message: Message | bytes, descriptor: int | None = None) -> None:
     """Send one message. It never blocks, so a peer that does not read cannot stall the sender."""
+    data = message if isinstance(message, bytes) else encode(message)
     rights = [] if descriptor is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptor.to_bytes(4, "little"))]
-    connection.sendmsg([json.dumps(message).encode()], rights, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+    connection.sendmsg([data], rights, _AT_ONCE)
 
 
 def receive(connection: socket.socket) -> tuple[Message, int | None]:
-    """The next message, and the descriptor that came with it. Raises OSError at the end or for nonsense."""
+    """The next message, and the descriptor that came with it. Raises OSError at the end or for nonsense.
+
+    A short message that comes again is the same object again, so it must not be changed.
+    """
     data, descriptors, _, _ = socket.recv_fds(connection, _LARGEST, 1)
-    try:
-        message = json.loads(data)
-    except (RecursionError, ValueError):
-        message = None
+    message = (_decode if len(data) < _SHORT else _decode.__wrapped__)(data)
     if isinstance(message, dict) and len(descriptors) <= 1:
         return message, descriptors[0] if descriptors else None
     for descriptor in descriptors:
         os.close(descriptor)
     raise ConnectionError("its message cannot be read" if data else "it closed the connection")
+
+
+@lru_cache(maxsize=256)
+def _decode(data: bytes) -> object:
+    try:
+        return json.loads(data)
+    except (RecursionError, ValueError):
+        return None
 
 
 def error_reply(error: DetectorError) -> Message:

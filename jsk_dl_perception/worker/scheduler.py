@@ -1,13 +1,15 @@
 """The order in which waiting frames are served."""
 
 from collections import deque
+from collections.abc import Callable
+from itertools import islice, zip_longest
 from typing import Generic, TypeVar
 
 Job = TypeVar("Job")
 
 
 class Scheduler(Generic[Job]):
-    """Clients take turns, so one with many frames in flight delays another by one frame at most."""
+    """Clients take turns, so one with many frames in flight delays another by one batch at most."""
 
     def __init__(self) -> None:
         self._queues: dict[str, deque[Job]] = {}
@@ -29,3 +31,15 @@ class Scheduler(Generic[Job]):
         if len(queue) == 1:
             del self._queues[self._last]
         return queue.popleft()
+
+    def take_along(self, fits: Callable[[Job], bool], most: int) -> list[Job]:
+        """Up to `most` jobs that fit, out of turn: the first of each client, then the second, and so on."""
+        if not self._queues:
+            return []
+        fitting = [[(client, job) for job in queue if fits(job)] for client, queue in self._queues.items()]
+        taken = list(islice((entry for entries in zip_longest(*fitting) for entry in entries if entry), most))
+        for client, job in taken:
+            self._queues[client].remove(job)
+            if not self._queues[client]:
+                del self._queues[client]
+        return [job for _, job in taken]

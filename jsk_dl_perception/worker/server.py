@@ -1,4 +1,4 @@
-"""The worker: the one process that uses CUDA. It serves one frame at a time, and sleeps when none waits."""
+"""The worker: the one process that uses CUDA. It serves one batch at a time, and sleeps when none waits."""
 
 import gc
 import json
@@ -14,6 +14,7 @@ import cv2
 
 from ..errors import one_line
 from ..processes import die_with_parent, timeout_scale
+from .batches import serve_next
 from .faults import Bars
 from .library import Library
 from .protocol import receive
@@ -43,7 +44,7 @@ class Server:
             for key, _ in self._selector.select(0 if self._waiting else check_in):
                 key.data()
             if self._waiting:
-                self._waiting.take().serve(self._activity)
+                serve_next(self._waiting, self._activity)
             self._activity.rest()
 
     def _accept(self) -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from ..engines.base import Query
+from ..engines.base import Job, Query, Rows
 from ..errors import DetectorError
 from ..images.encodings import LAYOUTS, Frame, check_size
 from ..images.geometry import place
@@ -18,12 +18,9 @@ from .order import Order
 from .protocol import Message, error_reply, receive, send
 from .sizes import Sizes
 from .slots import Slot
-from .watchdog import Activity
 
 # What a closed connection or a message that breaks the protocol raises.
 BROKEN = (AttributeError, KeyError, OSError, OverflowError, RecursionError, TypeError, ValueError)
-# A frame has hung after this long, and many times the slowest so far, and what NMS may need for each box asked for.
-_FRAME_SECONDS, _SLOWER, _BOX_SECONDS = 2.0, 20, 0.01
 _OTHER_EDITION = "the package has been changed on disk since this program imported it; start the program again"
 
 
@@ -35,13 +32,15 @@ class Session:
         self._library, self._enqueue, self._sizes = library, enqueue, Sizes(library)
         self._order: Order | None = None
         self._ready: Ready | None = None
-        # The one of the model's sizes that the waiting frame runs on.
-        self._chosen: Ready | None = None
+        #: The one of the model's sizes that the waiting frame runs on.
+        self.chosen: Ready | None = None
         self._slot: Slot | None = None
-        self._waiting: tuple[Frame, Query] | None = None
+        self._waiting: Job | None = None
+        # A camera's requests are all alike, so the last one is kept with its job and the size of its canvas.
+        self._last: tuple[Message, Job, tuple[int, int]] | None = None
 
     def read(self) -> None:
-        """Take the next request. For a frame, the session is put in the queue for `serve`. Raises one of BROKEN."""
+        """Take the next request. For a frame, the session is put in the queue. Raises one of BROKEN."""
         request, descriptor = receive(self.connection)
         try:
             if self._waiting or (self._order and not self._ready):
@@ -63,34 +62,36 @@ class Session:
             self._order = order
             return
         assert self._ready
-        self._waiting = _read_frame(request, self._slot), _read_query(request["query"])
         loaded = self._ready.loaded
-        if loaded.backend.only_size in (None, size := place(self._waiting[0].size, loaded.canvas).size):
-            self._choose(self._ready)
+        if not self._last or self._last[0] is not request:
+            job = _read_frame(request, self._slot), _read_query(request["query"])
+            self._last = request, job, place(job[0].size, loaded.canvas).canvas
+        _, self._waiting, size = self._last
+        if loaded.backend.only_size in (None, size):
+            self.chosen = self._ready
+            self._enqueue(self)
         else:
-            self._sizes.borrow(self._order.at_size(size), self._choose)
+            self._sizes.borrow(self._order.at_size(loaded.canvas, size), self._choose)
 
-    def serve(self, activity: Activity) -> None:
-        """Run the waiting frame and answer. Raises BrokenGpuError if only a new process can go on."""
-        if not (self._waiting and self._chosen and self._slot):
-            return
-        (frame, query), runner, subject = self._waiting, self._chosen.runner, self._chosen.subject
-        self._waiting = self._chosen = None
-        seconds = _FRAME_SECONDS + _SLOWER * runner.slowest + _BOX_SECONDS * query.max_detections
-        activity.begin(subject, seconds)
-        try:
-            rows = runner.run(frame, query)
-        except DetectorError as error:
-            self._reply(error_reply(error))
+    def take_job(self) -> Job:
+        """The waiting frame, which must then be answered."""
+        assert self._waiting
+        job, self._waiting, self.chosen = self._waiting, None, None
+        return job
+
+    def answer(self, outcome: Rows | DetectorError) -> None:
+        """Send a frame's detections, or why it has none."""
+        assert self._slot
+        if isinstance(outcome, DetectorError):
+            self._reply(error_reply(outcome))
         else:
-            self._slot.rows(len(rows))[:] = rows
-            self._reply({"count": len(rows)})
-            runner.audit()
+            self._slot.rows(len(outcome))[:] = outcome
+            self._reply(b'{"count": %d}' % len(outcome))
 
     def close(self) -> None:
         """Let go of the connection, the slot and the model."""
         self._swap_slot(None)
-        self._waiting = self._ready = self._chosen = None
+        self._waiting = self._ready = self.chosen = None
         self._sizes.keep(0)
         if self._order:
             self._library.give_back(self._order, self._loaded)
@@ -98,16 +99,21 @@ class Session:
         with self.connection, suppress(OSError):
             self.connection.shutdown(socket.SHUT_RDWR)
 
-    def _choose(self, outcome: Outcome) -> None:
+    def _choose(self, outcome: Outcome | str) -> None:
+        assert self._slot
+        self._slot.note = f"{outcome}, for a new shape of frame" if isinstance(outcome, str) else ""
         if isinstance(outcome, DetectorError):
             self._waiting = None
             self._reply(error_reply(outcome))
-        else:
-            self._chosen = outcome
+        elif isinstance(outcome, Ready):
+            self.chosen = outcome
             self._enqueue(self)
 
-    def _loaded(self, outcome: Outcome) -> None:
+    def _loaded(self, outcome: Outcome | str) -> None:
         assert self._slot
+        if isinstance(outcome, str):
+            self._slot.note = outcome
+            return
         if isinstance(outcome, DetectorError):
             self._reply(error_reply(outcome))
             return
@@ -116,18 +122,18 @@ class Session:
             self._reply(error_reply(DetectorError("the class names in the model's metadata take over 1 MiB")))
             return
         self._slot.answer(len(data))[:] = data
-        self._ready = outcome
+        self._ready, self._slot.note = outcome, ""
         self._reply({"size": len(data)})
 
     def _swap_slot(self, slot: Slot | None) -> None:
         # A slot without room for pixels only carries the answer to `load`.
         if self._ready and self._slot and self._slot.capacity:
             self._ready.engine.unpin(self._slot.memory)
-        self._slot = slot
+        self._slot, self._last = slot, None
         if self._ready and slot and slot.capacity:
             self._ready.engine.pin(slot.memory)
 
-    def _reply(self, message: Message) -> None:
+    def _reply(self, message: Message | bytes) -> None:
         # A client that has gone is noticed when its connection is next read.
         with suppress(OSError):
             send(self.connection, message)

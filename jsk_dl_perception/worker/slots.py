@@ -4,6 +4,7 @@ import fcntl
 import math
 import mmap
 import os
+import struct
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from ..images.encodings import MAX_PIXELS
 
 # The answer has its own part, so that the pixels outlast a worker that dies while it answers.
 _ANSWER_BYTES = 1 << 20
+_NOTE = struct.Struct("128p")
 
 
 class Slot:
@@ -48,7 +50,16 @@ class Slot:
 
     def answer(self, size: int) -> NDArray[np.uint8]:
         """A view of an answer of this many bytes."""
-        return self.memory[:_ANSWER_BYTES][:size]
+        return self.memory[_NOTE.size : _ANSWER_BYTES][:size]
+
+    @property
+    def note(self) -> str:
+        """What the worker is doing about a request that takes long."""
+        return str(_NOTE.unpack_from(self.memory.data)[0].decode(errors="replace"))
+
+    @note.setter
+    def note(self, text: str) -> None:
+        _NOTE.pack_into(self.memory.data, 0, text.encode())
 
     def rows(self, count: int) -> Rows:
         """A view of the answer as detections."""

@@ -90,7 +90,7 @@ def test_a_cudnn_kernel_that_is_wrong_for_one_shape_is_found(monkeypatch, filler
 
     def wrong(addresses, _):
         if filler is not None:
-            runtime.memsetAsync(addresses[-1], filler, 24 * 6 * 8 * 2, get_current_stream().ptr)
+            runtime.memsetAsync(addresses[-1], filler, 24 * 6 * 8 * 4, get_current_stream().ptr)
 
     build = Cudnn.build
     monkeypatch.setattr(
@@ -99,7 +99,7 @@ def test_a_cudnn_kernel_that_is_wrong_for_one_shape_is_found(monkeypatch, filler
     net = Network()
     model = net.showing(net.conv(net.conv(net.conv(net.image, 3, 16), 16, 24), 24, 8))
     with pytest.raises(ArithmeticError, match=r"\(16, 6, 8\) to \(24, 6, 8\) is (off by|not finite)"):
-        networks.prepare("gpu", model, "fp16")
+        networks.prepare("gpu", model)
 
 
 @pytest.mark.gpu
@@ -115,7 +115,7 @@ def test_the_probe_passes_fp16_and_fails_a_wrong_convolution(spoilt):
     def prepare(model, _):
         runner = EmulatedRunner(model, "fp16")
         if spoilt:
-            weights = next(step for step in runner.steps if hasattr(step, "shape")).buffers[1]
+            weights = next(step for step in runner.steps if hasattr(step, "shape")).weights
             runner.memory[weights][: weights.size // 4] = 0
         return runner
 

@@ -276,13 +276,6 @@ MACHINES = {
         "one cuDNN",
         "take /opt/old out of LD_LIBRARY_PATH",
     ),
-    "a service without a home": (
-        pc(**GOOD, **failing(kernel="PermissionError: [Errno 13] Permission denied: '/.cupy'")),
-        {"kernel": "cache_not_writable"},
-        "/.cupy",
-        "a cache",
-        "set CUPY_CACHE_DIR",
-    ),
     "FP16 alone is broken": (
         pc(**GOOD, **failing(fp16="the model's output is not finite")),
         {"fp16": "fp16_failed"},

@@ -90,6 +90,7 @@ def test_version_1_of_the_export_stays_readable_and_a_later_one_is_refused(tmp_p
         "letterbox",
         9,
         False,
+        0,
         0.6,
         5,
     ]

@@ -25,6 +25,8 @@ EXPORTS = {
     ),
     **dict.fromkeys(("yolov10-end2end", "yolo26-end2end", "yolo26-end2end-4"), ("finished", None, EVERY_CLASS)),
     **dict.fromkeys(("yolov8-nms", "yolo11-nms", "yolo26-nms"), ("finished", "ArgMax", {})),
+    **dict.fromkeys(("yolov8-rect", "yolo11-rect"), ("yolov8", None, {"match_aspect": True})),
+    "yolo26-end2end-rect": ("finished", None, {**EVERY_CLASS, "match_aspect": True}),
     "rtdetr": ("finished", "TopK", EVERY_CLASS),
     **dict.fromkeys(("ssd300", "ssdlite-camera", "ssdlite-dynamic"), ("torchvision", "Greater", EVERY_CLASS)),
     **dict.fromkeys(("faster-rcnn", "faster-rcnn-dynamic"), ("torchvision", "TopK", EVERY_CLASS)),
@@ -99,6 +101,12 @@ def test_without_its_metadata_an_export_is_settled_by_its_structure_or_refused(m
     else:
         with pytest.raises(InputError, match="set `head` in a descriptor"):
             import_model(locate(str(tmp_path / "m.yaml")))
+
+
+@pytest.mark.parametrize("case", ["yolov8-nms", "rtdetr", "rt-detr", "detr"])
+def test_an_export_that_works_at_one_size_only_is_refused_with_match_aspect(made_by, case):
+    with pytest.raises(InputError, match=r"match_aspect needs a fully convolutional model, but its \w+ node"):
+        Detector(made_by("torch", case)[0], device="cpu", match_aspect=True)
 
 
 @pytest.mark.parametrize("case", ["yolo11-pose", "yolo11-seg"])

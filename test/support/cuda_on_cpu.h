@@ -4,16 +4,18 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <deque>
 #include <functional>
 #include <vector>
 
 #define __device__
 #define __global__
 #define __shared__ static
+#define __launch_bounds__(threads)
 using std::max;
 using std::min;
 
-static struct { unsigned x; } threadIdx, blockIdx, blockDim;
+static struct { unsigned x, y; } threadIdx, blockIdx, blockDim;
 static ucontext_t scheduler;
 static std::vector<ucontext_t> threads(1024);
 static std::function<void()> body;
@@ -22,6 +24,7 @@ static unsigned finished;
 inline void __syncthreads() { swapcontext(&threads[threadIdx.x], &scheduler); }
 inline float __expf(float a) { return expf(a); }
 inline float __fdividef(float a, float b) { return a / b; }
+inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
 inline int atomicAdd(int* target, int amount) { return (*target += amount) - amount; }
 inline unsigned __float_as_uint(float a) { unsigned b; memcpy(&b, &a, 4); return b; }
 inline float __uint_as_float(unsigned a) { float b; memcpy(&b, &a, 4); return b; }
@@ -40,11 +43,60 @@ struct half_t { _Float16 value; };
 inline float widen(half_t a) { return a.value; }
 inline void narrow(half_t& target, float value) { target.value = value; }
 
-static void run_grid(unsigned blocks, unsigned block, bool barriers, std::function<void()> kernel) {
+// In place of tensor_cores.cuh, after the layouts in NVIDIA's PTX manual. A copy spoils its target at once, and
+// fills it as late as it may.
+struct Copy { void* target; const void* source; };
+static std::vector<Copy> open_copies[128];
+static std::deque<std::vector<Copy>> closed_copies[128];
+
+inline void start_copy(void* target, const void* source, bool present) {
+  memset(target, 0xff, 16);
+  open_copies[threadIdx.x].push_back({target, present ? source : nullptr});
+}
+
+inline void close_copies() {
+  closed_copies[threadIdx.x].push_back(open_copies[threadIdx.x]);
+  open_copies[threadIdx.x].clear();
+}
+
+template <int UNFINISHED>
+inline void await_copies() {
+  for (auto& groups = closed_copies[threadIdx.x]; groups.size() > UNFINISHED; groups.pop_front()) {
+    for (const Copy& copy : groups.front()) {
+      copy.source ? memcpy(copy.target, copy.source, 16) : memset(copy.target, 0, 16);
+    }
+  }
+}
+
+inline void load_square(unsigned (&square)[4], const void* row) {
+  static const unsigned* rows[4][32];
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  rows[warp][lane] = static_cast<const unsigned*>(row);
+  __syncthreads();
+  for (int part = 0; part < 4; ++part) square[part] = rows[warp][8 * part + lane / 4][lane % 4];
+  __syncthreads();
+}
+
+inline void multiply_add(float (&sums)[4], const unsigned (&left)[4], unsigned first, unsigned second) {
+  static half_t a[4][16][16], b[4][8][16];
+  const int warp = threadIdx.x / 32, row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+  for (int part = 0; part < 4; ++part) memcpy(&a[warp][row + part % 2 * 8][column + part / 2 * 8], &left[part], 4);
+  memcpy(&b[warp][row][column], &first, 4);
+  memcpy(&b[warp][row][column + 8], &second, 4);
+  __syncthreads();
+  for (int cell = 0; cell < 4; ++cell) {
+    for (int k = 0; k < 16; ++k) {
+      sums[cell] += widen(a[warp][row + cell / 2 * 8][k]) * widen(b[warp][column + cell % 2][k]);
+    }
+  }
+  __syncthreads();
+}
+
+static void run_grid(unsigned frame, unsigned blocks, unsigned block, bool barriers, std::function<void()> kernel) {
   constexpr size_t STACK = 1 << 16;
   static std::vector<char> stacks(1024 * STACK);
   static std::vector<bool> done;
-  blockDim.x = block;
+  blockDim.x = block, blockIdx.y = frame;
   body = kernel;
   // Blocks run backwards, since nothing may rely on their order.
   for (blockIdx.x = blocks; blockIdx.x-- > 0;) {
@@ -67,10 +119,12 @@ static void run_grid(unsigned blocks, unsigned block, bool barriers, std::functi
   }
 }
 
-// Any argument of a kernel, from eight bytes.
+// Any argument of a kernel, from its bytes.
 struct Argument {
-  long long bits;
-  template <typename T> operator T*() const { return reinterpret_cast<T*>(bits); }
-  operator int() const { return bits; }
-  operator float() const { return __uint_as_float(bits); }
+  const void* bytes;
+  size_t size;
+  template <typename T> operator T() const {
+    if (size != sizeof(T)) abort();
+    return *static_cast<const T*>(bytes);
+  }
 };

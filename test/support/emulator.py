@@ -4,19 +4,23 @@ import ctypes
 import shutil
 import subprocess
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from jsk_dl_perception.engines.cuda.arguments import call_of
 from jsk_dl_perception.engines.cuda.compiler import compile_model
-from jsk_dl_perception.engines.cuda.convolutions import PRECOMPILED
+from jsk_dl_perception.engines.cuda.hardware import Hardware
 from jsk_dl_perception.engines.cuda.memory import plan_memory
-from jsk_dl_perception.engines.cuda.plan import ACTIVATIONS, Convolution
-from jsk_dl_perception.engines.cuda.program import kernel_file
+from jsk_dl_perception.engines.cuda.plan import Convolution
 from jsk_dl_perception.engines.cuda.request import read_result, write_request
+from jsk_dl_perception.engines.cuda.schedule import schedule
+from jsk_dl_perception.engines.cuda.sources import kernel_file, tile_source
 from jsk_dl_perception.engines.cuda.tail import TailRunner
+
+# Hidden and static symbols keep one library's kernels and state apart from another's.
+FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-Wl,-Bsymbolic"]
 
 
 def aligned(size):
@@ -25,83 +29,105 @@ def aligned(size):
     return raw[-raw.ctypes.data % 256 :][:size]
 
 
-class EmulatedRunner:
-    """With `use_cudnn`, NumPy does the convolutions that cuDNN would; without, our own kernel does."""
+def latest_first(turns):
+    """The order that is furthest from the plan's among those that its streams and waits allow."""
+    order, queues = [], {}
+    for index, turn in enumerate(turns):
+        queues.setdefault(turn.stream, []).append(index)
+    while len(order) < len(turns):
+        ready = [queue for queue in queues.values() if queue and set(turns[queue[0]].waits) <= set(order)]
+        order.append(max(ready).pop(0))
+    return order
 
-    def __init__(self, model, precision="fp32", use_cudnn=True):
+
+def build(source, calls):
+    text = Path(__file__).with_name("cuda_on_cpu.h").read_text()
+    text += source.replace(kernel_file("half.cuh"), "").replace(kernel_file("tensor_cores.cuh"), "")
+    for name, call in {call.kernel: call for call in calls}.items():
+        arguments = ", ".join(f"a[{index}]" for index in range(len(call.arguments)))
+        barriers = str(name.startswith(("convolve", "multiply", "suppress"))).lower()
+        text += (
+            f'extern "C" void run_{name}(int frame, int blocks, int block, Argument* a) '
+            f"{{ run_grid(frame, blocks, block, {barriers}, [=] {{ {name}({arguments}); }}); }}\n"
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["g++", *FLAGS, "-x", "c++", "-", "-o", f"{folder}/plan.so"], input=text.encode(), check=True)
+        return ctypes.CDLL(f"{folder}/plan.so")
+
+
+class EmulatedRunner:
+    """`convolutions` is `numpy`, which is fast, or one of our own kernels: `plain`, or a tile."""
+
+    def __init__(self, model, precision="fp32", use_cudnn=True, convolutions="numpy", capacity=1):
         if not shutil.which("g++"):
             pytest.skip("g++ is needed to run kernels without a GPU")
-        self.canvas, self.precision = model.canvas, precision
-        self.plan = plan = compile_model(model, precision, PRECOMPILED if use_cudnn else ACTIVATIONS)
-        self.steps = [s.as_launch() if isinstance(s, Convolution) and not use_cudnn else s for s in plan.steps]
-        arena = plan_memory(plan)
+        self.canvas, self.precision, self.capacity = model.canvas, precision, capacity
+        self.plan = plan = compile_model(model, precision, Hardware(use_cudnn, tiles=precision == "fp16"))
+        turns = schedule(plan)
+        self.steps = [plan.steps[index] for index in latest_first(turns)]
+        arena = plan_memory(plan, turns, capacity, 1 << 30)
         block = aligned(arena.size)
-        self.memory = {buffer: block[offset : offset + buffer.size] for buffer, offset in arena.offsets.items()}
+        self.memory = {buffer: block[at : at + buffer.extent(capacity)] for buffer, at in arena.offsets.items()}
         for buffer in (buffer for step in plan.steps for buffer in step.buffers):
             if buffer.on_host:
-                self.memory[buffer] = aligned(buffer.size)
+                self.memory[buffer] = aligned(buffer.extent(capacity))
             elif buffer.data is not None:
-                self.memory[buffer][:] = buffer.data.reshape(-1).view(np.uint8)
+                self.memory[buffer][: buffer.size] = buffer.data.reshape(-1).view(np.uint8)
         self.tail = TailRunner(plan.tail, precision, 1) if plan.tail else None
-        self.library = self.build()
-
-    def build(self):
-        source = Path(__file__).with_name("cuda_on_cpu.h").read_text()
-        source += self.plan.source.replace(kernel_file("half.cuh"), "")
-        launches = {step.kernel: step for step in self.steps if not isinstance(step, Convolution)}
-        for name, step in launches.items():
-            arguments = ", ".join(f"a[{index}]" for index in range(len(step.buffers) + len(step.scalars)))
-            barriers = str(name in ("convolve", "multiply", "suppress")).lower()
-            source += (
-                f'extern "C" void run_{name}(int blocks, int block, Argument* a) '
-                f"{{ run_grid(blocks, block, {barriers}, [=] {{ {name}({arguments}); }}); }}\n"
-            )
-        with tempfile.TemporaryDirectory() as folder:
-            # Hidden and static symbols keep one library's kernels and state apart from another's.
-            flags = [
-                "-std=c++17",
-                "-O1",
-                "-shared",
-                "-fPIC",
-                "-fno-strict-aliasing",
-                "-fno-gnu-unique",
-                "-Wl,-Bsymbolic",
-            ]
-            subprocess.run(
-                ["g++", *flags, "-x", "c++", "-", "-o", f"{folder}/plan.so"], input=source.encode(), check=True
-            )
-            return ctypes.CDLL(f"{folder}/plan.so")
+        addresses = {buffer: memory.ctypes.data for buffer, memory in self.memory.items()}
+        tile = None if isinstance(convolutions, str) else convolutions
+        self.calls = [
+            None if isinstance(step, Convolution) and convolutions == "numpy" else call_of(step, addresses, tile)
+            for step in self.steps
+        ]
+        tiled = [call for call in self.calls if call and tile and call.kernel == tile.kernel]
+        self.library = build(plan.source, [call for call in self.calls if call and call not in tiled])
+        self.libraries = {tile.kernel: build(tile_source(tile), tiled)} if tiled else {}
 
     def run(self, frame, query):
-        pixels = np.ascontiguousarray(frame.pixels)
-        write_request(self.memory[self.plan.request], pixels.ctypes.data, frame, self.canvas, query)
-        for step in self.steps:
-            if isinstance(step, Convolution):
-                self.convolve(step)
-            else:
-                # Two warps exercise the same code as sixteen, in an eighth of the time.
-                self.launch(replace(step, block=64) if step.kernel == "suppress" else step)
+        return self.run_batch([(frame, query)])[0]
+
+    def run_batch(self, jobs):
+        pixels = [np.ascontiguousarray(frame.pixels) for frame, _ in jobs]
+        for index, (frame, query) in enumerate(jobs):
+            write_request(self.of(self.plan.request, index), pixels[index].ctypes.data, frame, self.canvas, query)
+        for step, call in zip(self.steps, self.calls, strict=True):
+            for index in range(len(jobs)):
+                self.launch(call, index) if call else self.convolve(step, index)
         if self.tail:
-            return self.tail.run(self.memory, query)
-        return read_result(self.memory[self.plan.result], self.precision)
+            return [self.tail.run(self.memory, jobs[0][1])]
+        return [read_result(self.of(self.plan.result, index), self.precision) for index in range(len(jobs))]
 
-    def launch(self, step):
-        scalars = [int(np.float32(v).view(np.uint32)) if isinstance(v, float) else v for v in step.scalars]
-        arguments = np.array([self.memory[buffer].ctypes.data for buffer in step.buffers] + scalars, np.int64)
-        getattr(self.library, f"run_{step.kernel}")(step.blocks, step.block, ctypes.c_void_p(arguments.ctypes.data))
+    def of(self, buffer, frame):
+        return self.memory[buffer][frame * buffer.step :][: buffer.size].view(buffer.dtype)
 
-    def convolve(self, step):
+    def launch(self, call, frame):
+        arrays = [np.frombuffer(data, np.uint8).copy() for data in call.arguments]
+        arguments = np.array([(array.ctypes.data, array.size) for array in arrays], np.int64)
+        # Two warps exercise the same code as sixteen, in an eighth of the time.
+        block = 64 if call.kernel == "suppress" else call.block
+        function = getattr(self.libraries.get(call.kernel, self.library), f"run_{call.kernel}")
+        function(frame, call.blocks, block, ctypes.c_void_p(arguments.ctypes.data))
+
+    def convolve(self, step, frame):
+        def read(part, height, width):
+            stored = self.of(part.buffer, frame).reshape(height >> part.shift, width >> part.shift, part.pitch)
+            channels = stored[..., part.first : part.first + part.channels].astype("f4")
+            return channels.repeat(1 << part.shift, 0).repeat(1 << part.shift, 1)
+
         shape = step.shape
-        source, weights, bias, target = (self.memory[buffer].view(buffer.dtype) for buffer in step.buffers)
+        weights, bias, target = (self.of(buffer, frame) for buffer in (step.weights, step.bias, step.target))
         (channels, height, width), (top, left, bottom, right) = shape.source, shape.pads
-        image = np.pad(source.astype("f4").reshape(height, width, channels), ((top, bottom), (left, right), (0, 0)))
+        image = np.dstack([read(part, height, width) for part in step.source])
+        image = np.pad(image, ((top, bottom), (left, right), (0, 0)))
         reach = [(taps - 1) * gap + 1 for taps, gap in zip(shape.taps, shape.dilations, strict=True)]
         windows = np.lib.stride_tricks.sliding_window_view(image, reach, (0, 1))
         windows = windows[:: shape.strides[0], :: shape.strides[1], :, :: shape.dilations[0], :: shape.dilations[1]]
         result = np.tensordot(windows, weights.astype("f4").reshape(-1, *shape.taps, channels), ([3, 4, 2], [1, 2, 3]))
         result += bias * shape.biased
-        below_zero = {"linear": 1, "relu": 0, "leaky": shape.slope}
         if shape.activation == "silu":
-            target[:] = (result * (1 + np.tanh(result / 2)) / 2).ravel()
-        else:
-            target[:] = np.where(result < 0, result * below_zero[shape.activation], result).ravel()
+            result = result * (1 + np.tanh(result / 2)) / 2
+        elif shape.activation != "linear":
+            result = np.where(result < 0, result * shape.slope, result)
+        result = np.minimum(result, 6) if shape.activation == "relu6" else result
+        target[:] = (result + (read(step.residual, *shape.target[1:]) if step.residual else 0)).ravel()

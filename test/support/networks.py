@@ -62,7 +62,7 @@ def noise(width=8, height=6, layout="rgb8", channels=3):
 def prepare(where, model, precision="fp32", use_cudnn=True):
     """The CUDA engine's runner: `emulated`, or on the `gpu`."""
     if where == "emulated":
-        return EmulatedRunner(model, precision, use_cudnn)
+        return EmulatedRunner(model, precision, use_cudnn, "numpy" if use_cudnn else "plain")
     from jsk_dl_perception.engines.cuda.engine import CudaEngine
 
     if not _ENGINE:

@@ -43,6 +43,10 @@ class Saboteur:
         """The input size of each model that the engine has prepared."""
         return [tuple(map(int, line.split())) for line in (self.folder / "prepared").read_text().splitlines()]
 
+    def batches(self):
+        """The number of frames in each batch that has run."""
+        return list(map(int, (self.folder / "batches").read_text().split()))
+
     def shorten_waits(self, monkeypatch, seconds):
         monkeypatch.setattr("jsk_dl_perception.worker.faults._FIRST_WAIT_SECONDS", seconds)
         (self.folder / "wait").write_text(str(seconds))
@@ -81,6 +85,7 @@ def install(folder, real):
             runner, options = super().prepare(model, options), self.settle(options)
             runner.backend = replace(runner.backend, device="cuda:0", precision=options.precision, rung=options.rung)
             runner.backend = replace(runner.backend, only_size=only_size(model))
+            runner.capacity = 8
             return runner
 
         def verify(self):
@@ -106,8 +111,15 @@ class Runner:
     def __init__(self, runner, engine, order, model):
         self.backend, self._runner, self._engine, self._order = runner.backend, runner, engine, order
         self._classes, self._when = model.class_count, "test" if model.canvas.size == (8, 8) else "load"
+        self.capacity = runner.capacity
 
     def run(self, frame, query):
+        return self.run_batch([(frame, query)])[0]
+
+    def run_batch(self, jobs):
+        if self._when == "frame":
+            with self._order.with_name("batches").open("a") as file:
+                print(len(jobs), file=file)
         order = json.loads(self._order.read_text())
         meant = order.get("when") == self._when and order["classes"] in (None, self._classes)
         fault = order["fault"] if meant and self.backend.rung.startswith(order["rungs"]) else None
@@ -127,9 +139,12 @@ class Runner:
             raise NotFiniteError(self.backend.precision)
         if fault == "illegal address":
             self._poison()
-        rows, self._when = self._runner.run(frame, query), "frame"
-        rows[:, :4] *= 0.5 if fault == "nonsense" else 1
-        return rows
+        if fault == "slow":
+            time.sleep(1.2)
+        results, self._when = self._runner.run_batch(jobs), "frame"
+        for rows in results:
+            rows[:, :4] *= 0.5 if fault == "nonsense" else 1
+        return results
 
     def _poison(self):
         if hasattr(self._engine, "poisoned"):

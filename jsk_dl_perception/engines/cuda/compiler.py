@@ -1,8 +1,8 @@
 """From a model to a plan."""
 
 import math
-from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
@@ -10,32 +10,34 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from ...images.geometry import place
 from ...models.graphs import ancestors, reads
 from ...models.model import BOXES, EXTENT, PIXELS, SCORES, Model
-from .folding import fold_constants
+from ..folding import fold_constants
+from ..graph import Graph, Readers
 from .formulas import Code, Index, Tensor, constant, in_memory
-from .fusion import find_activations, fold_batch_norm
-from .graph import Graph
+from .fusion import Fused, find_activation, fold_batch_norm, with_residual
+from .hardware import CUDNN_ACTIVATIONS, Hardware
 from .operators import OPERATORS, movement
 from .operators.windows import is_dense
-from .plan import ACTIVATIONS, BLOCK, Buffer, Launch, Plan, Tail
+from .plan import BLOCK, Buffer, Launch, Plan, Tail
 from .program import Program
 from .request import RESULT_BYTES, request_bytes
 from .site import Site, UnsupportedError
 
 _BYTE = np.dtype(np.uint8)
 _SUPPRESS_THREADS = 512
+_ANY_GPU = Hardware()
 
 
-def compile_model(model: Model, precision: str, fusable: Collection[str] = ACTIVATIONS) -> Plan:
-    """Plan a model. `fusable` are the activations that its convolutions can apply."""
+def compile_model(model: Model, precision: str, hardware: Hardware = _ANY_GPU) -> Plan:
+    """Plan a model."""
     graph = fold_batch_norm(fold_constants(_graph_of(model)))
     program = Program(precision)
     _, height, width, _ = shape = graph.shape(PIXELS) or ()
     kernel, dtype = ("paint_fine", np.dtype(np.float32)) if model.canvas.fine else ("paint", _BYTE)
     request, canvas = Buffer(_BYTE, request_bytes(model.class_count)), Buffer(dtype, height * width * 3)
     result = Buffer(_BYTE, RESULT_BYTES, on_host=True)
-    program.steps.append(Launch(kernel, (request, canvas), -(-width * height // BLOCK), (width, height)))
+    program.steps.append(Launch(kernel, (canvas, request), -(-width * height // BLOCK), (width, height)))
     tensors = {PIXELS: in_memory(canvas, shape, False), EXTENT: _extent(request)}
-    rest = _lower(graph, program, tensors, fusable)
+    rest = _lower(graph, program, tensors, hardware)
     if rest:
         tail = Tail(*_leave_to_cpu(graph, program, tensors, rest), rest[0].op_type, model.suppression)
         return Plan(program.source(), program.steps, request, result, tail)
@@ -44,10 +46,10 @@ def compile_model(model: Model, precision: str, fusable: Collection[str] = ACTIV
     boxes, scores = map(program.store_flat, outputs)
     keys, (rows, classes) = Buffer(np.dtype(np.uint64), scores.count), outputs[1].shape
     blocks, power = -(-scores.count // BLOCK), float(model.suppression.distance_power)
-    program.steps.append(Launch("collect", (request, boxes, scores, keys), blocks, (rows, classes)))
+    program.steps.append(Launch("collect", (keys, request, boxes, scores), blocks, (rows, classes)))
     if model.suppression.class_limit:
-        program.steps.append(Launch("trim", (request, keys), blocks, (classes, model.suppression.class_limit)))
-    program.steps.append(Launch("suppress", (request, boxes, keys, result), 1, (classes, power), _SUPPRESS_THREADS))
+        program.steps.append(Launch("trim", (keys, request), blocks, (classes, model.suppression.class_limit)))
+    program.steps.append(Launch("suppress", (result, request, boxes, keys), 1, (classes, power), _SUPPRESS_THREADS))
     return Plan(program.source(), program.steps, request, result, None)
 
 
@@ -72,25 +74,44 @@ def _extent(request: Buffer) -> Tensor:
     return Tensor((2,), formula)
 
 
-def _lower(graph: Graph, program: Program, tensors: dict[str, Tensor], fusable: Collection[str]) -> list[NodeProto]:
+def _lower(graph: Graph, program: Program, tensors: dict[str, Tensor], hardware: Hardware) -> list[NodeProto]:
     """Add a formula to `tensors` for each node that can have one, and return the other nodes."""
     dense = [node for node in graph.nodes if is_dense(graph, node)]
     body = {node.output[0] for node in ancestors(graph.nodes, (node.input[0] for node in dense))}
-    activations = find_activations(graph, dense, fusable)
-    rest = []
+    readers, rest = graph.readers(), []
     for node in graph.nodes:
         first = node.output[0]
         if first in tensors:
             continue
         if _is_lowerable(graph, node, tensors):
             with suppress(UnsupportedError):
-                site = Site(node, graph, program, tensors, first in body, activations.get(first))
+                site = Site(node, graph, program, tensors, first in body)
+                site = _as_convolution(site, readers, hardware) if is_dense(graph, node) else site
                 tensors.update(zip(node.output, OPERATORS[node.op_type](site), strict=True))
                 if site.fused:
                     tensors.update(dict.fromkeys(site.fused.covers, tensors[first]))
                 continue
         rest.append(node)
     return rest
+
+
+def _as_convolution(site: Site, readers: Readers, hardware: Hardware) -> Site:
+    """Settle who runs a dense convolution, and with that what it can take over."""
+    graph, output = site.graph, site.node.output[0]
+    fused = find_activation(graph, readers, output)
+    if hardware.prefers_cudnn(graph.constants[site.node.input[1]].shape, site.shape):
+        if fused is None and any(node and node.op_type == "Conv" for node in readers[output]):
+            # No other kernel comes between the two that could add the bias.
+            fused = Fused()
+        return replace(site, fused=fused if fused and fused.activation in CUDNN_ACTIVATIONS else None, for_cudnn=True)
+    if not (fused or site.in_body):
+        # The bias of a last layer is added in FP32, with the box arithmetic.
+        return site
+
+    def is_stored(name: str) -> bool:
+        return name in site.tensors and [part.shift for part in site.program.parts_of(site.tensors[name])] == [0]
+
+    return replace(site, fused=with_residual(graph, readers, output, fused or Fused(), is_stored))
 
 
 def _is_lowerable(graph: Graph, node: NodeProto, tensors: dict[str, Tensor]) -> bool:

@@ -6,9 +6,6 @@ from dataclasses import dataclass
 from .libraries import import_frontend
 from .plan import ConvolutionShape
 
-# cuDNN ships kernels that fuse these. It would compile any other fusion at every load, for seconds.
-PRECOMPILED = ("linear", "relu")
-
 
 @dataclass(frozen=True)
 class CudnnPlan:

@@ -1,6 +1,5 @@
 """The CUDA engine: the owner of the context, the streams and the cuDNN handle."""
 
-import threading
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,11 +11,12 @@ from numpy.typing import NDArray
 from ...models.model import Model
 from ..base import Options
 from .compiler import compile_model
-from .convolutions import PRECOMPILED, Cudnn
-from .plan import ACTIVATIONS
-from .runner import CudaRunner, Gpu
+from .convolutions import Cudnn
+from .gpu import Gpu
+from .hardware import Hardware
+from .runner import CudaRunner
 
-_FIRST_WITH_TENSOR_CORES = 70
+_FIRST_WITH_TENSOR_CORES, _FIRST_FOR_TILES = 70, 80
 
 
 class CudaEngine:
@@ -26,11 +26,7 @@ class CudaEngine:
         count = runtime.getDeviceCount()
         if index >= count:
             raise LookupError(f"there is no cuda:{index}: CUDA sees {count} device{'s' * (count != 1)}")
-        device = cupy.cuda.Device(index)
-        device.use()
-        name = runtime.getDeviceProperties(index)["name"].decode()
-        streams = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
-        self._gpu = Gpu(device, name, next(streams), next(streams), threading.Lock())
+        self._gpu = Gpu(index)
         self._cudnn: Cudnn | None = None
 
     def settle(self, options: Options) -> Options:
@@ -46,13 +42,15 @@ class CudaEngine:
         self._cudnn = self._cudnn or Cudnn(self._gpu.loading.ptr)
 
     def prepare(self, model: Model, options: Options) -> CudaRunner:
-        """Compile a model and capture its graph."""
+        """Compile a model and capture its graphs."""
         self._gpu.device.use()
         options = self.settle(options)
         if options.use_cudnn:
             self.start_cudnn()
-        plan = compile_model(model, options.precision, PRECOMPILED if options.use_cudnn else ACTIVATIONS)
-        return CudaRunner(self._gpu, self._cudnn if options.use_cudnn else None, model, plan, options)
+        tiles = options.precision == "fp16" and int(self._gpu.device.compute_capability) >= _FIRST_FOR_TILES
+        hardware = Hardware(options.use_cudnn, tiles, self._gpu.processors)
+        plan = compile_model(model, options.precision, hardware)
+        return CudaRunner(self._gpu, hardware, self._cudnn if options.use_cudnn else None, model, plan, options)
 
     def verify(self) -> None:
         """Raise if CUDA has met an error from which only a new process recovers: every later call repeats it."""

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .plan import Buffer, padded
+from .plan import Buffer, Part, padded
 
 Shape = tuple[int, ...]
 # One C expression for each axis.
@@ -36,6 +36,8 @@ class Tensor:
     feature_map: Buffer | None = None
     # Set once it is in memory as row-major float32.
     flat: Buffer | None = None
+    # Set where its channels, in order, lie in feature maps, from which a convolution can read them.
+    parts: tuple[Part, ...] = ()
 
     def __post_init__(self) -> None:
         self.wide = self.wide and len(self.shape) == 4 and self.shape[1] % 8 == 0
@@ -144,7 +146,8 @@ def in_memory(buffer: Buffer, shape: Shape, is_map: bool) -> Tensor:
         return f"load8({pointer} + {position})" if wide else f"widen({pointer}[{position}])"
 
     is_flat = not is_map and buffer.dtype == np.float32
-    return Tensor(shape, load, is_map, 1, buffer if is_map else None, buffer if is_flat else None)
+    parts = (Part(buffer, 0, padded(shape[1]), padded(shape[1])),) if is_map else ()
+    return Tensor(shape, load, is_map, 1, buffer if is_map else None, buffer if is_flat else None, parts)
 
 
 def constant(value: NDArray[Any]) -> Tensor:

@@ -1,6 +1,6 @@
-"""The passes that move work into convolutions: batch norm into their weights, activations into their kernels."""
+"""The passes that move work into convolutions: batch norm into weights, activations and sums into kernels."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,16 +9,17 @@ from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
 from ...models.graphs import attributes
-from .graph import Graph
+from ..graph import Graph, Readers
 
 
 @dataclass(frozen=True)
 class Fused:
-    """An activation that a convolution applies, and the tensors that it so computes, its result last."""
+    """What a convolution does after adding its bias, and the tensors that it so computes, its result last."""
 
-    activation: str
-    slope: float
-    covers: tuple[str, ...]
+    activation: str = "linear"
+    slope: float = 0
+    covers: tuple[str, ...] = ()
+    residual: str | None = None
 
 
 def batch_norm_terms(graph: Graph, node: NodeProto) -> tuple[NDArray[Any], NDArray[Any]] | None:
@@ -54,20 +55,34 @@ def fold_batch_norm(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes, constants=constants)
 
 
-def find_activations(graph: Graph, convolutions: Iterable[NodeProto], allowed: Collection[str]) -> dict[str, Fused]:
-    """By their output, the convolutions that add their own bias, each with the allowed activation that follows it."""
-    readers, found = graph.readers(), {}
-    for output in (node.output[0] for node in convolutions):
-        nodes = [node for node in readers[output] if node]
-        kinds = [node.op_type if node else "" for node in readers[output]]
-        covers = tuple(node.output[0] for node in nodes)
-        if kinds == ["Relu"]:
-            found[output] = Fused("relu", 0, covers)
-        elif kinds == ["LeakyRelu"]:
-            found[output] = Fused("leaky", attributes(nodes[0]).get("alpha", 0.01), covers)
-        elif kinds == ["Sigmoid", "Mul"] and readers[covers[0]] == nodes[1:]:
-            found[output] = Fused("silu", 0, covers)
-        elif "Conv" in kinds:
-            # No other kernel comes between the two that could add the bias.
-            found[output] = Fused("linear", 0, ())
-    return {output: fused for output, fused in found.items() if fused.activation in allowed}
+def find_activation(graph: Graph, readers: Readers, output: str) -> Fused | None:
+    """The activation that is all that reads a convolution's output."""
+    nodes = [node for node in readers[output] if node]
+    kinds = [node.op_type if node else "" for node in readers[output]]
+    covers = tuple(node.output[0] for node in nodes)
+    if kinds == ["Relu"]:
+        return Fused("relu", 0, covers)
+    if kinds == ["Clip"] and _bounds(graph, nodes[0]) == [0, 6]:
+        return Fused("relu6", 0, covers)
+    if kinds == ["LeakyRelu"]:
+        return Fused("leaky", attributes(nodes[0]).get("alpha", 0.01), covers)
+    if kinds == ["Sigmoid", "Mul"] and readers[covers[0]] == nodes[1:]:
+        return Fused("silu", 0, covers)
+    return None
+
+
+def with_residual(graph: Graph, readers: Readers, output: str, fused: Fused, is_stored: Callable[[str], bool]) -> Fused:
+    """The same with the Add that follows, if that is the only reader and its other term is a stored map."""
+    result = fused.covers[-1] if fused.covers else output
+    add, *others = readers[result]
+    if add is None or others or add.op_type != "Add":
+        return fused
+    other = add.input[1] if add.input[0] == result else add.input[0]
+    if graph.shape(other) != graph.shape(result) or not is_stored(other):
+        return fused
+    return replace(fused, covers=(*fused.covers, add.output[0]), residual=other)
+
+
+def _bounds(graph: Graph, clip: NodeProto) -> list[object]:
+    given = [np.ravel(graph.constants.get(name, np.nan))[0] for name in clip.input[1:]]
+    return given or [attributes(clip).get(key) for key in ("min", "max")]

@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 
@@ -15,8 +16,27 @@ def preload(name: str) -> str | None:
     return None
 
 
+@cache
+def open_kernel_cache() -> str:
+    """Create CuPy's folder for compiled kernels, or say why not. Call it first: CuPy's import fails where this does."""
+    try:
+        os.makedirs(os.environ.get("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache")), exist_ok=True)
+    except OSError as error:
+        # Any folder that exists will do, since nothing is read from it or written to it.
+        os.environ["CUPY_CACHE_DIR"] = "/"
+        return do_without_cache(error)
+    return ""
+
+
+def do_without_cache(error: OSError) -> str:
+    """Have CuPy keep compiled kernels in memory only. Gives the reason in words."""
+    os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
+    return f"kernels are compiled at every start, since their cache fails ({error}); set CUPY_CACHE_DIR"
+
+
 def import_frontend() -> Any:
     """The cuDNN frontend's module."""
+    open_kernel_cache()
     from cupy.cuda import nvrtc
 
     # The frontend opens these by name, which finds a pip package's copy only if that is loaded already.

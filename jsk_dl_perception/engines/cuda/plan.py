@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from ...models.graphs import walk
 from ...models.model import Suppression
 
-# The order of `Activation` in kernels/convolve.cu.
-ACTIVATIONS = ("linear", "relu", "leaky", "silu")
 BLOCK = 256
+# The length of `Convolution.parts` in kernels/patches.cuh.
+MOST_PARTS = 8
+# Enough for any cuDNN kernel.
+_ALIGNMENT = 256
 _TILE = 64
 
 
@@ -45,10 +47,30 @@ class Buffer:
         """In bytes."""
         return self.count * self.dtype.itemsize
 
+    @property
+    def step(self) -> int:
+        """The bytes from one frame's copy to the next frame's. All frames share a constant."""
+        return 0 if self.data is not None else self.extent(1)
+
+    def extent(self, frames: int) -> int:
+        """The bytes that it takes in a batch."""
+        return -(-self.size // _ALIGNMENT) * _ALIGNMENT * (1 if self.data is not None else frames)
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some channels of a feature map that has `pitch` of them, upsampled `shift` times by two."""
+
+    buffer: Buffer
+    first: int
+    channels: int
+    pitch: int
+    shift: int = 0
+
 
 @dataclass(frozen=True)
 class Launch:
-    """A kernel of the plan's source. Its arguments are the buffers' addresses, then the scalars."""
+    """A kernel of the plan's source. Its arguments are the buffers, of which it writes the first, then the scalars."""
 
     kernel: str
     buffers: tuple[Buffer, ...]
@@ -69,26 +91,31 @@ class ConvolutionShape:
     # Top, left, bottom, right.
     pads: tuple[int, ...]
     biased: bool
+    # linear, relu, relu6, leaky or silu.
     activation: str = "linear"
     slope: float = 0.0
 
 
 @dataclass(frozen=True)
 class Convolution:
-    """A dense convolution, for cuDNN or for our own kernel. The buffers are source, weights, bias and target."""
+    """A dense convolution. One that is `for_cudnn` has a whole map as its source, and no residual."""
 
     shape: ConvolutionShape
-    buffers: tuple[Buffer, ...]
+    target: Buffer
+    source: tuple[Part, ...]
+    weights: Buffer
+    bias: Buffer
+    residual: Part | None
+    for_cudnn: bool
 
-    def as_launch(self) -> Launch:
-        """The same work on kernels/convolve.cu."""
-        shape = self.shape
-        filters, height, width = shape.target
-        geometry = *shape.source, *shape.target, *shape.taps, *shape.strides, *shape.dilations, *shape.pads[:2]
-        blocks = tiles(filters) * tiles(height * width)
-        return Launch(
-            "convolve", self.buffers, blocks, (*geometry, ACTIVATIONS.index(shape.activation), float(shape.slope))
-        )
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """The target, and then all that it reads."""
+        parts = (*self.source, self.residual) if self.residual else self.source
+        return self.target, self.weights, self.bias, *(part.buffer for part in parts)
+
+
+Step = Launch | Convolution
 
 
 @dataclass(frozen=True)
@@ -120,7 +147,7 @@ class Plan:
     """From `request` and the frame that it points at, the steps fill `result`, or else the inputs of `tail`."""
 
     source: str
-    steps: list[Launch | Convolution]
+    steps: list[Step]
     request: Buffer
     result: Buffer
     tail: Tail | None

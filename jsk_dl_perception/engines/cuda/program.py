@@ -1,30 +1,12 @@
 """A plan while it is being written: it puts formulas into memory, and collects the kernels and steps for that."""
 
 import math
-from importlib.resources import files
 
 import numpy as np
 
 from .formulas import Code, Tensor, in_memory, unravel
-from .plan import BLOCK, Buffer, Convolution, Launch, padded
-
-KERNEL_FILES = (
-    "half.cuh",
-    "values.cuh",
-    "map.cuh",
-    "request.cuh",
-    "paint.cu",
-    "convolve.cu",
-    "multiply.cu",
-    "select.cu",
-)
-NVRTC_OPTIONS = ("--std=c++17",)
-_C_TYPES = {"float16": "half_t", "float32": "float", "uint8": "unsigned char"}
-
-
-def kernel_file(name: str) -> str:
-    """The text of one file of kernels/."""
-    return (files(__package__) / "kernels" / name).read_text()
+from .plan import BLOCK, MOST_PARTS, Buffer, Launch, Part, Step, padded
+from .sources import C_TYPES, plan_source
 
 
 class Program:
@@ -32,15 +14,13 @@ class Program:
 
     def __init__(self, precision: str) -> None:
         self.dtype = np.dtype(np.float16 if precision == "fp16" else np.float32)
-        self.steps: list[Launch | Convolution] = []
+        self.steps: list[Step] = []
         # By their code, so that layers of one shape share a kernel.
         self._kernels: dict[str, str] = {}
 
     def source(self) -> str:
         """The CUDA source of every kernel that the steps launch."""
-        half, *others = map(kernel_file, KERNEL_FILES)
-        generated = (f'extern "C" __global__ void {name}{code}' for code, name in self._kernels.items())
-        return "\n".join([half, f"typedef {_C_TYPES[self.dtype.name]} feature_t;", *others, *generated])
+        return plan_source(self.dtype.name, {name: code for code, name in self._kernels.items()})
 
     def new_map(self, channels: int, height: int, width: int) -> Buffer:
         """A buffer for a feature map."""
@@ -58,6 +38,11 @@ class Program:
         vars(tensor).update(vars(in_memory(buffer, tensor.shape, True)))
         return buffer
 
+    def parts_of(self, tensor: Tensor) -> tuple[Part, ...]:
+        """Where a convolution of ours can read a tensor as it lies now, if anywhere."""
+        usable = len(tensor.parts) <= MOST_PARTS and all(part.buffer.dtype == self.dtype for part in tensor.parts)
+        return tensor.parts if usable else ()
+
     def store_flat(self, tensor: Tensor, on_host: bool = False) -> Buffer:
         """Write a tensor to memory as row-major float32."""
         if tensor.flat and not on_host:
@@ -73,9 +58,11 @@ class Program:
         return buffer
 
     def _launch(self, template: str, index: str, code: Code, value: str, target: Buffer, threads: int) -> None:
-        arguments = [f"{_C_TYPES[target.dtype.name]}* __restrict__ target"]
-        arguments += [f"const {_C_TYPES[b.dtype.name]}* __restrict__ {code.pointer(b)}" for b in code.buffers]
-        lines = [f"({', '.join(arguments)}) {{", f"  {template}(target, [=]({index}) {{", *code.lines]
+        kinds = {"target": C_TYPES[target.dtype.name]}
+        kinds |= {code.pointer(buffer): f"const {C_TYPES[buffer.dtype.name]}" for buffer in code.buffers}
+        lines = [f"({', '.join(f'Frames<{kind}> each_{name}' for name, kind in kinds.items())}) {{"]
+        lines += [f"  {kind}* __restrict__ {name} = each_{name};" for name, kind in kinds.items()]
+        lines += [f"  {template}(target, [=]({index}) {{", *code.lines]
         text = "\n".join([*lines, f"    return {value};", "  });", "}\n"])
         name = self._kernels.setdefault(text, f"formula_{len(self._kernels)}")
         self.steps.append(Launch(name, (target, *code.buffers), -(-threads // BLOCK)))

@@ -1,162 +1,119 @@
-"""A plan on the GPU: its memory, its kernels, and the CUDA graph that replays them."""
+"""A plan on the GPU: its memory, and a CUDA graph for each size of batch."""
 
-import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import runtime
-from numpy.typing import NDArray
 
 from ...images.encodings import Frame
 from ...models.model import Model
-from ..base import Backend, Options, Query, Rows, sample
+from ..base import MOST_IN_BATCH, Backend, Job, NotFiniteError, Options, Query, Rows, sample
+from .binding import Binding
 from .compiler import only_size
-from .convolutions import Cudnn, CudnnPlan
-from .crosscheck import crosscheck
+from .convolutions import Cudnn
+from .gpu import Gpu, allocate, pinned, upload
+from .hardware import Hardware
 from .memory import plan_memory
-from .plan import Buffer, Convolution, ConvolutionShape, Launch, Plan
-from .program import NVRTC_OPTIONS
+from .plan import Buffer, Plan
 from .request import read_result, write_request
+from .schedule import Turn, schedule
 from .tail import TailRunner
 
-# The frontend holds the GIL while it builds a plan. This pause after each lets waiting frames through.
-_PAUSE_SECONDS = 0.003
-
-
-@dataclass(frozen=True)
-class Gpu:
-    """What all models on one GPU share."""
-
-    device: Any
-    name: str
-    serving: Any
-    loading: Any
-    # Held while a graph is captured, when no other thread may free or pin memory.
-    capturing: threading.Lock
-
-
-def _pinned(size: int) -> NDArray[np.uint8]:
-    return np.frombuffer(cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0), np.uint8, size)
-
-
-def _allocate(size: int) -> Any:
-    # Through the pool, so that CUPY_GPU_MEMORY_LIMIT holds.
-    return cupy.get_default_memory_pool().malloc(size)
+# A model whose feature maps are larger fills the GPU with fewer frames.
+_BATCH_BYTES = 128 << 20
 
 
 class CudaRunner:
     """One model, ready for frames. It is built by the loading thread."""
 
-    def __init__(self, gpu: Gpu, cudnn: Cudnn | None, model: Model, plan: Plan, options: Options) -> None:
-        precision = options.precision
-        self._gpu, self._canvas, self._plan = gpu, model.canvas, plan
-        self._only_size = only_size(model)
-        self._module = cupy.RawModule(code=plan.source, options=NVRTC_OPTIONS)
-        self._request = _pinned(plan.request.size)
-        self._staging = _allocate(256)
-        self._place_buffers()
-        self._plans = self._build_convolutions(cudnn, precision) if cudnn else {}
-        self._workspace = _allocate(max([256, *(built.workspace for built in self._plans.values())]))
-        self._graph = self._capture()
-        self._tail = TailRunner(plan.tail, precision, options.cpu_threads) if plan.tail else None
-        self.backend = self._describe(cudnn, options)
+    def __init__(
+        self, gpu: Gpu, hardware: Hardware, cudnn: Cudnn | None, model: Model, plan: Plan, options: Options
+    ) -> None:
+        self._gpu, self._canvas, self._plan, self._precision = gpu, model.canvas, plan, options.precision
+        turns = schedule(plan)
+        self._place_buffers(turns)
+        self._staging = allocate(256)
+        # What each request says now. A camera's is the same from frame to frame.
+        self._written: dict[int, object] = {}
+        self._tail = TailRunner(plan.tail, options.precision, options.cpu_threads) if plan.tail else None
+        self._binding = Binding(gpu, hardware, plan, self._addresses, self.capacity)
+        summary = f"{gpu.name} " + (
+            f"with {self._binding.use_cudnn(cudnn, options.precision)}" if cudnn else "without cuDNN"
+        )
+        summary += f"; {gpu.cache_trouble}" * bool(gpu.cache_trouble)
+        tail = (plan.tail.summary, plan.tail.convolutions) if plan.tail else ("", 0)
+        self.backend = Backend(
+            f"cuda:{gpu.device.id}", options.precision, options.rung, summary, *tail, only_size(model)
+        )
+        self._hand_over([sample()], gpu.loading)
+        self._send_requests(1)
+        self._binding.rehearse()
+        self._graphs = {}
+        for frames in range(1, self.capacity + 1):
+            self._graphs[frames] = self._binding.capture(partial(self._send_requests, frames), turns, frames)
+            time.sleep(0)
+        self._check_batches()
 
-    def _place_buffers(self) -> None:
-        arena = plan_memory(self._plan)
-        self._memory = _allocate(arena.size)
-        on_host = {buffer for step in self._plan.steps for buffer in step.buffers if buffer.on_host}
-        self._host = {buffer: _pinned(buffer.size) for buffer in on_host}
+    def _check_batches(self) -> None:
+        job = sample()
+        # The first frame that is watched reports such a model.
+        with suppress(NotFiniteError):
+            for frames in range(2, self.capacity + 1):
+                alone = self.run(*job)
+                if not all(np.array_equal(rows, alone) for rows in self.run_batch([job] * frames)):
+                    raise ArithmeticError(f"a frame's boxes change in a batch of {frames}")
+
+    def _place_buffers(self, turns: Sequence[Turn]) -> None:
+        plan = self._plan
+        try:
+            # A tail takes the frames one by one, so a batch would only keep the first waiting.
+            arena = plan_memory(plan, turns, 1 if plan.tail else MOST_IN_BATCH, _BATCH_BYTES)
+            self._memory = allocate(arena.size)
+        except MemoryError:
+            arena = plan_memory(plan, turns)
+            self._memory = allocate(arena.size)
+        self.capacity = arena.frames
+        self._requests = pinned(plan.request.extent(arena.frames)).reshape(arena.frames, -1)
+        on_host = {buffer for step in plan.steps for buffer in step.buffers if buffer.on_host}
+        self._host = {buffer: pinned(buffer.extent(arena.frames)) for buffer in on_host}
         self._addresses: dict[Buffer, int] = {buffer: array.ctypes.data for buffer, array in self._host.items()}
         for buffer, offset in arena.offsets.items():
             self._addresses[buffer] = self._memory.ptr + offset
             if buffer.data is not None:
-                _upload(self._addresses[buffer], buffer.data, self._gpu.loading)
+                upload(self._addresses[buffer], buffer.data, self._gpu.loading)
 
-    def _build_convolutions(self, cudnn: Cudnn, precision: str) -> dict[ConvolutionShape, CudnnPlan]:
-        plans, shapes = {}, dict.fromkeys(step.shape for step in self._plan.steps if isinstance(step, Convolution))
-        for shape in shapes:
-            if built := cudnn.build(shape, precision):
-                plans[shape] = built
-            time.sleep(_PAUSE_SECONDS)
-        # Our own kernel would run them all, and a cuDNN that has dropped this GPU would seem to work.
-        if shapes and not plans:
-            raise LookupError(f"cuDNN {cudnn.version} has no kernel for any of the convolutions on {self._gpu.name}")
-        return plans
-
-    def _bind(self, step: Launch | Convolution) -> Callable[[], None]:
-        addresses = [self._addresses[buffer] for buffer in step.buffers]
-        if isinstance(step, Convolution):
-            if step.shape in self._plans:
-                return partial(self._plans[step.shape].run, addresses, self._workspace.ptr)
-            step = step.as_launch()
-        scalars = (np.float32(value) if isinstance(value, float) else np.int32(value) for value in step.scalars)
-        arguments = *map(np.uint64, addresses), *scalars
-        return partial(self._module.get_function(step.kernel), (step.blocks,), (step.block,), arguments)
-
-    def _capture(self) -> Any:
-        stream = self._gpu.loading
-        send_request = partial(_upload, self._addresses[self._plan.request], self._request, stream)
-        steps: list[Callable[[], None]] = [send_request, *map(self._bind, self._plan.steps)]
-        self._hand_over(*sample(), stream)
-        with stream:
-            send_request()
-            self._rehearse()
-            with self._gpu.capturing:
-                stream.begin_capture(runtime.streamCaptureModeThreadLocal)
-                try:
-                    for step in steps:
-                        step()
-                finally:
-                    graph = stream.end_capture()
-        return graph
-
-    def _rehearse(self) -> None:
-        """Run each step once, since libraries load their kernels on first use, which a capture does not allow."""
-        unchecked = set(self._plans)
-        for step in self._plan.steps:
-            if isinstance(step, Convolution) and step.shape in unchecked:
-                unchecked.remove(step.shape)
-                target = self._addresses[step.buffers[-1]]
-                crosscheck(step, target, self._bind(step), self._bind(step.as_launch()), self._gpu.loading)
-            else:
-                self._bind(step)()
-            time.sleep(0)
-        self._gpu.loading.synchronize()
-
-    def _describe(self, cudnn: Cudnn | None, options: Options) -> Backend:
-        shapes = [step.shape for step in self._plan.steps if isinstance(step, Convolution)]
-        own = sum(shape not in self._plans for shape in shapes)
-        summary = f"{self._gpu.name} " + (f"with cuDNN {cudnn.version}" if cudnn else "without cuDNN")
-        if cudnn and own:
-            summary += f", which has no plan for {own} of {len(shapes)} convolutions; a slower kernel runs those"
-        tail = (self._plan.tail.summary, self._plan.tail.convolutions) if self._plan.tail else ("", 0)
-        return Backend(f"cuda:{self._gpu.device.id}", options.precision, options.rung, summary, *tail, self._only_size)
+    def _send_requests(self, frames: int) -> None:
+        upload(self._addresses[self._plan.request], self._requests[:frames], self._gpu.loading)
 
     def run(self, frame: Frame, query: Query) -> Rows:
         """The frame's detections on the model's canvas, best first."""
-        gpu = self._gpu
+        return self.run_batch([(frame, query)])[0]
+
+    def run_batch(self, jobs: Sequence[Job]) -> list[Rows]:
+        """What `run` gives for each of up to `capacity` frames."""
+        gpu, result = self._gpu, self._plan.result
         gpu.device.use()
-        self._hand_over(frame, query, gpu.serving)
-        self._graph.launch(gpu.serving)
+        self._hand_over(jobs, gpu.serving)
+        self._graphs[len(jobs)].launch(gpu.serving)
         gpu.serving.synchronize()
         if self._tail:
-            return self._tail.run(self._host, query)
-        return read_result(self._host[self._plan.result], self.backend.precision)
+            return [self._tail.run(self._host, jobs[0][1])]
+        return [read_result(self._host[result][index * result.step :], self._precision) for index in range(len(jobs))]
 
-    def _hand_over(self, frame: Frame, query: Query, stream: Any) -> None:
-        pixels = np.ascontiguousarray(frame.pixels)
-        if self._staging.mem.size < pixels.nbytes:
+    def _hand_over(self, jobs: Sequence[Job], stream: Any) -> None:
+        needed = sum(frame.pixels.nbytes for frame, _ in jobs)
+        if self._staging.mem.size < needed:
             with self._gpu.capturing:
-                self._staging = _allocate(pixels.nbytes)
+                self._staging = allocate(needed)
                 cupy.get_default_memory_pool().free_all_blocks()
-        _upload(self._staging.ptr, pixels, stream)
-        write_request(self._request, self._staging.ptr, frame, self._canvas, query)
-
-
-def _upload(address: int, array: NDArray[Any], stream: Any) -> None:
-    runtime.memcpyAsync(address, array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice, stream.ptr)
+        address, size = self._staging.ptr, self._plan.request.size
+        for index, (frame, query) in enumerate(jobs):
+            upload(address, np.ascontiguousarray(frame.pixels), stream)
+            if self._written.get(index) != (form := (address, frame.pixels.shape, frame.layout, query)):
+                write_request(self._requests[index, :size], address, frame, self._canvas, query)
+                self._written[index] = form
+            address += frame.pixels.nbytes

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from onnx import NodeProto
 
 from ...models.graphs import attributes
+from ..graph import Graph
 from .formulas import Shape, Tensor, constant
 from .fusion import Fused
-from .graph import Graph
 from .program import Program
 
 # A formula that costs this much is stored before a reader that could work it out more than once.
@@ -32,7 +32,9 @@ class Site:
     tensors: Mapping[str, Tensor]
     # Whether a dense convolution comes after it. What follows the last one is box arithmetic, which stays in FP32.
     in_body: bool
-    fused: Fused | None
+    # For a dense convolution: what it takes over from the nodes after it, and who runs it.
+    fused: Fused | None = None
+    for_cudnn: bool = False
 
     @cached_property
     def attributes(self) -> dict[str, Any]:

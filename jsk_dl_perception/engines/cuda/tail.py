@@ -33,7 +33,7 @@ class TailRunner:
         """The frame's detections on the model's canvas, best first."""
         inputs = {}
         for name, buffer, shape, dtype in self._inputs:
-            values = memory[buffer].view(np.float32).reshape(shape)
+            values = memory[buffer][: buffer.size].view(np.float32).reshape(shape)
             # An NMS inside the tail would turn NaN into an empty scene.
             if np.isnan(values).any():
                 raise NotFiniteError(self._precision)

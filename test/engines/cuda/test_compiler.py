@@ -14,7 +14,7 @@ from support.real_models import MODELS
 @pytest.mark.parametrize("name", MODELS)
 def test_a_real_models_plan_agrees_with_onnx_runtime_and_holds_every_convolution(name):
     model = import_model(locate(str(shared(f"models/{MODELS[name][0]}"))))
-    runner = EmulatedRunner(model)
+    runner = EmulatedRunner(model, use_cudnn=False)
     frame = Frame(cv2.imread(str(shared("data/photos/faces.jpg"))), "bgr8")
     assert_agrees(runner, model, frame, Query(0.1, model.nms_thresh, 100, multi_label=True))
     if name == "ssdlite_pedestrian":

@@ -8,8 +8,8 @@ import pytest
 
 from jsk_dl_perception.engines import cuda
 from jsk_dl_perception.engines.cuda.compiler import compile_model
-from jsk_dl_perception.engines.cuda.convolutions import PRECOMPILED
-from jsk_dl_perception.engines.cuda.program import KERNEL_FILES, NVRTC_OPTIONS
+from jsk_dl_perception.engines.cuda.hardware import TILES, Hardware
+from jsk_dl_perception.engines.cuda.sources import NVRTC_OPTIONS, plan_source, tile_source
 from jsk_dl_perception.models.importers import import_model
 from jsk_dl_perception.models.locate import locate
 from support.layers import LAYERS, with_layer
@@ -17,20 +17,26 @@ from support.machine import shared
 from support.real_models import MODELS
 
 ARCHITECTURES = (53, 72, 75, 87, 90)
+# CuPy adds these.
+OPTIONS = (*NVRTC_OPTIONS, "-ftz=true", "--device-as-default-execution-space")
 
 
 def assert_compiles(model, precision):
+    source = compile_model(model, precision, Hardware(cudnn=True)).source
+    kernels = re.findall(r"__global__ void (\w+)", source)
+    assert {"paint", "convolve", "collect", "suppress", "formula_0"} <= set(kernels)
+    assert_yields(source, kernels, ARCHITECTURES)
+
+
+def assert_yields(source, kernels, architectures):
     from cupy_backends.cuda.libs import nvrtc
 
     assert nvrtc.getVersion()[0] == 12
-    source = compile_model(model, precision, PRECOMPILED).source
-    kernels = re.findall(r"__global__ void (\w+)", source)
-    assert {"paint", "convolve", "collect", "suppress", "formula_0"} <= set(kernels)
 
     def kernels_compiled_for(architecture):
         program = nvrtc.createProgram(source, "plan.cu", [], [])
         try:
-            nvrtc.compileProgram(program, [*NVRTC_OPTIONS, f"--gpu-architecture=sm_{architecture}"])
+            nvrtc.compileProgram(program, [*OPTIONS, f"--gpu-architecture=sm_{architecture}"])
         except nvrtc.NVRTCError:
             pytest.fail(f"sm_{architecture}: {nvrtc.getProgramLog(program)}")
         binary = nvrtc.getCUBIN(program)
@@ -38,11 +44,18 @@ def assert_compiles(model, precision):
         return [kernel for kernel in kernels if f".text.{kernel}\0".encode() in binary]
 
     with ThreadPoolExecutor() as pool:
-        assert list(pool.map(kernels_compiled_for, ARCHITECTURES)) == [kernels] * len(ARCHITECTURES)
+        assert list(pool.map(kernels_compiled_for, architectures)) == [kernels] * len(architectures)
 
 
 def test_every_kernel_file_is_part_of_the_source():
-    assert {path.name for path in Path(cuda.__file__).with_name("kernels").iterdir()} == set(KERNEL_FILES)
+    sources = plan_source("float32", {}) + tile_source(TILES[0])
+    files = list(Path(cuda.__file__).with_name("kernels").iterdir())
+    assert files and [path.name for path in files if path.read_text() not in sources] == []
+
+
+@pytest.mark.parametrize("tile", TILES, ids=lambda tile: tile.kernel)
+def test_each_tile(cuda12, tile):
+    assert_yields(tile_source(tile), [tile.kernel], (87, 90))
 
 
 # The precision only changes the type of a feature map, so each of these two tests takes one.

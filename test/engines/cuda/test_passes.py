@@ -5,12 +5,13 @@ import pytest
 from onnx import TensorProto, helper
 
 from jsk_dl_perception.engines.cuda.compiler import compile_model
-from jsk_dl_perception.engines.cuda.convolutions import PRECOMPILED
-from jsk_dl_perception.engines.cuda.folding import fold_constants
 from jsk_dl_perception.engines.cuda.fusion import fold_batch_norm
-from jsk_dl_perception.engines.cuda.graph import Graph
+from jsk_dl_perception.engines.cuda.hardware import Hardware
 from jsk_dl_perception.engines.cuda.memory import plan_memory
 from jsk_dl_perception.engines.cuda.plan import Convolution
+from jsk_dl_perception.engines.cuda.schedule import schedule
+from jsk_dl_perception.engines.folding import fold_constants
+from jsk_dl_perception.engines.graph import Graph
 from jsk_dl_perception.models.model import PIXELS
 from jsk_dl_perception.models.sessions import open_session
 from support.layers import dense, residual, with_layer
@@ -92,11 +93,11 @@ def test_bias_and_activation_go_into_the_convolution():
     assert [isinstance(step, Convolution) for step in plan.steps[2:7]] == [True] * 5
 
 
-def test_bias_activation_residual_and_concatenation_are_one_kernel():
+def test_after_cudnn_bias_activation_residual_and_concatenation_are_one_kernel():
     net = Network()
     x = net.op("Relu", net.conv(net.image, 3, 8))
     y = net.op("Add", net.op("LeakyRelu", net.conv(x, 8, 8)), x)
-    plan = compile_model(net.showing(net.conv(net.op("Concat", x, y, axis=1), 16, 8)), "fp16", PRECOMPILED)
+    plan = compile_model(net.showing(net.conv(net.op("Concat", x, y, axis=1), 16, 8)), "fp16", Hardware(cudnn=True))
     assert [isinstance(step, Convolution) for step in plan.steps[2:6]] == [True, True, False, True]
 
 
@@ -113,7 +114,7 @@ def test_buffers_share_memory_only_when_their_lives_are_apart():
     for _ in range(12):
         x = net.op("Relu", net.conv(x, 32, 32))
     plan = compile_model(net.showing(net.conv(net.op("Add", x, first), 32, 4, strides=[16, 16])), "fp32")
-    arena = plan_memory(plan)
+    arena = plan_memory(plan, schedule(plan))
     assert arena.size < sum(buffer.size for buffer in arena.offsets) / 3
     for index in range(len(plan.steps)):
         before, after = (
@@ -122,3 +123,15 @@ def test_buffers_share_memory_only_when_their_lives_are_apart():
         spans = sorted((arena.offsets[b], b.size) for b in arena.offsets if b in before & after or b.data is not None)
         assert all(start + size <= following for (start, size), (following, _) in pairwise(spans))
         assert all(start % 256 == 0 for start, _ in spans)
+
+
+def test_branches_run_side_by_side_and_never_share_memory():
+    net = Network()
+    stem = net.op("Relu", net.conv(net.image, 3, 8))
+    branches = [net.conv(net.op("Relu", net.conv(net.op("Relu", net.conv(stem, 8, 8)), 8, 8)), 8, 8) for _ in range(2)]
+    plan = compile_model(net.showing(*branches), "fp16")
+    turns = schedule(plan)
+    assert [turn.stream for turn in turns[2:9]] == [0, 0, 0, 0, 1, 1, 1] and turns[6].waits == (2,)
+    offsets = plan_memory(plan, turns).offsets
+    first, second = ({offsets[step.target] for step in steps} for steps in (plan.steps[3:6], plan.steps[6:9]))
+    assert first.isdisjoint(second)

@@ -56,7 +56,7 @@ def as_tensor(bgr):
     return torch.from_numpy(bgr[..., ::-1].transpose(2, 0, 1) / np.float32(255))
 
 
-def ultralytics_model(architecture, photos, classes=80, size=(640, 640), **export):
+def ultralytics_model(architecture, photos, classes=80, size=(640, 640), rect=False, **export):
     import ultralytics
 
     tool = (ultralytics.RTDETR if "detr" in architecture else ultralytics.YOLO)(f"{architecture}.yaml")
@@ -84,7 +84,7 @@ def ultralytics_model(architecture, photos, classes=80, size=(640, 640), **expor
     how = {"nms": False} if export.get("nms") is False else {}
     # RT-DETR's export is itself off the PyTorch model by more than a pixel, so there the tool runs the export.
     predictor = ultralytics.YOLO("model.onnx") if "detr" in architecture else load()
-    results = predictor.predict(photos, imgsz=size, rect=False, conf=THRESHOLD, device="cpu", verbose=False, **how)
+    results = predictor.predict(photos, imgsz=size, rect=rect, conf=THRESHOLD, device="cpu", verbose=False, **how)
     return [np.zeros((0, 6)) if result.boxes is None else result.boxes.data.numpy() for result in results]
 
 
@@ -187,6 +187,9 @@ CASES = {
     "yolo11-seg": partial(ultralytics_model, "yolo11n-seg", classes=1, size=(256, 256)),
     "yolo11-obb": partial(ultralytics_model, "yolo11n-obb", classes=1, size=(256, 256)),
     "rtdetr": partial(ultralytics_model, "rtdetr-l", classes=3),
+    "yolov8-rect": partial(ultralytics_model, "yolov8n", rect=True),
+    "yolo11-rect": partial(ultralytics_model, "yolo11n", rect=True),
+    "yolo26-end2end-rect": partial(ultralytics_model, "yolo26n", nms=False, rect=True),
     "ssd300": partial(torchvision_model, "ssd300_vgg16", size=(300, 300)),
     "ssdlite-camera": partial(torchvision_model, "ssdlite320_mobilenet_v3_large"),
     "ssdlite-dynamic": partial(torchvision_model, "ssdlite320_mobilenet_v3_large", dynamic=True),

@@ -1,9 +1,8 @@
 // Matrix products in FP32, row-major. A block of 256 threads computes 64 rows by 64 columns of one product.
 // A step of 0 gives every product the same matrix on that side.
 
-extern "C" __global__ void multiply(const float* __restrict__ left, const float* __restrict__ right,
-                                    float* __restrict__ target, int rows, int columns, int length, int left_step,
-                                    int right_step) {
+extern "C" __global__ void multiply(Frames<float> targets, Frames<const float> all_left, Frames<const float> all_right,
+                                    int rows, int columns, int length, int left_step, int right_step) {
   // The extra column spreads a warp's transposing writes over the banks.
   __shared__ float lefts[DEPTH][TILE + 1];
   __shared__ float rights[DEPTH][TILE];
@@ -12,9 +11,9 @@ extern "C" __global__ void multiply(const float* __restrict__ left, const float*
   const long long product = blockIdx.x / (across * down);
   const int first_row = blockIdx.x / across % down * TILE;
   const int first_column = blockIdx.x % across * TILE;
-  left += product * left_step;
-  right += product * right_step;
-  target += product * rows * columns;
+  const float* __restrict__ left = &all_left[product * left_step];
+  const float* __restrict__ right = &all_right[product * right_step];
+  float* __restrict__ target = &targets[product * rows * columns];
 
   // A thread owns every sixteenth row and column, so that a warp's stores are neighbours.
   const int y = threadIdx.x / 16;

@@ -16,7 +16,8 @@ __device__ inline Taps taps(int position, double step, int size, bool columns) {
 
 // `blend` takes the values at the four taps, row by row, and the fractions across and down.
 template <typename T, typename Blend>
-__device__ inline void paint_with(const Request* request, T* canvas, int width, int height, Blend blend) {
+__device__ inline void paint_with(const Request* __restrict__ request, T* __restrict__ canvas, int width, int height,
+                                  Blend blend) {
   const int index = thread_index();
   if (index >= width * height) return;
   const int x = index % width - request->left;
@@ -38,9 +39,8 @@ __device__ inline void paint_with(const Request* request, T* canvas, int width, 
 }
 
 // The fixed-point arithmetic is that of OpenCV's INTER_LINEAR, so that both engines see the same pixels.
-extern "C" __global__ void paint(const Request* __restrict__ request, unsigned char* __restrict__ canvas, int width,
-                                 int height) {
-  paint_with(request, canvas, width, height, [](int a, int b, int c, int d, float across, float down) {
+extern "C" __global__ void paint(Frames<unsigned char> canvas, Frames<const Request> request, int width, int height) {
+  paint_with<unsigned char>(request, canvas, width, height, [](int a, int b, int c, int d, float across, float down) {
     const auto weight = [](float share) { return static_cast<int>(rintf(share * 2048.0f)); };
     const int upper = (a * weight(1.0f - across) + b * weight(across)) >> 4;
     const int lower = (c * weight(1.0f - across) + d * weight(across)) >> 4;
@@ -48,9 +48,8 @@ extern "C" __global__ void paint(const Request* __restrict__ request, unsigned c
   });
 }
 
-extern "C" __global__ void paint_fine(const Request* __restrict__ request, float* __restrict__ canvas, int width,
-                                      int height) {
-  paint_with(request, canvas, width, height, [](int a, int b, int c, int d, float across, float down) {
+extern "C" __global__ void paint_fine(Frames<float> canvas, Frames<const Request> request, int width, int height) {
+  paint_with<float>(request, canvas, width, height, [](int a, int b, int c, int d, float across, float down) {
     return (a + (b - a) * across) * (1.0f - down) + (c + (d - c) * across) * down;
   });
 }

@@ -12,8 +12,9 @@ __device__ inline bool is_finite(float value) { return value - value == 0.0f; }
 __device__ inline int place_of(Key key) { return static_cast<int>(~static_cast<unsigned>(key)); }
 __device__ inline float area(const Box& box) { return (box.right - box.left) * (box.bottom - box.top); }
 
-extern "C" __global__ void collect(Request* request, const Box* __restrict__ boxes, const float* __restrict__ scores,
-                                   Key* __restrict__ keys, int rows, int classes) {
+extern "C" __global__ void collect(Frames<Key> keys, Frames<Request> requests, Frames<const Box> boxes,
+                                   Frames<const float> scores, int rows, int classes) {
+  Request* request = requests;
   const int place = thread_index();
   if (place >= rows * classes) return;
   const float score = scores[place];
@@ -34,7 +35,8 @@ extern "C" __global__ void collect(Request* request, const Box* __restrict__ box
 }
 
 // Drops the candidates that have `limit` better ones in their class. Those better ones stay, so no order matters.
-extern "C" __global__ void trim(const Request* __restrict__ request, volatile Key* keys, int classes, int limit) {
+extern "C" __global__ void trim(Frames<volatile Key> keys, Frames<const Request> requests, int classes, int limit) {
+  const Request* request = requests;
   const int index = thread_index();
   const int candidates = request->candidates;
   if (index >= candidates || candidates <= limit) return;
@@ -71,9 +73,13 @@ __device__ inline Key best_of_warp(Key key) {
 
 // One block. Each round drops what the last winner covers and finds the next winner, so nothing is sorted,
 // no candidate is cut off, and the work ends with the last box that is kept.
-extern "C" __global__ void suppress(const Request* __restrict__ request, const Box* __restrict__ boxes, Key* keys,
-                                    Result* result, int classes, float distance_power) {
+extern "C" __global__ void suppress(Frames<Result> results, Frames<const Request> requests, Frames<const Box> all_boxes,
+                                    Frames<Key> all_keys, int classes, float distance_power) {
   __shared__ Key leaders[32];
+  Result* __restrict__ result = results;
+  const Request* __restrict__ request = requests;
+  const Box* __restrict__ boxes = all_boxes;
+  Key* __restrict__ keys = all_keys;
   const int candidates = request->candidates;
   const int lane = threadIdx.x % 32;
   float* rows = reinterpret_cast<float*>(result + 1);

@@ -74,4 +74,12 @@ __device__ inline float8 choose(float8 condition, float8 a, float8 b) {
   return a;
 }
 
+// A buffer of each frame in a batch. A launch has one row of blocks for each frame. Constants have a step of 0.
+template <typename T>
+struct Frames {
+  char* first;
+  long long step;
+  __device__ operator T*() const { return reinterpret_cast<T*>(first + blockIdx.y * step); }
+};
+
 __device__ inline int thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }

@@ -1,12 +1,14 @@
 """Operators that only move values. Each becomes a change of index in its readers' code."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 
 from ..formulas import Code, Index, Shape, Tensor, constant, in_memory, literal, offset, row_major, unravel
+from ..plan import Part
 from ..site import Site, UnsupportedError
 
 
@@ -56,7 +58,18 @@ def _section(source: Tensor, shape: Shape, spans: dict[int, tuple[int, int]]) ->
         return [f"{spans[axis][0]} + {at} * {spans[axis][1]}" if axis in spans else at for axis, at in enumerate(index)]
 
     start, step = spans.get(1, (0, 1))
-    return _view(source, shape, locate, start % 8 == 0 and step == 1)
+    section = _view(source, shape, locate, start % 8 == 0 and step == 1)
+    if section.wide and spans.keys() == {1}:
+        section.parts = tuple(_channels(source.parts, start, start + shape[1]))
+    return section
+
+
+def _channels(parts: Sequence[Part], start: int, end: int) -> Iterator[Part]:
+    for part in parts:
+        low, high = max(start, 0), min(end, part.channels)
+        if low < high:
+            yield replace(part, first=part.first + low, channels=high - low)
+        start, end = start - part.channels, end - part.channels
 
 
 def _slice(site: Site) -> list[Tensor]:
@@ -89,7 +102,10 @@ def _concat(site: Site) -> list[Tensor]:
                 code.add(f"{result} = {value};")
         return result
 
-    return [Tensor(site.shape, formula, all(part.wide for part in parts), 1 + sum(part.cost for part in parts))]
+    joined = Tensor(site.shape, formula, all(part.wide for part in parts), 1 + sum(part.cost for part in parts))
+    if axis == 1 and all(part.wide and part.parts for part in parts):
+        joined.parts = tuple(stored for part in parts for stored in part.parts)
+    return [joined]
 
 
 def _gather(site: Site) -> list[Tensor]:

@@ -26,7 +26,7 @@ def _multiply(site: Site, left: Tensor, right: Tensor) -> Tensor:
         steps.append(0 if shared else math.prod(operand.shape[-2:]))
     target = Buffer(np.dtype(np.float32), count * rows * columns)
     blocks = count * tiles(rows) * tiles(columns)
-    site.program.steps.append(Launch("multiply", (*buffers, target), blocks, (rows, columns, length, *steps)))
+    site.program.steps.append(Launch("multiply", (target, *buffers), blocks, (rows, columns, length, *steps)))
     return in_memory(target, site.shape, False)
 
 

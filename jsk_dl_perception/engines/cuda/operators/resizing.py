@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -73,9 +74,12 @@ def _resize(site: Site) -> list[Tensor]:
         if mode not in ("nearest", "linear") and scale != 1:
             raise UnsupportedError
         plans.append(np.clip(rounding(places) if mode == "nearest" else places, 0, size - 1))
-    result = site.operand(0, math.inf) if before == site.shape else site.operand(0)
+    result = source = site.operand(0, math.inf) if before == site.shape else site.operand(0)
     for axis, places in enumerate(plans):
         result = _sampled(result, axis, places)
+    doubled = (np.arange(size).repeat(factor) for size, factor in zip(before, (1, 1, 2, 2), strict=True))
+    if source.parts and all(map(np.array_equal, plans, doubled)):
+        result.parts = tuple(replace(part, shift=part.shift + 1) for part in source.parts)
     return [result]
 
 

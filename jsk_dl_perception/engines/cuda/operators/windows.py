@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from onnx import NodeProto
 
 from ....models.graphs import attributes
+from ...graph import Graph
 from ..formulas import Code, Index, Shape, Tensor, constant, in_memory, literal
-from ..graph import Graph
 from ..plan import Buffer, Convolution, ConvolutionShape, padded
 from ..site import COSTLY, Site, UnsupportedError
 from .arithmetic import combine, per_channel
@@ -125,7 +125,10 @@ def _grouped(site: Site, window: _Window, weights: NDArray[Any]) -> Tensor:
 
 def _dense(site: Site, window: _Window, weights: NDArray[Any], bias: NDArray[Any] | None) -> Tensor:
     program, (filters, channels), (height, width) = site.program, weights.shape[:2], site.shape[2:]
-    source, target = program.store_map(site.operand(0, math.inf)), program.new_map(filters, height, width)
+    source, target = site.operand(0, math.inf), program.new_map(filters, height, width)
+    if site.for_cudnn or not program.parts_of(source):
+        program.store_map(source)
+    residual = site.tensors[site.fused.residual].parts[0] if site.fused and site.fused.residual else None
     kernels = np.zeros((padded(filters), *window.taps, padded(channels)), program.dtype)
     shifts = np.zeros(padded(filters), program.dtype)
     kernels[:filters, :, :, :channels] = weights.transpose(0, 2, 3, 1)
@@ -141,7 +144,8 @@ def _dense(site: Site, window: _Window, weights: NDArray[Any], bias: NDArray[Any
         activation=site.fused.activation if site.fused else "linear",
         slope=site.fused.slope if site.fused else 0.0,
     )
-    program.steps.append(Convolution(shape, (source, Buffer.holding(kernels), Buffer.holding(shifts), target)))
+    constants = Buffer.holding(kernels), Buffer.holding(shifts)
+    program.steps.append(Convolution(shape, target, source.parts, *constants, residual, site.for_cudnn))
     return in_memory(target, site.shape, True)
 
 

@@ -1,6 +1,6 @@
-"""The first pass: work out every shape, and compute now all that does not depend on the frame."""
+"""The first pass over a graph: work out every shape, and compute now all that does not depend on the frame."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
-from ...models.graphs import ancestors, attributes, reads, subgraphs
-from ...models.sessions import open_session
+from ..models.graphs import ancestors, attributes, reads, subgraphs
+from ..models.sessions import open_session
 from .graph import Graph
 
 _MOST_ITERATIONS = 16
@@ -17,18 +17,18 @@ _MOST_ITERATIONS = 16
 _MOST_VALUES_FOR_INFERENCE = 64
 
 
-def fold_constants(graph: Graph) -> Graph:
-    """The graph with its constant parts computed, and with the Loops before its convolutions unrolled."""
+def fold_constants(graph: Graph, keep: Collection[str] = ()) -> Graph:
+    """Compute the constant parts, but for operators in `keep`, and unroll the Loops before convolutions."""
     convolved = (node.input[0] for node in graph.nodes if node.op_type == "Conv")
-    folder = _Folder(graph, {name for node in ancestors(graph.nodes, convolved) for name in node.output})
+    folder = _Folder(graph, {name for node in ancestors(graph.nodes, convolved) for name in node.output}, keep)
     folder.add_all(graph.nodes)
     return replace(folder.graph, nodes=ancestors(folder.graph.nodes, graph.outputs))
 
 
 class _Folder:
-    def __init__(self, graph: Graph, before_convolutions: set[str]) -> None:
+    def __init__(self, graph: Graph, before_convolutions: set[str], keep: Collection[str]) -> None:
         self.graph = replace(graph, nodes=[], constants=dict(graph.constants), types=dict(graph.types))
-        self._before_convolutions = before_convolutions
+        self._before_convolutions, self._keep = before_convolutions, keep
 
     def add_all(self, nodes: Iterable[NodeProto]) -> None:
         graph = self.graph
@@ -39,7 +39,7 @@ class _Folder:
                 graph.constants[node.output[0]] = np.array(shape[span.get("start") : span.get("end")], np.int64)
             elif node.op_type == "Constant" and "value" in attributes(node):
                 graph.constants[node.output[0]] = numpy_helper.to_array(attributes(node)["value"])
-            elif all(name in graph.constants for name in reads(node)):
+            elif node.op_type not in self._keep and all(name in graph.constants for name in reads(node)):
                 outputs = [name for name in node.output if name]
                 values = open_session(graph.extract([node], [], outputs), optimise=False).run({})
                 graph.constants.update(zip(outputs, values, strict=True))

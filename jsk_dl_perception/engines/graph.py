@@ -1,4 +1,4 @@
-"""The graph that the compiler's passes work on."""
+"""The graph that cropping and the CUDA compiler's passes work on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,10 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
-from ...models.builder import IR_VERSION
-from ...models.graphs import reads, static_shape
+from ..models.builder import IR_VERSION
+from ..models.graphs import reads, static_shape
+
+Readers = dict[str, list[NodeProto | None]]
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,9 @@ class Graph:
             return self.constants[name].shape
         return static_shape(self.types[name]) if name in self.types else None
 
-    def readers(self) -> dict[str, list[NodeProto | None]]:
+    def readers(self) -> Readers:
         """For each tensor, the nodes that read it. None stands for the graph's caller."""
-        readers: dict[str, list[NodeProto | None]] = {name: [None] for name in self.outputs}
+        readers: Readers = {name: [None] for name in self.outputs}
         for node in self.nodes:
             for name in dict.fromkeys(reads(node)):
                 readers.setdefault(name, []).append(node)
