@@ -129,11 +129,11 @@ def _describe(setup: Setup) -> Description:
 def _detect(setup: Setup, expected: Description, topic: str | None, recording: Recording) -> Run | InputError:
     with _detector(setup) as detector:
         for key, value in detector.description.identity.items():
-            if value != expected.identity[key]:
+            if value != expected.identity.get(key):
                 raise DetectorError(
                     f"a run keeps one model, device and precision, but the worker on {socket.gethostname()} has {key} "
-                    f"{value!s:.80} where the first had {expected.identity[key]!s:.80}; give --device and --precision "
-                    "that all workers have, and the same model"
+                    f"{value!s:.80} where the first had {expected.identity.get(key)!s:.80}; give --device and "
+                    "--precision that all workers have, and the same model"
                 )
         return attempt(partial(detect_in, detector=detector, topic=topic, quietly=True), recording)
 

@@ -1,17 +1,19 @@
 """One pass over one recording, kept as compactly as its detections allow."""
 
-import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..detector import Detections, Detector
+from ..detector import Detections
 from ..errors import InputError
+from .flow import outcomes
 from .labels.base import Table, seconds
 from .playback import NO_STAMP, Playback
 from .progress import shown
 from .recordings import Recording
+from .steady import SteadyDetector
 
 #: `end` is the number of detections up to and with this frame's. A frame that is not `done` was skipped.
 FRAME = np.dtype(
@@ -75,27 +77,18 @@ def as_table(found: Detections) -> Table:
     return rows
 
 
-def read_through(playback: Playback, detector: Detector | None, quietly: bool = False) -> Run:
+def read_through(playback: Playback, detector: SteadyDetector | None, quietly: bool = False) -> Run:
     """Decode every frame and detect in it. Raises InputError if no frame can be read."""
     frames, detections, tags, reasons = bytearray(), bytearray(), dict[str, int](), dict[int, str]()
     recording, shots = playback.recording, playback.shots()
-    for index, shot in enumerate(shots if quietly else shown(shots, recording.path.name, playback.length)):
-        size, spent, done = (0, 0), np.nan, True
-        try:
-            frame = shot.frame() if shot.has_pixels else None
-        except InputError as error:
-            frame, done = None, False
-            if len(reasons) < _MOST_REASONS:
-                reasons[index] = str(error)
-        if frame:
-            size = frame.size
-        if frame and detector:
-            start = time.perf_counter()
-            found = detector.detect(frame.pixels, frame.layout)
-            spent = 1000 * (time.perf_counter() - start)
-            detections += as_table(found).tobytes()
-        tag, end = tags.setdefault(shot.tag, len(tags)), len(detections) // DETECTION.itemsize
-        frames += np.array((shot.stamp, shot.time, tag, size, end, spent, done), FRAME).tobytes()
+    with closing(outcomes(shots if quietly else shown(shots, recording.path.name, playback.length), detector)) as flow:
+        for index, (shot, size, found, spent, trouble) in enumerate(flow):
+            if trouble and len(reasons) < _MOST_REASONS:
+                reasons[index] = trouble
+            if found:
+                detections += as_table(found).tobytes()
+            tag, end = tags.setdefault(shot.tag, len(tags)), len(detections) // DETECTION.itemsize
+            frames += np.array((shot.stamp, shot.time, tag, size, end, spent, trouble is None), FRAME).tobytes()
     topic, names = playback.topic.name if playback.topic else None, list(detector.label_names if detector else ())
     run = Run(recording, topic, names, np.frombuffer(frames, FRAME), list(tags), np.frombuffer(detections, DETECTION))
     for index, reason in reasons.items():

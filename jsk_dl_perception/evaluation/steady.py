@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from ..detector import Detections, Detector
 from ..errors import DetectorError
+from ..images.encodings import Frame
+from ..images.geometry import place
 from ..models.descriptor import Descriptor
 from ..models.names import class_ids
 from ..paths import checksum
@@ -55,7 +57,7 @@ class SteadyDetector(Detector):
     """Stays on the rung on which it loaded. A frame that fails there is an error."""
 
     def __init__(self, setup: Setup) -> None:
-        self._resize = setup.resize
+        self._resize, self._warm_for = setup.resize, (0, 0)
         super().__init__(**setup.arguments)
         self._ladder.hold()
         descriptor, canvas, names = self._descriptor, self._loaded.canvas, list(self.label_names)
@@ -72,6 +74,8 @@ class SteadyDetector(Detector):
             "max_detections": self._query.max_detections,
             "multi_label": self._multi_label,
         }
+        # Left out where it is off, so that checkpoints without the key are found.
+        identity |= {"match_aspect": True} if canvas.step else {}
         self.description = Description(setup.settings["model"], self.device, self.precision, identity)
 
     def detect(self, pixels: NDArray[Any], encoding: str = "bgr8") -> Detections:
@@ -83,6 +87,13 @@ class SteadyDetector(Detector):
             raise DetectorError(
                 f"{error}. A run keeps one device and precision, so it ends here" + lower * (self.rung != "cpu")
             ) from None
+
+    def warm_up(self, frame: Frame) -> None:
+        """Have the load behind it that a new shape of frame may need, which is no part of a frame's latency."""
+        size = place(frame.size, self._loaded.canvas).canvas
+        if self._loaded.backend.only_size and size != self._warm_for:
+            self.detect(frame.pixels, frame.layout)
+            self._warm_for = size
 
     def _locate(self, model: str) -> Descriptor:
         found = super()._locate(model)

@@ -48,6 +48,7 @@ def _protocol(result: Result) -> dict[str, Any]:
         "evaluator": f"pycocotools {version('pycocotools')}" if result.figures else None,
         "resize": identity.get("input", {}).get("resize"),
         "input_size": identity.get("input", {}).get("size"),
+        "match_aspect": identity.get("match_aspect", False) if identity else None,
         **{key: identity.get(key) for key in ("score_thresh", "nms_thresh", "max_detections", "multi_label")},
         "working_thresh": side.working,
         "iou_thresh": plan.iou,

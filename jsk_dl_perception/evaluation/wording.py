@@ -14,7 +14,8 @@ def detector_title(summary: Summary) -> str:
     """The model and how it ran, or where the detections came from."""
     if not summary["model"]:
         return f"the detections recorded on {summary['detections']}"
-    return f"{summary['model']['name']} on {summary['device']}, {summary['precision']}, {summary['protocol']['resize']}"
+    resize = summary["protocol"]["resize"] + " with match_aspect" * summary["protocol"]["match_aspect"]
+    return f"{summary['model']['name']} on {summary['device']}, {summary['precision']}, {resize}"
 
 
 def cautions(*summaries: Summary) -> list[tuple[str, list[str]]]:

@@ -16,6 +16,8 @@ from .encodings import MAX_PIXELS, Frame, Pixels, check_size, refuse_depth, to_f
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "PPM", "JPEG2000", "GIF", "SUN", "AVIF")
 _ORIENTATION = 0x0112
 _END_OF_JPEG = re.compile(b"\xff\xd9")
+# The header of the last JPEG that passed, up to its pixels.
+_checked = [b""]
 
 
 def decode(data: Any, what: str, flags: int = cv2.IMREAD_COLOR) -> Pixels:
@@ -58,6 +60,10 @@ def upright_format(data: bytes) -> str | None:
 
 def _check_header(data: Any) -> None:
     """OpenCV takes the memory for whatever size a header states, so Pillow reads the header first."""
+    known, data = _checked[0], memoryview(data)
+    # A camera's JPEGs start alike, and Pillow would take most of the time for which a frame holds the GIL.
+    if known and data[: len(known)] == known and data[len(known) :][-2:] == _END_OF_JPEG.pattern:
+        return
     file = io.BytesIO(data)
     try:
         image = Image.open(file, formats=_FORMATS)
@@ -65,8 +71,10 @@ def _check_header(data: Any) -> None:
         raise InputError(f"it states a size far above the limit of {MAX_PIXELS} pixels") from None
     check_size(*image.size)
     # Older versions of OpenCV fill what is missing with grey. The search starts after the EXIF thumbnail.
-    if image.format in ("JPEG", "MPO") and not _END_OF_JPEG.search(data, file.tell()):
-        raise InputError("it is cut off")
+    if image.format in ("JPEG", "MPO"):
+        if not _END_OF_JPEG.search(data, file.tell()):
+            raise InputError("it is cut off")
+        _checked[0] = bytes(data[: file.tell()])
     # OpenCV also believes the length that a chunk states, and fills gigabytes for a damaged one.
     if image.format == "PNG":
         image.verify()

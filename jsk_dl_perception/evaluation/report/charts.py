@@ -66,8 +66,10 @@ def timelines(result: Result) -> list[Timeline]:
         working = np.float32(result.side.working)
         counts = [(run.found_in(index)["score"] > working).sum() for run in runs for index in range(len(run.frames))]
         found.append(timeline("On each frame", {("detections", "a"): np.where(frames["done"], counts, np.nan)}))
-    if np.isfinite(frames["ms"]).any():
-        found.append(timeline("Latency", {("milliseconds", "a"): frames["ms"]}))
+    if len(timed := np.flatnonzero(np.isfinite(frames["ms"]))):
+        # On a GPU only a sample is timed, and the frames between would look as if they took no time.
+        times = np.interp(np.arange(len(frames)), timed, frames["ms"][timed])
+        found.append(timeline("Latency", {("milliseconds", "a"): times}))
     if not frames["done"].all():
         found.append(timeline("Skipped", {("share of frames", "ignored"): ~frames["done"]}))
     return found
