@@ -13,7 +13,8 @@ from ..evaluation.report.pages import write_comparison
 from ..evaluation.side import Side
 from ..evaluation.steady import Description
 from ..paths import expand
-from .results import check_outputs, put_out, warn
+from .outputs import put_out
+from .results import check_outputs, warn
 from .scoring_flags import OF_A_SIDE, add_scoring_flags, detector_of, plan_of
 
 _SHOWN = 5

@@ -17,7 +17,7 @@ from ..settings import DETECTOR
 from ..stopping import uninterrupted
 from .annotated import Annotated
 from .flags import add_detector_flags, open_detector, refuse_overwriting
-from .json_output import json_stream
+from .json_output import add_json_flag, json_stream
 
 FORMAT_VERSION = 1
 
@@ -25,7 +25,7 @@ FORMAT_VERSION = 1
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Describe the command's arguments."""
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="An image, a folder, a video, or a webcam's number.")
-    parser.add_argument("--json", metavar="FILE", help="Write the detections as JSON; - is standard output.")
+    add_json_flag(parser, "detections")
     parser.add_argument("-o", "--output", metavar="PATH", help="Write annotated copies: a folder, an image or a video.")
     parser.add_argument("--max-frames", type=int, metavar="N", help="Stop each video or webcam after this many frames.")
     add_detector_flags(parser)

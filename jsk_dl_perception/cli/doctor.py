@@ -10,7 +10,7 @@ from ..capability.survey import survey
 from ..capability.verdict import Verdict, judge
 from ..paths import expand
 from ..settings import DETECTOR, device_name
-from .json_output import json_stream
+from .json_output import add_json_flag, json_stream
 
 FORMAT_VERSION = 1
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Describe the command's arguments."""
     parser.add_argument("--model", help="Also run this model, and compare the GPU's result with the CPU's.")
     parser.add_argument("--device", help=DETECTOR["device"].help)
-    parser.add_argument("--json", metavar="FILE", help="Write the result as JSON; - is standard output.")
+    add_json_flag(parser)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -16,7 +16,8 @@ from ..evaluation.summary import summarise
 from ..models.catalog import cache_folder
 from ..paths import expand
 from ..settings import Setting
-from .results import check_outputs, put_out, warn
+from .outputs import put_out
+from .results import check_outputs, warn
 from .scoring_flags import add_scoring_flags, detector_of, model_flags, plan_of
 
 _MIN_AP = Setting("min_ap", "float", None, "Exit with status 1 if COCO's AP is below this.", limits=(0, 1))

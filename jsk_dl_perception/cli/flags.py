@@ -20,11 +20,13 @@ class _EachBoolean(argparse.BooleanOptionalAction):
         setattr(namespace, self.dest, [*before, getattr(namespace, self.dest)])
 
 
-def add_detector_flags(parser: argparse.ArgumentParser, repeatable: bool = False) -> Any:
+def add_detector_flags(
+    parser: argparse.ArgumentParser, repeatable: bool = False, only: Iterable[str] = DETECTOR
+) -> Any:
     """Add one flag for each setting, and give their group. The value of a `repeatable` one is a list."""
     group = parser.add_argument_group("detector", "Write a list with commas: --classes 'person,traffic light'.")
-    for name, setting in DETECTOR.items():
-        flag = "--" + name.replace("_", "-")
+    for name in only:
+        setting, flag = DETECTOR[name], "--" + name.replace("_", "-")
         if setting.kind == "bool":
             group.add_argument(
                 flag, action=_EachBoolean if repeatable else argparse.BooleanOptionalAction, help=setting.help

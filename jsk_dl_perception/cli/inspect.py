@@ -1,7 +1,6 @@
 """`jsk-dl inspect`: what a model is taken to be, and on whose word."""
 
 import argparse
-import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -20,9 +19,10 @@ from ..models.names import fit_names, read_names
 from ..models.portable import as_portable
 from ..models.provenance import ASSUMPTION, DESCRIPTOR, FILE
 from ..models.sessions import open_session
-from ..paths import expand, write_whole
+from ..paths import write_whole
 from ..settings import DETECTOR
-from .json_output import json_stream
+from .json_output import add_json_flag, json_stream
+from .outputs import new_file
 
 FORMAT_VERSION = 1
 _SHOWN_NAMES = 6
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", nargs="?", metavar="MODEL", help="The same as --model.")
     parser.add_argument("--model", help=DETECTOR["model"].help)
     parser.add_argument("--label-names", metavar="NAMES", help=DETECTOR["label_names"].help)
-    parser.add_argument("--json", metavar="FILE", help="Write the result as JSON; - is standard output.")
+    add_json_flag(parser)
     parser.add_argument("--write-descriptor", metavar="FILE", help="Write a new descriptor with all that is shown.")
     parser.add_argument("--export-onnx", metavar="FILE", help="Write the model as a new ONNX file, pixels to boxes.")
 
@@ -44,8 +44,8 @@ def run(options: argparse.Namespace) -> int:
     """Read the model as a detector would, and report."""
     if options.path and options.model:
         raise InputError("give the model once, with --model or without")
-    new_descriptor = _new_file(options.write_descriptor, ".yaml", ".yml")
-    new_onnx = _new_file(options.export_onnx, ".onnx")
+    new_descriptor = new_file(options.write_descriptor, ".yaml", ".yml") if options.write_descriptor else None
+    new_onnx = new_file(options.export_onnx, ".onnx") if options.export_onnx else None
     descriptor = locate(DETECTOR["model"].parse(options.path or options.model))
     model = import_model(descriptor)
     # What ONNX Runtime cannot load, no detector can run.
@@ -63,15 +63,6 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         _write_json(options.json, descriptor, facts, tail)
     return 0
-
-
-def _new_file(given: str | None, *suffixes: str) -> Path | None:
-    path = expand(given) if given else None
-    if path and path.suffix.lower() not in suffixes:
-        raise InputError(f"{path} must end in {suffixes[0]}, or it could not be given as a model")
-    if path and os.path.lexists(path):
-        raise InputError(f"{path} exists; remove it, or choose another name")
-    return path
 
 
 def _names(flag: str | list[str] | None, descriptor: Descriptor, model: Model) -> tuple[list[str] | None, str]:

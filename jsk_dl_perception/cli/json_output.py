@@ -81,3 +81,8 @@ def json_stream(target: str, head: dict[str, Any], key: str) -> Iterator[Callabl
         with uninterrupted():
             document.close()
             CLOSERS.discard(document.close)
+
+
+def add_json_flag(parser: Any, what: str = "result") -> None:
+    """The flag that says where the JSON goes."""
+    parser.add_argument("--json", metavar="FILE", help=f"Write the {what} as JSON; - is standard output.")

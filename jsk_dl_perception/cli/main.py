@@ -15,6 +15,7 @@ from ..stopping import run_until_stopped, stopping, uninterrupted
 
 # Only the command that is asked for is imported, so that `doctor` starts where NumPy or OpenCV cannot.
 _COMMANDS = {
+    "bench": "Measure how fast a model starts and runs on this machine.",
     "compare": "Run two models or settings on the same frames, and show where and how much they differ.",
     "detect": "Find objects in images, folders, videos or a webcam.",
     "doctor": "Check this machine stage by stage, and name the fix for the first stage that fails.",
@@ -23,6 +24,7 @@ _COMMANDS = {
     "inspect": "Show what a model is taken to be and why; write its descriptor, or export it as ONNX.",
     "models": "List the models that can be asked for by name, or download some for use offline.",
     "pack": "Turn labelled images or a video into a bag.",
+    "quantize": "Make an INT8 model for the CPU from your own frames, and report what it gains and loses.",
 }
 
 

@@ -8,7 +8,7 @@ from rich.table import Table
 from ..errors import InputError, nearest
 from ..models.catalog import CATALOG, cache_folder
 from ..models.download import fetch
-from .json_output import json_stream
+from .json_output import add_json_flag, json_stream
 
 _FIELDS = ("name", "summary", "credit", "licence", "url", "sha256")
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Describe the command's arguments."""
     parser.add_argument("action", nargs="?", choices=("list", "download"), default="list")
     parser.add_argument("names", nargs="*", metavar="NAME", help="Catalog names. `list` without any lists all.")
-    parser.add_argument("--json", metavar="FILE", help="Write the models as JSON; - is standard output.")
+    add_json_flag(parser, "models")
 
 
 def run(options: argparse.Namespace) -> int:

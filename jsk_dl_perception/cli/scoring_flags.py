@@ -15,6 +15,7 @@ from ..images.geometry import RESIZE_MODES
 from ..models.names import read_names
 from ..settings import DETECTOR, Setting
 from .flags import add_detector_flags
+from .json_output import add_json_flag
 
 _IOU = Setting("iou_thresh", "float", 0.5, "The IoU of a hit, for every figure but COCO's.", limits=(0.01, 1))
 #: What may differ between the sides of a comparison.
@@ -61,7 +62,7 @@ def add_scoring_flags(parser: argparse.ArgumentParser, repeatable: bool = False)
     )
     group.add_argument("--iou-thresh", metavar="X", help=_IOU.help)
     outputs = parser.add_argument_group("outputs")
-    outputs.add_argument("--json", metavar="FILE", help="Write the result as JSON; - is standard output.")
+    add_json_flag(outputs)
     outputs.add_argument("--report", metavar="FILE", help="Write one HTML page with charts and pictures.")
     group = add_model_flags(parser, repeatable)
     group.add_argument(
