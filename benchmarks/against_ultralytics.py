@@ -1,13 +1,15 @@
 """`Detector.detect` beside Ultralytics' `predict`, on the same 720p frames in one run.
 
-    python benchmarks/against_ultralytics.py yolov8n.onnx video.avi
+    python benchmarks/against_ultralytics.py video.avi yolov8n.onnx
+    python benchmarks/against_ultralytics.py video.avi yolov8n.onnx yolov8n-int8.onnx --cpu-threads 2
 
-It needs a GPU, PyTorch and Ultralytics 8.4.190 or later. Without --weights the peer gets the same architecture with
-random weights. It then finds nothing, so its NMS has no work, which favours it.
+It needs PyTorch and Ultralytics 8.4.190 or later, and a GPU unless --cpu-threads is given. Without --weights the peer
+gets the same architecture with random weights. It then finds nothing, so its NMS has no work, which favours it.
 """
 
 import argparse
 import os
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
@@ -15,41 +17,59 @@ from frames import frames_720p, milliseconds
 
 from jsk_dl_perception import Detector
 
-ROUNDS = 5
+# They take turns often, so that a change in the machine's speed meets all alike.
+TURN = 20
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model")
-    parser.add_argument("video")
-    parser.add_argument("--weights", default="yolov8n.yaml", help="the peer's model")
-    options = parser.parse_args()
-
+def peers(weights, threads):
     os.environ["YOLO_OFFLINE"] = "true"
     import torch
     import ultralytics
 
-    frames = frames_720p(options.video)
-    with Detector(options.model, cpu_fallback=False) as detector:
-        ours = f"Detector.detect, {detector.precision}"
-        calls = {ours: detector.detect}
-        for bits in (32, 16):
-            peer = ultralytics.YOLO(options.weights)
-            calls[f"predict, fp{bits}"] = partial(peer.predict, device=0, quantize=bits, verbose=False)
-        times = {name: [] for name in calls}
-        # They take turns, so that a change in the machine's speed meets all alike. The first round warms up.
-        for round_number in range(ROUNDS + 1):
-            for name, call in calls.items():
-                measured = milliseconds(call, frames)
-                times[name] += measured if round_number else []
-        boxes = np.mean([len(found) for found in detector.detect_many(frames)])
+    where = f"{threads} threads" if threads else torch.cuda.get_device_name(0)
+    print(f"{where}, Ultralytics {ultralytics.__version__}, PyTorch {torch.__version__}")
+    for bits in (32,) if threads else (32, 16):
+        call = partial(ultralytics.YOLO(weights).predict, device="cpu" if threads else 0, quantize=bits, verbose=False)
+        # Its first call sets the thread count, to one less than the cores.
+        call(np.zeros((720, 1280, 3), np.uint8))
+        torch.set_num_threads(threads or torch.get_num_threads())
+        yield f"predict, fp{bits}", call
 
-    print(f"{torch.cuda.get_device_name(0)}, Ultralytics {ultralytics.__version__}, PyTorch {torch.__version__}")
-    print(f"{len(times[ours])} frames of 1280x720 each; Detector finds {boxes:.1f} boxes a frame")
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("video")
+    parser.add_argument("models", nargs="+")
+    parser.add_argument("--weights", default="yolov8n.yaml", help="the peer's model")
+    parser.add_argument("--cpu-threads", type=int)
+    parser.add_argument("--frames", type=int, default=500)
+    options = parser.parse_args()
+
+    frames, threads = frames_720p(options.video), options.cpu_threads
+    settings = {"device": "cpu" if threads else "cuda", "cpu_fallback": False, "cpu_threads": threads}
+    with ExitStack() as opened:
+        calls = {}
+        for model in options.models:
+            for aspect in (False, True):
+                detector = opened.enter_context(Detector(model, match_aspect=aspect, **settings))
+                name = f"{os.path.basename(model)}, {detector.rung}" + ", match_aspect" * aspect
+                calls[name] = detector.detect
+                print(f"{name} finds {np.mean([len(detector.detect(frame)) for frame in frames[:TURN]]):.1f} boxes")
+        theirs = dict(peers(options.weights, threads))
+        calls |= theirs | {"only copying a frame": partial(np.copyto, frames[0].copy())}
+        times = {name: [] for name in calls}
+        # The first turn warms up.
+        for start in range(-TURN, options.frames, TURN):
+            for name, call in calls.items():
+                measured = milliseconds(call, frames[start % len(frames) :][:TURN])
+                times[name] += measured if start >= 0 else []
+
+    fastest = min(np.median(times[name]) for name in theirs)
     for name, measured in times.items():
-        print(f"{name:<24} median {np.median(measured):6.2f} ms   p99 {np.percentile(measured, 99):6.2f} ms")
-    fastest_peer = min(np.median(measured) for name, measured in times.items() if name != ours)
-    print(f"Detector.detect is {fastest_peer / np.median(times[ours]):.1f} times as fast as the faster predict")
+        median, p99 = np.percentile(measured, [50, 99])
+        print(
+            f"{name:<42} median {median:6.2f} ms   p99 {p99:6.2f} ms   {fastest / median:5.2f} times the peer's speed"
+        )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""What the benchmarks share: real 720p frames, and a way to time a call on each."""
+"""What the benchmarks share: real 720p frames, a way to time a call on each, and the environment of ROS."""
 
+import os
 import time
 from itertools import islice
 
@@ -20,3 +21,13 @@ def milliseconds(call, frames):
         call(frame)
         times.append((time.perf_counter() - began) * 1000)
     return times
+
+
+def keep_ros_local():
+    """Keep DDS on this machine, and give this process and its children what the launch files give a node."""
+    from jsk_dl_perception.nodes.launching import environment
+
+    os.environ["ROS_AUTOMATIC_DISCOVERY_RANGE"] = "LOCALHOST"
+    if os.environ["ROS_DISTRO"] == "humble":
+        os.environ["ROS_LOCALHOST_ONLY"] = "1"
+    os.environ.update(environment(os.environ))

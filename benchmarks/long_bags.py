@@ -73,6 +73,7 @@ def measure(path, flags):
         sizes = [len(line.partition(', "image"')[0]) + 2 for line in file if "bbox" in line]
     figures = {"frames": content["frames"]["processed"], "detections": len(sizes), "s": seconds}
     figures |= {"s before scoring": content["timing"]["seconds"], "peak MiB": ended[2].ru_maxrss / 1024}
+    figures["frames/s before scoring"] = figures["frames"] / figures["s before scoring"]
     figures |= {"worker's peak MiB": worker / 2**20, "as COCO results, MiB": sum(sizes) / 2**20}
     print(path.name, content["rung"], *(f"{key}: {value:.7g};" for key, value in figures.items()), flush=True)
     return figures

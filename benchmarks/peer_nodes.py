@@ -1,0 +1,52 @@
+"""The nodes that through_ros.py compares with. Without a model it only echoes each frame's header.
+
+python benchmarks/peer_nodes.py NAMESPACE [ULTRALYTICS_MODEL BITS]
+"""
+
+import os
+import sys
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+import rclpy
+from sensor_msgs.msg import Image
+from vision_msgs.msg import Detection2D, Detection2DArray, ObjectHypothesisWithPose
+
+
+def echo(data):
+    """The least that a node can do: the serialised header, and an empty list."""
+    end = 16 + int.from_bytes(data[12:16], "little")
+    return data[:end] + bytes(-end % 4 + 4)
+
+
+def detect(predict, image):
+    (result,) = predict(np.frombuffer(image.data, np.uint8).reshape(image.height, image.width, 3))
+    found = Detection2DArray(header=image.header)
+    for left, top, right, bottom, score, kind in result.boxes.data.tolist():
+        detection = Detection2D(header=image.header, results=[ObjectHypothesisWithPose()])
+        hypothesis, box = detection.results[0].hypothesis, detection.bbox
+        hypothesis.class_id, hypothesis.score = result.names[int(kind)], score
+        box.center.position.x, box.center.position.y = (left + right) / 2, (top + bottom) / 2
+        box.size_x, box.size_y = right - left, bottom - top
+        found.detections.append(detection)
+    return found
+
+
+def main(namespace, weights=None, bits=32):
+    answer = echo
+    if weights:
+        os.environ["YOLO_OFFLINE"] = "true"
+        import ultralytics
+
+        answer = partial(detect, partial(ultralytics.YOLO(weights).predict, quantize=int(bits), verbose=False))
+    rclpy.init()
+    node = rclpy.create_node("detector", namespace=namespace)
+    results = node.create_publisher(Detection2DArray, "~/detections", 10)
+    node.create_subscription(Image, "image", lambda image: results.publish(answer(image)), 5, raw=not weights)
+    with suppress(KeyboardInterrupt):
+        rclpy.spin(node)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,138 @@
+"""Detector nodes as real processes, with 720p cameras at 30 Hz and the package's DDS profile for all.
+
+    scripts/env python benchmarks/through_ros.py latency video.avi yolov8n.onnx
+    scripts/env python benchmarks/through_ros.py cameras video.avi yolov8n.onnx yolox_nano.onnx
+    scripts/env python benchmarks/through_ros.py idle video.avi yolov8n.onnx
+
+latency: from publishing a frame to receiving its detections, beside the nodes of peer_nodes.py. It needs Ultralytics.
+cameras: eight that fire together, each with a node of its own. The models take turns among them.
+idle: the processor time of a node, its supervisor and its worker once the frames have stopped.
+"""
+
+import argparse
+import os
+import struct
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import psutil
+from frames import frames_720p, keep_ros_local
+from rclpy.serialization import serialize_message
+from sensor_msgs.msg import Image
+from vision_msgs.msg import Detection2DArray
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
+from support.machine import processes
+from support.ros import Peer, image
+
+RATE = 30
+
+
+class Camera:
+    """Frames and results stay serialised here, so that little of a latency is the benchmark's own."""
+
+    def __init__(self, peer, name, clip):
+        self.namespace, self.sent, self.latencies = f"{peer.get_namespace()}/{name}", [], {}
+        self._clip, self._publisher = clip, peer.create_publisher(Image, f"{name}/image", 5)
+        peer.create_subscription(Detection2DArray, f"{name}/detector/detections", self._receive, 10, raw=True)
+
+    def fire(self):
+        number = len(self.sent)
+        frame = self._clip[number % len(self._clip)]
+        data = b"".join([frame[:4], struct.pack("<i", number), frame[8:]])
+        self.sent.append(time.perf_counter())
+        self._publisher.publish(data)
+
+    def _receive(self, data):
+        (number,) = struct.unpack_from("<i", data, 4)
+        self.latencies[number] = 1000 * (time.perf_counter() - self.sent[number])
+
+
+def film(peer, cameras, count):
+    """For each camera, the latencies of those of these frames that were answered."""
+    firsts, began = [len(camera.sent) for camera in cameras], time.monotonic()
+    for tick in range(1, count + 1):
+        for camera in cameras:
+            camera.fire()
+        peer.spin(max(began + tick / RATE - time.monotonic(), 0.001))
+    rate = count / (time.monotonic() - began)
+    peer.spin(0.3)
+    answered = zip((camera.latencies for camera in cameras), firsts, strict=True)
+    return [[ms for number, ms in its.items() if number >= first] for its, first in answered], rate
+
+
+def start(peer, cameras, models, device):
+    for index, camera in enumerate(cameras):
+        model = models[index % len(models)]
+        peer.run(namespace=camera.namespace, model=model, device=device, cpu_fallback=False)
+
+
+def warm_up(peer, cameras):
+    peer.until(lambda: all(film(peer, cameras, 1)[0]), 120)
+    film(peer, cameras, RATE)
+
+
+def latency(peer, clip, options):
+    others = {"echo": [], **{f"ultralytics_fp{bits}": [options.weights, bits] for bits in (32, 16)}}
+    cameras = {name: Camera(peer, name, clip) for name in ("ours", *others)}
+    start(peer, [cameras["ours"]], options.models, options.device)
+    for name, arguments in others.items():
+        peer.start(sys.executable, Path(__file__).with_name("peer_nodes.py"), cameras[name].namespace, *arguments)
+    warm_up(peer, list(cameras.values()))
+    times = {name: [] for name in cameras}
+    for _ in range(4):
+        for name, camera in cameras.items():
+            times[name] += film(peer, [camera], int(options.seconds * RATE / 16))[0][0]
+    added = {name: np.median(its) - np.median(times["echo"]) for name, its in times.items()}
+    for name, its in times.items():
+        median, p99 = np.percentile(its, [50, 99])
+        print(f"{name:<18} {len(its)} frames   median {median:6.2f} ms   p99 {p99:6.2f} ms   adds {added[name]:.2f} ms")
+    print(f"ours adds {added['ours'] / min(added['ultralytics_fp32'], added['ultralytics_fp16']):.2f} of the peer's")
+
+
+def cameras(peer, clip, options):
+    eight, count = [Camera(peer, f"camera_{index}", clip) for index in range(8)], int(options.seconds * RATE)
+    start(peer, eight, options.models, options.device)
+    warm_up(peer, eight)
+    answered, rate = film(peer, eight, count)
+    median, p99, worst = np.percentile(np.concatenate(answered), [50, 99, 100])
+    print(f"{sum(map(len, answered))} of {8 * count} frames answered at {rate:.1f} Hz", end="; ")
+    print(f"median {median:.1f} ms, p99 {p99:.1f} ms, worst {worst:.1f} ms; {len(processes('server'))} worker")
+
+
+def idle(peer, clip, options):
+    camera = Camera(peer, "camera", clip)
+    start(peer, [camera], options.models, options.device)
+    warm_up(peer, [camera])
+    peer.spin(2)
+    parts = {"node": psutil.Process(peer.started[0].process.pid)}
+    parts |= {role: processes(role)[0] for role in ("supervisor", "server")}
+    before = {name: sum(part.cpu_times()[:2]) for name, part in parts.items()}
+    peer.spin(options.seconds)
+    shares = {name: (sum(part.cpu_times()[:2]) - before[name]) / options.seconds for name, part in parts.items()}
+    print(*(f"{name} {share:.2%}," for name, share in shares.items()), f"together {sum(shares.values()):.2%} of a core")
+
+
+def main():
+    cases = {case.__name__: case for case in (latency, cameras, idle)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("case", choices=cases)
+    parser.add_argument("video")
+    parser.add_argument("models", nargs="+", type=os.path.abspath)
+    parser.add_argument("--weights", default="yolov8n.yaml", help="the peer's model")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--seconds", type=float, default=30)
+    options = parser.parse_args()
+    keep_ros_local()
+    clip = [memoryview(serialize_message(image(frame))) for frame in frames_720p(options.video, 30)]
+    with tempfile.TemporaryDirectory() as folder, closing(Peer(Path(folder))) as peer:
+        os.environ["JSK_DL_RUNTIME_DIR"] = folder
+        cases[options.case](peer, clip, options)
+
+
+if __name__ == "__main__":
+    main()
