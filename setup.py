@@ -31,10 +31,12 @@ setup(
         ("share/ament_index/resource_index/packages", [f"resource/{NAME}"]),
         (f"share/{NAME}", ["package.xml"]),
         (f"share/{NAME}/launch", glob("launch/*.launch.py")),
-        (f"share/{NAME}/config", glob("config/*")),
+        (f"share/{NAME}/config", glob("config/*.*")),
+        (f"share/{NAME}/config/pipelines", glob("config/pipelines/*.yaml")),
     ],
     zip_safe=False,
     install_requires=[
+        "lap>=0.5.12",
         "numpy",
         "onnx>=1.16",
         # 1.21.0 dies with an illegal instruction on a Raspberry Pi 4.

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from .errors import InputError, nearest
 
 MAX_DETECTIONS = 10_000
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 @dataclass(frozen=True)
@@ -127,10 +127,51 @@ DETECTOR = _table(
     Setting("classes", "names", None, "Classes to keep. Unset: all.", expected="a list of names or ids", live=True),
 )
 
-NODE = DETECTOR | _table(
+TRACKING = _table(
+    Setting("track", "bool", False, "Give each object an id that it keeps from frame to frame.", live=True),
+    Setting("track_thresh", "float", 0.7, "A box must score above this to start a track.", limits=(0.1, 1), live=True),
+    Setting("track_timeout", "float", 2.0, "A track ends after this many seconds unseen.", limits=(0, 600), live=True),
+)
+
+_TOPIC: dict[str, Any] = {"pattern": r"(?a)(~/|/)?(?!\d)\w+(/(?!\d)\w+)*", "expected": "a topic's name"}
+TOPICS = _table(
+    Setting("depth", "text", None, "The depth image's topic, raw or compressed. It turns 3D on.", **_TOPIC),
+    Setting("camera_info", "text", None, "The image's calibration. Unset: beside the image.", **_TOPIC),
+    Setting("depth_camera_info", "text", None, "The depth's calibration. Unset: beside the depth, if any.", **_TOPIC),
+)
+
+SPACE = TOPICS | _table(
+    Setting(
+        "rectified",
+        "text",
+        "auto",
+        "Which topics are free of lens distortion. auto: those with rect in their name.",
+        pattern="auto|none|image|depth|both",
+        expected="auto, none, image, depth or both",
+    ),
+    Setting(
+        "target_frame",
+        "text",
+        None,
+        "The TF frame of the 3D boxes. Unset: the image's.",
+        pattern=r"\S+",
+        expected="a frame's name",
+        live=True,
+    ),
+    Setting(
+        "depth_tolerance", "float", 0.05, "The most seconds between an image and its depth.", limits=(0, 10), live=True
+    ),
+)
+
+_SCHEDULING = _table(
     Setting("max_rate", "float", 0.0, "The most frames to process a second. 0: no limit.", limits=(0, 1000), live=True),
+    Setting("priority", "int", 0, "Frames with a higher one go first on the worker.", limits=(-10, 10), live=True),
+    Setting("lazy", "bool", False, "Subscribe to the camera only while a result has a subscriber.", live=True),
     Setting("autostart", "bool", True, "Configure and activate at once. False leaves that to a lifecycle manager."),
 )
+
+NODE = DETECTOR | TRACKING | SPACE | _SCHEDULING
+LAUNCHED = NODE | _table(Setting("use_sim_time", "bool", False, "Follow /clock, as for a bag."))
 
 
 def device_name(device: str) -> str:

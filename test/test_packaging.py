@@ -20,6 +20,7 @@ LAYERS = [
     "cli",
     "nodes",
     "evaluation",
+    "scene",
     "detector",
     "worker",
     "capability",

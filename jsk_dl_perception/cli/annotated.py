@@ -28,16 +28,16 @@ class Annotated:
         else:
             self.targets = _in_folder(output, sources)
 
-    def add(self, picture: Picture, found: Detections) -> None:
+    def add(self, picture: Picture, found: Detections, ids: Sequence[int]) -> None:
         """Draw and write one frame."""
         frame, target = Frame(picture.pixels, "bgr8"), self.targets[picture.source]
         if target.suffix.lower() not in VIDEO_CODECS:
-            save_image(target, draw(frame, found))
+            save_image(target, draw(frame, found, ids))
             return
         if self._video is None or self._video[0] != target:
             self.close()
             self._video = target, Video(target, frame.size, picture.rate or _SLIDES_A_SECOND)
-        self._video[1].add(draw(frame, found))
+        self._video[1].add(draw(frame, found, ids))
 
     def close(self) -> None:
         """Finish the video that is being written."""

@@ -18,6 +18,8 @@ from ..stopping import uninterrupted
 from .annotated import Annotated
 from .flags import add_detector_flags, open_detector, refuse_overwriting
 from .json_output import add_json_flag, json_stream
+from .outputs import check_writable
+from .tracks import Tracks, add_tracking_flags
 
 FORMAT_VERSION = 1
 
@@ -29,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="PATH", help="Write annotated copies: a folder, an image or a video.")
     parser.add_argument("--max-frames", type=int, metavar="N", help="Stop each video or webcam after this many frames.")
     add_detector_flags(parser)
+    add_tracking_flags(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -39,13 +42,19 @@ def run(options: argparse.Namespace) -> int:
     annotated = Annotated(expand(options.output), sources) if options.output else None
     written = [*(annotated.targets.values() if annotated else ()), *([expand(options.json)] if options.json else ())]
     refuse_overwriting((source.path for source in sources), written)
+    tracks = Tracks.of(options, sources)
+    if options.mot:
+        targets = [options.mot, options.json, *map(str, set(annotated.targets.values()) if annotated else ())]
+        check_writable(targets, (source.path for source in sources), vars(options))
     status = 0
     with open_detector(options) as detector, ExitStack() as outputs:
         head = _head(options, detector)
         add = outputs.enter_context(json_stream(options.json, head, "frames")) if options.json else lambda _: None
         if annotated:
             outputs.enter_context(closing(annotated))
-        for source in sources:
+        if tracks:
+            outputs.enter_context(tracks.following(detector))
+        for position, source in enumerate(sources):
             for outcome in _detect_in(detector, source, options.max_frames):
                 if isinstance(outcome, DetectorError):
                     add({"source": str(source.path), "error": str(outcome)})
@@ -56,11 +65,12 @@ def run(options: argparse.Namespace) -> int:
                     continue
                 picture, found = outcome
                 changed = {key: now for key in ("device", "precision") if (now := getattr(detector, key)) != head[key]}
-                # So that the JSON and the video end on the same frame.
+                # So that all the files end on the same frame.
                 with uninterrupted():
-                    add(_record(picture, found) | changed)
+                    found, ids = tracks.add(position, picture, found) if tracks else (found, [])
+                    add(_record(picture, found, ids) | changed)
                     if annotated:
-                        annotated.add(picture, found)
+                        annotated.add(picture, found, ids)
                 if options.json != "-":
                     print(f"{picture.title}: {_tally(found.labels)}", flush=True)
     return status
@@ -99,15 +109,18 @@ def _head(options: argparse.Namespace, detector: Detector) -> dict[str, Any]:
     }
 
 
-def _record(picture: Picture, found: Detections) -> dict[str, Any]:
+def _record(picture: Picture, found: Detections, ids: Sequence[int]) -> dict[str, Any]:
     rows = zip(found.boxes.tolist(), found.scores.tolist(), found.class_ids.tolist(), found.labels, strict=True)
+    detections = [
+        {"label": label, "class_id": class_id, "score": round(score, 5), "box": [round(edge, 2) for edge in box]}
+        for box, score, class_id, label in rows
+    ]
+    for detection, track in zip(detections, ids, strict=False):
+        detection["track_id"] = track or None
     return {
         "source": str(picture.source.path),
         "index": picture.index,
         "width": picture.pixels.shape[1],
         "height": picture.pixels.shape[0],
-        "detections": [
-            {"label": label, "class_id": class_id, "score": round(score, 5), "box": [round(edge, 2) for edge in box]}
-            for box, score, class_id, label in rows
-        ],
+        "detections": detections,
     }

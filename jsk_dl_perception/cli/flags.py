@@ -8,7 +8,7 @@ from typing import Any
 
 from ..detector import Detector
 from ..errors import InputError
-from ..settings import DETECTOR
+from ..settings import DETECTOR, Setting
 
 _PLACEHOLDERS = {"names": "NAMES", "int": "N", "float": "X"}
 
@@ -25,8 +25,14 @@ def add_detector_flags(
 ) -> Any:
     """Add one flag for each setting, and give their group. The value of a `repeatable` one is a list."""
     group = parser.add_argument_group("detector", "Write a list with commas: --classes 'person,traffic light'.")
-    for name in only:
-        setting, flag = DETECTOR[name], "--" + name.replace("_", "-")
+    add_flags(group, (DETECTOR[name] for name in only), repeatable)
+    return group
+
+
+def add_flags(group: Any, settings: Iterable[Setting], repeatable: bool = False) -> None:
+    """Add one flag for each of these."""
+    for setting in settings:
+        flag = "--" + setting.name.replace("_", "-")
         if setting.kind == "bool":
             group.add_argument(
                 flag, action=_EachBoolean if repeatable else argparse.BooleanOptionalAction, help=setting.help
@@ -34,7 +40,6 @@ def add_detector_flags(
         else:
             action = "append" if repeatable else "store"
             group.add_argument(flag, action=action, metavar=_PLACEHOLDERS.get(setting.kind), help=setting.help)
-    return group
 
 
 def open_detector(options: argparse.Namespace) -> Detector:

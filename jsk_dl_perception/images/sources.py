@@ -1,9 +1,10 @@
 """Frames from image files, folders, videos and webcams."""
 
 import re
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import cast
@@ -38,12 +39,13 @@ class Source:
 
 @dataclass(frozen=True)
 class Picture:
-    """One bgr8 frame of a source. `rate` is the stream's frames a second."""
+    """One bgr8 frame of a source. `rate` is the stream's frames a second; `read_at` is on the steady clock."""
 
     source: Source
     index: int
     pixels: Pixels
     rate: float = 0.0
+    read_at: float = field(default_factory=time.monotonic)
 
     @property
     def title(self) -> str:

@@ -1,0 +1,58 @@
+import cv2
+import numpy as np
+import pytest
+
+from jsk_dl_perception import Detections
+from jsk_dl_perception.images import drawing, lettering
+from jsk_dl_perception.images.drawing import colour_of, draw
+from jsk_dl_perception.images.encodings import Frame
+
+
+def drawn(size, *boxes, ids=(), name="cup", score=0.5):
+    """Each box has the next class."""
+    count = len(boxes)
+    found = Detections(np.float32(boxes).reshape(-1, 4), np.full(count, score, "f4"), np.arange(count), [name] * count)
+    return draw(Frame(np.full((*size[::-1], 1), 128, np.uint8), "mono8"), found, ids)
+
+
+def holds(picture, word, height, class_id=0):
+    """Whether all of the word is there, black on its class's colour."""
+    wanted = np.uint8((255 - lettering.letters(word, height)[..., None]) / 255 * colour_of(class_id))
+    return cv2.matchTemplate(picture, wanted, cv2.TM_SQDIFF).min() < 20 * wanted.size
+
+
+@pytest.mark.parametrize(("size", "height"), [((64, 48), 14), ((640, 480), 18), ((480, 1280), 26), ((1920, 1080), 48)])
+@pytest.mark.parametrize("corner", [0, 1])
+def test_name_track_and_score_are_whole_at_any_size_and_place(size, height, corner):
+    box = np.add((0, 0, 9, 9), corner * (np.tile(size, 2) - 9))
+    picture = drawn(size, box, ids=[12])
+    assert picture.shape == (*size[::-1], 3)
+    assert [holds(picture, word, height) for word in ("cup", "#12", "0.50", "#47")] == [True, True, True, False]
+
+
+def test_captions_do_not_cover_each_other():
+    picture = drawn((640, 480), *([100 + step, 100, 300, 300] for step in range(4)), ids=[1, 2, 3, 4])
+    assert all(holds(picture, f"#{number + 1}", 18, number) for number in range(4))
+
+
+def test_a_class_keeps_its_colour_whatever_its_track_and_score():
+    first, second = drawn((99, 99), (9, 9, 90, 90), ids=[1]), drawn((99, 99), (9, 9, 90, 90), ids=[0], score=0.9)
+    assert tuple(first[90, 50]) == tuple(second[90, 50]) == colour_of(0)
+    assert len({colour_of(class_id) for class_id in range(80)}) == 80
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 500), (5000, 2)])
+def test_a_frame_too_small_for_a_caption_still_shows_its_box(size):
+    assert (drawn(size, (0, 0, *size)) != 128).any() and (drawn(size) == 128).all()
+
+
+def test_a_name_beyond_ascii_is_written_where_there_is_a_font():
+    if not lettering.can_write("Größe"):
+        pytest.skip("needs fontconfig and a font")
+    assert holds(drawn((640, 480), (99, 99, 200, 200), name="Größe"), "Größe", 18)
+    assert (lettering.letters("ö", 18) != lettering.letters("ü", 18)).any()
+
+
+def test_a_name_that_no_font_has_is_given_by_its_number():
+    name = "\U0010fffd"
+    assert not drawing.can_write(name) and holds(drawn((640, 480), (99, 99, 200, 200), name=name), "class 0", 18)
