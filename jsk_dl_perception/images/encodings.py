@@ -98,15 +98,22 @@ def unpack(data: Any, encoding: str, width: int, height: int, step: int, big_end
     check_size(width, height)
     if kind.planar and (width % 2 or height % 2):
         raise InputError(f"{encoding} needs an even frame size, not {width}x{height}")
-    rows = height * 3 // 2 if kind.planar else height
-    pixel = kind.channels * kind.depth
+    shape = height * 3 // 2 if kind.planar else height, width, kind.channels
+    return view_rows(data, shape, np.dtype(f"{'>' if big_endian else '<'}u{kind.depth}"), step, encoding, height)
+
+
+def view_rows(
+    data: Any, shape: tuple[int, int, int], dtype: np.dtype[Any], step: int, encoding: str, height: int
+) -> NDArray[Any]:
+    """Rows that are `step` bytes apart. The encoding and the frame's height are for the errors."""
+    rows, width, channels = shape
+    pixel = channels * dtype.itemsize
     if step < width * pixel:
         raise InputError(f"step is {step}, but a row of {width} {encoding} pixels takes {width * pixel} bytes")
     needed = step * (rows - 1) + width * pixel
     if len(data) < needed:
         raise InputError(f"a {width}x{height} {encoding} frame takes {needed} bytes, but its data has {len(data)}")
-    dtype = np.dtype(f"{'>' if big_endian else '<'}u{kind.depth}")
-    return np.ndarray((rows, width, kind.channels), dtype, data, strides=(step, pixel, kind.depth))
+    return np.ndarray(shape, dtype, data, strides=(step, pixel, dtype.itemsize))
 
 
 def to_frame(pixels: object, encoding: str) -> Frame:

@@ -1,0 +1,69 @@
+"""Depth images, raw or compressed, in metres. Their units come from the encoding (REP 118)."""
+
+import struct
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import InputError
+from .compressed import decode
+from .encodings import check_size, view_rows
+from .rvl import decode_rvl
+
+#: [height, width]. A value that is not finite and above 0 is no measurement.
+Depth = NDArray[np.float32]
+_TYPES = {"16UC1": "u2", "mono16": "u2", "32FC1": "f4", "64FC1": "f8"}
+# compressedDepth starts with a number that is not used, and the two by which floats were turned into integers.
+_HEAD = struct.Struct("<4xff")
+
+
+def unpack_depth(data: Any, encoding: str, width: int, height: int, step: int, big_endian: bool) -> Depth:
+    """The depth in a sensor_msgs/Image."""
+    dtype = np.dtype(f"{'>' if big_endian else '<'}{_type_of(encoding)}")
+    check_size(width, height)
+    return _metres(view_rows(data, (height, width, 1), dtype, step, encoding, height)[:, :, 0])
+
+
+def decode_depth(data: Any, form: str) -> Depth:
+    """The depth in a sensor_msgs/CompressedImage: compressedDepth, or a plain 16-bit PNG."""
+    encoding, _, rest = (part.strip() for part in form.partition(";"))
+    what, data = f"the depth image of format {form!r}", memoryview(data)
+    if data[:4] == b"\x89PNG" and not _TYPES.get(encoding, "").startswith("f"):
+        return _metres(_png(data, what))
+    # Before there was a choice of codec, the format did not name one.
+    codec = rest.removeprefix("compressedDepth").strip() or "png"
+    if encoding not in _TYPES or codec not in ("png", "rvl"):
+        raise InputError(f"{what} is not compressedDepth in PNG or RVL, of {', '.join(_TYPES)}")
+    if len(data) <= _HEAD.size:
+        raise InputError(f"{what} has only {len(data)} bytes")
+    values = _png(data[_HEAD.size :], what) if codec == "png" else decode_rvl(data[_HEAD.size :])
+    if _TYPES[encoding] == "u2":
+        return _metres(values)
+    scale, offset = _HEAD.unpack_from(data)
+    with np.errstate(all="ignore"):
+        return np.where(values > 0, scale / (values.astype(np.float32) - offset), 0).astype(np.float32)
+
+
+def _type_of(encoding: str) -> str:
+    if encoding not in _TYPES:
+        raise InputError(f"encoding {encoding!r} is no depth image; those are {', '.join(_TYPES)}")
+    return _TYPES[encoding]
+
+
+def _png(data: Any, what: str) -> NDArray[Any]:
+    values: NDArray[Any] = decode(data, what, cv2.IMREAD_UNCHANGED)
+    if values.dtype != np.uint16 or values.ndim != 2:
+        raise InputError(f"{what} does not hold one 16-bit channel")
+    return values
+
+
+def _metres(values: NDArray[Any]) -> Depth:
+    with np.errstate(all="ignore"):
+        metres = values.astype(np.float32)
+    if values.dtype.kind == "u":
+        # Some drivers write the largest value for "out of range".
+        metres[metres == 0xFFFF] = 0
+        metres /= 1000
+    return metres

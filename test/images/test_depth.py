@@ -1,0 +1,88 @@
+import random
+import struct
+from contextlib import suppress
+
+import cv2
+import numpy as np
+import pytest
+
+from jsk_dl_perception import InputError
+from jsk_dl_perception.images.depth import decode_depth, unpack_depth
+from jsk_dl_perception.images.rvl import decode_rvl
+from support.depth_codecs import COMPRESSED, compressed_depth, rvl
+
+METRES = np.float32([[2, 0, 0.5, 2], [0, 0, 3.25, 1]])
+
+
+@pytest.mark.parametrize("big_endian", [False, True])
+@pytest.mark.parametrize(
+    ("encoding", "kind", "unit"),
+    [("16UC1", "u2", 1000), ("mono16", "u2", 1000), ("32FC1", "f4", 1), ("64FC1", "f8", 1)],
+)
+def test_units_come_from_the_encoding_whatever_the_layout(encoding, kind, unit, big_endian):
+    rows = [row.tobytes() + b"pad" for row in (METRES * unit).astype(f"{'>' if big_endian else '<'}{kind}")]
+    assert unpack_depth(b"".join(rows), encoding, 4, 2, len(rows[0]), big_endian).tolist() == METRES.tolist()
+
+
+def test_the_largest_integer_is_no_measurement():
+    assert unpack_depth(b"\xff\xff\xd0\x07", "16UC1", 2, 1, 4, False).tolist() == [[0, 2]]
+
+
+@pytest.mark.parametrize("form", [*COMPRESSED, "mono16; compressedDepth png", "16UC1"])
+def test_compressed_depth(form):
+    assert decode_depth(compressed_depth(METRES, form), form) == pytest.approx(METRES, abs=0.0012)
+
+
+@pytest.mark.parametrize("form", ["png", "", "16UC1; png compressed mono16"])
+def test_a_plain_png_is_millimetres(form):
+    assert decode_depth(cv2.imencode(".png", np.uint16(METRES * 1000))[1].tobytes(), form).tolist() == METRES.tolist()
+
+
+def test_rvl_as_image_transport_writes_it():
+    data = bytes.fromhex("04000000020000002de78c238fe92a2130ffff3b")
+    assert decode_rvl(data).tolist() == [[0, 0, 2000, 2001], [1990, 0, 65535, 1]]
+
+
+@pytest.mark.parametrize("holes", [0, 0.3, 0.999, 1])
+def test_rvl_is_lossless(holes):
+    generator = np.random.default_rng(0)
+    pixels = np.uint16(generator.integers(1, 1 << 16, (61, 83)) * (generator.random((61, 83)) >= holes))
+    assert np.array_equal(decode_rvl(rvl(pixels)), pixels)
+
+
+@pytest.mark.parametrize(
+    ("data", "form", "message"),
+    [
+        (b"", "16UC1; compressedDepth", "has only 0 bytes"),
+        (bytes(99), "16UC1; compressedDepth png", "is not an image that can be decoded"),
+        (bytes(99), "16UC1; compressedDepth zstd", "is not compressedDepth in PNG or RVL"),
+        (cv2.imencode(".jpg", np.zeros((8, 8), "u1"))[1].tobytes(), "jpeg", "is not compressedDepth"),
+        (cv2.imencode(".png", np.zeros((8, 8), "u1"))[1].tobytes(), "png", "does not hold one 16-bit channel"),
+        (compressed_depth(METRES, "16UC1; rvl")[:-4], "16UC1; compressedDepth rvl", "cut off or damaged"),
+        (bytes(12) + struct.pack("<III", 99999, 99999, 0), "16UC1; compressedDepth rvl", "the limit is"),
+    ],
+    ids=range(7),
+)
+def test_what_is_no_depth_is_refused(data, form, message):
+    with pytest.raises(InputError, match=message):
+        decode_depth(data, form)
+
+
+def test_a_colour_image_or_short_data_is_refused():
+    with pytest.raises(InputError, match="encoding 'rgb8' is no depth image"):
+        unpack_depth(bytes(12), "rgb8", 2, 2, 6, False)
+    with pytest.raises(InputError, match="takes 8 bytes, but its data has 7"):
+        unpack_depth(bytes(7), "16UC1", 2, 2, 4, False)
+
+
+def test_damaged_rvl_is_refused_or_keeps_its_size():
+    pixels = np.uint16(np.arange(600).reshape(20, 30) % 7 * 300)
+    good, generator, refused = rvl(pixels), random.Random(0), 0
+    for _ in range(500):
+        data, at = bytearray(good), generator.randrange(8, len(good))
+        data[at : at + generator.randrange(9)] = generator.choice([generator.randbytes(4), b"\xff" * 8, b""])
+        refused += 1
+        with suppress(InputError):
+            assert decode_rvl(bytes(data)).shape == pixels.shape
+            refused -= 1
+    assert refused > 100
