@@ -55,6 +55,7 @@ class Query:
     max_detections: int
     multi_label: bool = False
     classes: Sequence[int] | None = None
+    priority: int = 0
 
     def wanted(self, class_count: int) -> NDArray[np.bool_]:
         """For each class, whether it is kept."""

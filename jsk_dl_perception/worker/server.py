@@ -54,7 +54,7 @@ class Server:
         self._selector.register(session.connection, selectors.EVENT_READ, lambda: self._read(session))
 
     def _enqueue(self, session: Session) -> None:
-        self._waiting.add(session.client, session)
+        self._waiting.add(session.client, session, session.priority)
 
     def _read(self, session: Session) -> None:
         try:

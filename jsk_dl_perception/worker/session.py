@@ -11,7 +11,7 @@ from ..engines.base import Job, Query, Rows
 from ..errors import DetectorError
 from ..images.encodings import LAYOUTS, Frame, check_size
 from ..images.geometry import place
-from ..settings import DETECTOR
+from ..settings import NODE
 from .address import EDITION
 from .library import Library, Outcome, Ready
 from .order import Order
@@ -72,6 +72,11 @@ class Session:
             self._enqueue(self)
         else:
             self._sizes.borrow(self._order.at_size(loaded.canvas, size), self._choose)
+
+    @property
+    def priority(self) -> int:
+        """That of the waiting frame."""
+        return self._waiting[1].priority if self._waiting else 0
 
     def take_job(self) -> Job:
         """The waiting frame, which must then be answered."""
@@ -150,6 +155,5 @@ def _read_query(fields: Message) -> Query:
     if not (0 <= score <= 1 and 0 <= overlap <= 1):
         raise ValueError("a threshold is out of range")
     classes = None if fields["classes"] is None else np.array(fields["classes"], np.int32).ravel().tolist()
-    return Query(
-        score, overlap, DETECTOR["max_detections"].parse(fields["max_detections"]), bool(fields["multi_label"]), classes
-    )
+    most, priority = (NODE[name].parse(fields[name]) for name in ("max_detections", "priority"))
+    return Query(score, overlap, most, bool(fields["multi_label"]), classes, priority)
