@@ -2,10 +2,12 @@
 
     scripts/env python benchmarks/through_ros.py latency video.avi yolov8n.onnx
     scripts/env python benchmarks/through_ros.py cameras video.avi yolov8n.onnx yolox_nano.onnx
+    scripts/env python benchmarks/through_ros.py depth video.avi yolov8n.onnx
     scripts/env python benchmarks/through_ros.py idle video.avi yolov8n.onnx
 
 latency: from publishing a frame to receiving its detections, beside the nodes of peer_nodes.py. It needs Ultralytics.
 cameras: eight that fire together, each with a node of its own. The models take turns among them.
+depth: a node with tracks and 3D, from 848x480 depth in another frame, beside a plain one that is sent the same.
 idle: the processor time of a node, its supervisor and its worker once the frames have stopped.
 """
 
@@ -16,18 +18,22 @@ import sys
 import tempfile
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
 from frames import frames_720p, keep_ros_local
 from rclpy.serialization import serialize_message
-from sensor_msgs.msg import Image
-from vision_msgs.msg import Detection2DArray
+from sensor_msgs.msg import CameraInfo, Image
+from tf2_msgs.msg import TFMessage
+from vision_msgs.msg import Detection2DArray, Detection3DArray
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
+from support.depth_camera import LATCHED, depth_at, info_of, link
 from support.machine import processes
 from support.ros import Peer, image
+from support.scenes import BARREL, Lens
 
 RATE = 30
 
@@ -41,15 +47,39 @@ class Camera:
         peer.create_subscription(Detection2DArray, f"{name}/detector/detections", self._receive, 10, raw=True)
 
     def fire(self):
-        number = len(self.sent)
-        frame = self._clip[number % len(self._clip)]
-        data = b"".join([frame[:4], struct.pack("<i", number), frame[8:]])
+        data = stamped(self._clip[len(self.sent) % len(self._clip)], len(self.sent))
         self.sent.append(time.perf_counter())
         self._publisher.publish(data)
 
     def _receive(self, data):
-        (number,) = struct.unpack_from("<i", data, 4)
-        self.latencies[number] = 1000 * (time.perf_counter() - self.sent[number])
+        self._note(self.latencies, data)
+
+    def _note(self, latencies, data):
+        seconds, nanoseconds = struct.unpack_from("<iI", data, 4)
+        number = round((seconds + nanoseconds / 1e9) * RATE)
+        latencies[number] = 1000 * (time.perf_counter() - self.sent[number])
+
+
+class DepthCamera(Camera):
+    """It sends each frame's depth just before the frame."""
+
+    def __init__(self, peer, name, clip):
+        super().__init__(peer, name, clip)
+        self.solid, metres = {}, np.random.default_rng(0).normal(2, 0.02, (480, 848)).astype("f4")
+        self._depth = peer.create_publisher(Image, f"{name}/depth/image", 5)
+        self._metres = memoryview(serialize_message(depth_at(metres, 0, frame_id="depth")))
+        for topic, lens in (("", Lens((1280, 720), 910.0, BARREL.d)), ("/depth", Lens((848, 480), 425.0))):
+            peer.create_publisher(CameraInfo, f"{name}{topic}/camera_info", LATCHED).publish(info_of(lens))
+        topic = f"{name}/detector/detections_3d"
+        peer.create_subscription(Detection3DArray, topic, partial(self._note, self.solid), 10, raw=True)
+
+    def fire(self):
+        self._depth.publish(stamped(self._metres, len(self.sent)))
+        super().fire()
+
+
+def stamped(message, number):
+    return b"".join([message[:4], struct.pack("<iI", *divmod(number * 10**9 // RATE, 10**9)), message[12:]])
 
 
 def film(peer, cameras, count):
@@ -65,10 +95,10 @@ def film(peer, cameras, count):
     return [[ms for number, ms in its.items() if number >= first] for its, first in answered], rate
 
 
-def start(peer, cameras, models, device):
+def start(peer, cameras, models, device, **settings):
     for index, camera in enumerate(cameras):
         model = models[index % len(models)]
-        peer.run(namespace=camera.namespace, model=model, device=device, cpu_fallback=False)
+        peer.run(namespace=camera.namespace, model=model, device=device, cpu_fallback=False, **settings)
 
 
 def warm_up(peer, cameras):
@@ -104,6 +134,22 @@ def cameras(peer, clip, options):
     print(f"median {median:.1f} ms, p99 {p99:.1f} ms, worst {worst:.1f} ms; {len(processes('server'))} worker")
 
 
+def depth(peer, clip, options):
+    plain, full = both = [DepthCamera(peer, name, clip) for name in ("plain", "full")]
+    links = [link("base", "camera"), link("base", "depth", (-0.059, 0, 0))]
+    peer.create_publisher(TFMessage, "/tf_static", LATCHED).publish(TFMessage(transforms=links))
+    start(peer, [plain], options.models, options.device)
+    start(peer, [full], options.models, options.device, track=True, depth="depth/image", target_frame="base")
+    warm_up(peer, both)
+    full.solid.clear()
+    times, count = {plain: [], full: []}, int(options.seconds * RATE / 8)
+    for camera in both * 4:
+        times[camera] += film(peer, [camera], count)[0][0]
+    for name, its in {"2D alone": times[plain], "2D with both": times[full], "3D": [*full.solid.values()]}.items():
+        median, p99 = np.percentile(its, [50, 99])
+        print(f"{name:<12} {len(its)} of {4 * count} frames   median {median:6.2f} ms   p99 {p99:6.2f} ms")
+
+
 def idle(peer, clip, options):
     camera = Camera(peer, "camera", clip)
     start(peer, [camera], options.models, options.device)
@@ -118,7 +164,7 @@ def idle(peer, clip, options):
 
 
 def main():
-    cases = {case.__name__: case for case in (latency, cameras, idle)}
+    cases = {case.__name__: case for case in (latency, cameras, depth, idle)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("case", choices=cases)
     parser.add_argument("video")

@@ -3,6 +3,7 @@
 from launch.actions import OpaqueFunction
 
 from jsk_dl_perception.nodes.launching import argument, detector_arguments, detector_with_camera
+from jsk_dl_perception.settings import SPACE
 from launch import LaunchDescription
 
 CAMERA_ARGUMENTS = (
@@ -10,6 +11,7 @@ CAMERA_ARGUMENTS = (
     ("output", "Where to save the overlay.", "demo_overlay.jpg"),
     ("frames", "How many frames to take from a video or a webcam.", "30"),
 )
+NOT_OFFERED = ("image", "autostart", *SPACE)
 
 
 def start(context):
@@ -19,5 +21,5 @@ def start(context):
 
 
 def generate_launch_description():
-    arguments = [*(argument(*entry) for entry in CAMERA_ARGUMENTS), *detector_arguments(without=("image", "autostart"))]
+    arguments = [*(argument(*entry) for entry in CAMERA_ARGUMENTS), *detector_arguments(without=NOT_OFFERED)]
     return LaunchDescription([*arguments, OpaqueFunction(function=start)])

@@ -3,6 +3,7 @@
 from launch.actions import OpaqueFunction
 
 from jsk_dl_perception.nodes.launching import argument, detector_arguments, detector_with_camera
+from jsk_dl_perception.settings import SPACE
 from launch import LaunchDescription
 
 PLAYER_ARGUMENTS = (
@@ -11,6 +12,7 @@ PLAYER_ARGUMENTS = (
     ("rate", "At most this many times the recorded speed. 0: as fast as the detector answers.", "0"),
     ("output", "A bag to save the detections in, such as detections.mcap.", ""),
 )
+NOT_OFFERED = ("image", "autostart", *SPACE)
 
 
 def start(context):
@@ -20,5 +22,5 @@ def start(context):
 
 
 def generate_launch_description():
-    arguments = [*(argument(*entry) for entry in PLAYER_ARGUMENTS), *detector_arguments(without=("image", "autostart"))]
+    arguments = [*(argument(*entry) for entry in PLAYER_ARGUMENTS), *detector_arguments(without=NOT_OFFERED)]
     return LaunchDescription([*arguments, OpaqueFunction(function=start)])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support import outliner as outliners
 from support import spotter as spotters
 from support.machine import processes, why_no_gpu
 from support.sabotage import Saboteur
@@ -86,3 +87,8 @@ def spotter(tmp_path_factory):
 @pytest.fixture(scope="session")
 def slow_spotter(tmp_path_factory):
     return spotters.write(tmp_path_factory.mktemp("models") / "slow.onnx", busywork=40)
+
+
+@pytest.fixture(scope="session")
+def outliner(tmp_path_factory):
+    return outliners.write(tmp_path_factory.mktemp("models"))

@@ -1,6 +1,8 @@
 """The detector node: its lifecycle and its parameters."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from diagnostic_msgs.msg import DiagnosticArray
@@ -10,13 +12,15 @@ from rclpy.clock import Clock, ClockType
 from rclpy.impl.implementation_singleton import rclpy_implementation
 from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
 
-from ..detector import Detector
 from ..errors import DetectorError, InputError
 from ..models.names import class_ids
+from ..scene.tracking import Tracker
 from ..settings import DETECTOR, NODE, mistyped
 from . import parameters
-from .health import Health
-from .outputs import Outputs
+from .complaints import reason_of
+from .image_input import ImageInput
+from .model import NodeDetector, Setup
+from .parameter_services import ParameterServices
 from .stream import Stream
 
 _REPORT_SECONDS = 1.0
@@ -24,28 +28,20 @@ _REPORT_SECONDS = 1.0
 _STEADY = Clock(clock_type=ClockType.STEADY_TIME)
 
 
-@dataclass(frozen=True)
-class _Configured:
-    detector: Detector
-    outputs: Outputs
-    health: Health
-
-
 class DetectorNode(LifecycleNode):  # type: ignore[misc]
     """Configuring loads the model, and activating subscribes to the camera."""
 
     def __init__(self, name: str, model: str) -> None:
         super().__init__(name)
-        self._default_model = model
-        self._configured: _Configured | None = None
+        self._default_model, self._tracker = model, Tracker()
         self._stream: Stream | None = None
-        self._trouble: str | None = None
+        self._troubles: dict[str, str | None] = {}
         #: Why the last `configure` failed.
         self.failure: Exception | None = None
         parameters.declare(self, model)
         for warning in mistyped(self._parameter_overrides):
             self.get_logger().warning(warning)
-        self.add_on_set_parameters_callback(self._on_parameters)
+        self._setting = ParameterServices(self, self._change)
         self._survive_invalid_transitions()
         # diagnostic_updater is not used: its timer stops with a paused simulation clock.
         self._diagnostics = self.create_publisher(DiagnosticArray, "/diagnostics", 10)
@@ -53,46 +49,44 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
 
     def settings(self) -> dict[str, Any]:
         """The parameters' checked values."""
-        return parameters.read(self, self._default_model)
+        return parameters.read(self, self._default_model, {})
 
     def on_configure(self, _: object) -> Any:
         """Load the model and advertise the outputs."""
         try:
             settings = self.settings()
             self.get_logger().info(f"loading {settings['model']}")
-            detector = Detector(**{name: settings[name] for name in DETECTOR})
-            self._configured = _Configured(detector, Outputs(self), Health(settings["model"], detector))
-            self._configured.outputs.describe(settings["model"], detector)
+            with ExitStack() as on_failure:
+                detector = on_failure.enter_context(NodeDetector(settings))
+                self._stream = Stream(self, Setup(detector, settings), self._tracker)
+                on_failure.pop_all()
         # rclpy would swallow it without a word.
         except Exception as error:
             self.failure = error
-            self.get_logger().error(str(error) if isinstance(error, DetectorError) else repr(error))
-            self.release()
+            self.get_logger().error(reason_of(error))
             return TransitionCallbackReturn.FAILURE
         return TransitionCallbackReturn.SUCCESS
 
     def on_activate(self, _: object) -> Any:
         """Start taking frames."""
-        parts = self._configured
-        assert parts
-        self._stream = Stream(self, parts.detector, parts.outputs, parts.health, self.settings()["max_rate"])
-        self.get_logger().info(f"detecting on {self._stream.input.topic}")
+        assert self._stream
+        self._stream.set_active(True)
+        depth = f", with depth from {self._stream.locator.inputs.depth.topic}" if self._stream.locator else ""
+        lazily = " while someone listens" * self._stream.setup.settings["lazy"]
+        self.get_logger().info(f"detecting on {self._stream.input.topic}{lazily}{depth}")
         return TransitionCallbackReturn.SUCCESS
 
     def on_deactivate(self, _: object) -> Any:
         """Stop taking frames, and keep the model."""
+        assert self._stream
+        self._stream.set_active(False)
+        return TransitionCallbackReturn.SUCCESS
+
+    def release(self, _: object = None) -> Any:
+        """Free all that configuring and activating took."""
         if self._stream:
             self._stream.close()
         self._stream = None
-        return TransitionCallbackReturn.SUCCESS
-
-    def release(self, state: object = None) -> Any:
-        """Free all that configuring and activating took."""
-        self.on_deactivate(state)
-        if self._configured:
-            self._configured.detector.close()
-            self._configured.outputs.close()
-        self._configured = None
         return TransitionCallbackReturn.SUCCESS
 
     on_cleanup = on_shutdown = on_error = release
@@ -111,38 +105,60 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
 
         service.callback = guarded
 
-    def _on_parameters(self, changes: list[Any]) -> SetParametersResult:
+    async def _change(self, changes: list[Any]) -> Any:
+        """Apply all of the changes, or none."""
         try:
-            values = {change.name: NODE[change.name].parse(change.value) for change in changes if change.name in NODE}
-            if self._configured:
-                self._apply(self._configured, values)
-        except InputError as error:
-            return SetParametersResult(successful=False, reason=str(error))
-        return SetParametersResult(successful=True)
+            values = parameters.checked(self, changes)
+            if self._stream and values:
+                return await self._change_running(self._stream, changes, values)
+            return self.set_parameters_atomically(changes)
+        # An error that left a service would end the node.
+        except Exception as error:
+            names = ", ".join(change.name for change in changes)
+            self.get_logger().warning(f"the change of {names} is refused: {reason_of(error)}")
+            return SetParametersResult(successful=False, reason=reason_of(error))
 
-    def _apply(self, parts: _Configured, values: dict[str, Any]) -> None:
-        # All checks come first, so that a change is applied whole or not at all.
-        current = self.settings()
-        for name, value in values.items():
-            if not NODE[name].live and value != current[name]:
-                raise InputError(f"{name} is read when the node configures; deactivate and clean it up first")
-        class_ids(values.get("classes") or [], parts.detector.label_names)
-        for name in values.keys() & DETECTOR.keys():
-            if NODE[name].live:
-                setattr(parts.detector, name, values[name])
-        if "max_rate" in values and self._stream:
-            self._stream.mailbox.limit(values["max_rate"])
-        if "score_thresh" in values:
-            parts.outputs.describe(current["model"], parts.detector)
+    async def _change_running(self, stream: Stream, changes: list[Any], values: Mapping[str, Any]) -> Any:
+        old, settings = stream.setup, parameters.read(self, self._default_model, values)
+        slow = [name for name in values if not NODE[name].live and settings[name] != old.settings[name]]
+        for name in set(slow) - DETECTOR.keys():
+            raise InputError(f"{name} is read when the node configures; deactivate and clean it up first")
+        detector = old.detector
+        # The same name may stand for new weights.
+        if slow or "model" in values:
+            self.get_logger().info(f"loading {settings['model']}")
+            detector = await self._setting.in_background(partial(NodeDetector, settings, stream.last_frame))
+        try:
+            if stream is not self._stream:
+                raise DetectorError("the node was cleaned up while the model loaded")
+            class_ids(settings["classes"] or [], detector.label_names)
+            result = self.set_parameters_atomically(changes)
+            if result.successful:
+                done = stream.change(Setup(detector, settings))
+                if not done.is_set():
+                    await self._setting.in_background(done.wait)
+            return result
+        finally:
+            for unused in {old.detector, detector} - {stream.setup.detector}:
+                unused.close()
 
     def _report(self) -> None:
-        if self._configured is None:
+        if not (stream := self._stream):
             return
-        trouble = self._stream.input.trouble() if self._stream else None
-        if trouble and trouble != self._trouble:
-            self.get_logger().warning(trouble)
-        self._trouble = trouble
-        name = f"{self.get_fully_qualified_name()[1:]}: detection"
-        report = DiagnosticArray(status=[self._configured.health.report(name, trouble if self._stream else "inactive")])
+        name, inactive = self.get_fully_qualified_name()[1:], None if stream.active else "inactive"
+        trouble = inactive or self._trouble(stream.input)
+        statuses = [stream.health.report(f"{name}: detection", trouble, stream.is_awake())]
+        if locator := stream.locator:
+            trouble = inactive or self._trouble(locator.inputs.depth)
+            statuses.append(locator.health.report(f"{name}: 3D", trouble, locator.is_awake()))
+        report = DiagnosticArray(status=statuses)
         report.header.stamp = self.get_clock().now().to_msg()
         self._diagnostics.publish(report)
+
+    def _trouble(self, camera: ImageInput) -> str | None:
+        """Why it is silent, which is logged when it changes."""
+        trouble = camera.trouble()
+        if trouble and trouble != self._troubles.get(camera.topic):
+            self.get_logger().warning(trouble)
+        self._troubles[camera.topic] = trouble
+        return trouble

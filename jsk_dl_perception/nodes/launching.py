@@ -11,12 +11,12 @@ from launch.logging import get_logger
 from launch_ros.actions import Node
 from launch_ros.parameter_descriptions import ParameterValue
 
-from ..errors import InputError
+from ..errors import InputError, nearest
 from ..paths import expand
-from ..settings import NODE, Setting, mistyped
+from ..settings import LAUNCHED, TOPICS, mistyped
+from .pipeline import read_pipeline
 
 PACKAGE = "jsk_dl_perception"
-_FORWARDED = NODE | {"use_sim_time": Setting("use_sim_time", "bool", False, "Follow /clock, as for a bag.")}
 _PROFILE = "FASTRTPS_DEFAULT_PROFILES_FILE"
 _USERS_OWN = (_PROFILE, "FASTDDS_DEFAULT_PROFILES_FILE", "FASTDDS_BUILTIN_TRANSPORTS")
 # With these glibc keeps a frame's memory for the next one, and does not fault in new pages each time.
@@ -35,7 +35,7 @@ def detector_arguments(without: Iterable[str] = ()) -> list[DeclareLaunchArgumen
         argument("name", "The node's name.", "detector"),
         argument("namespace", "The node's namespace."),
         argument("params_file", "A ROS parameter file. Launch arguments win over it."),
-        *(argument(name, setting.help) for name, setting in _FORWARDED.items()),
+        *(argument(name, setting.help) for name, setting in LAUNCHED.items()),
     ]
     return [declared for declared in arguments if declared.name not in without]
 
@@ -61,9 +61,12 @@ def as_given(value: Any) -> Any:
     return ParameterValue(value, value_type=str) if isinstance(value, str) else value
 
 
-def detector_node(executable: str, given: Mapping[str, str], **options: Any) -> Node:
-    """A detector node. Only the values in `given` that are not empty are forwarded."""
-    values = {name: setting.parse(given[name]) for name, setting in _FORWARDED.items() if given.get(name)}
+def detector_node(
+    executable: str, given: Mapping[str, str], planned: Mapping[str, Any] | None = None, **options: Any
+) -> Node:
+    """A detector node. Only the values in `given` that are not empty are forwarded, and they win over `planned`."""
+    values = {name: value for name, value in (planned or {}).items() if name in LAUNCHED}
+    values |= {name: setting.parse(given[name]) for name, setting in LAUNCHED.items() if given.get(name)}
     for warning in mistyped(given):
         get_logger(PACKAGE).warning(warning)
     files = [str(expand(given["params_file"]))] if given.get("params_file") else []
@@ -81,6 +84,22 @@ def detector_node(executable: str, given: Mapping[str, str], **options: Any) -> 
         output="screen",
         **options,
     )
+
+
+def pipeline_nodes(given: Mapping[str, str]) -> list[Node]:
+    """A node for each detector of each camera in the file `config`."""
+    folder = Path(get_package_share_directory(PACKAGE), "config/pipelines")
+    config, shipped = given["config"], {file.stem: file for file in sorted(folder.glob("*.yaml"))}
+    if not (path := shipped.get(config) or expand(config)).exists() or not config:
+        hint = nearest(config, shipped)
+        raise InputError(f"config must be a file or one of {', '.join(shipped)}, not {config!r}{hint}")
+    # A topic belongs to one camera. A launch file that includes this one may have its own of that name.
+    common, nodes = {key: value for key, value in given.items() if key not in TOPICS}, []
+    for each in read_pipeline(path):
+        namespace = f"{given['namespace'].rstrip('/')}/{each.camera}" if given["namespace"] else each.camera
+        own = {"namespace": namespace, "name": each.name or given["name"], "image": each.values["image"]}
+        nodes.append(detector_node("detector", common | own, each.values))
+    return nodes
 
 
 def detector_with_camera(

@@ -3,15 +3,19 @@
 from array import array
 from collections.abc import Sequence
 
+import cv2
 from rclpy.serialization import deserialize_message
 from sensor_msgs.msg import CompressedImage, Image
 from std_msgs.msg import Header
 from vision_msgs.msg import LabelInfo, VisionClass
 
 from ..images.compressed import decode_message
+from ..images.depth import Depth, decode_depth, unpack_depth
 from ..images.encodings import Frame, Pixels, UnknownEncodingError, to_frame, unpack
 from .bridge import through_cv_bridge
 from .cdr import split_image
+
+_JPEG_QUALITY = 85
 
 
 def read_serialised(data: bytes, kind: type) -> tuple[Frame, Header]:
@@ -33,12 +37,28 @@ def read_image(message: Image, data: memoryview) -> Frame:
         return through_cv_bridge(message, refusal)
 
 
+def read_depth(data: bytes, kind: type) -> tuple[Depth, str]:
+    """The metres and the frame_id of a serialised depth image."""
+    if kind is CompressedImage:
+        message = deserialize_message(data, kind)
+        return decode_depth(message.data, message.format), message.header.frame_id
+    message, pixels = split_image(data)
+    shape = message.width, message.height, message.step
+    return unpack_depth(pixels, message.encoding, *shape, bool(message.is_bigendian)), message.header.frame_id
+
+
 def image_message(pixels: Pixels, header: Header) -> Image:
     """A message of bgr8 pixels."""
     height, width, _ = pixels.shape
     # Humble checks any other kind of sequence byte by byte, which takes longer than detection.
     data = array("B", pixels.tobytes())
     return Image(header=header, height=height, width=width, encoding="bgr8", step=3 * width, data=data)
+
+
+def jpeg_message(pixels: Pixels, header: Header) -> CompressedImage:
+    """A message of bgr8 pixels, as image_transport compresses them."""
+    _, data = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])
+    return CompressedImage(header=header, format="bgr8; jpeg compressed bgr8", data=array("B", data.tobytes()))
 
 
 def labels_message(names: Sequence[str], threshold: float, header: Header) -> LabelInfo:

@@ -1,13 +1,15 @@
 """The settings as ROS parameters."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rcl_interfaces.msg import FloatingPointRange, IntegerRange, ParameterDescriptor
 from rclpy.exceptions import ParameterException
 from rclpy.node import Node
+from rclpy.parameter import Parameter
 
-from ..errors import InputError
-from ..settings import NODE, Setting
+from ..errors import InputError, nearest
+from ..settings import NODE, TOPICS, Setting
 
 
 def declare(node: Node, model: str) -> None:
@@ -21,11 +23,27 @@ def declare(node: Node, model: str) -> None:
             raise InputError(f"{name} must be {setting.constraint}: {error}") from None
 
 
-def read(node: Node, model: str) -> dict[str, Any]:
-    """Every setting's checked value."""
-    given = {name: node.get_parameter_or(name).value for name in NODE}
+def read(node: Node, model: str, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Every setting's checked value, as it is after these changes."""
+    given = {name: node.get_parameter_or(name).value for name in NODE} | dict(changes)
     given["model"] = given["model"] or model
+    for name in TOPICS:
+        # `-r depth:=TOPIC` is the habit of many, and must not leave 3D off without a word.
+        if not given[name] and node.resolve_topic_name(name) != node.resolve_topic_name(name, only_expand=True):
+            given[name] = name
     return {name: setting.parse(given[name]) for name, setting in NODE.items()}
+
+
+def checked(node: Node, changes: Iterable[Parameter]) -> dict[str, Any]:
+    """The new values of the settings among these parameters, as they are given."""
+    values = {}
+    for change in changes:
+        if not node.has_parameter(change.name):
+            raise InputError(f"there is no parameter {change.name!r}{nearest(change.name, NODE)}")
+        if change.name in NODE:
+            NODE[change.name].parse(change.value)
+            values[change.name] = change.value
+    return values
 
 
 def _describe(setting: Setting) -> ParameterDescriptor:

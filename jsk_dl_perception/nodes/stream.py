@@ -1,76 +1,138 @@
-"""The flow of frames through an active node."""
+"""The flow of frames through a configured node."""
 
 import threading
 import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from rclpy.node import Node
 
-from ..detector import Detector
-from ..errors import DetectorError
+from ..images.encodings import Frame
+from ..scene.tracking import Tracker
+from .complaints import Complaints, reason_of
+from .depth_pairing import Claim
+from .following import Arrival
 from .health import Health
-from .image_input import Arrival, ImageInput
+from .image_input import ImageInput
 from .mailbox import Mailbox
 from .messages import read_serialised
+from .model import Setup
 from .outputs import Outputs
-from .rewinds import Rewinds
+from .rewinds import Moment, Timeline
 
-_REPEAT_SECONDS = 5.0
+if TYPE_CHECKING:
+    from .locator import Locator
+
 _YIELD_SECONDS = 0.005
 
 
 class Stream:
     """Detection has a thread of its own, so that services and newer frames are taken while a frame runs."""
 
-    def __init__(self, node: Node, detector: Detector, outputs: Outputs, health: Health, max_rate: float) -> None:
-        self._node, self._detector, self._outputs, self._health = node, detector, outputs, health
-        self.mailbox: Mailbox[Arrival] = Mailbox(max_rate)
-        self._rewinds, self._arrived_at = Rewinds(), 0.0
-        self.input = ImageInput(node, self._receive)
-        self._publishing, self._open = threading.Lock(), True
-        self._logged: dict[str, float] = {}
+    def __init__(self, node: Node, setup: Setup, tracker: Tracker) -> None:
+        self.setup, self.active = setup, False
+        #: The latest frame that got a result.
+        self.last_frame: Frame | None = None
+        self.locator: Locator | None = None
+        if setup.settings["depth"]:
+            # Imported here, since tf2 and the marker messages would slow the start of every node.
+            from . import locator
+
+            self.locator = locator.Locator(node, setup.settings, self._wanted)
+        self.outputs, self.health = Outputs(node), Health()
+        self._tracker, self._timeline, self._arrived_at = tracker, Timeline(), 0.0
+        self._mailbox: Mailbox[tuple[Arrival, Moment, Claim | None]] = Mailbox(0)
+        self._publishing, self._active_since, self._frame_done = threading.Lock(), 0.0, threading.Event()
+        self._frame_done.set()
+        self.input = ImageInput(node, "image", self._receive, self.is_awake)
+        self._complaints = Complaints(node.get_logger(), f"no result for a frame on {self.input.topic}")
+        self.change(setup)
         threading.Thread(target=self._work, name="detect", daemon=True).start()
 
-    def close(self) -> None:
-        """Stop at once. A frame that is still running publishes nothing."""
-        self.input.close()
-        self.mailbox.close()
+    def is_awake(self) -> bool:
+        """Whether it takes frames now."""
+        return self._wanted(lambda: self.outputs.is_heard() or bool(self.locator and self.locator.outputs.is_heard()))
+
+    def _wanted(self, is_heard: Callable[[], bool]) -> bool:
+        return self.active and (not self.setup.settings["lazy"] or is_heard())
+
+    def change(self, setup: Setup) -> threading.Event:
+        """Run the next frames with this. The event is set once no frame uses the last setup."""
+        self.setup, settings = setup, setup.settings
+        self.health.watch(settings["model"], setup.detector)
+        self.outputs.describe(settings["model"], setup.detector.label_names, settings["score_thresh"])
+        self._mailbox.limit(settings["max_rate"])
+        self._follow()
+        return self._frame_done
+
+    def set_active(self, active: bool) -> None:
+        """Start or stop at once. A frame that came before this publishes nothing."""
         with self._publishing:
-            self._open = False
+            self.active, self._active_since = active, time.monotonic()
+        if self.locator:
+            self.locator.forget(self._active_since)
+        self._follow()
+
+    def _follow(self) -> None:
+        if self.locator:
+            self.locator.inputs.follow(self.setup.settings)
+        self.input.follow()
+
+    def close(self) -> None:
+        """Stop, withdraw the topics and free the model."""
+        self.set_active(False)
+        self.input.close()
+        self._mailbox.close()
+        if self.locator:
+            self.locator.close()
+        self.setup.detector.close()
+        self.outputs.close()
 
     def _receive(self, arrival: Arrival) -> None:
-        replaced = self.mailbox.put(arrival, afresh=self._rewinds.is_rewind(arrival.data))
-        self._health.received(replaced)
+        moment = self._timeline.place(arrival.data, arrival.at)
+        claim = self.locator.claim(moment, arrival.at) if self.locator else None
+        replaced = self._mailbox.put((arrival, moment, claim), afresh=moment.rewound)
+        self.health.received(replaced)
         before, self._arrived_at = self._arrived_at, arrival.at
         # Back in the executor this thread would hold the GIL for as long as a GPU takes over the frame. Frames that
         # come thick and fast must not queue up behind it, though.
         if not replaced and arrival.at - before > 2 * _YIELD_SECONDS:
-            self.mailbox.await_idle(_YIELD_SECONDS)
+            self._mailbox.await_idle(_YIELD_SECONDS)
 
     def _work(self) -> None:
-        while arrival := self.mailbox.take():
+        while taken := self._mailbox.take():
+            # It is in place before the setup is read, so `change` cannot miss a frame that has the old one.
+            self._frame_done = threading.Event()
             try:
-                self._process(arrival)
+                if self._is_current(taken[0]):
+                    self._process(*taken, self.setup)
             # Whatever went wrong with one frame, the next one must be served.
             except Exception as error:
-                self._report(str(error) if isinstance(error, DetectorError) else f"{type(error).__name__}: {error}")
+                self._fail(taken[0], reason_of(error))
+            self._frame_done.set()
 
-    def _process(self, arrival: Arrival) -> None:
+    def _is_current(self, arrival: Arrival) -> bool:
+        return self.active and arrival.at >= self._active_since
+
+    def _process(self, arrival: Arrival, moment: Moment, claim: Claim | None, setup: Setup) -> None:
         frame, header = read_serialised(arrival.data, arrival.kind)
-        found = self._detector.detect(frame.pixels, frame.layout)
+        setup.detector.adopt(setup.settings)
+        found = setup.detector.detect(frame.pixels, frame.layout)
+        ids: Sequence[int] = ()
         with self._publishing:
-            if self._open:
-                self._outputs.publish(found, header)
-                self._health.processed(time.monotonic() - arrival.at)
-                self._outputs.publish_overlay(frame, found, header)
-
-    def _report(self, reason: str) -> None:
-        # Each kind of failure is throttled apart, so that a frequent one cannot hide another.
-        kind, now = "".join(filter(str.isalpha, reason)), time.monotonic()
-        self._logged = {other: at for other, at in self._logged.items() if now - at < _REPEAT_SECONDS}
-        with self._publishing:
-            if not self._open:
+            if not self._is_current(arrival):
                 return
-            self._health.failed(reason)
-            if kind not in self._logged:
-                self._logged[kind] = now
-                self._node.get_logger().error(f"no result for a frame on {self.input.topic}: {reason}")
+            if setup.settings["track"]:
+                found, ids = self._tracker.follow(frame, found, moment.seconds, setup.settings, moment.era)
+            self.outputs.publish(found, ids, header)
+            self.health.processed(time.monotonic() - arrival.at)
+            self.last_frame = frame
+            if self.locator and claim:
+                self.locator.submit(claim, header, frame.size, (found, ids), setup.settings)
+            self.outputs.publish_overlay(frame, found, ids, header)
+
+    def _fail(self, arrival: Arrival, reason: str) -> None:
+        with self._publishing:
+            if self._is_current(arrival):
+                self.health.failed(reason)
+                self._complaints.add(reason)

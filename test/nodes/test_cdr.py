@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from rclpy.serialization import deserialize_message, serialize_message
 from std_msgs.msg import Header
-from vision_msgs.msg import Detection2D, Detection2DArray, ObjectHypothesisWithPose
+from vision_msgs.msg import Detection2D, Detection2DArray, Detection3D, Detection3DArray, ObjectHypothesisWithPose
 
 from jsk_dl_perception.detector import Detections
-from jsk_dl_perception.nodes.cdr import serialise_detections, split_image
+from jsk_dl_perception.nodes.cdr import serialise_detections, serialise_solids, split_image
+from jsk_dl_perception.scene.locating import Solids
 from support.ros import header, image
 
 # Every length modulo 8, for the padding after them.
@@ -21,15 +22,31 @@ def test_detections_are_what_rclpy_would_send(frame_id):
     stamped, expected = header(-5, frame_id), []
     stamped.stamp.nanosec = 999_999_999
     for index, name in enumerate(NAMES):
-        expected.append(Detection2D(header=stamped, results=[ObjectHypothesisWithPose()]))
+        expected.append(Detection2D(header=stamped, results=[ObjectHypothesisWithPose()], id=str(index or "")))
         hypothesis, box = expected[-1].results[0].hypothesis, expected[-1].bbox
         hypothesis.class_id, hypothesis.score = name, index / 16
         box.center.position.x, box.center.position.y, box.size_x, box.size_y = index + 2.0, 4.5, 4.0, 7.0
     boxes = np.float32([[index, 1, index + 4, 8] for index in range(len(NAMES))])
     for count in (0, len(NAMES)):
         found = Detections(boxes[:count], np.arange(count, dtype="f4") / 16, np.zeros(count, "i4"), NAMES[:count])
-        message = deserialize_message(serialise_detections(found, stamped), Detection2DArray)
+        message = deserialize_message(serialise_detections(found, range(count), stamped), Detection2DArray)
         assert message == Detection2DArray(header=stamped, detections=expected[:count])
+
+
+@pytest.mark.parametrize("frame_id", NAMES)
+def test_boxes_in_space_are_what_rclpy_would_send(frame_id):
+    stamped, expected, placed = header(5, frame_id), [], [0, 1, 2, 4, 5, 6, 7, 9]
+    centres, sizes = np.random.default_rng(0).random((2, len(placed), 3))
+    for index, centre, size in zip(placed, centres, sizes, strict=True):
+        expected.append(Detection3D(header=stamped, results=[ObjectHypothesisWithPose()], id=str(11**index)))
+        (result,), box = expected[-1].results, expected[-1].bbox
+        place, turn = box.center.position, box.center.orientation
+        place.x, place.y, place.z, box.size.x, box.size.y, box.size.z = *centre.tolist(), *size.tolist()
+        turn.x, turn.y, turn.z, turn.w = rotation = 0.1, 0.3, 0.5, 0.8
+        result.hypothesis.class_id, result.hypothesis.score, result.pose.pose = NAMES[index], index / 16, box.center
+    found = Detections(np.zeros((10, 4), "f4"), np.arange(10, dtype="f4") / 16, np.zeros(10, "i4"), NAMES)
+    data = serialise_solids(found, [11**n for n in range(10)], Solids(placed, centres, sizes, rotation), stamped)
+    assert deserialize_message(data, Detection3DArray) == Detection3DArray(header=stamped, detections=expected)
 
 
 @pytest.mark.parametrize("frame_id", NAMES)

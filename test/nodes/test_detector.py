@@ -2,13 +2,12 @@
 
 import time
 from array import array
+from functools import partial
 
 import cv2
 import numpy as np
 import pytest
 from diagnostic_msgs.msg import DiagnosticStatus
-from lifecycle_msgs.msg import Transition
-from lifecycle_msgs.srv import ChangeState, GetState
 from rcl_interfaces.srv import DescribeParameters, GetParameters
 from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy, qos_profile_sensor_data
 from sensor_msgs.msg import CompressedImage, Image
@@ -16,7 +15,7 @@ from std_msgs.msg import String
 from vision_msgs.msg import Detection2DArray, LabelInfo, VisionInfo
 
 from jsk_dl_perception.settings import NODE
-from support.detector_node import RED, ask, connected, next_status, set_parameters
+from support.detector_node import RED, ask, connected, next_status, set_parameters, transit
 from support.machine import processes, wait_for
 from support.ros import header, image, labels
 from support.spotter import scene
@@ -69,11 +68,11 @@ def test_the_overlay_is_drawn_only_for_a_subscriber(peer, monkeypatch):
     from jsk_dl_perception.nodes import outputs
 
     drawn = []
-    monkeypatch.setattr(outputs, "draw", lambda frame, _: drawn.append(frame) or RED)
+    monkeypatch.setattr(outputs, "draw", lambda frame, *_: drawn.append(frame) or RED)
     topics = outputs.Outputs(peer)
-    topics.publish_overlay("unwatched", None, header(0))
+    topics.publish_overlay("unwatched", None, (), header(0))
     overlays = peer.listen(Image, "~/image")
-    peer.until(lambda: topics.publish_overlay("watched", None, header(0)) or overlays)
+    peer.until(lambda: topics.publish_overlay("watched", None, (), header(0)) or overlays)
     assert set(drawn) == {"watched"}
 
 
@@ -156,7 +155,8 @@ def test_parameters_are_described_checked_and_live(peer, spotter):
         ({"score_thresh": 7}, "from 0 to 1"),
         ({"score_thresh": 1.5}, "score_thresh"),
         ({"score_thresh": 1, "classes": ["bleu"]}, "did you mean 'blue'"),
-        ({"model": "yolox-s"}, "clean it up first"),
+        ({"depth": "depth"}, "clean it up first"),
+        ({"score_tresh": 1}, "did you mean 'score_thresh'"),
     ]:
         result = set_parameters(peer, **values)
         assert not result.successful and reason in result.reason
@@ -168,11 +168,7 @@ def test_parameters_are_described_checked_and_live(peer, spotter):
 
 
 def test_a_lifecycle_manager_can_drive_it_and_cannot_crash_it(peer, spotter):
-    def change(name):
-        transition = Transition(id=getattr(Transition, f"TRANSITION_{name.upper()}"))
-        success = peer.call(ChangeState, "detector/change_state", transition=transition).success
-        return success, peer.call(GetState, "detector/get_state").current_state.label
-
+    change = partial(transit, peer)
     node = peer.run(model="absent.onnx", autostart="false")
     camera, results = peer.create_publisher(Image, "image", 10), peer.listen(Detection2DArray, "detector/detections")
     assert change("activate") == (False, "unconfigured")

@@ -4,7 +4,7 @@ from rclpy.serialization import serialize_message
 from rosgraph_msgs.msg import Clock
 from sensor_msgs.msg import Image
 
-from jsk_dl_perception.nodes.rewinds import Rewinds
+from jsk_dl_perception.nodes.rewinds import Rewinds, stamp_of
 from support.detector_node import RED, ask, connected, next_status, set_parameters
 from support.ros import header, image
 
@@ -43,7 +43,7 @@ def test_a_rewind_resets_the_rate_limit_and_a_late_frame_does_not(peer, spotter)
 
 def test_a_rewind_is_judged_against_the_newest_stamp_since_the_last_one():
     rewinds, stamps = Rewinds(), [(0, 0), (9, 0), (8, 600_000_000), (8, 400_000_000), (8, 0), (1, 0), (2, 0)]
-    found = [rewinds.is_rewind(serialize_message(stamped(*stamp))) for stamp in stamps]
+    found = [rewinds.is_rewind(stamp_of(serialize_message(stamped(*stamp)))) for stamp in stamps]
     assert found == [False, False, False, True, False, True, False]
 
 

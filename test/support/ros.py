@@ -8,6 +8,7 @@ import subprocess
 import time
 from array import array
 from contextlib import suppress
+from unittest.mock import patch
 
 import psutil
 import rclpy
@@ -18,6 +19,7 @@ from rclpy.node import Node
 from sensor_msgs.msg import CompressedImage, Image
 from std_msgs.msg import Header
 
+from jsk_dl_perception.nodes.launching import environment
 from support.cameras import in_encoding, message_fields
 
 PACKAGE = "jsk_dl_perception"
@@ -27,6 +29,18 @@ def header(number, frame_id="camera"):
     stamped = Header(frame_id=frame_id)
     stamped.stamp.sec = number
     return stamped
+
+
+def header_at(seconds, frame_id="camera"):
+    stamped = Header(frame_id=frame_id)
+    stamped.stamp.sec, stamped.stamp.nanosec = divmod(round(seconds * 1e9), 10**9)
+    return stamped
+
+
+def image_at(pixels, seconds, frame_id="camera"):
+    message = image(pixels)
+    message.header = header_at(seconds, frame_id)
+    return message
 
 
 def image(pixels, number=0, **changes):
@@ -53,6 +67,10 @@ def boxes(message):
 
 def labels(message):
     return [detection.results[0].hypothesis.class_id for detection in message.detections]
+
+
+def ids(message):
+    return [detection.id for detection in message.detections]
 
 
 class Started:
@@ -86,8 +104,10 @@ class Peer(Node):
 
     def __init__(self, folder=None, namespace=None):
         context = rclpy.Context()
-        rclpy.init(context=context, signal_handler_options=rclpy.signals.SignalHandlerOptions.NO)
-        super().__init__("peer", namespace=namespace or f"test_{secrets.token_hex(4)}", context=context)
+        # The DDS profile that the manual gives a camera. Without it a depth image may come 3 s after its colour one.
+        with patch.dict(os.environ, environment(os.environ)):
+            rclpy.init(context=context, signal_handler_options=rclpy.signals.SignalHandlerOptions.NO)
+            super().__init__("peer", namespace=namespace or f"test_{secrets.token_hex(4)}", context=context)
         self._spinner = SingleThreadedExecutor(context=context)
         self._spinner.add_node(self)
         self._folder, self.started = folder, []
@@ -97,11 +117,14 @@ class Peer(Node):
         return self.started[-1]
 
     def run(self, executable="detector", namespace=None, **parameters):
+        return self.start(*self.command(executable, namespace, **parameters))
+
+    def command(self, executable="detector", namespace=None, **parameters):
         path = os.path.join(get_package_prefix(PACKAGE), "lib", PACKAGE, executable)
         values = [
             word for name, value in {"device": "cpu", **parameters}.items() for word in ("-p", f"{name}:={value}")
         ]
-        return self.start(path, "--ros-args", "-r", f"__ns:={namespace or self.get_namespace()}", *values)
+        return [path, "--ros-args", "-r", f"__ns:={namespace or self.get_namespace()}", *values]
 
     def launch(self, file, **arguments):
         arguments = {"namespace": self.get_namespace(), **arguments}
@@ -149,12 +172,15 @@ class Peer(Node):
         raise AssertionError("\n".join(["the last frame got no result", *(each.output for each in self.started)]))
 
     def call(self, kind, name, **fields):
+        future = self.begin_call(kind, name, **fields)
+        self.until(future.done)
+        return future.result()
+
+    def begin_call(self, kind, name, **fields):
         client = self.create_client(kind, name)
         self.until(client.service_is_ready)
         self._await_way_back(name.rpartition("/")[0])
-        future = client.call_async(kind.Request(**fields))
-        self.until(future.done)
-        return future.result()
+        return client.call_async(kind.Request(**fields))
 
     def _await_way_back(self, node):
         """Fast DDS drops a response if the server has not yet discovered its client (ros2/ros2 issue 1253).

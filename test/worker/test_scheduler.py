@@ -1,4 +1,10 @@
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+from jsk_dl_perception.nodes.model import NodeDetector
+from jsk_dl_perception.settings import NODE
 from jsk_dl_perception.worker.scheduler import Scheduler
+from support import spotter as spotters
 
 
 def test_clients_take_turns_and_each_keeps_its_order():
@@ -19,3 +25,30 @@ def test_a_batch_is_filled_from_every_client_and_leaves_the_others_their_turn():
         scheduler.add(job[0], job)
     assert [scheduler.take(), *scheduler.take_along(str.isalnum, 4)] == ["a1", "a2", "b2", "d1", "a3"]
     assert [scheduler.take() for _ in range(3)] == ["b1?", "c1?", "d2"] and not scheduler
+
+
+def test_a_higher_priority_goes_first_and_a_lower_one_is_not_starved():
+    scheduler, priorities = Scheduler(), {"low": -1, "plain": 0, "high": 3}
+    for client, priority in priorities.items():
+        for _ in range(99):
+            scheduler.add(client, client, priority)
+    served = [scheduler.take() for _ in range(90)]
+    assert served[:3] == ["high"] * 3 and served.count("high") > 50 > served.count("plain") > served.count("low")
+    assert all("low" in served[start : start + 7] for start in range(83))
+    assert scheduler.take_along(bool, 2) == ["high", "plain"]
+
+
+def test_a_nodes_priority_decides_its_share_of_a_busy_worker(tmp_path):
+    model, priorities, served = spotters.write(tmp_path / "busy.onnx", busywork=4), (10, 10, 10, -10), []
+    settings = {name: setting.default for name, setting in NODE.items()} | {"model": model, "device": "cpu"}
+
+    def run(detector, priority):
+        detector.adopt(settings | {"priority": priority})
+        while len(served) < 64:
+            detector.detect(spotters.scene())
+            served.append(priority)
+
+    with ExitStack() as stack, ThreadPoolExecutor(4) as pool:
+        list(pool.map(run, [stack.enter_context(NodeDetector(settings)) for _ in priorities], priorities))
+    # Taking turns, it would have 16.
+    assert 1 <= served[:64].count(-10) <= 9
