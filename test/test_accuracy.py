@@ -14,7 +14,8 @@ from support.oracle import matched, rows_of
 from support.real_models import MODELS
 
 ENGINES = [
-    pytest.param({"device": "cpu"}, id="cpu"),
+    # Beside another test, a second thread only spins, and doubles the time.
+    pytest.param({"device": "cpu", "cpu_threads": 1}, id="cpu"),
     *(
         pytest.param(
             {"precision": p, "use_cudnn": cudnn, "cpu_fallback": False}, id=f"{name}-{p}", marks=pytest.mark.gpu
@@ -82,7 +83,7 @@ def test_ap_of_detr(on_device):
 
 def test_detr_gives_the_reference_boxes():
     reference = json.loads(shared("reference/detr-resnet-50.json").read_text())
-    with Detector(cached_detr(), device="cpu") as detector:
+    with Detector(cached_detr(), device="cpu", cpu_threads=1) as detector:
         for image in json.loads(shared("data/coco_val/instances.json").read_text())["images"][:3]:
             rows = [[*r["bbox"], r["score"], r["category_id"] - 1] for r in reference if r["image_id"] == image["id"]]
             expected = np.array(rows)

@@ -111,16 +111,16 @@ def test_the_thread_limit_is_kept(spotter):
     assert counts[1] - counts[0] == 3
 
 
-def test_a_greedy_client_does_not_starve_another(slow_spotter):
-    served = []
+def test_a_greedy_client_does_not_starve_another(tmp_path):
+    model, served = spotters.write(tmp_path / "busy.onnx", busywork=15), []
 
     def ask(name, detector):
         detector.detect(RED)
         served.append(name)
 
     with (
-        Detector(slow_spotter, device="cpu") as greedy,
-        Detector(slow_spotter, device="cpu") as modest,
+        Detector(model, device="cpu", cpu_threads=1) as greedy,
+        Detector(model, device="cpu", cpu_threads=1) as modest,
         ThreadPoolExecutor(8) as pool,
     ):
         # The first round opens a lane for each thread, so that the second has all its frames waiting at once.

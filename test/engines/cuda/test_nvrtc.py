@@ -9,23 +9,31 @@ import pytest
 from jsk_dl_perception.engines import cuda
 from jsk_dl_perception.engines.cuda.compiler import compile_model
 from jsk_dl_perception.engines.cuda.hardware import TILES, Hardware
-from jsk_dl_perception.engines.cuda.sources import NVRTC_OPTIONS, plan_source, tile_source
+from jsk_dl_perception.engines.cuda.sources import NVRTC_OPTIONS, kernel_file, plan_source, tile_source
 from jsk_dl_perception.models.importers import import_model
 from jsk_dl_perception.models.locate import locate
-from support.layers import LAYERS, with_layer
+from support.layers import LAYERS, products, with_layer
 from support.machine import shared
 from support.real_models import MODELS
 
 ARCHITECTURES = (53, 72, 75, 87, 90)
 # CuPy adds these.
 OPTIONS = (*NVRTC_OPTIONS, "-ftz=true", "--device-as-default-execution-space")
+FILES = list(Path(cuda.__file__).with_name("kernels").iterdir())
+
+
+def kernels_in(source):
+    return re.findall(r"__global__ void (\w+)", source)
 
 
 def assert_compiles(model, precision):
     source = compile_model(model, precision, Hardware(cudnn=True)).source
-    kernels = re.findall(r"__global__ void (\w+)", source)
-    assert {"paint", "convolve", "collect", "suppress", "formula_0"} <= set(kernels)
-    assert_yields(source, kernels, ARCHITECTURES)
+    # These are the same in every plan and take most of the time, so one test has them.
+    for path in FILES:
+        if path.suffix == ".cu":
+            source = source.replace(kernel_file(path.name), "")
+    assert "formula_0" in kernels_in(source)
+    assert_yields(source, kernels_in(source), ARCHITECTURES)
 
 
 def assert_yields(source, kernels, architectures):
@@ -49,8 +57,14 @@ def assert_yields(source, kernels, architectures):
 
 def test_every_kernel_file_is_part_of_the_source():
     sources = plan_source("float32", {}) + tile_source(TILES[0])
-    files = list(Path(cuda.__file__).with_name("kernels").iterdir())
-    assert files and [path.name for path in files if path.read_text() not in sources] == []
+    assert FILES and [path.name for path in FILES if path.read_text() not in sources] == []
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_whole_plan(cuda12, precision):
+    source = compile_model(with_layer(products), precision, Hardware(cudnn=True)).source
+    assert {"paint", "convolve", "multiply", "collect", "suppress", "formula_0"} <= set(kernels_in(source))
+    assert_yields(source, kernels_in(source), ARCHITECTURES)
 
 
 @pytest.mark.parametrize("tile", TILES, ids=lambda tile: tile.kernel)
