@@ -82,11 +82,9 @@ def test_pedestrians_are_tracked_no_worse_than_by_bytetrack(tmp_path, step, leas
             if (pixels := capture.read()[1]) is not None and index % step == 0:
                 cv2.imwrite(str(source / f"{index}.bmp"), pixels)
         flags += ["--frame-rate", capture.get(cv2.CAP_PROP_FPS) / step]
-    flags += ["--device", "cpu", "--label-names", "coco", "--classes", "person", "--score-thresh", 0.1]
-    assert (
-        jsk_dl("detect", source, *flags, "--cpu-threads", 1, "--track", "--mot", tmp_path / "tracks.txt").returncode
-        == 0
-    )
+    flags += ["--device", "cpu", "--cpu-threads", 1]
+    flags += ["--label-names", "coco", "--classes", "person", "--score-thresh", 0.1]
+    assert jsk_dl("detect", source, *flags, "--track", "--mot", tmp_path / "tracks.txt").returncode == 0
     tracks = mot.read_rows(tmp_path / "tracks.txt")
     tracks[:, 0] = (tracks[:, 0] - 1) * step + 1
     idf1, mota, _ = mot.score(mot.read_rows(shared("data/video/vtest.mot.txt")), tracks, np.arange(1, 796, step))
