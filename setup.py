@@ -67,11 +67,13 @@ setup(
         "jetson": ["cupy-cuda12x>=14,<15", FRONTEND],
         "eval": EVALUATION,
         "cluster": [*EVALUATION, "distributed>=2024.8"],
+        "train": [*EVALUATION, "matplotlib>=3.5", "torch>=2.4"],
         "demo": ["scikit-image"],
     },
     entry_points={
         "console_scripts": [
             f"jsk-dl = {NAME}.cli.main:main",
+            f"train_ssd.py = {NAME}.cli.train_ssd:main",
             f"detector = {NAME}.nodes.main:detector",
             f"ssd_object_detector = {NAME}.nodes.main:ssd_object_detector",
             f"yolo_object_detector = {NAME}.nodes.main:yolo_object_detector",

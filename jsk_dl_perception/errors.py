@@ -1,7 +1,9 @@
 """The errors that the package raises."""
 
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class DetectorError(Exception):
@@ -41,3 +43,12 @@ def nearest(word: str, known: Iterable[str], likeness: float = 0.6) -> str:
     """The end of a message about a mistyped word: a suggestion, or nothing."""
     matches = get_close_matches(word, list(known), n=1, cutoff=likeness)
     return f" (did you mean {matches[0]!r}?)" if matches else ""
+
+
+def require(extra: str, *modules: str) -> None:
+    """Raise unless the modules of an extra are installed."""
+    if missing := [module for module in modules if not find_spec(module)]:
+        raise DetectorError(
+            f"this needs the `{extra}` extra, but {missing[0]} is not installed. "
+            f"In the package's folder, run: {sys.executable} -m pip install '.[{extra}]'"
+        )

@@ -19,6 +19,7 @@ LAYERS = [
     "__main__",
     "cli",
     "nodes",
+    "training",
     "evaluation",
     "scene",
     "detector",

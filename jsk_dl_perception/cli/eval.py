@@ -4,8 +4,8 @@ import argparse
 import logging
 from contextlib import closing
 
-from ..errors import InputError
-from ..evaluation import require, wording
+from ..errors import InputError, require
+from ..evaluation import wording
 from ..evaluation.bags.writing import refuse_existing
 from ..evaluation.crew import Crew, ThisProcess
 from ..evaluation.report.pages import write_report

@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from .. import __version__
@@ -25,21 +25,29 @@ _COMMANDS = {
     "models": "List the models that can be asked for by name, or download some for use offline.",
     "pack": "Turn labelled images or a video into a bag.",
     "quantize": "Make an INT8 model for the CPU from your own frames, and report what it gains and loses.",
+    "train": "Train SSD or YOLO on your own labels, and write a model that the nodes run.",
 }
+_Parsing = Callable[[Sequence[str]], argparse.ArgumentParser]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. 0: done; 1: it failed; 2: bad input."""
-    return run_until_stopped(lambda: _run(sys.argv[1:] if arguments is None else arguments), 128 + signal.SIGINT)
+    return run_command(_parser, arguments)
 
 
-def _run(arguments: Sequence[str]) -> int:
+def run_command(parsing: _Parsing, arguments: Sequence[str] | None) -> int:
+    """`parsing` takes the first argument, and gives a parser whose options have a `run`."""
+    given = sys.argv[1:] if arguments is None else arguments
+    return run_until_stopped(lambda: _run(given, parsing), 128 + signal.SIGINT)
+
+
+def _run(arguments: Sequence[str], parsing: _Parsing | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A class or file name that the terminal cannot show must not end the run.
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="jsk-dl: %(message)s", level=logging.INFO)
     try:
-        options = _parser(arguments[:1]).parse_args(arguments)
+        options = (parsing or _parser)(arguments[:1]).parse_args(arguments)
         return int(options.run(options))
     except (DetectorError, ImportError) as error:
         if stopping():

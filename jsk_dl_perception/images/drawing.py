@@ -40,7 +40,7 @@ def words_for(name: str, score: float, track: int) -> list[str]:
     return [name, *[f"#{track}"] * bool(track), f"{score:.2f}"]
 
 
-def draw(frame: Frame, found: Found, ids: Sequence[int] = ()) -> Pixels:
+def draw(frame: Frame, found: Found, ids: Sequence[int] = (), scores: bool = True) -> Pixels:
     """A bgr8 copy of the frame with the detections on it. `ids` are their tracks, with 0 for none."""
     picture = to_colour(frame, "bgr").copy()
     height = max(_LEAST_HEIGHT, round(_SHARE * math.sqrt(math.prod(frame.size))))
@@ -53,7 +53,8 @@ def draw(frame: Frame, found: Found, ids: Sequence[int] = ()) -> Pixels:
     taken = np.zeros(picture.shape[:2], bool)
     for index, label in enumerate(found.labels):
         name = label if can_write(label) else f"class {found.class_ids[index]}"
-        ink = _caption(words_for(name, found.scores[index], ids[index] if ids else 0), height, frame.size)
+        words = words_for(name, found.scores[index], ids[index] if ids else 0)
+        ink = _caption(words if scores else words[:-1], height, frame.size)
         # The best boxes choose first. Half a caption would be misread, so one that finds no room is left out.
         if spot := _free_spot(taken, corners[index], ink.shape):
             taken[spot] = True

@@ -42,10 +42,10 @@ class Builder:
         self.nodes.append(helper.make_node(kind, names, [output], **attributes))
         return output
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: Any, name: str | None = None) -> str:
         """Add a constant, and return its name."""
         array = np.asarray(value)
-        name = f"jsk_dl/constant_{next(self._serial)}"
+        name = name or f"jsk_dl/constant_{next(self._serial)}"
         self.constants.append(numpy_helper.from_array(array.astype("f4") if array.dtype == "f8" else array, name))
         return name
 

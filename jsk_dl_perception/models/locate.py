@@ -37,11 +37,11 @@ def locate(model: str) -> Descriptor:
     else:
         descriptor = Descriptor(str(path))
     weights = Path(descriptor.weights)
-    _check(weights)
+    check_file(weights)
     if weights.suffix.lower() in CONFIGS and descriptor.config is None:
         descriptor = replace(descriptor, config=str(_config_beside(weights)))
     if descriptor.config:
-        _check(Path(descriptor.config))
+        check_file(Path(descriptor.config))
     return descriptor
 
 
@@ -54,7 +54,7 @@ def _config_beside(weights: Path) -> Path:
     raise InputError(f"{weights} needs {paths[0].name} beside it, or a descriptor whose `config` names that file")
 
 
-def _check(weights: Path) -> None:
+def check_file(weights: Path) -> None:
     """Catch the files that people take for a model, before a worker is started for them."""
     try:
         # Without the flag, opening a pipe would wait for its writer.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..errors import InputError, nearest
 from ..paths import expand, read_text, read_yaml
+from .darknet.data_file import named_file, read_options
 from .limits import MAX_CLASSES
 from .prototxt import read_prototxt
 
@@ -80,14 +81,9 @@ def _read_label_map(path: Path) -> list[str]:
 
 
 def _read_darknet_data(path: Path) -> list[str]:
-    pairs = (line.partition("=") for line in reversed(read_text(path).split("\n")))
-    options = {key.strip(): value.partition("#")[0].strip() for key, _, value in pairs}
-    if not (written := options.get("names", "").replace("\\", "/")):
+    options = read_options(path)
+    if not (found := named_file(path, options, "names")):
         raise InputError(f"{path} has no line `names = FILE`")
-    # The path starts wherever Darknet was run, which is usually above this file, and often on another machine.
-    places = [*(folder / written for folder in path.parents), path.parent / written.rpartition("/")[2]]
-    if not (found := next(filter(os.path.isfile, places), None)):
-        raise InputError(f"{path} names {written[:200]}, which is not there; put that file beside it")
     names = _read_lines(found)
     if options.get("classes", str(len(names))) != str(len(names)):
         raise InputError(f"{path} says classes = {options['classes'][:20]}, but {found} has {len(names)} names")

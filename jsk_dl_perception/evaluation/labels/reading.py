@@ -11,6 +11,7 @@ from ...paths import expand, read_text
 from ..bags.bag import METADATA, Bag, files_of, is_bag_file
 from .base import MAX_FILE_BYTES, Labels, files_below
 from .coco import read_coco
+from .instances import instance_maps, read_instances
 from .mot import read_mot
 from .topic import read_topic
 from .voc import read_voc
@@ -73,7 +74,8 @@ def _label_files(path: Path) -> list[Path]:
     found = files_below(path, (".xml", ".json", ".txt"))
     sequence = [file for file in found[".txt"] if file.parts[-2:] == ("gt", "gt.txt")]
     coco = [file for file in found[".json"] if file.name != "notes.json"]
-    return sequence or found[".xml"] or (coco if len(found[".txt"]) < 3 + len(coco) else []) or found[".txt"] or coco
+    likely = sequence or found[".xml"] or (coco if len(found[".txt"]) < 3 + len(coco) else [])
+    return likely or instance_maps(path) or found[".txt"] or coco
 
 
 def _read_files(path: Path, names: Sequence[str] | None) -> Labels:
@@ -83,6 +85,8 @@ def _read_files(path: Path, names: Sequence[str] | None) -> Labels:
     suffix, root = files[0].suffix.lower(), path if path.is_dir() else path.parent
     if suffix == ".xml":
         return read_voc(root, files, names)
+    if suffix in (".npy", ".png"):
+        return read_instances(root, names)
     if suffix != ".json" and files[0].name != "gt.txt" and (path.is_dir() or _is_yolo(path)):
         return read_yolo(root, files, names)
     if len(files) > 1:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -81,8 +81,21 @@ class Section:
 
 def read_cfg(path: Path) -> list[Section]:
     """The file's sections, of which the first is `[net]`."""
+    return parse_cfg(read_text(path), path)
+
+
+def as_cfg(sections: Iterable[Section]) -> str:
+    """The sections in the plainest form, which every reader of cfgs takes."""
+    return "\n".join(
+        f"[{section.kind}]\n" + "".join(f"{key}={value}\n" for key, (value, _) in section.options.items())
+        for section in sections
+    )
+
+
+def parse_cfg(text: str, path: Path) -> list[Section]:
+    """As `read_cfg`. The path is for messages."""
     sections: list[Section] = []
-    for number, raw in enumerate(read_text(path).split("\n"), 1):
+    for number, raw in enumerate(text.split("\n"), 1):
         line = "".join(re.split("[#;]", raw)[0].split())
         key, equals, value = line.partition("=")
         if line.startswith("[") and line.endswith("]"):

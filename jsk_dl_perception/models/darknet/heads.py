@@ -1,6 +1,7 @@
 """Darknet's `[yolo]` and `[region]` sections, which turn a map into boxes and scores."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,16 @@ from .cfg import Section
 _POWERS = {"default": 0.0, "greedynms": 0.6, "diounms": 0.6}
 
 
+@dataclass(frozen=True)
+class Grid:
+    """One head. `rows` is its map with a row for each anchor of each cell, and `anchors` are in pixels."""
+
+    section: Section
+    rows: str
+    sides: tuple[int, ...]
+    anchors: NDArray[np.float64]
+
+
 class Heads:
     """Collects what each head finds."""
 
@@ -22,6 +33,7 @@ class Heads:
         self.kinds = {"yolo": self._yolo, "region": self._region}
         self.boxes: list[str] = []
         self.scores: list[str] = []
+        self.grids: list[Grid] = []
         self.class_count = 0
         self.suppression = Suppression()
         self._builder, self._op, self._size = builder, builder.op, size
@@ -41,7 +53,7 @@ class Heads:
             squashed, growth = op("Sigmoid", raw), op("Exp", cut(raw, 2, 4))
         reach = section.number("scale_x_y", 1, 0, 100)
         offsets = op("Sub", op("Mul", cut(squashed, 0, 2), reach), (reach - 1) / 2)
-        self._add_boxes(source, offsets, growth, anchors[np.array(mask, int)])
+        self._add_boxes(Grid(section, raw, source.sides, anchors[np.array(mask, int)]), offsets, growth)
         self.scores.append(op("Mul", cut(squashed, 5, 5 + self.class_count), cut(squashed, 4, 5)))
         if (kind := section.text("nms_kind", "default")) not in _POWERS:
             raise section.error(f"nms_kind={kind} is not supported; supported are {', '.join(_POWERS)}", "nms_kind")
@@ -59,7 +71,9 @@ class Heads:
         raw = self._rows(section, source, len(anchors))
         # These anchors are in cells, not in pixels.
         sizes = anchors * np.divide(self._size, source.sides[::-1])
-        self._add_boxes(source, op("Sigmoid", cut(raw, 0, 2)), op("Exp", cut(raw, 2, 4)), sizes)
+        self._add_boxes(
+            Grid(section, raw, source.sides, sizes), op("Sigmoid", cut(raw, 0, 2)), op("Exp", cut(raw, 2, 4))
+        )
         shares = op("Softmax", cut(raw, 5, 5 + self.class_count), axis=1)
         self.scores.append(op("Mul", shares, op("Sigmoid", cut(raw, 4, 5))))
         return source
@@ -77,11 +91,12 @@ class Heads:
             raise section.error(f"the heads have more than the limit of {MAX_BOXES} boxes")
         return self._op("Reshape", self._op("Transpose", source.tensor, perm=[0, 2, 3, 1]), [-1, 5 + classes])
 
-    def _add_boxes(self, source: Map, offsets: str, growth: str, anchors: NDArray[np.float64]) -> None:
-        rows, columns, slots = np.indices((*source.sides, len(anchors)), np.int32).reshape(3, -1)
+    def _add_boxes(self, grid: Grid, offsets: str, growth: str) -> None:
+        rows, columns, slots = np.indices((*grid.sides, len(grid.anchors)), np.int32).reshape(3, -1)
         cells = self._op("Add", offsets, np.stack([columns, rows], axis=1).astype(np.float32))
-        centres = self._op("Mul", cells, np.divide(self._size, source.sides[::-1]))
-        self.boxes.append(corners(self._builder, centres, self._op("Mul", growth, anchors[slots])))
+        centres = self._op("Mul", cells, np.divide(self._size, grid.sides[::-1]))
+        self.boxes.append(corners(self._builder, centres, self._op("Mul", growth, grid.anchors[slots])))
+        self.grids.append(grid)
 
 
 def _anchors(section: Section) -> NDArray[np.float64]:

@@ -1,5 +1,6 @@
 """The importer for Darknet's .cfg and .weights."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...errors import InputError
@@ -10,9 +11,9 @@ from ..maps import Map
 from ..model import Model, canvas_of, close_graph, normalise
 from ..provenance import settle
 from .cfg import Section, read_cfg
-from .heads import Heads
+from .heads import Grid, Heads
 from .layers import Layers
-from .weights import Weights
+from .weights import Source, Weights
 
 _ASSUMED = Input(std=(255,) * 3, pad=127)
 # Options that only training reads, or only another kind of NMS.
@@ -31,10 +32,17 @@ _TRAINING = frozenset(
 
 def import_darknet(descriptor: Descriptor) -> Model:
     """Build the graph that a cfg describes, with the weights in it."""
-    cfg = Path(descriptor.config or "")
-    net, *sections = read_cfg(cfg)
+    cfg, weights = Path(descriptor.config or ""), Weights(Path(descriptor.weights))
+    model, _ = build_darknet(descriptor, read_cfg(cfg), weights.take)
+    weights.check_used_up(cfg)
+    return model
+
+
+def build_darknet(descriptor: Descriptor, cfg: Sequence[Section], weights: Source) -> tuple[Model, list[Grid]]:
+    """The model of these sections, and its heads in the order of its boxes. No file is read."""
+    net, *sections = cfg
     provenance = settle(descriptor, "darknet", _input_of(net), _ASSUMED)
-    form, builder, weights = provenance.input, Builder(), Weights(Path(descriptor.weights))
+    form, builder = provenance.input, Builder()
     canvas = canvas_of(form)
     layers, heads = Layers(builder, weights), Heads(builder, canvas.size)
     kinds = {**layers.kinds, **heads.kinds}
@@ -48,11 +56,11 @@ def import_darknet(descriptor: Descriptor) -> Model:
             raise section.error(flaw)
         layers.outputs.append(output)
     if not heads.boxes:
-        raise InputError(f"{cfg.name} has no [yolo] or [region] section, so it is not a detector")
-    weights.check_used_up(cfg)
+        raise InputError(f"{net.path.name} has no [yolo] or [region] section, so it is not a detector")
     boxes, scores = (builder.op("Concat", *parts, axis=0) for parts in (heads.boxes, heads.scores))
     graph = close_graph(builder, canvas, boxes, scores)
-    return Model(graph, canvas, heads.class_count, 0.45, suppression=heads.suppression, provenance=provenance)
+    model = Model(graph, canvas, heads.class_count, 0.45, suppression=heads.suppression, provenance=provenance)
+    return model, heads.grids
 
 
 def _input_of(net: Section) -> Input:

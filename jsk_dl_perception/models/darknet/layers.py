@@ -8,7 +8,7 @@ import numpy as np
 from ..builder import Builder
 from ..maps import Map
 from .cfg import Section
-from .weights import Weights
+from .weights import Source
 
 # OpenCV's, and near that of the original Darknet.
 _EPSILON = 1e-6
@@ -26,7 +26,7 @@ _ACTIVATIONS: dict[str, Callable[[Callable[..., str], str], str]] = {
 class Layers:
     """`kinds` has a method for each kind of section. It takes the output of the layer before, and gives its own."""
 
-    def __init__(self, builder: Builder, weights: Weights) -> None:
+    def __init__(self, builder: Builder, weights: Source) -> None:
         self.outputs: list[Map] = []
         self.kinds: dict[str, Callable[[Section, Map], Map]] = {
             **dict.fromkeys(("convolutional", "conv"), self._convolutional),
@@ -47,6 +47,11 @@ class Layers:
             raise section.error(f"{key} must name layers before this one, which is number {count}", key)
         return [self.outputs[int(index)] for index in indices]
 
+    def _stored(self, part: str, *shape: int) -> str:
+        # Training's checkpoints hold the arrays under these names.
+        name = f"{len(self.outputs)}.{part}"
+        return self._builder.constant(self._weights(name, shape), name)
+
     def _activate(self, section: Section, tensor: str, default: str = "linear") -> str:
         name = section.text("activation", default)
         if name not in _ACTIVATIONS:
@@ -61,9 +66,10 @@ class Layers:
             pad = size // 2
         if source.channels % groups or filters % groups:
             raise section.error(f"groups must divide {source.channels} channels and {filters} filters", "groups")
-        bias = self._weights.take(filters)
-        statistics = [self._weights.take(filters) for _ in range(3 * section.flag("batch_normalize"))]
-        inputs = [source.tensor, self._weights.take(filters, source.channels // groups, size, size)]
+        bias = self._stored("bias", filters)
+        normalised = section.flag("batch_normalize")
+        statistics = [self._stored(part, filters) for part in ("scale", "mean", "variance") if normalised]
+        inputs = [source.tensor, self._stored("kernel", filters, source.channels // groups, size, size)]
         geometry: dict[str, Any] = {"strides": [stride] * 2, "pads": [pad] * 4, "group": groups}
         if statistics:
             scale, mean, variance = statistics

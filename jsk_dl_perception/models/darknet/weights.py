@@ -2,12 +2,16 @@
 
 import math
 import struct
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import InputError
+
+#: Gives the array of a name and a shape. It is asked in the file's order.
+Source = Callable[[str, tuple[int, ...]], NDArray[np.float32]]
 
 
 class Weights:
@@ -20,7 +24,12 @@ class Weights:
         self._offset = 20 if major * 10 + minor >= 2 else 16
         self._data = data
 
-    def take(self, *shape: int) -> NDArray[np.float32]:
+    @property
+    def left(self) -> float:
+        """How many numbers have not been taken."""
+        return (len(self._data) - self._offset) / 4
+
+    def take(self, _: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """The next numbers."""
         count, start = math.prod(shape), self._offset
         self._offset += 4 * count
@@ -36,3 +45,8 @@ class Weights:
                 f"it has {len(self._data)} bytes, but {cfg.name} needs {self._offset}; "
                 "the file is cut off or belongs to another cfg"
             )
+
+
+def as_weights(arrays: Iterable[NDArray[np.float32]]) -> bytes:
+    """A file of version 0.2 that has seen no image, so that Darknet starts its own schedule from it."""
+    return b"".join([struct.pack("<3iq", 0, 2, 0, 0), *(array.astype("<f4").tobytes() for array in arrays)])

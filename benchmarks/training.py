@@ -1,0 +1,46 @@
+"""How long training takes on a VOC folder with split lists, and what the exported model then scores.
+
+python benchmarks/training.py bccd out --model ssd300
+
+Further flags go to `jsk-dl train`. It trains on `train`, chooses on `val`, and reports on `test`: the trainer's own
+figure, and that of `jsk-dl eval` on each engine. It exits 1 if they differ by more than 0.01.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+
+def jsk_dl(*arguments):
+    command = [sys.executable, "-m", "jsk_dl_perception", *map(str, arguments), "--no-cpu-fallback", "--json", "-"]
+    return json.loads(subprocess.check_output(command))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--device", default="cuda")
+    options, flags = parser.parse_known_args()
+    train, val, test = (options.data / f"ImageSets/Main/{name}.txt" for name in ("train", "val", "test"))
+    began = time.monotonic()
+    result = jsk_dl(
+        "train", train, "--val", val, "--test", test, "-o", options.output, "--device", options.device, *flags
+    )
+    best, figures = result["best"], {"the trainer": result["test"]}
+    print(f"{time.monotonic() - began:.0f} s for {result['steps']} steps on {result['rung']}, from start to exit")
+    print(f"best on val: epoch {best['epoch']:.0f}, AP50 {best['AP50']:.4f}, AP {best['AP']:.4f}")
+    images = [options.data / f"JPEGImages/{name}.jpg" for name in test.read_text().split()]
+    for device in dict.fromkeys((options.device, "cpu")):
+        flags = "--labels", options.data / "Annotations", "--model", result["model"], "--device", device
+        figures[f"jsk-dl eval on {device}"] = jsk_dl("eval", *images, *flags)["metrics"]
+    for title, each in figures.items():
+        print(f"{len(images)} test images, {title}: AP50 {each['AP50']:.4f}, AP {each['AP']:.4f}")
+    sys.exit(any(abs(each[key] - result["test"][key]) > 0.01 for each in figures.values() for key in ("AP", "AP50")))
+
+
+if __name__ == "__main__":
+    main()

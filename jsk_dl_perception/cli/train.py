@@ -1,0 +1,50 @@
+"""`jsk-dl train`: SSD or YOLO for your own classes."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import require
+from ..paths import expand, write_whole
+from ..training.folder import Folder
+from ..training.ladder import train
+from ..training.recipe import GROUPS, SETTINGS, settle
+from .flags import add_flags
+from .json_output import add_json_flag
+from .outputs import check_writable, put_out
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Describe the command's arguments."""
+    parser.add_argument("data", nargs="?", metavar="DATA", help=SETTINGS["data"].help)
+    parser.add_argument("-o", "--output", required=True, metavar="FOLDER", help="For the model and the checkpoints.")
+    parser.add_argument("--resume", action="store_true", help="Go on from that folder's checkpoint, if it has one.")
+    add_json_flag(parser)
+    for title, settings in GROUPS.items():
+        add_flags(parser.add_argument_group(title), settings.values())
+    parser.set_defaults(defaults={})
+
+
+def run(options: argparse.Namespace) -> int:
+    """Train, and say what came of it."""
+    require("train", "torch", "matplotlib", "pycocotools", "rosbags", "mcap", "jinja2")
+    folder = Folder(expand(options.output))
+    with folder.locked() as lock:
+        earlier = folder.earlier_run(options.resume)
+        recipe = settle(vars(options), earlier.recipe if earlier else None, options.defaults)
+        inputs = (recipe.data, recipe.labels, recipe.val_labels, recipe.test_labels, recipe.model, recipe.weights)
+        check_writable([options.json], [expand(each) for each in inputs if each])
+        result = train(recipe, folder, earlier is not None, lock)
+        write_whole(folder.path / "result.json", json.dumps(result, indent=1).encode() + b"\n")
+    put_out(options, result, _lines(result))
+    return 0
+
+
+def _lines(result: dict[str, Any]) -> Iterator[str]:
+    yield f"The best model is that of epoch {int(result['best']['epoch'])}: {result['model']}"
+    for title, figures in (("validation", result["best"]), ("test", result["test"])):
+        if figures:
+            yield f"{title}: AP {figures['AP']:.3f}, AP50 {figures['AP50']:.3f}"
+            for each in (each for each in figures["per_class"] if each["AP"] is not None):
+                yield f"  {each['name']}: AP {each['AP']:.3f}, AP50 {each['AP50']:.3f}, {each['objects']} objects"

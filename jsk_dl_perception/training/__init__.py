@@ -1,0 +1,1 @@
+"""Fine-tuning SSD and YOLO. Only the process that trains imports PyTorch."""

@@ -1,0 +1,86 @@
+"""Images that have been read once, joined to their labels and checked against them, all as `eval` does it."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ...errors import InputError
+from ...evaluation.labels.base import Table
+from ...evaluation.progress import shown
+from ...evaluation.recordings import Recording
+from ...evaluation.run import DETECTION, FRAME, Run
+from ...evaluation.truth import gather_truth, why_nothing_is_labelled
+from ...images.compressed import decode
+from ...images.encodings import Pixels
+from .sources import Source
+
+
+@dataclass(frozen=True)
+class Example:
+    """`objects` are rows of OBJECT, in pixels. `digest` is that of the file's bytes."""
+
+    path: Path
+    size: tuple[int, int]
+    digest: bytes
+    objects: Table
+
+    def pixels(self) -> Pixels:
+        """The image as bgr8."""
+        pixels, digest = _read(self.path)
+        if digest != self.digest:
+            raise InputError(f"{self.path} has changed since the run began; put it back, and go on with --resume")
+        return pixels
+
+
+def _read(path: Path) -> tuple[Pixels, bytes]:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    return decode(data, str(path)), hashlib.sha256(data).digest()
+
+
+def _look_at(path: Path) -> tuple[tuple[int, int], bytes, str]:
+    try:
+        pixels, digest = _read(path)
+    except InputError as error:
+        return (0, 0), b"", f"{error}; left out"
+    return (pixels.shape[1], pixels.shape[0]), digest, ""
+
+
+def as_run(paths: Sequence[Path], sizes: Sequence[tuple[int, int]], names: Sequence[str] = ()) -> Run:
+    """The images as a run without detections."""
+    folder, frames = Path(os.path.commonpath([path.parent for path in paths])), np.zeros(len(paths), FRAME)
+    frames["tag"], frames["size"] = np.arange(len(paths)), sizes
+    frames["done"] = frames["size"].all(axis=1)
+    tags = [str(path.relative_to(folder)) for path in paths]
+    return Run(Recording(folder, "images"), None, list(names), frames, tags, np.empty(0, DETECTION))
+
+
+def check(source: Source, unlabelled_is_empty: bool, threads: int, problems: list[str]) -> list[Example]:
+    """The images that can be used. An object's `name` indexes the names of the source's labels."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        looks = list(shown(pool.map(_look_at, source.images), "checking", len(source.images)))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    sizes, digests, troubles = zip(*looks, strict=True)
+    if all(troubles):
+        raise InputError(f"no image can be read: {troubles[0]}")
+    run = as_run(source.images, sizes)
+    truth = gather_truth([run], [source.labels], unlabelled_is_empty)
+    if not len(truth.frames):
+        raise InputError(f"{run.recording.path}: {why_nothing_is_labelled(truth, [run])}")
+    indices = truth.frames[:, 1].tolist()
+    unused = [source.images[index] for index in sorted(set(range(len(sizes))) - set(indices)) if not troubles[index]]
+    problems += [*filter(None, troubles), *(text.replace("is not scored", "is left out") for text in truth.problems)]
+    problems += [f"{title}: there is no such image" for title in truth.unmatched if not source.partial]
+    problems += [f"{path} has no usable labels; left out (see --unlabelled-is-empty)" for path in unused]
+    examples = [Example(source.images[at], sizes[at], digests[at], truth.objects_in(n)) for n, at in enumerate(indices)]
+    # A list's order, or that of a label file, must not change the run.
+    return sorted(examples, key=lambda example: example.path)

@@ -1,0 +1,71 @@
+"""One attempt at a run, on one rung: the trial, the labels' check, and the training."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import cv2
+import torch
+
+from ..capability.survey import MODEL_SECONDS, TRIAL_SECONDS
+from ..engines.base import Options
+from ..errors import DetectorError, RungError, one_line
+from . import outputs, rungs
+from .data.dataset import read_dataset
+from .diagnosis import less_memory
+from .folder import Folder
+from .loop import Training
+from .recipe import Recipe
+
+FORMAT_VERSION = 1
+_LOG = logging.getLogger(__name__)
+_NO_MEMORY = ("out of memory", "can't allocate memory", "alloc_failed", "allocation_failed", "insufficient memory")
+#: Takes news for the ladder, by keyword. `limit` is how many seconds may pass until the next, or None for any number.
+Tell = Callable[..., None]
+
+
+def work(recipe: Recipe, folder: Folder, device: str, options: Options, resume: bool, tell: Tell) -> dict[str, Any]:
+    """The run's result. Raises RungError if a lower rung may do better."""
+    torch.set_num_threads(recipe.threads)
+    # Each loading thread has an image of its own.
+    cv2.setNumThreads(1)
+    tell(limit=TRIAL_SECONDS, build=rungs.build_facts())
+    rung = rungs.choose(device, options)
+    tell(limit=TRIAL_SECONDS, rung=rung.name)
+    rungs.check(rung)
+    tell(limit=None, passed=True)
+    try:
+        return _train(recipe, folder, rung, resume, tell)
+    except DetectorError:
+        raise
+    except Exception as error:
+        detail = one_line(error)
+        if isinstance(error, MemoryError) or any(words in detail.lower() for words in _NO_MEMORY):
+            where = "GPU" if "cuda" in detail.lower() or "cudnn" in detail.lower() else "machine"
+            raise DetectorError(f"the {where}'s memory ran out; {less_memory(recipe)}") from None
+        if rung is rungs.CPU:
+            raise
+        raise RungError(f"training failed on {rung.name}: {detail}") from None
+
+
+def _train(recipe: Recipe, folder: Folder, rung: rungs.Rung, resume: bool, tell: Tell) -> dict[str, Any]:
+    dataset = read_dataset(recipe)
+    if not resume:
+        outputs.describe_data(folder, dataset)
+    training = Training(recipe, folder, dataset, rung, resume, lambda: tell(limit=MODEL_SECONDS))
+    tell(limit=MODEL_SECONDS, resumable=True)
+    journal = training.journal
+    _LOG.info("training on %s%s", rung.name, f", from step {journal.step}" * resume)
+    figures = training.run()
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": str(folder.model(".yaml")),
+        "names": dataset.names,
+        "images": {"train": len(dataset.train), "val": len(dataset.val), "test": len(dataset.test)},
+        "problems": dataset.cautions + dataset.problems,
+        "rung": rung.name,
+        "steps": journal.step,
+        **figures,
+        "losses": journal.losses,
+        "validations": journal.validations,
+    }

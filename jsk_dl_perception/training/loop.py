@@ -1,0 +1,157 @@
+"""A run: its steps, validations and checkpoints."""
+
+import logging
+import math
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from ..errors import DetectorError, InputError, RungError
+from ..stopping import CLOSERS, stopping, uninterrupted
+from . import outputs, starting
+from .checkpoints import OPTIMISER, Checkpoint, read_arrays, read_checkpoint, write_checkpoint
+from .data.batches import Batch, Batches
+from .data.dataset import Dataset
+from .folder import Folder
+from .journal import Journal
+from .learner import DivergedError, Learner
+from .recipe import Recipe
+from .rungs import Rung
+from .scoring import Scorer
+
+_LOG = logging.getLogger(__name__)
+_WARM_SHARE, _MOST_WARM_STEPS, _LAST_RATE = 0.1, 500, 0.01
+
+
+class Training:
+    """`beat` is called whenever the device has answered."""
+
+    def __init__(
+        self, recipe: Recipe, folder: Folder, dataset: Dataset, rung: Rung, resume: bool, beat: Callable[[], None]
+    ) -> None:
+        self._recipe, self._folder, self._dataset, self._rung, self._beat = recipe, folder, dataset, rung, beat
+        fingerprint, last, moments = dataset.fingerprint(), folder.checkpoint("last"), dict[str, Any]()
+        if resume:
+            earlier = read_checkpoint(last)
+            if earlier.fingerprint != fingerprint:
+                raise InputError(
+                    "the images, the labels or their split have changed since the run began, so it cannot be resumed; "
+                    f"start a new one with --weights {last}"
+                )
+            (arrays, moments), self.journal = read_arrays(last), earlier.journal
+            self._family = starting.resume(recipe, earlier, arrays)
+        else:
+            self._family, arrays = starting.begin(recipe, len(dataset.names))
+            self.journal = Journal(len(dataset.train))
+        self._checkpoint = Checkpoint(asdict(recipe), dataset.names, self._family.cfg, fingerprint, self.journal)
+        self._learner = Learner(self._family, arrays, moments, rung)
+        self._pool, self._lock = ThreadPoolExecutor(recipe.threads, "load"), threading.RLock()
+        self._scorer = Scorer(dataset.names, recipe.batch_size, self._pool, beat)
+        self._save_last()
+
+    def run(self) -> dict[str, Any]:
+        """Train to the end, and give the best model's figures."""
+        CLOSERS.add(self._save_on_stop)
+        try:
+            self._train()
+            CLOSERS.discard(self._save_on_stop)
+            return self._finish()
+        except DivergedError as error:
+            raise self._advice(error) from None
+        finally:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _train(self) -> None:
+        recipe, journal, family = self._recipe, self.journal, self._family
+        batches = Batches(self._dataset.train, family.augmentation, family.sizes, recipe.seed, recipe.batch_size)
+        stream = batches.starting_at(journal.seen, self._pool)
+        columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
+        bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+        task = bar.add_task("", total=recipe.max_epoch * journal.images, completed=journal.seen)
+        while not journal.is_done(recipe.max_epoch) or journal.wants_validation(recipe.max_epoch):
+            if bar.console.is_terminal:
+                bar.start()
+            try:
+                for loss in self._steps(stream):
+                    title = f"epoch {journal.position['epoch']:.1f} of {recipe.max_epoch}, loss {loss:.2f}"
+                    bar.update(task, completed=journal.seen, description=title)
+            finally:
+                bar.live.stop()
+            self._validate()
+
+    def _steps(self, stream: Iterator[Batch]) -> Iterator[float]:
+        """Up to the next validation."""
+        recipe, journal = self._recipe, self.journal
+        while not journal.wants_validation(recipe.max_epoch):
+            loss = self._learner.attempt(next(stream))
+            with uninterrupted(), self._lock:
+                self._learner.apply(self._rate())
+                journal.add_step(loss, recipe.batch_size, recipe.max_epoch)
+                if journal.step % recipe.checkpoint_every == 0:
+                    path = self._folder.checkpoint(f"step_{journal.step:06d}")
+                    write_checkpoint(path, self._checkpoint, self._learner.arrays())
+                    self._save_last()
+            self._beat()
+            yield loss
+
+    def _rate(self) -> float:
+        """It rises in a straight line, and falls as a cosine."""
+        recipe, journal = self._recipe, self.journal
+        total = recipe.max_epoch * journal.images
+        warm = (journal.seen + recipe.batch_size) / min(_WARM_SHARE * total, _MOST_WARM_STEPS * recipe.batch_size)
+        falling = (1 + math.cos(math.pi * journal.seen / total)) / 2
+        return recipe.learning_rate * min(warm, 1) * (_LAST_RATE + (1 - _LAST_RATE) * falling)
+
+    def _validate(self) -> None:
+        journal, best = self.journal, self._folder.checkpoint("best")
+        figures = self._scorer.score(self._learner, self._dataset.val)
+        # The file is asked, since after a kill it may be ahead of the last checkpoint.
+        is_best = not best.exists() or figures["AP"] >= read_checkpoint(best).journal.validations[-1]["AP"]
+        if is_best:
+            arrays, noted = self._learner.arrays(), replace(journal, validations=[journal.position | figures])
+            write_checkpoint(best, replace(self._checkpoint, journal=noted), arrays)
+            outputs.export(self._folder, self._family, arrays, self._dataset.names)
+        with uninterrupted(), self._lock:
+            journal.add_validation({key: figures[key] for key in ("AP", "AP50")})
+            self._save_last()
+        outputs.plot(self._folder, journal, self._recipe.max_epoch)
+        loss = "".join(f"loss {point['loss']:.3f}, " for point in journal.losses[-1:])
+        scores = f"AP {figures['AP']:.3f}, AP50 {figures['AP50']:.3f}" + ", the best so far" * is_best
+        _LOG.info("epoch %d of %d: %s%s", journal.position["epoch"], self._recipe.max_epoch, loss, scores)
+
+    def _finish(self) -> dict[str, Any]:
+        best, test = self._folder.checkpoint("best"), self._dataset.test
+        (arrays, _), (figures,) = read_arrays(best), read_checkpoint(best).journal.validations
+        # A kill may have come between the checkpoint and its export.
+        outputs.export(self._folder, self._family, arrays, self._dataset.names)
+        self._learner = Learner(self._family, arrays, {}, self._rung)
+        return {"best": figures, "test": self._scorer.score(self._learner, test) if test else None}
+
+    def _save_last(self) -> None:
+        moments = {OPTIMISER + name: array for name, array in self._learner.optimiser_arrays().items()}
+        write_checkpoint(self._folder.checkpoint("last"), self._checkpoint, self._learner.arrays() | moments)
+
+    def _save_on_stop(self) -> None:
+        # The main thread may be in the middle of a long step, which has changed nothing yet.
+        with self._lock:
+            if stopping() and self._save_on_stop in CLOSERS:
+                try:
+                    self._save_last()
+                    _LOG.info("stopped after step %d; go on with --resume", self.journal.step)
+                except (DetectorError, DivergedError) as error:
+                    _LOG.error("stopped, and --resume goes on from the checkpoint before, since %s", error)
+                CLOSERS.discard(self._save_on_stop)
+
+    def _advice(self, error: DivergedError) -> DetectorError:
+        what, rate = f"{error} after step {self.journal.step}", self._recipe.learning_rate
+        if self._rung.is_mixed:
+            return RungError(f"{what} in mixed precision, which --precision fp32 avoids")
+        if not self.journal.step:
+            return DetectorError(f"{what}, so nothing has been learnt yet; start from other --weights")
+        return DetectorError(f"{what}; lower --learning-rate from {rate:g} to {rate / 10:g}, and go on with --resume")

@@ -1,0 +1,53 @@
+"""The process that trains. It is the only one with PyTorch, so that the ladder outlives whatever CUDA does to it."""
+
+import json
+import logging
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..errors import DetectorError, one_line
+from ..processes import die_with_parent
+from ..stopping import run_until_stopped, stopping, uninterrupted
+
+
+def _run(pipe: int, order: dict[str, Any]) -> int:
+    def tell(**news: object) -> None:
+        with uninterrupted(), open(pipe, "w", closefd=False) as file:
+            print(json.dumps(news), file=file)
+
+    try:
+        # Some libraries swallow an interrupt while they load.
+        with uninterrupted():
+            from ..engines.base import Options
+            from .folder import Folder
+            from .job import work
+            from .recipe import Recipe
+    except Exception as error:
+        tell(error=f"the `train` extra cannot be imported: {one_line(error)}; install it again", kind="DetectorError")
+        return 1
+    recipe, folder, options = Recipe(**order["recipe"]), Folder(Path(order["folder"])), Options(**order["options"])
+    try:
+        tell(result=work(recipe, folder, order["device"], options, order["resume"], tell))
+    except DetectorError as error:
+        if stopping():
+            raise
+        tell(error=str(error), kind=type(error).__name__)
+    return 0
+
+
+def main() -> None:
+    """Take the parent's id, the pipe for news, and the order as JSON."""
+    parent, pipe, order = sys.argv[1:]
+    die_with_parent(int(parent))
+    logging.basicConfig(format="jsk-dl: %(message)s")
+    logging.getLogger(__package__).setLevel(logging.INFO)
+    status = run_until_stopped(lambda: _run(int(pipe), json.loads(order)), 128 + signal.SIGINT)
+    # Tearing CUDA down could hang.
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

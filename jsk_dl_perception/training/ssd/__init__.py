@@ -1,0 +1,1 @@
+"""SSD on a ResNet."""

@@ -1,0 +1,39 @@
+"""SSD as the trainer sees it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...models.model import Model
+from ..data.augmentation import Augmentation, ssd_colours, ssd_window
+from ..data.batches import Batch
+from ..family import Arrays
+from .graph import MEAN, Graph
+from .loss import multibox_loss
+
+
+class Ssd:
+    """A `Family`."""
+
+    cfg = ""
+
+    def __init__(self, graph: Graph, flip: bool) -> None:
+        self.sizes: Sequence[tuple[int, int]] = [graph.model.canvas.size]
+        self.augmentation = Augmentation(ssd_window, ssd_colours, tuple(map(round, MEAN)), flip)
+        self._model, self._outputs = graph.model, [graph.offsets, graph.logits]
+        self._priors = torch.tensor(graph.priors, dtype=torch.float32)
+
+    def graph(self, size: tuple[int, int]) -> tuple[Model, list[str]]:
+        """It has only one size."""
+        return self._model, self._outputs
+
+    def loss(self, tensors: Sequence[Tensor], batch: Batch) -> Tensor:
+        """The multibox loss."""
+        offsets, logits = tensors
+        self._priors = self._priors.to(offsets.device)
+        return multibox_loss(offsets, logits, self._priors, batch.objects)
+
+    def export(self, arrays: Arrays) -> tuple[Model, dict[str, bytes]]:
+        """It has no format of its own."""
+        return Graph(self.sizes[0][0], self._model.class_count, arrays, seed=0).model, {}

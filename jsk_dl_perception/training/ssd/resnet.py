@@ -1,0 +1,63 @@
+"""A ResNet's graph, from arrays that are named as timm and torchvision name them. Their shapes give its form."""
+
+from collections.abc import Iterator, Mapping
+from itertools import count, takewhile
+from typing import Any
+
+from ...errors import InputError
+from ...models.builder import Builder
+from ...models.maps import Map
+
+_NORM = ("weight", "bias", "running_mean", "running_var")
+_EXPECTED = "give a plain ResNet or ResNeXt in timm's or torchvision's layout"
+
+
+class ResNet:
+    """`used` are the arrays that have gone into the graph."""
+
+    def __init__(self, builder: Builder, arrays: Mapping[str, Any]) -> None:
+        self.used: dict[str, Any] = {}
+        self._builder, self._op, self._arrays = builder, builder.op, arrays
+
+    def stages(self, pixels: Map) -> Iterator[Map]:
+        """The maps of stride 4, 8, 16 and 32."""
+        x = self._relu(self._convolve(pixels, "conv1", "bn1", 2))
+        pooled = self._op("MaxPool", x.tensor, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+        x = Map(pooled, (1, x.channels, *(-(-side // 2) for side in x.sides)))
+        for stage in range(1, 5):
+            later = takewhile(lambda block, at=stage: f"layer{at}.{block}.conv1.weight" in self._arrays, count(1))
+            for block in (0, *later):
+                x = self._block(x, f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1)
+            yield x
+        # Squeeze-and-excitation and the like would otherwise be left out in silence.
+        if left := [n for n in self._arrays if n.startswith("layer") and n not in self.used and "num_batches" not in n]:
+            raise InputError(f"it has {left[0]}, which no plain ResNet has; {_EXPECTED}")
+
+    def _block(self, source: Map, name: str, stride: int) -> Map:
+        depth, x = 3 if f"{name}.conv3.weight" in self._arrays else 2, source
+        for part in range(1, depth + 1):
+            x = self._convolve(x, f"{name}.conv{part}", f"{name}.bn{part}", stride if part == depth - 1 else 1)
+            x = self._relu(x) if part < depth else x
+        if source.shape != x.shape or f"{name}.downsample.0.weight" in self._arrays:
+            source = self._convolve(source, f"{name}.downsample.0", f"{name}.downsample.1", stride)
+        if source.shape != x.shape:
+            raise InputError(f"the two paths of {name} differ in shape; {_EXPECTED}")
+        return self._relu(Map(self._op("Add", x.tensor, source.tensor), x.shape))
+
+    def _convolve(self, x: Map, name: str, norm: str, stride: int) -> Map:
+        names = [f"{name}.weight", *(f"{norm}.{part}" for part in _NORM)]
+        if missing := [each for each in names if each not in self._arrays]:
+            raise InputError(f"it has no {missing[0]}; {_EXPECTED}")
+        kernel, *statistics = arrays = [self._arrays[each] for each in names]
+        filters, depth, size, width = kernel.shape if kernel.ndim == 4 and kernel.size else (0, 1, 0, 0)
+        fits = size == width and size % 2 and not x.channels % depth and not filters % (x.channels // depth)
+        if not fits or any(each.shape != (filters,) for each in statistics):
+            raise InputError(f"{names[0]} of shape {list(kernel.shape)} does not fit its neighbours; {_EXPECTED}")
+        self.used.update(zip(names, arrays, strict=True))
+        weights, *norms = (self._builder.constant(array, each) for each, array in zip(names, arrays, strict=True))
+        geometry: dict[str, Any] = {"strides": [stride] * 2, "pads": [size // 2] * 4, "group": x.channels // depth}
+        tensor = self._op("BatchNormalization", self._op("Conv", x.tensor, weights, **geometry), *norms, epsilon=1e-5)
+        return Map(tensor, (1, filters, *(-(-side // stride) for side in x.sides)))
+
+    def _relu(self, x: Map) -> Map:
+        return Map(self._op("Relu", x.tensor), x.shape)

@@ -1,0 +1,1 @@
+"""The YOLO of a Darknet cfg."""
