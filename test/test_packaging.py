@@ -75,7 +75,7 @@ def test_the_manifest_has_the_version_and_the_ros_dependencies():
     assert {"rclpy", "sensor_msgs", "vision_msgs", "cv_bridge", "launch"} <= declared
 
 
-def test_imports_run_one_way_and_only_nodes_import_ros():
+def test_imports_run_one_way_and_ros_and_pytorch_keep_to_their_folders():
     package, wrong = ROOT / "jsk_dl_perception", []
     for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
         parts = path.relative_to(package).with_suffix("").parts
@@ -85,6 +85,7 @@ def test_imports_run_one_way_and_only_nodes_import_ros():
             name = (getattr(node, "module", None) or node.names[0].name).split(".")[0]
             upward = getattr(node, "level", 0) == len(parts) and name in LAYERS[: LAYERS.index(parts[0])]
             ros = name in ("rclpy", "launch", "launch_ros", "cv_bridge") or name.endswith("_msgs")
-            if upward or (ros and parts[0] != "nodes"):
+            training = name in ("torch", "matplotlib")
+            if upward or (ros and parts[0] != "nodes") or (training and parts[0] != "training"):
                 wrong.append(f"{path.name} imports {name}")
     assert wrong == []

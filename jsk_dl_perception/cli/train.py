@@ -2,10 +2,11 @@
 
 import argparse
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
-from ..errors import require
+from ..errors import InputError, require
 from ..paths import expand, write_whole
 from ..training.folder import Folder
 from ..training.ladder import train
@@ -35,10 +36,18 @@ def run(options: argparse.Namespace) -> int:
         recipe = settle(vars(options), earlier.recipe if earlier else None, options.defaults)
         inputs = (recipe.data, recipe.labels, recipe.val_labels, recipe.test_labels, recipe.model, recipe.weights)
         check_writable([options.json], [expand(each) for each in inputs if each])
+        _refuse_inside(folder.path, (recipe.data, recipe.labels, recipe.val, recipe.test))
         result = train(recipe, folder, earlier is not None, lock)
         write_whole(folder.path / "result.json", json.dumps(result, indent=1).encode() + b"\n")
     put_out(options, result, _lines(result))
     return 0
+
+
+def _refuse_inside(output: Path, sets: Iterable[str | None]) -> None:
+    for folder in (Path(each).resolve() for each in sets if each):
+        # VOC's layout says which of its folders are read. Any other is read whole.
+        if output.resolve().is_relative_to(folder) and not (folder / "JPEGImages").is_dir():
+            raise InputError(f"{output} is in {folder}, where its files would pass for images and labels; move it")
 
 
 def _lines(result: dict[str, Any]) -> Iterator[str]:

@@ -25,7 +25,7 @@ def decode_rvl(data: Any) -> NDArray[np.uint16]:
     width, height = _SIZE.unpack_from(data)
     check_size(width, height)
     numbers = _numbers(np.frombuffer(data, "<u4", (len(data) - _SIZE.size) // 4, _SIZE.size))
-    starts, end = _runs(memoryview(numbers), width * height)
+    starts, end = _runs(numbers.data, width * height)
     heads = (starts[:, None] + (0, 1)).ravel()
     changes = np.delete(numbers[:end], heads)
     values = np.zeros(width * height, np.uint16)

@@ -16,7 +16,7 @@ from ..errors import DetectorError, InputError, RungError
 from ..stopping import CLOSERS, stopping, uninterrupted
 from . import outputs, starting
 from .checkpoints import OPTIMISER, Checkpoint, read_arrays, read_checkpoint, write_checkpoint
-from .data.batches import Batch, Batches
+from .data.batches import Batch, Batches, loading_threads
 from .data.dataset import Dataset
 from .folder import Folder
 from .journal import Journal
@@ -51,7 +51,7 @@ class Training:
             self.journal = Journal(len(dataset.train))
         self._checkpoint = Checkpoint(asdict(recipe), dataset.names, self._family.cfg, fingerprint, self.journal)
         self._learner = Learner(self._family, arrays, moments, rung)
-        self._pool, self._lock = ThreadPoolExecutor(recipe.threads, "load"), threading.RLock()
+        self._pool, self._lock = ThreadPoolExecutor(loading_threads(dataset.train, recipe.threads)), threading.Lock()
         self._scorer = Scorer(dataset.names, recipe.batch_size, self._pool, beat)
         self._save_last()
 
@@ -127,6 +127,8 @@ class Training:
 
     def _finish(self) -> dict[str, Any]:
         best, test = self._folder.checkpoint("best"), self._dataset.test
+        if not best.exists():
+            self._validate()
         (arrays, _), (figures,) = read_arrays(best), read_checkpoint(best).journal.validations
         # A kill may have come between the checkpoint and its export.
         outputs.export(self._folder, self._family, arrays, self._dataset.names)

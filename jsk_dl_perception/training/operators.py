@@ -20,7 +20,10 @@ def _axis(tensor: Tensor, axis: int) -> int:
 
 
 def _convolve(x: Tensor, kernel: Tensor, bias: Tensor | None = None, **given: Any) -> Tensor:
-    strides, pads = given.get("strides", 1), given.get("pads", [0] * 4)
+    strides, pads = given.get("strides", [1, 1]), given.get("pads", [0] * 4)
+    if x.is_cpu and kernel.shape[2:] == (1, 1) and not any(pads) and strides != [1, 1]:
+        # With few channels, the gradient of such a strided one corrupts the heap in PyTorch 2.13's oneDNN.
+        x, strides = x[:, :, :: strides[0], :: strides[1]], [1, 1]
     return functional.conv2d(x, kernel, bias, strides, pads[:2], groups=given.get("group", 1))
 
 

@@ -60,7 +60,9 @@ GROUPS = {
     "device": _group(
         *(DETECTOR[name] for name in ("device", "cpu_fallback", "precision")),
         replace(DETECTOR["use_cudnn"], description="False trains in FP32 on PyTorch's own CUDA kernels."),
-        replace(DETECTOR["cpu_threads"], description="The threads that compute, and that load. Unset: the cores."),
+        replace(
+            DETECTOR["cpu_threads"], description="The most threads that compute, or load. Unset: the cores, up to 16."
+        ),
     ),
 }
 SETTINGS = _group(
@@ -102,7 +104,7 @@ class Recipe:
 
     @property
     def threads(self) -> int:
-        """How many threads compute, and how many load."""
+        """The most threads that compute, and the most that load."""
         return self.cpu_threads or min(len(os.sched_getaffinity(0)), 16)
 
 
@@ -116,8 +118,9 @@ def settle(given: Mapping[str, Any], saved: Mapping[str, Any] | None, defaults: 
     values = {name: _parse(name, given[name]) for name in SETTINGS if given.get(name) not in (None, "")}
     for name in _FIXED:
         if saved and name in values and os.path.basename(str(values[name])) != os.path.basename(str(saved.get(name))):
+            had = "unset" if saved.get(name) is None else saved[name]
             raise InputError(
-                f"the run has {flag(name)} {saved.get(name) or 'unset'}, which --resume cannot change; "
+                f"the run has {flag(name)} {had}, which --resume cannot change; "
                 "to go on from its weights, give its checkpoint as --weights of a new run"
             )
     earlier = saved or defaults

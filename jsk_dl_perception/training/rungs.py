@@ -46,9 +46,9 @@ def choose(device: str, options: Options) -> Rung:
     if device == "cpu":
         return CPU
     try:
-        torch.cuda.init()
+        # This comes first, since a build for the CPU has a clear error for it.
+        capability = torch.cuda.get_device_capability(device)
         torch.cuda.set_device(device)
-        capability = torch.cuda.get_device_capability()
     except Exception as error:
         raise GpuUnavailableError(f"PyTorch cannot start CUDA: {one_line(error)}", stack=True) from None
     # Timing each new size would cost seconds, and could choose differently when a run is resumed.

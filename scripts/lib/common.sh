@@ -42,6 +42,13 @@ make_venv() {
   echo "$stamp" >"$folder/stamp"
 }
 
+# The environment of the tests of training, and of the linters, since mypy needs the types of every extra.
+# The pin keeps the tests' short runs the same, and lets pip take a CPU build where its index has one.
+train_venv() {
+  make_venv "$BUILD/venv-train" 3.11 "" train,cluster,demo torch==2.13.0 \
+    -r "$ROOT/scripts/lib/test.txt" -r "$ROOT/scripts/lib/lint.txt"
+}
+
 # pip_in FOLDER ARGUMENT...: quiet unless it fails. ROS's packages on PYTHONPATH must not count as installed.
 pip_in() {
   local folder=$1

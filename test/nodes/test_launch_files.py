@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import cv2
@@ -96,3 +97,10 @@ def test_the_demo_prints_saves_and_exits_0(peer, spotter, tmp_path):
 def test_a_demo_that_fails_says_so_with_its_status(peer, spotter, argument, message):
     launch = peer.launch("demo.launch.py", **{"model": spotter, argument: "absent.onnx"})
     assert launch.process.wait(120) == 1 and message in launch.output
+
+
+def test_ros2_run_finds_train_ssd(tmp_path):
+    command = ["ros2", "run", "jsk_dl_perception", "train_ssd.py", "--train-dataset-dir", tmp_path / "none"]
+    result = subprocess.run([*command, "--out-dir", tmp_path / "out", "--gpu", "-1"], text=True, capture_output=True)
+    said = "none: no such folder" if find_spec("torch") else "this needs the `train` extra, but torch is not installed"
+    assert result.returncode != 0 and said in result.stderr

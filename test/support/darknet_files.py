@@ -51,6 +51,41 @@ layers=-1,0
 """
 
 
+def conv(filters, activation, size=3, stride=1):
+    shape = f"filters={filters}\nsize={size}\nstride={stride}\npad=1"
+    return f"[convolutional]\nbatch_normalize=1\n{shape}\nactivation={activation}\n"
+
+
+def cfg(*layers, net="channels=3", head="[yolo]\nmask=0,1\nanchors=14,20, 30,22", last="linear"):
+    ending = f"[convolutional]\nfilters=14\nsize=1\nstride=1\nactivation={last}\n{head}\nclasses=2\nnum=2\n"
+    return f"[net]\nwidth=96\nheight=64\n{net}\n{conv(16, 'leaky', stride=2)}{''.join(layers)}{ending}"
+
+
+REGION = "[region]\nanchors=1.5,2, 4,3\nsoftmax=1\ncoords=4\nbias_match=1\nthresh=.6"
+SMALL = {
+    "reorg": cfg(
+        conv(8, "leaky"),
+        "[reorg]\nstride=2\n",
+        "[route]\nlayers=0\n[maxpool]\nsize=2\nstride=2\n[route]\nlayers=-1,-3\n",
+        head=REGION,
+    ),
+    "swish": cfg(conv(16, "swish"), conv(16, "tanh"), conv(16, "relu")),
+    "mish": cfg(conv(16, "mish"), "[route]\nlayers=-1\ngroups=2\ngroup_id=1\n"),
+    "new_coords": cfg(last="logistic", head="[yolo]\nmask=0,1\nanchors=14,20, 30,22\nnew_coords=1\nscale_x_y=2"),
+    "letter_box": cfg(net="channels=3\nletter_box=1").replace("height=64", "height=96"),
+    "grey": cfg(net="channels=1"),
+    "uneven-shortcuts": cfg(
+        conv(8, "leaky"),
+        "[shortcut]\nfrom=0\nactivation=leaky\n",
+        conv(24, "leaky"),
+        "[shortcut]\nfrom=0\nactivation=linear\n",
+    ),
+    "attention": cfg(
+        "[avgpool]\n", conv(16, "logistic", 1), "[scale_channels]\nfrom=-3\n", conv(16, "logistic"), "[sam]\nfrom=-2\n"
+    ),
+}
+
+
 def write(folder, cfg=CFG, header=NEW_HEADER, change=0):
     random = np.random.default_rng(0)
     norm = np.concatenate([random.normal(0, 0.5, 24), random.uniform(0.5, 2, 8)])

@@ -35,4 +35,4 @@ def fitted(sheet: Sheet, labels: Labels, size: tuple[int, int], problems: list[s
         corners, name = ", ".join(f"{edge:g}" for edge in boxes[index]), labels.names[objects["name"][index]]
         problems.append(f"{sheet.title}: {name} at {corners} {fault}; {'clipped' if beyond[index] else 'left out'}")
     boxes[beyond] = inside[beyond]
-    return objects[~(empty | outside)]
+    return np.asarray(objects[~(empty | outside)])

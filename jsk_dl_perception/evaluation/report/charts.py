@@ -81,7 +81,7 @@ def confusion(content: dict[str, Any]) -> tuple[Sequence[str], list[list[int]]]:
     if len(names) <= _CONFUSED + 1:
         return [*names, "(nothing)"], matrix.tolist()
     busiest = np.argsort(-(matrix.sum(axis=0) + matrix.sum(axis=1))[:-1], kind="stable")
-    groups = [*busiest[:_CONFUSED, None], busiest[_CONFUSED:], [len(names)]]
+    groups: list[Any] = [*busiest[:_CONFUSED, None], busiest[_CONFUSED:], [len(names)]]
     summed = [[int(matrix[np.ix_(rows, columns)].sum()) for columns in groups] for rows in groups]
     return [*(names[index] for index in busiest[:_CONFUSED]), "(the others)", "(nothing)"], summed
 

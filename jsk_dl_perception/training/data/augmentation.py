@@ -40,9 +40,10 @@ class Augmentation:
     def view(self, random: Generator, bgr: Pixels, objects: Table, canvas: Pixels) -> Array:
         """Paint the RGB canvas, and give rows of x1, y1, x2, y2 and class for the objects on it."""
         extent, size = np.array(bgr.shape[1::-1]), (canvas.shape[1], canvas.shape[0])
-        window = self.window(random, extent, objects["box"][objects["kind"] == PLAIN], size)
+        window = self.window(random, extent, objects["box"][objects["kind"] == PLAIN], size).round()
+        window[2:] = np.maximum(window[2:], window[:2] + 1)
         origin, scale = np.tile(window[:2], 2), np.tile(size / (window[2:] - window[:2]), 2)
-        inside = window.round().clip(0, np.tile(extent, 2))
+        inside = window.clip(0, np.tile(extent, 2))
         placed = ((inside - origin) * scale).round().clip(0, size * 2)
         (x1, y1, x2, y2), (left, top, right, bottom) = inside.astype(int), placed.astype(int)
         if right - left < size[0] or bottom - top < size[1]:
@@ -61,7 +62,8 @@ class Augmentation:
         if self.flip and random.random() < 0.5:
             cv2.flip(canvas, 1, canvas)
             boxes[:, [0, 2]] = size[0] - boxes[:, [2, 0]]
-        return np.column_stack([boxes, np.where(plain, objects["name"].astype(int), IGNORED)])[kept].astype(np.float32)
+        classes = np.where(plain, objects["name"].astype(int), IGNORED)
+        return np.asarray(np.column_stack([boxes, classes])[kept], np.float32)
 
 
 def _recoloured(bgr: Array, change: Colours) -> Array:

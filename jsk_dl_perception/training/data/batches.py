@@ -13,7 +13,7 @@ from ...images.encodings import Pixels
 from .augmentation import Augmentation
 from .examples import Example
 
-_AHEAD = 3
+_AHEAD, _LEAST_THREADS, _PIXELS_A_THREAD = 3, 4, 200_000
 # Keep the generators of a seed apart.
 _ORDER, _SIZE, _VIEW = range(3)
 
@@ -29,6 +29,12 @@ class Batch:
     def size(self) -> tuple[int, int]:
         """The canvas's width and height."""
         return self.pixels.shape[2], self.pixels.shape[1]
+
+
+def loading_threads(examples: Sequence[Example], most: int) -> int:
+    """More threads would only take the GIL from the one that feeds the GPU, unless they spend their time decoding."""
+    pixels = sum(width * height for width, height in (each.size for each in examples)) // len(examples)
+    return min(most, max(_LEAST_THREADS, pixels // _PIXELS_A_THREAD))
 
 
 @lru_cache(maxsize=2)
@@ -62,7 +68,7 @@ class Batches:
         # The largest come first, so that a lack of memory shows at once, and later steps fit in what they took.
         if seen // self.batch_size < len(self.sizes):
             return sorted(self.sizes, reverse=True)[seen // self.batch_size]
-        return self.sizes[np.random.default_rng([self.seed, _SIZE, seen]).integers(len(self.sizes))]
+        return self.sizes[int(np.random.default_rng([self.seed, _SIZE, seen]).integers(len(self.sizes)))]
 
     def _view(self, seen: int, canvas: Pixels) -> Array:
         epoch, place = divmod(seen, len(self.examples))

@@ -101,9 +101,18 @@ def _places(recipe: Recipe) -> tuple[Path, Path | None, list[str] | None]:
         # Darknet's guides point `valid` at the training list where there is no other.
         listed = val or named_file(data, options, "valid")
         return train, None if listed == train else listed, names or read_names(str(data))
-    if not val and all((data / _LISTS / name).is_file() for name in ("train.txt", "val.txt")):
+    if not val and (data / _LISTS / "train.txt").is_file() and (data / _LISTS / "val.txt").is_file():
         return data / _LISTS / "train.txt", data / _LISTS / "val.txt", names
+    # Taking all of a folder that is already split would train on its test set.
+    if not recipe.labels and (train := _part(data, "train")):
+        return train, val or _part(data, "val") or _part(data, "valid"), names
     return data, val, names
+
+
+def _part(root: Path, name: str) -> Path | None:
+    """Ultralytics has images/train, and Roboflow train/images."""
+    places = [root / "images" / name, *[root / name / "images"] * (root / name / "labels").is_dir(), root / name]
+    return next(filter(Path.is_dir, places), None)
 
 
 def _in_order(name: str) -> str:

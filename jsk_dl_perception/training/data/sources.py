@@ -108,8 +108,10 @@ def _in_layout(root: Path, only: Sequence[Path] | None, names: Sequence[str] | N
         # Another split's files stay unread, so that they decide nothing, not even the classes.
         stems = {image.stem for image in only or files}
         return read_voc(root / BOXES, [file for file in files if file.stem in stems], names)
-    apart = _for_labels(root)
-    labels = read_labels(Place(apart if apart.is_dir() else root), names)
+    place = Place(_for_labels(root) if _for_labels(root).is_dir() else root)
+    if place.files == [root]:
+        raise InputError(f"{root} holds no labels; name them with --labels, --val-labels or --test-labels")
+    labels = read_labels(place, names)
     if kind == "bbox" and labels.format == "instances":
         raise InputError(f"{root} has no {BOXES}/; for its instance maps, give --dataset-type instance")
     return labels

@@ -34,7 +34,7 @@ class Graph:
             maps.append(self._extra(maps[-1], f"extra{len(maps)}"))
         priors, offsets, logits = [], [], []
         for level, each in enumerate(maps):
-            sizes = side * _sizes(*scales[level : level + 2], with_thirds=0 < level < len(maps) - 2)
+            sizes = side * _sizes(scales[level], scales[level + 1], with_thirds=0 < level < len(maps) - 2)
             priors.append(tile_priors(each.sides, (side / each.sides[0],) * 2, 0.5, sizes))
             offsets.append(self._head(each, f"offsets{level}", len(sizes), 4))
             logits.append(self._head(each, f"logits{level}", len(sizes), 1 + class_count))

@@ -1,7 +1,7 @@
 """A ResNet's graph, from arrays that are named as timm and torchvision name them. Their shapes give its form."""
 
 from collections.abc import Iterator, Mapping
-from itertools import count, takewhile
+from itertools import count
 from typing import Any
 
 from ...errors import InputError
@@ -25,8 +25,8 @@ class ResNet:
         pooled = self._op("MaxPool", x.tensor, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
         x = Map(pooled, (1, x.channels, *(-(-side // 2) for side in x.sides)))
         for stage in range(1, 5):
-            later = takewhile(lambda block, at=stage: f"layer{at}.{block}.conv1.weight" in self._arrays, count(1))
-            for block in (0, *later):
+            blocks = next(block for block in count(1) if f"layer{stage}.{block}.conv1.weight" not in self._arrays)
+            for block in range(blocks):
                 x = self._block(x, f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1)
             yield x
         # Squeeze-and-excitation and the like would otherwise be left out in silence.

@@ -18,11 +18,13 @@ from .loss import yolo_loss
 
 # What `random=1` stands for in Darknet.
 _REACH = 1.4
+# At a half, opposite edges could meet.
+_MOST_JITTER = 0.45
 # Darknet's own schedule, loss and further augmentation. The flags and `yolo_loss` take their place.
 _NOT_USED = (
     *("batch", "learning_rate", "max_batches", "momentum", "decay", "burn_in", "policy", "mosaic", "mixup", "cutmix"),
     *("blur", "gaussian_noise", "iou_loss", "focal_loss", "label_smooth_eps", "objectness_smooth", "probability"),
-    *("counters_per_class", "stopbackward", "dont_update", "train_only_bn", "onlyforward"),
+    *("resize", "counters_per_class", "stopbackward", "dont_update", "train_only_bn", "onlyforward"),
 )
 
 
@@ -34,12 +36,13 @@ class Yolo:
         self.cfg, canvas = as_cfg(design.sections), design.model.canvas
         # Darknet goes by the last head.
         net, head = design.sections[0], design.grids[-1].section
-        reach = head.number("random", 0, 0, 4)
+        reach, jitter = head.number("random", 0, 0, 4), min(head.number("jitter", 0.2, 0, 1), _MOST_JITTER)
         self.sizes: Sequence[tuple[int, int]] = _sizes(design, _REACH if reach == 1 else max(reach, 1))
-        factors = (net.number(key, 1, 0.01, 100) for key in ("saturation", "exposure"))
+        factors = (net.number(key, 1, 0, 100) or 1 for key in ("saturation", "exposure"))
+        saturation, exposure = (max(each, 1 / each) for each in factors)
         self.augmentation = Augmentation(
-            partial(jittered_window, head.number("jitter", 0.2, 0, 0.49), canvas.resize != "stretch"),
-            partial(darknet_colours, net.number("hue", 0, 0, 1), *(max(each, 1 / each) for each in factors)),
+            partial(jittered_window, jitter, canvas.resize != "stretch"),
+            partial(darknet_colours, net.number("hue", 0, 0, 1), saturation, exposure),
             (canvas.pad,) * 3,
             flip and bool(net.whole("flip", 1, least=0)),
         )

@@ -1,0 +1,45 @@
+from dataclasses import replace
+
+import pytest
+
+from jsk_dl_perception.capability.facts import Facts
+from jsk_dl_perception.training.diagnosis import judge
+
+MACHINE = Facts(
+    driver="550.54",
+    driver_cuda="12.4",
+    gpu_count=1,
+    gpu="RTX 4090",
+    capability="8.9",
+    free_mib=9000,
+    nvidia_hardware=True,
+)
+BUILD = {"version": "2.6.0", "cuda": "12.4", "architectures": ["sm_50", "sm_86", "sm_90"]}
+TWO = {"nvidia-cudnn-cu12": "9.1", "nvidia-cudnn-cu13": "9.19"}
+
+
+@pytest.mark.parametrize(
+    ("facts", "build", "cause", "remedy"),
+    [
+        ({}, {"cuda": ""}, "torch_without_cuda", "pytorch.org"),
+        ({"l4t": "36.4"}, {"cuda": ""}, "torch_without_cuda", "NVIDIA's build for this JetPack"),
+        ({}, {"cuda": "13.0"}, "torch_newer_than_driver", "install a current NVIDIA driver"),
+        ({"capability": "12.0"}, {}, "torch_no_kernels", "pytorch.org"),
+        ({"capability": "7.5"}, {}, "torch_no_kernels", "pytorch.org"),
+        (
+            {"capability": "12.0"},
+            {"architectures": ["sm_90a", "compute_90"]},
+            "torch_broken",
+            "--force-reinstall torch",
+        ),
+        ({"packages": TWO}, {}, "two_cudnns", "a virtual environment of its own"),
+        ({"library_path": ["/usr/local/cuda/lib64"]}, {}, "torch_broken", "unset LD_LIBRARY_PATH"),
+        # A CuPy that the driver cannot run is no matter to training.
+        ({"packages": {"cupy-cuda13x": "14.2"}}, {}, "torch_broken", "--force-reinstall torch"),
+        ({"free_mib": 20}, {}, "gpu_memory_full", "stop the programs that hold it"),
+        ({"driver": "", "driver_cuda": ""}, {}, "no_driver", "ubuntu-drivers"),
+    ],
+)
+def test_the_cause_is_sought_in_the_stack_that_training_uses(facts, build, cause, remedy):
+    problem = judge(replace(MACHINE, **facts), BUILD | build, "cudnn-fp16")
+    assert problem.cause == cause and remedy in problem.remedy
