@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
         check_writable([options.json], [expand(each) for each in inputs if each])
         _refuse_inside(folder.path, (recipe.data, recipe.labels, recipe.val, recipe.test))
         result = train(recipe, folder, earlier is not None, lock)
-        write_whole(folder.path / "result.json", json.dumps(result, indent=1).encode() + b"\n")
+        write_whole(folder.result, json.dumps(result, indent=1).encode() + b"\n")
     put_out(options, result, _lines(result))
     return 0
 

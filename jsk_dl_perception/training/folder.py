@@ -20,6 +20,11 @@ class Folder:
 
     path: Path
 
+    @property
+    def result(self) -> Path:
+        """The JSON of a finished run."""
+        return self.path / "result.json"
+
     def model(self, suffix: str) -> Path:
         """One of the best model's files."""
         return self.path / f"model{suffix}"
@@ -36,7 +41,7 @@ class Folder:
         if last and last.journal.step:
             raise InputError(f"{self.path} holds a run; go on with --resume, or choose another folder")
         others = [*map(self.model, _MODEL_FILES), self.checkpoint("best"), *self.path.glob("checkpoints/step_*")]
-        if taken := list(filter(os.path.lexists, others)):
+        if taken := list(filter(os.path.lexists, [*others, self.result])):
             lacking = ", and there is no checkpoint to resume from" * resume
             raise InputError(f"{taken[0]} would be overwritten{lacking}; choose another folder")
         return None

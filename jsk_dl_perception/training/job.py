@@ -52,7 +52,7 @@ def _train(recipe: Recipe, folder: Folder, rung: rungs.Rung, resume: bool, tell:
     dataset = read_dataset(recipe)
     if not resume:
         outputs.describe_data(folder, dataset)
-    training = Training(recipe, folder, dataset, rung, resume, lambda: tell(limit=MODEL_SECONDS))
+    training = Training(recipe, folder, dataset, rung, resume, lambda soon: tell(limit=MODEL_SECONDS if soon else None))
     tell(limit=MODEL_SECONDS, resumable=True)
     journal = training.journal
     _LOG.info("training on %s%s", rung.name, f", from step {journal.step}" * resume)

@@ -30,10 +30,10 @@ _WARM_SHARE, _MOST_WARM_STEPS, _LAST_RATE = 0.1, 500, 0.01
 
 
 class Training:
-    """`beat` is called whenever the device has answered."""
+    """`beat` says that the device has answered, and whether it is asked again soon."""
 
     def __init__(
-        self, recipe: Recipe, folder: Folder, dataset: Dataset, rung: Rung, resume: bool, beat: Callable[[], None]
+        self, recipe: Recipe, folder: Folder, dataset: Dataset, rung: Rung, resume: bool, beat: Callable[[bool], None]
     ) -> None:
         self._recipe, self._folder, self._dataset, self._rung, self._beat = recipe, folder, dataset, rung, beat
         fingerprint, last, moments = dataset.fingerprint(), folder.checkpoint("last"), dict[str, Any]()
@@ -74,9 +74,10 @@ class Training:
         columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
         bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
         task = bar.add_task("", total=recipe.max_epoch * journal.images, completed=journal.seen)
+        # A stop in the middle of a long step would leave the terminal without its cursor.
+        CLOSERS.add(bar.live.stop)
         while not journal.is_done(recipe.max_epoch) or journal.wants_validation(recipe.max_epoch):
-            if bar.console.is_terminal:
-                bar.start()
+            bar.start()
             try:
                 for loss in self._steps(stream):
                     title = f"epoch {journal.position['epoch']:.1f} of {recipe.max_epoch}, loss {loss:.2f}"
@@ -97,7 +98,7 @@ class Training:
                     path = self._folder.checkpoint(f"step_{journal.step:06d}")
                     write_checkpoint(path, self._checkpoint, self._learner.arrays())
                     self._save_last()
-            self._beat()
+            self._beat(True)
             yield loss
 
     def _rate(self) -> float:

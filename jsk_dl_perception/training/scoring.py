@@ -28,12 +28,12 @@ _LIKELY_ENOUGH = 2000
 
 @dataclass(frozen=True)
 class Scorer:
-    """`beat` is called after each batch."""
+    """`beat` says that the device has answered, and whether it is asked again soon."""
 
     names: list[str]
     batch_size: int
     pool: Executor
-    beat: Callable[[], None]
+    beat: Callable[[bool], None]
 
     def score(self, learner: Learner, examples: Sequence[Example]) -> dict[str, Any]:
         """COCO's AP and AP50, in all and for each class."""
@@ -47,6 +47,7 @@ class Scorer:
         marker = Marker([run], truth, Classes(self.names, same, same, [], []), working=0.5, iou=0.5)
         metrics = figures(mark(marker, numbers), LOW_SCORE).metrics
         per_class = [{key: each[key] for key in ("name", "objects", "AP", "AP50")} for each in metrics["per_class"]]
+        self.beat(True)
         return {"AP": metrics["AP"], "AP50": metrics["AP50"], "per_class": per_class}
 
     def _detect(self, learner: Learner, examples: Sequence[Example]) -> Iterator[Table]:
@@ -60,7 +61,7 @@ class Scorer:
                 table["box"] = place(example.size, model.canvas).to_source(rows[:, :4])
                 table["score"], table["name"] = rows[:, 4], rows[:, 5]
                 yield table[(table["box"][:, 2:] > table["box"][:, :2]).all(axis=1)]
-            self.beat()
+            self.beat(start + self.batch_size < len(examples))
 
 
 def _select(boxes: Array, scores: Array, model: Model) -> Rows:

@@ -61,3 +61,9 @@ def test_labelmes_pngs_and_arrays_agree(tmp_path):
     assert found == objects(read_labels(Place(tmp_path)))
     counts = [len(np.unique(ids[ids > 0])) for ids in map(np.load, sorted(root.glob("SegmentationObjectNpy/*")))]
     assert list(map(len, found)) == counts and sorted(row[0] for row in found[2]) == ["bus", "bus", "car"]
+
+
+def test_text_labels_beside_the_maps_are_preferred(tmp_path):
+    write(tmp_path, "png", [[1, 0]], [[1, 0]])
+    (tmp_path / "a.txt").write_text("0 0.5 0.5 1 1\n")
+    assert read_labels(Place(tmp_path)).format == "yolo"

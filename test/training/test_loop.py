@@ -24,7 +24,7 @@ def brief(tmp_path):
 
 
 def training(settings, out, resume=False):
-    return Training(settings, Folder(out), read_dataset(settings), rungs.CPU, resume, lambda: None)
+    return Training(settings, Folder(out), read_dataset(settings), rungs.CPU, resume, lambda _: None)
 
 
 def test_a_nan_loss_names_the_learning_rate_and_spares_the_checkpoint(brief, tmp_path):

@@ -75,7 +75,9 @@ def _label_files(path: Path) -> list[Path]:
     sequence = [file for file in found[".txt"] if file.parts[-2:] == ("gt", "gt.txt")]
     coco = [file for file in found[".json"] if file.name != "notes.json"]
     likely = sequence or found[".xml"] or (coco if len(found[".txt"]) < 3 + len(coco) else [])
-    return likely or instance_maps(path) or found[".txt"] or coco
+    maps = instance_maps(path)
+    converted = {file.stem for file in maps} & {file.stem for file in found[".txt"]}
+    return likely or ([] if converted else maps) or found[".txt"] or coco
 
 
 def _read_files(path: Path, names: Sequence[str] | None) -> Labels:
