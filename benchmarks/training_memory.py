@@ -3,7 +3,7 @@
 python benchmarks/training_memory.py bccd out --model yolov3-tiny.cfg --max-epoch 300
 
 All arguments after the two go to `jsk-dl train`; the cfg needs random=1. A run validates 20 times, and sees every size
-in its first steps. For each stretch up to a validation this gives the most memory that the training process had,
+in its first steps. For each stretch up to a validation this gives the most memory that the run's processes had,
 sampled 20 times a second. It exits 1 if a stretch of the last three quarters took 2% more than the first quarter did.
 """
 
@@ -19,10 +19,10 @@ GPU = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader
 
 
 def resident(parent):
-    with suppress(psutil.Error):
-        while True:
-            yield sum(each.memory_info().rss for each in [parent, *parent.children()]) / 2**20
-            time.sleep(0.05)
+    while True:
+        with suppress(psutil.Error):
+            yield sum(each.memory_info().rss for each in [parent, *parent.children(recursive=True)]) / 2**20
+        time.sleep(0.05)
 
 
 def follow(values, into):

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import site
+import sys
 from pathlib import Path
 
 from .errors import InputError
@@ -17,6 +18,12 @@ def child_environment() -> dict[str, str]:
     search = [] if str(PACKAGE_PARENT) in site.getsitepackages() else [str(PACKAGE_PARENT)]
     search += [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
     return {**os.environ, "PYTHONPATH": os.pathsep.join(search), "OPENBLAS_NUM_THREADS": "1"}
+
+
+def child_command(module: str, *arguments: object) -> list[str]:
+    """Calls a module's `main` with the arguments. With `-m`, a file in the user's folder could hide a module."""
+    code = f"import sys; sys.path[:] = filter(None, sys.path); from {module} import main; main(*sys.argv[1:])"
+    return [sys.executable, "-c", code, *map(str, arguments)]
 
 
 def die_with_parent(parent: int) -> None:

@@ -38,7 +38,7 @@ class Folder:
         last = read_checkpoint(self.checkpoint("last")) if self.checkpoint("last").exists() else None
         if last and resume:
             return last
-        if last and last.journal.step:
+        if last and (last.journal.step or self.checkpoint("best").exists()):
             raise InputError(f"{self.path} holds a run; go on with --resume, or choose another folder")
         others = [*map(self.model, _MODEL_FILES), self.checkpoint("best"), *self.path.glob("checkpoints/step_*")]
         if taken := list(filter(os.path.lexists, [*others, self.result])):

@@ -27,7 +27,7 @@ Tell = Callable[..., None]
 def work(recipe: Recipe, folder: Folder, device: str, options: Options, resume: bool, tell: Tell) -> dict[str, Any]:
     """The run's result. Raises RungError if a lower rung may do better."""
     torch.set_num_threads(recipe.threads)
-    # Each loading thread has an image of its own.
+    # Each thread that reads has an image of its own.
     cv2.setNumThreads(1)
     tell(limit=TRIAL_SECONDS, build=rungs.build_facts())
     rung = rungs.choose(device, options)
@@ -38,6 +38,8 @@ def work(recipe: Recipe, folder: Folder, device: str, options: Options, resume: 
         return _train(recipe, folder, rung, resume, tell)
     except DetectorError:
         raise
+    except ChildProcessError as error:
+        raise DetectorError(f"{error}; if memory ran out, lower --cpu-threads, and go on with --resume") from None
     except Exception as error:
         detail = one_line(error)
         if isinstance(error, MemoryError) or any(words in detail.lower() for words in _NO_MEMORY):

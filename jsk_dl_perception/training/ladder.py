@@ -6,14 +6,13 @@ import os
 import select
 import signal
 import subprocess
-import sys
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 from ..engines.base import Options
 from ..errors import DetectorError, InputError
-from ..processes import child_environment, how_it_ended, timeout_scale
+from ..processes import child_command, child_environment, how_it_ended, timeout_scale
 from ..settings import device_name
 from ..stopping import CLOSERS
 from .diagnosis import explain, less_memory
@@ -72,9 +71,7 @@ def _failure(news: dict[str, Any], recipe: Recipe) -> tuple[str, str]:
 def _attempt(order: dict[str, Any], lock: int) -> dict[str, Any]:
     """All the news from one process, and its `status`."""
     reader, writer = os.pipe()
-    # Not `-m`, which would let a file in the user's folder stand in for a module.
-    start = f"import sys; sys.path[:] = filter(None, sys.path); from {__package__}.process import main; main()"
-    command = [sys.executable, "-c", start, str(os.getpid()), str(writer), json.dumps(order)]
+    command = child_command(f"{__package__}.process", os.getpid(), writer, json.dumps(order))
     with open(reader, "rb", buffering=0):
         with open(writer, "wb"):
             process = subprocess.Popen(

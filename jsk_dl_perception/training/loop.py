@@ -4,8 +4,10 @@ import logging
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -16,17 +18,22 @@ from ..errors import DetectorError, InputError, RungError
 from ..stopping import CLOSERS, stopping, uninterrupted
 from . import outputs, starting
 from .checkpoints import OPTIMISER, Checkpoint, read_arrays, read_checkpoint, write_checkpoint
-from .data.batches import Batch, Batches, loading_threads
+from .data.batches import Batch, Batches
 from .data.dataset import Dataset
+from .data.loaders import loaders_for, stream
 from .folder import Folder
 from .journal import Journal
 from .learner import DivergedError, Learner
 from .recipe import Recipe
-from .rungs import Rung
+from .rungs import CPU, Rung
 from .scoring import Scorer
 
 _LOG = logging.getLogger(__name__)
 _WARM_SHARE, _MOST_WARM_STEPS, _LAST_RATE = 0.1, 500, 0.01
+# The most work that a kill can lose.
+_SAVE_SECONDS = 60.0
+# The threads that read the validation set.
+_MOST_READERS = 4
 
 
 class Training:
@@ -51,7 +58,7 @@ class Training:
             self.journal = Journal(len(dataset.train))
         self._checkpoint = Checkpoint(asdict(recipe), dataset.names, self._family.cfg, fingerprint, self.journal)
         self._learner = Learner(self._family, arrays, moments, rung)
-        self._pool, self._lock = ThreadPoolExecutor(loading_threads(dataset.train, recipe.threads)), threading.Lock()
+        self._pool, self._lock = ThreadPoolExecutor(min(recipe.threads, _MOST_READERS)), threading.Lock()
         self._scorer = Scorer(dataset.names, recipe.batch_size, self._pool, beat)
         self._save_last()
 
@@ -59,7 +66,8 @@ class Training:
         """Train to the end, and give the best model's figures."""
         CLOSERS.add(self._save_on_stop)
         try:
-            self._train()
+            with closing(self._batches()) as batches:
+                self._train(batches)
             CLOSERS.discard(self._save_on_stop)
             return self._finish()
         except DivergedError as error:
@@ -67,10 +75,14 @@ class Training:
         finally:
             self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def _train(self) -> None:
-        recipe, journal, family = self._recipe, self.journal, self._family
+    def _batches(self) -> Generator[Batch, None, None]:
+        recipe, family = self._recipe, self._family
         batches = Batches(self._dataset.train, family.augmentation, family.sizes, recipe.seed, recipe.batch_size)
-        stream = batches.starting_at(journal.seen, self._pool)
+        # On the CPU a step takes far longer than its batch, and needs every core.
+        return stream(batches, self.journal.seen, 0 if self._rung is CPU else loaders_for(batches, recipe.threads))
+
+    def _train(self, batches: Iterator[Batch]) -> None:
+        recipe, journal = self._recipe, self.journal
         columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
         bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
         task = bar.add_task("", total=recipe.max_epoch * journal.images, completed=journal.seen)
@@ -79,24 +91,26 @@ class Training:
         while not journal.is_done(recipe.max_epoch) or journal.wants_validation(recipe.max_epoch):
             bar.start()
             try:
-                for loss in self._steps(stream):
+                for loss in self._steps(batches):
                     title = f"epoch {journal.position['epoch']:.1f} of {recipe.max_epoch}, loss {loss:.2f}"
                     bar.update(task, completed=journal.seen, description=title)
             finally:
                 bar.live.stop()
             self._validate()
 
-    def _steps(self, stream: Iterator[Batch]) -> Iterator[float]:
+    def _steps(self, batches: Iterator[Batch]) -> Iterator[float]:
         """Up to the next validation."""
         recipe, journal = self._recipe, self.journal
         while not journal.wants_validation(recipe.max_epoch):
-            loss = self._learner.attempt(next(stream))
+            loss = self._learner.attempt(next(batches))
             with uninterrupted(), self._lock:
                 self._learner.apply(self._rate())
                 journal.add_step(loss, recipe.batch_size, recipe.max_epoch)
                 if journal.step % recipe.checkpoint_every == 0:
                     path = self._folder.checkpoint(f"step_{journal.step:06d}")
                     write_checkpoint(path, self._checkpoint, self._learner.arrays())
+                    self._save_last()
+                elif time.monotonic() > self._saved_at + _SAVE_SECONDS:
                     self._save_last()
             self._beat(True)
             yield loss
@@ -120,7 +134,8 @@ class Training:
             outputs.export(self._folder, self._family, arrays, self._dataset.names)
         with uninterrupted(), self._lock:
             journal.add_validation({key: figures[key] for key in ("AP", "AP50")})
-            self._save_last()
+            if journal.is_done(self._recipe.max_epoch):
+                self._save_last()
         outputs.plot(self._folder, journal, self._recipe.max_epoch)
         loss = "".join(f"loss {point['loss']:.3f}, " for point in journal.losses[-1:])
         scores = f"AP {figures['AP']:.3f}, AP50 {figures['AP50']:.3f}" + ", the best so far" * is_best
@@ -139,6 +154,7 @@ class Training:
     def _save_last(self) -> None:
         moments = {OPTIMISER + name: array for name, array in self._learner.optimiser_arrays().items()}
         write_checkpoint(self._folder.checkpoint("last"), self._checkpoint, self._learner.arrays() | moments)
+        self._saved_at: float = time.monotonic()
 
     def _save_on_stop(self) -> None:
         # The main thread may be in the middle of a long step, which has changed nothing yet.

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import signal
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -38,16 +37,11 @@ def _run(pipe: int, order: dict[str, Any]) -> int:
     return 0
 
 
-def main() -> None:
+def main(parent: str, pipe: str, order: str) -> None:
     """Take the parent's id, the pipe for news, and the order as JSON."""
-    parent, pipe, order = sys.argv[1:]
     die_with_parent(int(parent))
     logging.basicConfig(format="jsk-dl: %(message)s")
     logging.getLogger(__package__).setLevel(logging.INFO)
     status = run_until_stopped(lambda: _run(int(pipe), json.loads(order)), 128 + signal.SIGINT)
     # Tearing CUDA down could hang.
     os._exit(status)
-
-
-if __name__ == "__main__":
-    main()

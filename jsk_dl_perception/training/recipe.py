@@ -61,7 +61,8 @@ GROUPS = {
         *(DETECTOR[name] for name in ("device", "cpu_fallback", "precision")),
         replace(DETECTOR["use_cudnn"], description="False trains in FP32 on PyTorch's own CUDA kernels."),
         replace(
-            DETECTOR["cpu_threads"], description="The most threads that compute, or load. Unset: the cores, up to 16."
+            DETECTOR["cpu_threads"],
+            description="The most threads or loaders. Unset: the cores, up to 16.",
         ),
     ),
 }
@@ -104,7 +105,7 @@ class Recipe:
 
     @property
     def threads(self) -> int:
-        """The most threads that compute, and the most that load."""
+        """The most threads, and the most processes that load images."""
         return self.cpu_threads or min(len(os.sched_getaffinity(0)), 16)
 
 

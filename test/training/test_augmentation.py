@@ -1,6 +1,4 @@
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import islice
 
 import cv2
 import numpy as np
@@ -8,10 +6,6 @@ import pytest
 
 from jsk_dl_perception.evaluation.labels.base import CROWD, PLAIN, table
 from jsk_dl_perception.training.data import augmentation as views
-from jsk_dl_perception.training.data.batches import Batches
-from jsk_dl_perception.training.data.dataset import read_dataset
-from support import shapes
-from support.training import recipe
 
 WINDOWS = {
     "ssd": views.ssd_window,
@@ -57,14 +51,3 @@ def test_colours_change_as_asked():
     changes = {(1 / 3, 1, 1): [0, 200, 0], (0, 0, 1): [200] * 3, (0, 1, 0.5, 20): [110, 10, 10], (0, 1, 2): [255, 0, 0]}
     for change, rgb in changes.items():
         assert views._recoloured(red, views.Colours(*change)).ravel().tolist() == rgb
-
-
-def test_batches_are_the_same_from_any_start_and_show_each_size_first(tmp_path):
-    examples, sizes = read_dataset(recipe(shapes.write(tmp_path))).train, [(64, 48), (32, 24), (96, 72)]
-    batches = Batches(examples, views.Augmentation(views.ssd_window, views.ssd_colours, (9,) * 3, True), sizes, 1, 3)
-    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(4) as four:
-        whole, rest = list(islice(batches.starting_at(0, one), 30)), list(islice(batches.starting_at(15, four), 25))
-    assert [batch.size for batch in whole[:3]] == [(96, 72), (64, 48), (32, 24)]
-    assert {batch.size for batch in rest} == set(sizes) and len({batch.pixels.tobytes() for batch in whole}) == 30
-    for ours, theirs in zip(whole[5:], rest, strict=True):
-        assert np.array_equal(ours.pixels, theirs.pixels) and all(map(np.array_equal, ours.objects, theirs.objects))

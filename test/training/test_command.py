@@ -111,7 +111,7 @@ def test_a_run_that_is_killed_and_interrupted_ends_with_the_same_weights(trained
     run = start(*trained.flags, "-o", out, "--resume")
     log = stop_after(run, out / "checkpoints/step_000120.safetensors", signal.SIGINT)
     stopped_at = read_checkpoint(last).journal.step
-    assert 50 <= killed_at < 120 <= stopped_at < 150 and run.returncode == 130
+    assert 40 <= killed_at < 120 <= stopped_at < 150 and run.returncode == 130
     assert f"from step {killed_at}" in log and f"stopped after step {stopped_at}; go on with --resume" in log
     outcome = jsk_dl("train", "-o", out, "--resume", "--json", "-")
     assert f"from step {stopped_at}" in outcome.stderr

@@ -14,7 +14,7 @@ from support import shapes
 from support.training import assert_same_arrays, recipe, small_model
 
 pytest.importorskip("torch", reason="needs the train extra: run scripts/test --train")
-from jsk_dl_perception.training import learner, rungs
+from jsk_dl_perception.training import learner, loop, rungs
 from jsk_dl_perception.training.loop import Training
 
 
@@ -38,6 +38,7 @@ def test_a_nan_loss_names_the_learning_rate_and_spares_the_checkpoint(brief, tmp
 
 def test_a_step_that_is_abandoned_changes_nothing(brief, tmp_path, monkeypatch):
     training(brief, tmp_path / "whole").run()
+    monkeypatch.setattr(loop, "_SAVE_SECONDS", 0)
     stopped, attempt = training(brief, tmp_path / "cut"), learner.Learner.attempt
 
     def interrupted(self, batch):
@@ -49,6 +50,7 @@ def test_a_step_that_is_abandoned_changes_nothing(brief, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(learner.Learner, "attempt", interrupted)
         stopped.run()
+    assert read_checkpoint(Folder(tmp_path / "cut").checkpoint("last")).journal.step == 3
     stopped._save_last()
     training(brief, tmp_path / "cut", resume=True).run()
     assert_same_arrays(*(Folder(tmp_path / name).checkpoint("last") for name in ("whole", "cut")))

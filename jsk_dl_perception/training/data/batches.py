@@ -1,8 +1,6 @@
 """Batches that depend on nothing but the seed and how many images came before, so that a run resumes exactly."""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, Future
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -13,7 +11,6 @@ from ...images.encodings import Pixels
 from .augmentation import Augmentation
 from .examples import Example
 
-_AHEAD, _LEAST_THREADS, _PIXELS_A_THREAD = 3, 4, 200_000
 # Keep the generators of a seed apart.
 _ORDER, _SIZE, _VIEW = range(3)
 
@@ -31,12 +28,6 @@ class Batch:
         return self.pixels.shape[2], self.pixels.shape[1]
 
 
-def loading_threads(examples: Sequence[Example], most: int) -> int:
-    """More threads would only take the GIL from the one that feeds the GPU, unless they spend their time decoding."""
-    pixels = sum(width * height for width, height in (each.size for each in examples)) // len(examples)
-    return min(most, max(_LEAST_THREADS, pixels // _PIXELS_A_THREAD))
-
-
 @lru_cache(maxsize=2)
 def _order(seed: int, epoch: int, count: int) -> Array:
     return np.random.default_rng([seed, _ORDER, epoch]).permutation(count)
@@ -44,7 +35,7 @@ def _order(seed: int, epoch: int, count: int) -> Array:
 
 @dataclass(frozen=True)
 class Batches:
-    """Threads make them: OpenCV frees the GIL, and processes would need more /dev/shm than a container has."""
+    """Each epoch has an order of its own, and a batch may span two. `seen` counts the images before a batch."""
 
     examples: Sequence[Example]
     augmentation: Augmentation
@@ -52,23 +43,19 @@ class Batches:
     seed: int
     batch_size: int
 
-    def starting_at(self, seen: int, pool: Executor) -> Iterator[Batch]:
-        """Without end. Each epoch has an order of its own, and a batch may span two."""
-        waiting = deque[tuple[Pixels, list[Future[Array]]]]()
-        while True:
-            width, height = self._size(seen)
-            pixels = np.empty((self.batch_size, height, width, 3), np.uint8)
-            waiting.append((pixels, [pool.submit(self._view, seen + slot, each) for slot, each in enumerate(pixels)]))
-            seen += self.batch_size
-            if len(waiting) > _AHEAD:
-                pixels, views = waiting.popleft()
-                yield Batch(pixels, [view.result() for view in views])
-
-    def _size(self, seen: int) -> tuple[int, int]:
+    def shape(self, seen: int) -> tuple[int, ...]:
+        """That of the batch's pixels."""
         # The largest come first, so that a lack of memory shows at once, and later steps fit in what they took.
         if seen // self.batch_size < len(self.sizes):
-            return sorted(self.sizes, reverse=True)[seen // self.batch_size]
-        return self.sizes[int(np.random.default_rng([self.seed, _SIZE, seen]).integers(len(self.sizes)))]
+            width, height = sorted(self.sizes, reverse=True)[seen // self.batch_size]
+        else:
+            width, height = self.sizes[int(np.random.default_rng([self.seed, _SIZE, seen]).integers(len(self.sizes)))]
+        return self.batch_size, height, width, 3
+
+    def make(self, seen: int, memory: memoryview | None = None) -> Batch:
+        """Its pixels are put at the start of `memory`, if that is given."""
+        pixels: Pixels = np.ndarray(self.shape(seen), np.uint8, memory)
+        return Batch(pixels, [self._view(seen + slot, canvas) for slot, canvas in enumerate(pixels)])
 
     def _view(self, seen: int, canvas: Pixels) -> Array:
         epoch, place = divmod(seen, len(self.examples))
