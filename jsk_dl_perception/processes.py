@@ -11,6 +11,7 @@ from .errors import InputError
 
 PACKAGE_PARENT = Path(os.path.abspath(__file__)).parents[1]
 _PR_SET_PDEATHSIG = 1
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 
 
 def child_environment() -> dict[str, str]:
@@ -31,6 +32,14 @@ def die_with_parent(parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(1)
+
+
+def memory_file(name: str) -> int:
+    """The descriptor of a new file in memory, which can be sealed. Conda's Python 3.10 has no `os.memfd_create`."""
+    descriptor = int(ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def how_it_ended(code: int) -> str:

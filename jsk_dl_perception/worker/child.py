@@ -9,7 +9,7 @@ import sys
 import time
 from contextlib import suppress
 
-from ..processes import how_it_ended, last_words
+from ..processes import how_it_ended, last_words, memory_file
 from .faults import Bars
 from .watchdog import PAGE_BYTES, Watchdog
 
@@ -23,7 +23,7 @@ class Child:
     def __init__(self, device: str, bars: Bars) -> None:
         self.control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.output, writer = os.pipe()
-        page = os.memfd_create("jsk_dl_watchdog")
+        page = memory_file("jsk_dl_watchdog")
         os.ftruncate(page, PAGE_BYTES)
         self.watchdog = Watchdog(mmap.mmap(page, 0))
         self._printed, self._looked_at, self._was_stopped = b"", time.monotonic(), False

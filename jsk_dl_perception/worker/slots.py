@@ -11,10 +11,14 @@ from numpy.typing import NDArray
 
 from ..engines.base import COLUMNS, Rows
 from ..images.encodings import MAX_PIXELS
+from ..processes import memory_file
 
 # The answer has its own part, so that the pixels outlast a worker that dies while it answers.
 _ANSWER_BYTES = 1 << 20
 _NOTE = struct.Struct("128p")
+# Linux's numbers, which a Python that was built for an old system does not name.
+_ADD_SEALS, _GET_SEALS = 1033, 1034
+_SEAL, _SHRINK, _GROW = 1, 2, 4
 
 
 class Slot:
@@ -22,7 +26,7 @@ class Slot:
 
     def __init__(self, descriptor: int) -> None:
         # Reading a file that has shrunk raises SIGBUS, with which one client could end the worker.
-        if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+        if not fcntl.fcntl(descriptor, _GET_SEALS) & _SHRINK:
             raise ValueError("the slot is not sealed")
         # Pinning makes all of it resident, so a larger one could take the machine's memory.
         if os.fstat(descriptor).st_size > _ANSWER_BYTES + 4 * MAX_PIXELS:
@@ -34,9 +38,9 @@ class Slot:
     @staticmethod
     def create(capacity: int) -> int:
         """The descriptor of a new memory file for this many bytes of pixels."""
-        descriptor = os.memfd_create("jsk_dl_frame", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = memory_file("jsk_dl_frame")
         os.ftruncate(descriptor, _ANSWER_BYTES + -(-capacity // mmap.PAGESIZE) * mmap.PAGESIZE)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        fcntl.fcntl(descriptor, _ADD_SEALS, _SHRINK | _GROW | _SEAL)
         return descriptor
 
     @property

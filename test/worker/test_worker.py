@@ -10,13 +10,14 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import cv2
 import pytest
 
 from jsk_dl_perception import Detector, DetectorError
 from jsk_dl_perception.processes import child_environment
 from jsk_dl_perception.worker.address import socket_path
 from support import spotter as spotters
-from support.machine import ROOT, has_mapped, processes, start_python, wait_for
+from support.machine import ROOT, has_mapped, jsk_dl, processes, start_python, wait_for
 from support.spotter import scene
 
 RED = scene(("red", 0, 0))
@@ -204,3 +205,9 @@ def test_a_stale_socket_is_replaced(spotter):
         dead.bind(str(socket_path("cpu", child_environment())))
     with Detector(spotter, device="cpu") as detector:
         assert detector.detect(RED).labels == ["red"]
+
+
+def test_a_python_that_was_built_without_memory_files_detects(spotter, shadow, tmp_path):
+    shadow("sitecustomize", "import fcntl, os\ndel os.memfd_create, fcntl.F_ADD_SEALS, fcntl.F_GET_SEALS")
+    cv2.imwrite(str(tmp_path / "red.png"), RED)
+    assert jsk_dl("detect", tmp_path / "red.png", "--model", spotter, "--device", "cpu").stdout == "red.png: 1 red\n"

@@ -6,7 +6,6 @@ has. Each of these paints into a memory file without a name, and ends with its p
 
 import math
 import mmap
-import os
 import subprocess
 from collections.abc import Generator
 from contextlib import ExitStack, closing, suppress
@@ -18,7 +17,7 @@ import cv2
 import numpy as np
 
 from ...errors import InputError
-from ...processes import child_command, child_environment, how_it_ended
+from ...processes import child_command, child_environment, how_it_ended, memory_file
 from .batches import Batch, Batches
 
 _LEAST, _PIXELS_FOR_ONE = 4, 200_000
@@ -49,7 +48,7 @@ def stream(batches: Batches, seen: int, loaders: int) -> Generator[Batch, None, 
 class _Loader:
     def __init__(self, batches: Batches) -> None:
         (self._pipe, theirs), size = Pipe(), math.prod(batches.shape(0))
-        with theirs, open(os.memfd_create("batch"), "r+b") as file:
+        with theirs, open(memory_file("jsk_dl_batch"), "r+b") as file:
             # Written now, so that memory does not seem to grow later.
             file.write(bytes(size))
             file.flush()
