@@ -24,6 +24,9 @@ class Family(Protocol):
     #: What a checkpoint must hold besides the arrays.
     cfg: str
 
+    def pace(self, name: str) -> float:
+        """The share of the learning rate that an array gets."""
+
     def graph(self, size: tuple[int, int]) -> tuple[Model, list[str]]:
         """The model for one size, and the tensors in it that `loss` takes. The arrays in it are not used."""
 

@@ -19,6 +19,7 @@ from .recipe import Recipe
 
 FORMAT_VERSION = 1
 _LOG = logging.getLogger(__name__)
+_FEW_STEPS = 300
 _NO_MEMORY = ("out of memory", "can't allocate memory", "alloc_failed", "allocation_failed", "insufficient memory")
 #: Takes news for the ladder, by keyword. `limit` is how many seconds may pass until the next, or None for any number.
 Tell = Callable[..., None]
@@ -58,6 +59,8 @@ def _train(recipe: Recipe, folder: Folder, rung: rungs.Rung, resume: bool, tell:
     tell(limit=MODEL_SECONDS, resumable=True)
     journal = training.journal
     _LOG.info("training on %s%s", rung.name, f", from step {journal.step}" * resume)
+    if not resume and 0 < (steps := -(-recipe.max_epoch * journal.images // recipe.batch_size)) < _FEW_STEPS:
+        _LOG.warning("the run has only %d steps; if the model is poor, raise --max-epoch to give it 1000", steps)
     figures = training.run()
     return {
         "format_version": FORMAT_VERSION,

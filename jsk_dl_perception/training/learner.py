@@ -1,6 +1,7 @@
 """A network's tensors with their optimiser. A step changes nothing until it is applied, so it can be abandoned."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,10 +35,10 @@ class Learner:
         # In one order, since the sum of the gradients' squares rounds differently in another.
         self._tensors = {name: torch.tensor(arrays[name], device=rung.device) for name in sorted(arrays)}
         self._learnt = {name: each.requires_grad_() for name, each in self._tensors.items() if name not in statistics}
-        groups = [
-            {"params": [each for each in self._learnt.values() if (each.ndim > 1) == decays], "weight_decay": decay}
-            for decays, decay in ((True, _DECAY), (False, 0))
-        ]
+        alike = defaultdict[tuple[float, float], list[Tensor]](list)
+        for name, each in self._learnt.items():
+            alike[_DECAY * (each.ndim > 1), family.pace(name)].append(each)
+        groups = [{"params": some, "weight_decay": decay, "pace": pace} for (decay, pace), some in alike.items()]
         self._optimiser = torch.optim.AdamW(groups, fused=True)
         self._scaler = torch.amp.GradScaler(rung.device.type, _FIRST_SCALE, enabled=rung.is_mixed)
         self._restore(moments)
@@ -67,7 +68,7 @@ class Learner:
     def apply(self, rate: float) -> None:
         """Take the step that was attempted."""
         for group in self._optimiser.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group["pace"]
         self._scaler.step(self._optimiser)
         self._scaler.update()
         self._tensors.update(self._measured)

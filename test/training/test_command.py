@@ -149,6 +149,7 @@ def test_train_ssd_takes_the_flags_and_the_defaults_of_jsk_perception(tmp_path, 
     )
     outcome = train_ssd(*flags, "--dataset-type", "instance", "--gpu", -1, "--batch-size", 1, "--max-epoch", 1)
     assert outcome.returncode == 0 and "stepping down" not in outcome.stderr, outcome.stderr
+    assert "the run has only 4 steps" in outcome.stderr
     (model,) = tmp_path.glob("ros/learning_logs/*/model.yaml")
     facts = json.loads(jsk_dl("inspect", model, "--json", "-").stdout)
     assert (facts["input"]["size"], facts["input"]["resize"]) == ([512, 512], "stretch")

@@ -25,6 +25,7 @@ from jsk_dl_perception.training import rungs
 from jsk_dl_perception.training.data.batches import Batch
 from jsk_dl_perception.training.learner import Learner
 from jsk_dl_perception.training.network import Network
+from jsk_dl_perception.training.ssd.family import Ssd
 from jsk_dl_perception.training.yolo.family import Yolo
 
 CFGS = darknet.SMALL | {"pools": darknet.CFG.replace("height=16", "height=32")}
@@ -105,3 +106,13 @@ def test_another_backbone_is_refused(change, said, tmp_path):
     arrays = load_file(shapes.resnet(tmp_path / "r")) | change
     with pytest.raises(InputError, match=said):
         list(ResNet(Builder(), {k: v for k, v in arrays.items() if v is not None}).stages(Map("x", (1, 3, 64, 64))))
+
+
+def test_ssds_own_layers_learn_more_slowly_on_a_wide_backbone(tmp_path):
+    graph = Graph(300, 1, load_file(shapes.resnet(tmp_path / "r", (4, 8, 8, 1024), bottleneck=True)), 0)
+    learner = Learner(Ssd(graph, flip=True), graph.arrays, {}, rungs.CPU)
+    learner.attempt(Batch(noise((300, 300), 1), [np.array([[10, 20, 30, 50, 0]], np.float32)]))
+    learner.apply(0.01)
+    # Adam's first step is as long as its rate.
+    moved = [np.abs(learner.arrays()[name] - graph.arrays[name]).max() for name in ("bn1.bias", "ssd.logits0.bias")]
+    assert moved == pytest.approx([0.01, 0.005], rel=0.01)

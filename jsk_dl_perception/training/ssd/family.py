@@ -12,6 +12,8 @@ from ..family import Arrays
 from .graph import MEAN, Graph
 from .loss import multibox_loss
 
+_RESNET18_WIDTH = 512
+
 
 class Ssd:
     """A `Family`."""
@@ -22,7 +24,12 @@ class Ssd:
         self.sizes: Sequence[tuple[int, int]] = [graph.model.canvas.size]
         self.augmentation = Augmentation(ssd_window, ssd_colours, tuple(map(round, MEAN)), flip)
         self._model, self._outputs = graph.model, [graph.offsets, graph.logits]
+        self._pace = min(1, _RESNET18_WIDTH / graph.width)
         self._priors = torch.tensor(graph.priors, dtype=torch.float32)
+
+    def pace(self, name: str) -> float:
+        """Adam moves each weight about as far, so a layer on a wider map would move its outputs too far."""
+        return self._pace if name.startswith("ssd.") else 1
 
     def graph(self, size: tuple[int, int]) -> tuple[Model, list[str]]:
         """It has only one size."""

@@ -29,7 +29,8 @@ class Graph:
         builder, form, scales = self._builder, Input((side, side), "rgb", MEAN, _STD, "stretch"), _SCALES[side]
         backbone = ResNet(builder, start)
         _, *maps = backbone.stages(Map(normalise(builder, form), (1, 3, side, side)))
-        self.arrays = backbone.used
+        #: `width` is the number of channels that the backbone ends in.
+        self.arrays, self.width = backbone.used, maps[-1].channels
         while len(maps) < len(scales) - 1:
             maps.append(self._extra(maps[-1], f"extra{len(maps)}"))
         priors, offsets, logits = [], [], []

@@ -53,6 +53,10 @@ class Yolo:
         given = {key for each in self._design.sections for key, (value, _) in each.options.items() if value != "0"}
         return [key for key in _NOT_USED if key in given]
 
+    def pace(self, name: str) -> float:
+        """All learn alike."""
+        return 1
+
     def graph(self, size: tuple[int, int]) -> tuple[Model, list[str]]:
         """The loss takes the boxes as the importer's nodes decode them."""
         model, self._grids[size] = self._design.build(size)
