@@ -7,12 +7,11 @@ import subprocess
 import sys
 import time
 from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from jsk_dl_perception.training.recipe import settle
 from support import shapes
@@ -118,4 +117,14 @@ def train_ssd(*arguments):
     return subprocess.run([sys.executable, "-c", code, *map(str, arguments)], cwd=ROOT, text=True, capture_output=True)
 
 
-STORED = Path(__file__).parents[1] / "training/checkpoint_v1.safetensors"
+def write_checkpoint_v1(path):
+    """A checkpoint as format version 1 has it, with seeded arrays. Users have such files, so never change its form."""
+    random, metadata = np.random.default_rng(0), (ROOT / "test/training/checkpoint_v1.json").read_text()
+    learnt = {"0.bias": 2, "0.scale": 2, "0.kernel": (2, 3, 3, 3), "1.bias": 14, "1.kernel": (14, 2, 1, 1)}
+    arrays = {"0.mean": np.zeros(2), "0.variance": np.ones(2)}
+    for name, shape in learnt.items():
+        arrays[name], gradient = random.normal(0, 0.1, shape), random.normal(0, 0.1, shape)
+        moments = {"step": 4, "exp_avg": gradient, "exp_avg_sq": gradient**2}
+        arrays |= {f"optimiser/{key}/{name}": value for key, value in moments.items()}
+    path.parent.mkdir()
+    save_file({name: np.array(value, "f4") for name, value in arrays.items()}, path, {"jsk_dl_checkpoint": metadata})

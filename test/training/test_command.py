@@ -1,7 +1,6 @@
 """From the command line to a model that finds the shapes."""
 
 import json
-import shutil
 import signal
 from types import SimpleNamespace
 
@@ -18,7 +17,6 @@ from support.oracle import assert_same, matched, rows_of
 from support.scoring import refusal, result_of
 from support.seeding import CANDIDATES, needs_opencv_4
 from support.training import (
-    STORED,
     as_flags,
     assert_same_arrays,
     needs_torch,
@@ -26,6 +24,7 @@ from support.training import (
     start,
     stop_after,
     train_ssd,
+    write_checkpoint_v1,
 )
 
 pytestmark = needs_torch
@@ -159,9 +158,8 @@ def test_train_ssd_takes_the_flags_and_the_defaults_of_jsk_perception(tmp_path, 
 
 
 def test_a_checkpoint_of_format_version_1_is_resumed(tmp_path):
-    """It has seen these ten pictures twice, in batches of four. Never write it again."""
-    (tmp_path / "checkpoints").mkdir()
-    shutil.copy(STORED, tmp_path / "checkpoints/last.safetensors")
+    """It has seen these ten pictures twice, in batches of four."""
+    write_checkpoint_v1(tmp_path / "checkpoints/last.safetensors")
     result = result_of("train", shapes.write(tmp_path / "moved"), "-o", tmp_path, "--resume", "--max-epoch", 3)
     assert (result["steps"], result["names"]) == (6, shapes.NAMES)
     assert [each["step"] for each in result["validations"]] == [2, 4, 6]
