@@ -82,11 +82,17 @@ def _names(value: Any) -> str | list[str]:
     return text
 
 
-def _table(*settings: Setting) -> dict[str, Setting]:
+def by_name(*settings: Setting) -> dict[str, Setting]:
+    """A table of these."""
     return {setting.name: setting for setting in settings}
 
 
-DETECTOR = _table(
+def flag(name: str) -> str:
+    """A setting as it is typed on a command line."""
+    return "--" + name.replace("_", "-")
+
+
+DETECTOR = by_name(
     Setting("model", "text", "yolox-nano", "The model to run.", expected="a catalog name, weights or a descriptor"),
     Setting(
         "label_names",
@@ -127,20 +133,20 @@ DETECTOR = _table(
     Setting("classes", "names", None, "Classes to keep. Unset: all.", expected="a list of names or ids", live=True),
 )
 
-TRACKING = _table(
+TRACKING = by_name(
     Setting("track", "bool", False, "Give each object an id that it keeps from frame to frame.", live=True),
     Setting("track_thresh", "float", 0.7, "A box must score above this to start a track.", limits=(0.1, 1), live=True),
     Setting("track_timeout", "float", 2.0, "A track ends after this many seconds unseen.", limits=(0, 600), live=True),
 )
 
 _TOPIC: dict[str, Any] = {"pattern": r"(?a)(~/|/)?(?!\d)\w+(/(?!\d)\w+)*", "expected": "a topic's name"}
-TOPICS = _table(
+TOPICS = by_name(
     Setting("depth", "text", None, "The depth image's topic, raw or compressed. It turns 3D on.", **_TOPIC),
     Setting("camera_info", "text", None, "The image's calibration. Unset: beside the image.", **_TOPIC),
     Setting("depth_camera_info", "text", None, "The depth's calibration. Unset: beside the depth, if any.", **_TOPIC),
 )
 
-SPACE = TOPICS | _table(
+SPACE = TOPICS | by_name(
     Setting(
         "rectified",
         "text",
@@ -163,7 +169,7 @@ SPACE = TOPICS | _table(
     ),
 )
 
-_SCHEDULING = _table(
+_SCHEDULING = by_name(
     Setting("max_rate", "float", 0.0, "The most frames to process a second. 0: no limit.", limits=(0, 1000), live=True),
     Setting("priority", "int", 0, "Frames with a higher one go first on the worker.", limits=(-10, 10), live=True),
     Setting("lazy", "bool", False, "Subscribe to the camera only while a result has a subscriber.", live=True),
@@ -171,7 +177,7 @@ _SCHEDULING = _table(
 )
 
 NODE = DETECTOR | TRACKING | SPACE | _SCHEDULING
-LAUNCHED = NODE | _table(Setting("use_sim_time", "bool", False, "Follow /clock, as for a bag."))
+LAUNCHED = NODE | by_name(Setting("use_sim_time", "bool", False, "Follow /clock, as for a bag."))
 
 
 def device_name(device: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..detector import Detector
 from ..errors import InputError
-from ..settings import DETECTOR, Setting
+from ..settings import DETECTOR, Setting, flag
 
 _PLACEHOLDERS = {"names": "NAMES", "int": "N", "float": "X"}
 
@@ -32,14 +32,14 @@ def add_detector_flags(
 def add_flags(group: Any, settings: Iterable[Setting], repeatable: bool = False) -> None:
     """Add one flag for each of these."""
     for setting in settings:
-        flag = "--" + setting.name.replace("_", "-")
+        name = flag(setting.name)
         if setting.kind == "bool":
             group.add_argument(
-                flag, action=_EachBoolean if repeatable else argparse.BooleanOptionalAction, help=setting.help
+                name, action=_EachBoolean if repeatable else argparse.BooleanOptionalAction, help=setting.help
             )
         else:
             action = "append" if repeatable else "store"
-            group.add_argument(flag, action=action, metavar=_PLACEHOLDERS.get(setting.kind), help=setting.help)
+            group.add_argument(name, action=action, metavar=_PLACEHOLDERS.get(setting.kind), help=setting.help)
 
 
 def open_detector(options: argparse.Namespace) -> Detector:

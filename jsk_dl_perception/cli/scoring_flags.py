@@ -13,7 +13,7 @@ from ..evaluation.recordings import find_recordings
 from ..evaluation.steady import Setup
 from ..images.geometry import RESIZE_MODES
 from ..models.names import read_names
-from ..settings import DETECTOR, Setting
+from ..settings import DETECTOR, Setting, flag
 from .flags import add_detector_flags
 from .json_output import add_json_flag
 
@@ -110,12 +110,8 @@ def detector_of(given: Mapping[str, Any], for_ap: bool) -> tuple[Setup | Recorde
 
 def model_flags(given: Mapping[str, Any]) -> list[str]:
     """Those of the given flags that mean nothing without a model."""
-    names = (name for name in OF_A_SIDE if name not in _OF_ANY_DETECTIONS and given[name] is not None)
-    return ["--" + name.replace("_", "-") for name in names]
+    return [flag(name) for name in OF_A_SIDE if name not in _OF_ANY_DETECTIONS and given[name] is not None]
 
 
-def _names(given: str | None, flag: str) -> Sequence[str] | None:
-    try:
-        return read_names(names) if (names := DETECTOR["label_names"].parse(given)) else None
-    except InputError as error:
-        raise InputError(str(error).replace("label_names", flag, 1)) from None
+def _names(given: str | None, called: str) -> Sequence[str] | None:
+    return read_names(names, called) if (names := DETECTOR["label_names"].parse(given)) else None

@@ -35,8 +35,8 @@ def listed(content: object, origin: str) -> list[str]:
     return [name.strip() for name in content]
 
 
-def read_names(given: str | Sequence[str]) -> list[str]:
-    """The names behind a `label_names` value."""
+def read_names(given: str | Sequence[str], called: str = "label_names") -> list[str]:
+    """The names behind a `label_names` value, or that of a flag like it."""
     if not isinstance(given, str):
         return list(given)
     if given in BUILT_IN:
@@ -44,7 +44,7 @@ def read_names(given: str | Sequence[str]) -> list[str]:
     path = expand(given)
     if not os.path.exists(path):
         raise InputError(
-            f"label_names {given!r} is neither a file nor one of {', '.join(BUILT_IN)}{nearest(given, BUILT_IN)}; "
+            f"{called} {given!r} is neither a file nor one of {', '.join(BUILT_IN)}{nearest(given, BUILT_IN)}; "
             f"write a single name as a list, [{given}]"
         )
     names = _READERS.get(path.suffix.lower(), _read_lines)(path)

@@ -148,8 +148,10 @@ class Training:
         (arrays, _), (figures,) = read_arrays(best), read_checkpoint(best).journal.validations
         # A kill may have come between the checkpoint and its export.
         outputs.export(self._folder, self._family, arrays, self._dataset.names)
+        if not test:
+            return {"best": figures, "test": None}
         self._learner = Learner(self._family, arrays, {}, self._rung)
-        return {"best": figures, "test": self._scorer.score(self._learner, test) if test else None}
+        return {"best": figures, "test": self._scorer.score(self._learner, test)}
 
     def _save_last(self) -> None:
         moments = {OPTIMISER + name: array for name, array in self._learner.optimiser_arrays().items()}

@@ -43,7 +43,8 @@ class Network:
             for index, n in enumerate(nodes)
         ]
         lists = {name for node in nodes if node.op_type in TAKE_LISTS for name in node.input[1:]}
-        fixed = {c.name: numpy_helper.to_array(c) for c in model.graph.initializer if c.name in last.keys() - stored}
+        needed = last.keys() - stored
+        fixed = {c.name: numpy_helper.to_array(c) for c in model.graph.initializer if c.name in needed}
         self._constants: dict[str, Any] = {"": None} | {
             name: array.tolist() if name in lists else torch.tensor(array, device=device if array.ndim else "cpu")
             for name, array in fixed.items()

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import InputError
+from ..models.names import BUILT_IN
 from ..paths import expand
-from ..settings import DETECTOR, Setting
+from ..settings import DETECTOR, Setting, by_name, flag
 from .ssd.backbones import BACKBONES
 
 SSD_SIDES = {"ssd300": 300, "ssd512": 512}
@@ -16,12 +17,8 @@ _DATA: dict[str, Any] = {"expected": "a folder or a list of images"}
 _LABELS: dict[str, Any] = {"expected": "COCO JSON, or a folder of VOC XML or YOLO text"}
 
 
-def _group(*settings: Setting) -> dict[str, Setting]:
-    return {setting.name: setting for setting in settings}
-
-
 GROUPS = {
-    "model": _group(
+    "model": by_name(
         Setting("model", "text", "ssd300", "What to train.", expected="ssd300, ssd512, or Darknet's .cfg or .weights"),
         Setting(
             "weights",
@@ -31,7 +28,7 @@ GROUPS = {
             expected=f"{', '.join(BACKBONES)} or a ResNet's .safetensors; Darknet's weights or random; or a checkpoint",
         ),
     ),
-    "data": _group(
+    "data": by_name(
         Setting("labels", "text", None, "The labels of DATA. Unset: those in its folder.", **_LABELS),
         Setting("val", "text", None, "The set that chooses the best model. Unset: a fifth of DATA.", **_DATA),
         Setting("val_labels", "text", None, "The labels of that set.", **_LABELS),
@@ -49,7 +46,7 @@ GROUPS = {
         Setting("class_map", "text", None, "Rename or merge classes.", expected="pairs such as van=car,bus=car"),
         Setting("unlabelled_is_empty", "bool", False, "An image without labels has no objects."),
     ),
-    "schedule": _group(
+    "schedule": by_name(
         Setting("max_epoch", "int", 100, "How often each image is seen.", limits=(0, 100_000)),
         Setting("batch_size", "int", 16, "The images of one step.", limits=(1, 4096)),
         Setting("learning_rate", "float", 0.001, "AdamW's rate at its peak.", limits=(1e-9, 1000)),
@@ -57,7 +54,7 @@ GROUPS = {
         Setting("seed", "int", 0, "Settles new weights, the order and the augmentation.", limits=(0, 999_999)),
         Setting("checkpoint_every", "int", 1000, "Keep a checkpoint after so many steps.", limits=(1, 1e9)),
     ),
-    "device": _group(
+    "device": by_name(
         *(DETECTOR[name] for name in ("device", "cpu_fallback", "precision")),
         replace(DETECTOR["use_cudnn"], description="False trains in FP32 on PyTorch's own CUDA kernels."),
         replace(
@@ -66,7 +63,7 @@ GROUPS = {
         ),
     ),
 }
-SETTINGS = _group(
+SETTINGS = by_name(
     Setting("data", "text", None, "The training set.", expected="a folder, a list of images or obj.data"),
     *(setting for group in GROUPS.values() for setting in group.values()),
 )
@@ -109,11 +106,6 @@ class Recipe:
         return self.cpu_threads or min(len(os.sched_getaffinity(0)), 16)
 
 
-def flag(name: str) -> str:
-    """A setting as it is typed."""
-    return "--" + name.replace("_", "-")
-
-
 def settle(given: Mapping[str, Any], saved: Mapping[str, Any] | None, defaults: Mapping[str, Any]) -> Recipe:
     """What is given wins over what a checkpoint has saved, and that over the defaults."""
     values = {name: _parse(name, given[name]) for name in SETTINGS if given.get(name) not in (None, "")}
@@ -135,6 +127,6 @@ def settle(given: Mapping[str, Any], saved: Mapping[str, Any] | None, defaults: 
 
 def _parse(name: str, given: object) -> Any:
     value = replace(SETTINGS[name], name=flag(name)).parse(given)
-    words = {"model": SSD_SIDES, "weights": (*BACKBONES, RANDOM), "truth_names": ("coco", "coco91", "voc")}
+    words = {"model": SSD_SIDES, "weights": (*BACKBONES, RANDOM), "truth_names": BUILT_IN}
     is_path = isinstance(value, str) and (name in _PATHS or value not in words.get(name, [value]))
     return str(expand(value)) if is_path else value

@@ -51,13 +51,13 @@ def picture(seed):
     return bgr, ids, rows
 
 
-def voc_text(rows, names=NAMES, size=SIZE, extra=""):
+def voc_text(rows, names=NAMES):
     objects = "".join(
-        f"<object><name>{names[kind]}</name>{extra}<bndbox><xmin>{x1 + 1}</xmin><ymin>{y1 + 1}</ymin>"
+        f"<object><name>{names[kind]}</name><bndbox><xmin>{x1 + 1}</xmin><ymin>{y1 + 1}</ymin>"
         f"<xmax>{x2}</xmax><ymax>{y2}</ymax></bndbox></object>\n"
         for x1, y1, x2, y2, kind in rows
     )
-    return f"<annotation>\n<size><width>{size[0]}</width><height>{size[1]}</height></size>\n{objects}</annotation>\n"
+    return f"<annotation>\n<size><width>{SIZE[0]}</width><height>{SIZE[1]}</height></size>\n{objects}</annotation>\n"
 
 
 def _put(path, text):

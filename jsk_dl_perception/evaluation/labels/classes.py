@@ -4,7 +4,7 @@ import logging
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...errors import InputError, nearest
@@ -39,6 +39,26 @@ def plain(name: str) -> str:
     return _SYNONYMS.get(bare, bare)
 
 
+def renamer(renames: Mapping[str, str]) -> Callable[[str], str]:
+    """Applies a class map, to a name in any spelling."""
+    spellings = {plain(old): new for old, new in renames.items()}
+    return lambda name: renames.get(name) or spellings.get(plain(name), name)
+
+
+def finder(names: Iterable[str]) -> Callable[[str], str | None]:
+    """Gives the one of these that a name stands for, if there is one."""
+    alike = defaultdict[str, set[str]](set)
+    for name in names:
+        alike[plain(name)].add(name)
+
+    def find(name: str) -> str | None:
+        # A model of letters has both `a` and `A`, so a loose match counts only if it is the only one.
+        candidates = alike.get(plain(name), set())
+        return name if name in candidates else min(candidates) if len(candidates) == 1 else None
+
+    return find
+
+
 def match_classes(
     labelled: Sequence[str],
     detected: Sequence[str],
@@ -46,22 +66,15 @@ def match_classes(
     score_unmatched: bool = False,
 ) -> Classes:
     """Match by name, after `renames` on both sides. `score_unmatched` also scores the classes that no detection has."""
-    spellings = {plain(old): new for old, new in renames.items()}
-
-    def renamed(name: str) -> str:
-        return renames.get(name) or spellings.get(plain(name), name)
-
-    # A model of letters has both `a` and `A`, so a loose match counts only if it is the only one.
-    alike = defaultdict[str, set[str]](set)
-    for name in map(renamed, detected):
-        alike[plain(name)].add(name)
+    renamed = renamer(renames)
+    find = finder(map(renamed, detected))
     names, indices, of_labels, unmatched = list[str](), dict[str, int](), dict[str, int](), list[str]()
     for name in labelled:
-        ours, candidates = renamed(name), alike.get(plain(renamed(name)), set())
-        partner = ours if ours in candidates or len(candidates) != 1 else min(candidates)
-        if partner not in candidates:
+        ours = renamed(name)
+        if (found := find(ours)) is None:
             unmatched.append(name)
-        if partner in candidates or score_unmatched:
+        if found is not None or score_unmatched:
+            partner = found or ours
             if partner not in indices:
                 indices[partner] = len(names)
                 names.append(ours)

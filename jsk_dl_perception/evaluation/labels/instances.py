@@ -18,9 +18,14 @@ _VOID = 255
 
 
 def instance_maps(root: Path) -> list[Path]:
-    """One file for each frame. Where there are both kinds, the PNG is only a picture of the array."""
-    found = files_below(root / INSTANCES, _SUFFIXES)
-    return list({path.with_suffix(""): path for suffix in _SUFFIXES[::-1] for path in found[suffix]}.values())
+    """One file for each frame."""
+    return list(_maps(root / INSTANCES).values())
+
+
+def _maps(folder: Path) -> dict[Path, Path]:
+    """By their stems. Where there are both kinds, the PNG is only a picture of the array."""
+    found = files_below(folder, _SUFFIXES)
+    return {path.relative_to(folder).with_suffix(""): path for suffix in _SUFFIXES[::-1] for path in found[suffix]}
 
 
 def read_instances(root: Path, names: Sequence[str] | None) -> Labels:
@@ -31,11 +36,9 @@ def read_instances(root: Path, names: Sequence[str] | None) -> Labels:
     # labelme's own list has this line for class -1.
     listed = listed[listed[0] == "__ignore__" :]
     foreground = listed[not given or "background" in "".join(listed[:1]).lower() :]
-    labels, classes = Labels(str(root), "instances"), files_below(root / CLASSES, _SUFFIXES)
+    labels, partners = Labels(str(root), "instances"), _maps(root / CLASSES)
     labels.list_classes(foreground)
-    partners = {path.relative_to(root / CLASSES).with_suffix(""): path for s in _SUFFIXES[::-1] for path in classes[s]}
-    for path in instance_maps(root):
-        stem = path.relative_to(root / INSTANCES).with_suffix("")
+    for stem, path in _maps(root / INSTANCES).items():
         if stem not in partners:
             raise InputError(f"{path} has no class map of its name in {root / CLASSES}")
         ids, kinds = _read_map(path), _read_map(partners[stem])

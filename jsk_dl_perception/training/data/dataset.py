@@ -1,7 +1,6 @@
 """The training, validation and test sets of a recipe, with one list of classes."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 
 from ...errors import InputError
 from ...evaluation.labels.base import PLAIN
-from ...evaluation.labels.classes import match_classes, parse_class_map, plain, warn_of_unused
+from ...evaluation.labels.classes import finder, match_classes, parse_class_map, plain, renamer, warn_of_unused
 from ...models.darknet.data_file import named_file, read_options
 from ...models.names import read_names
 from ..recipe import Recipe
@@ -90,10 +89,7 @@ def read_dataset(recipe: Recipe) -> Dataset:
 def _places(recipe: Recipe) -> tuple[Path, Path | None, list[str] | None]:
     """The training set, the validation set if there is one, and the names of numbered classes."""
     data, val = Path(recipe.data), Path(recipe.val) if recipe.val else None
-    try:
-        names = read_names(recipe.truth_names) if recipe.truth_names else None
-    except InputError as error:
-        raise InputError(str(error).replace("label_names", "--truth-names", 1)) from None
+    names = read_names(recipe.truth_names, "--truth-names") if recipe.truth_names else None
     if data.suffix.lower() == ".data" and not data.is_dir():
         options = read_options(data)
         if not (train := named_file(data, options, "train")):
@@ -122,16 +118,9 @@ def _in_order(name: str) -> str:
 def _renumbered(
     examples: Sequence[Example], labelled: Sequence[str], dataset: Dataset, renames: dict[str, str]
 ) -> list[Example]:
-    spellings, alike = {plain(old): new for old, new in renames.items()}, defaultdict[str, list[int]](list)
-    for number, name in enumerate(dataset.names):
-        alike[plain(name)].append(number)
-
-    def number_of(name: str) -> int:
-        name = renames.get(name) or spellings.get(plain(name), name)
-        choices = alike.get(plain(name), [])
-        return next((each for each in choices if len(choices) == 1 or dataset.names[each] == name), -1)
-
-    numbers, result = np.array(list(map(number_of, labelled)), int), []
+    renamed, find = renamer(renames), finder(dataset.names)
+    indices: dict[str | None, int] = {name: index for index, name in enumerate(dataset.names)}
+    numbers, result = np.array([indices.get(find(renamed(name)), -1) for name in labelled], int), []
     for example in examples:
         own = numbers[example.objects["name"]]
         for name in np.unique(example.objects["name"][own < 0]):
