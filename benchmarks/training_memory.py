@@ -3,8 +3,9 @@
 python benchmarks/training_memory.py bccd out --model yolov3-tiny.cfg --max-epoch 300
 
 All arguments after the two go to `jsk-dl train`; the cfg needs random=1. A run validates 20 times, and sees every size
-in its first steps. For each stretch up to a validation this gives the most memory that the run's processes had,
-sampled 20 times a second. It exits 1 if a stretch of the last three quarters took 2% more than the first quarter did.
+in its first steps. For each stretch up to a validation this gives the peak and the median of the memory that the run's
+processes had, sampled 20 times a second: the peak of an export could hide slow growth. It exits 1 if either is 2%
+higher in a stretch of the last three quarters than in any of the first.
 """
 
 import subprocess
@@ -12,10 +13,12 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from statistics import median
 
 import psutil
 
 GPU = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--loop-ms=50"]
+MEASURES = {"peak": max, "median": median}
 
 
 def resident(parent):
@@ -46,7 +49,7 @@ def main():
             follow(map(float, gpu.stdout), samples.setdefault("GPU", []))
         for line in run.stderr:
             if line.startswith("jsk-dl: epoch"):
-                stretches.append({name: max(values) for name, values in samples.items()})
+                stretches.append({f"{name} {k}": of(samples[name]) for name in samples for k, of in MEASURES.items()})
                 line = line.split(":")[1].strip() + "".join(f", {k} {v:.0f} MiB" for k, v in stretches[-1].items())
                 for values in samples.values():
                     values.clear()
@@ -57,7 +60,7 @@ def main():
     if run.wait() or len(stretches) < 8:
         sys.exit("the run failed, or was too short to tell")
     growths = []
-    for name in samples:
+    for name in stretches[0]:
         values, quarter = [stretch[name] for stretch in stretches], len(stretches) // 4
         first, later = max(values[:quarter]), max(values[quarter:])
         growths.append(later / first - 1)

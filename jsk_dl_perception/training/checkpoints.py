@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load_file, save
+from safetensors.numpy import load_file
 
 from ..errors import InputError, one_line
 from ..paths import whole_file
@@ -34,11 +35,26 @@ class Checkpoint:
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint, arrays: Mapping[str, Any]) -> None:
     """The old file stays until the new one is on the disk, so that not even a power loss leaves neither."""
-    data = save(dict(arrays), {_KEY: json.dumps({"format_version": FORMAT_VERSION, **asdict(checkpoint)})})
     with whole_file(path) as file:
-        file.write(data)
+        _write(file, {_KEY: json.dumps({"format_version": FORMAT_VERSION, **asdict(checkpoint)})}, arrays)
         file.flush()
         os.fsync(file.fileno())
+
+
+def _write(file: BinaryIO, metadata: Mapping[str, str], arrays: Mapping[str, Any]) -> None:
+    # The library's `save` holds two more copies of all arrays, and its `save_file` ignores the umask.
+    header, start = dict[str, Any](__metadata__=metadata), 0
+    # The widest come first, so that each is aligned.
+    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))
+    for name in names:
+        array = arrays[name]
+        kind, end = f"{array.dtype.kind.upper()}{8 * array.itemsize}", start + array.nbytes
+        header[name], start = {"dtype": kind, "shape": array.shape, "data_offsets": (start, end)}, end
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in names:
+        file.write(np.ascontiguousarray(arrays[name]).data)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
