@@ -13,6 +13,7 @@ from ..evaluation.report.pages import write_comparison
 from ..evaluation.side import Side
 from ..evaluation.steady import Description
 from ..paths import expand
+from ..settings import flag
 from .outputs import put_out
 from .results import check_outputs, warn
 from .scoring_flags import OF_A_SIDE, add_scoring_flags, detector_of, plan_of
@@ -53,7 +54,7 @@ def _sides(options: argparse.Namespace) -> list[dict[str, Any]]:
     for name in OF_A_SIDE:
         values = getattr(options, name) or [None]
         if len(values) > 2:
-            raise InputError(f"--{name.replace('_', '-')} is given {len(values)} times; there are only A and B")
+            raise InputError(f"{flag(name)} is given {len(values)} times; there are only A and B")
         sides[0][name], sides[1][name] = None if name == "detections" and len(values) == 1 else values[0], values[-1]
     if sides[0] == sides[1]:
         raise InputError("A and B are the same; give a flag twice, as in --model a.onnx --model b.onnx")

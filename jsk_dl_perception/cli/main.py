@@ -41,13 +41,13 @@ def run_command(parsing: _Parsing, arguments: Sequence[str] | None) -> int:
     return run_until_stopped(lambda: _run(given, parsing), 128 + signal.SIGINT)
 
 
-def _run(arguments: Sequence[str], parsing: _Parsing | None = None) -> int:
+def _run(arguments: Sequence[str], parsing: _Parsing) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A class or file name that the terminal cannot show must not end the run.
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="jsk-dl: %(message)s", level=logging.INFO)
     try:
-        options = (parsing or _parser)(arguments[:1]).parse_args(arguments)
+        options = parsing(arguments[:1]).parse_args(arguments)
         return int(options.run(options))
     except (DetectorError, ImportError) as error:
         if stopping():

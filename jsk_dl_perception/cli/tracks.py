@@ -12,7 +12,7 @@ from ..images.encodings import Frame
 from ..images.sources import Picture, Source
 from ..paths import expand, writing
 from ..scene.tracking import Tracker, detection_threshold
-from ..settings import TRACKING, Setting
+from ..settings import TRACKING, Setting, flag
 from .flags import add_flags
 
 _RATE = Setting(
@@ -48,11 +48,11 @@ class Tracks:
         """What the flags ask for, or None."""
         flags = [*TRACKING.values(), _RATE]
         if options.track:
-            settings = {flag.name: flag.parse(getattr(options, flag.name)) for flag in flags}
+            settings = {each.name: each.parse(getattr(options, each.name)) for each in flags}
             return cls(settings, options.mot, sources)
-        for name in ("mot", *(flag.name for flag in flags)):
+        for name in ("mot", *(each.name for each in flags)):
             if getattr(options, name):
-                raise InputError(f"--{name.replace('_', '-')} needs --track")
+                raise InputError(f"{flag(name)} needs --track")
         return None
 
     @contextmanager

@@ -12,7 +12,7 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from jsk_dl_perception.cli.main import _run
+from jsk_dl_perception.cli.main import _parser, _run
 
 TWELVE = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 _VOC_SPELLINGS = {"airplane": "aeroplane", "motorcycle": "motorbike", "couch": "sofa", "tv": "tvmonitor"}
@@ -30,7 +30,7 @@ def command(*arguments, status=0):
         logger.addHandler(handler)
     try:
         with redirect_stdout(io.StringIO()) as out:
-            found = _run(list(map(str, arguments)))
+            found = _run(list(map(str, arguments)), _parser)
     finally:
         for logger in loggers:
             logger.removeHandler(handler)

@@ -74,10 +74,11 @@ def _label_files(path: Path) -> list[Path]:
     found = files_below(path, (".xml", ".json", ".txt"))
     sequence = [file for file in found[".txt"] if file.parts[-2:] == ("gt", "gt.txt")]
     coco = [file for file in found[".json"] if file.name != "notes.json"]
-    likely = sequence or found[".xml"] or (coco if len(found[".txt"]) < 3 + len(coco) else [])
+    if likely := sequence or found[".xml"] or (coco if len(found[".txt"]) < 3 + len(coco) else []):
+        return likely
     maps = instance_maps(path)
     converted = {file.stem for file in maps} & {file.stem for file in found[".txt"]}
-    return likely or ([] if converted else maps) or found[".txt"] or coco
+    return ([] if converted else maps) or found[".txt"] or coco
 
 
 def _read_files(path: Path, names: Sequence[str] | None) -> Labels:
