@@ -74,11 +74,11 @@ setup(
         "console_scripts": [
             f"jsk-dl = {NAME}.cli.main:main",
             f"train_ssd.py = {NAME}.cli.train_ssd:main",
-            f"detector = {NAME}.nodes.main:detector",
-            f"ssd_object_detector = {NAME}.nodes.main:ssd_object_detector",
-            f"yolo_object_detector = {NAME}.nodes.main:yolo_object_detector",
-            f"demo_camera = {NAME}.nodes.demo_camera:main",
-            f"player = {NAME}.nodes.player:main",
+            f"detector = {NAME}.ros.detector.main:detector",
+            f"ssd_object_detector = {NAME}.ros.detector.main:ssd_object_detector",
+            f"yolo_object_detector = {NAME}.ros.detector.main:yolo_object_detector",
+            f"demo_camera = {NAME}.ros.tools.demo_camera:main",
+            f"player = {NAME}.ros.tools.player:main",
         ]
     },
 )

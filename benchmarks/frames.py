@@ -6,12 +6,12 @@ from itertools import islice
 
 import cv2
 
-from jsk_dl_perception.images.sources import find_sources, read
+from jsk_dl_perception.images.files import find_sources, read_frames
 
 
 def frames_720p(video, count=100):
     (source,) = find_sources([video])
-    return [cv2.resize(picture.pixels, (1280, 720)) for picture in islice(read(source), count)]
+    return [cv2.resize(picture.pixels, (1280, 720)) for picture in islice(read_frames(source), count)]
 
 
 def milliseconds(call, frames):
@@ -25,7 +25,7 @@ def milliseconds(call, frames):
 
 def keep_ros_local():
     """Keep DDS on this machine, and give this process and its children what the launch files give a node."""
-    from jsk_dl_perception.nodes.launching import environment
+    from jsk_dl_perception.ros.launch.actions import environment
 
     os.environ["ROS_AUTOMATIC_DISCOVERY_RANGE"] = "LOCALHOST"
     if os.environ["ROS_DISTRO"] == "humble":

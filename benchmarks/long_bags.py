@@ -30,15 +30,15 @@ SIZE = 640, 480
 def write_bag(path, video, tracks, count):
     import cv2
 
-    from jsk_dl_perception.evaluation.bags.types import serialize
-    from jsk_dl_perception.evaluation.bags.writing import bag_writer
-    from jsk_dl_perception.evaluation.labels.mot import read_mot
-    from jsk_dl_perception.evaluation.labels.topic import detections_message
-    from jsk_dl_perception.images.sources import Source, read
+    from jsk_dl_perception.datasets.bags.messages import serialize
+    from jsk_dl_perception.datasets.bags.writing import bag_writer
+    from jsk_dl_perception.datasets.labels.mot import read_mot
+    from jsk_dl_perception.datasets.labels.topic import detections_message
+    from jsk_dl_perception.images.files import Source, read_frames
     from support import bags
 
     labels, clip = read_mot(tracks, None), []
-    for picture, sheet in zip(read(Source(video, video)), labels.sheets, strict=True):
+    for picture, sheet in zip(read_frames(Source(video, video)), labels.sheets, strict=True):
         height, width, _ = picture.pixels.shape
         sheet.objects["box"] *= [SIZE[0] / width, SIZE[1] / height] * 2
         data = cv2.imencode(".jpg", cv2.resize(picture.pixels, SIZE), [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes()

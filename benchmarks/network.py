@@ -16,14 +16,14 @@ import cupy
 import numpy as np
 from frames import frames_720p
 
-from jsk_dl_perception.engines.base import Options, Query
-from jsk_dl_perception.engines.cuda.binding import Binding
-from jsk_dl_perception.engines.cuda.engine import CudaEngine
-from jsk_dl_perception.engines.cuda.plan import Convolution
-from jsk_dl_perception.engines.cuda.schedule import schedule
+from jsk_dl_perception.engines.base import DetectionParams, EngineOptions
+from jsk_dl_perception.engines.cuda.compiler.plan import Convolution
+from jsk_dl_perception.engines.cuda.compiler.schedule import schedule
+from jsk_dl_perception.engines.cuda.runtime.binding import Binding
+from jsk_dl_perception.engines.cuda.runtime.engine import CudaEngine
 from jsk_dl_perception.images.encodings import Frame
-from jsk_dl_perception.models.importers import import_model
-from jsk_dl_perception.models.locate import locate
+from jsk_dl_perception.models.loading import import_model
+from jsk_dl_perception.models.locate import resolve_model
 
 BATCHES = (1, 8)
 
@@ -40,9 +40,9 @@ def milliseconds(launch):
 
 
 def ours(engine, path, frames):
-    model = import_model(locate(path))
-    runner = engine.prepare(model, Options("fp16"))
-    jobs = [(Frame(pixels, "bgr8"), Query(0.25, model.nms_thresh, 100)) for pixels in frames]
+    model = import_model(resolve_model(path))
+    runner = engine.prepare(model, EngineOptions("fp16"))
+    jobs = [(Frame(pixels, "bgr8"), DetectionParams(0.25, model.nms_thresh, 100)) for pixels in frames]
     print(f"{os.path.basename(path)}: {runner.backend.summary}; {len(runner.run(*jobs[0]))} boxes")
     plan, nothing, times = runner._plan, cupy.RawKernel('extern "C" __global__ void nothing() {}', "nothing"), {}
     nothing((1,), (1,), ())

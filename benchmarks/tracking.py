@@ -17,9 +17,9 @@ from trackers import ByteTrackTracker
 
 from jsk_dl_perception import Detections, Detector
 from jsk_dl_perception.images.encodings import Frame
-from jsk_dl_perception.images.sources import find_sources, read
-from jsk_dl_perception.scene.tracking import Tracker
+from jsk_dl_perception.images.files import find_sources, read_frames
 from jsk_dl_perception.settings import TRACKING
+from jsk_dl_perception.tracking.tracker import Tracker
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
 from support import mot
@@ -68,7 +68,7 @@ def main():
         parser.add_argument(name)
     options = parser.parse_args()
     with Detector(options.model, device="cpu", label_names="coco", classes="person", score_thresh=0.1) as detector:
-        pictures = read(*find_sources([options.video]))
+        pictures = read_frames(*find_sources([options.video]))
         clip = [(Frame(each.pixels, "bgr8"), detector.detect(each.pixels), each.index / each.rate) for each in pictures]
     truth = mot.read_rows(options.truth)
     for step in (1, 2):

@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .errors import DetectorError, InputError
+from jsk_dl_perception.errors import DetectorError, InputError
 
 if TYPE_CHECKING:
-    from .detector import Detections, Detector
+    from jsk_dl_perception.detector import Detections, Detector
 
 __all__ = ["Detections", "Detector", "DetectorError", "InputError"]
 __version__ = "0.1.0"

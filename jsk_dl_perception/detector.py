@@ -11,17 +11,17 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from .engines.base import Options, Query
-from .errors import DetectorError
-from .images.encodings import to_frame
-from .images.geometry import place
-from .models.descriptor import Descriptor
-from .models.locate import locate
-from .models.names import class_ids, fit_names, read_names
-from .settings import DETECTOR, device_name
-from .worker.client import Ticket
-from .worker.ladder import Ladder
-from .worker.order import Order
+from jsk_dl_perception.engines.base import DetectionParams, EngineOptions
+from jsk_dl_perception.errors import DetectorError
+from jsk_dl_perception.images.encodings import to_frame
+from jsk_dl_perception.images.preprocess import fit_to_canvas
+from jsk_dl_perception.models.descriptor import Descriptor
+from jsk_dl_perception.models.locate import resolve_model
+from jsk_dl_perception.models.names import check_names, class_ids, read_names
+from jsk_dl_perception.settings import DETECTOR, device_name
+from jsk_dl_perception.worker.client.client import PendingRequest
+from jsk_dl_perception.worker.client.fallback import FallbackClient
+from jsk_dl_perception.worker.messages import LoadRequest
 
 _LOG = logging.getLogger(__name__)
 Names = str | os.PathLike[str] | Sequence[str | int] | None
@@ -93,14 +93,14 @@ class Detector:
         names = read_names(source) if source else None
         device = device_name(settings["device"])
         threads = settings["cpu_threads"] or min(4, len(os.sched_getaffinity(0)))
-        options = Options(settings["precision"], settings["use_cudnn"], threads)
-        order = Order.of(descriptor, options, settings["match_aspect"])
-        self._ladder = Ladder(settings["model"], order, device, settings["cpu_fallback"])
+        options = EngineOptions(settings["precision"], settings["use_cudnn"], threads)
+        order = LoadRequest.of(descriptor, options, settings["match_aspect"])
+        self._ladder = FallbackClient(settings["model"], order, device, settings["cpu_fallback"])
         self._first_because = _why_first(device, options)
         loaded = self._loaded = self._ladder.standing.loaded
         try:
             #: One name for each class id.
-            self.label_names = fit_names(names or loaded.names, loaded.class_count, loaded.head)
+            self.label_names = check_names(names or loaded.names, loaded.class_count, loaded.head)
             if loaded.caution:
                 _LOG.warning("%s: %s", settings["model"], loaded.caution)
             self._multi_label = settings["multi_label"]
@@ -111,7 +111,7 @@ class Detector:
             raise
 
     def _locate(self, model: str) -> Descriptor:
-        return locate(model)
+        return resolve_model(model)
 
     @property
     def device(self) -> str:
@@ -155,7 +155,10 @@ class Detector:
             live["nms_thresh"] = self._loaded.nms_thresh
         ids = None if live["classes"] is None else class_ids(live["classes"], self.label_names)
         most = min(live["max_detections"], self._loaded.box_limit or live["max_detections"])
-        self._live, self._query = live, Query(live["score_thresh"], live["nms_thresh"], most, self._multi_label, ids)
+        self._live, self._query = (
+            live,
+            DetectionParams(live["score_thresh"], live["nms_thresh"], most, self._multi_label, ids),
+        )
 
     def detect(self, pixels: NDArray[Any], encoding: str = "bgr8") -> Detections:
         """Find the objects in one frame. Any number of threads may call it at once."""
@@ -163,7 +166,7 @@ class Detector:
 
     def detect_many(self, frames: Iterable[NDArray[Any]], encoding: str = "bgr8") -> Iterator[Detections]:
         """The results for the frames, in order. The next frame is fetched and handed over while one runs."""
-        tickets: deque[Ticket] = deque()
+        tickets: deque[PendingRequest] = deque()
         source, failure = iter(frames), None
         try:
             while True:
@@ -185,12 +188,12 @@ class Detector:
         if not isinstance(failure, StopIteration):
             raise failure
 
-    def _submit(self, pixels: NDArray[Any], encoding: str) -> Ticket:
+    def _submit(self, pixels: NDArray[Any], encoding: str) -> PendingRequest:
         return self._ladder.submit(to_frame(pixels, encoding), self._query)
 
-    def _collect(self, ticket: Ticket) -> Detections:
+    def _collect(self, ticket: PendingRequest) -> Detections:
         rows = self._ladder.collect(ticket)
-        boxes = place(ticket.frame.size, self._loaded.canvas).to_source(rows[:, :4])
+        boxes = fit_to_canvas(ticket.frame.size, self._loaded.canvas).to_source(rows[:, :4])
         # A box that lay wholly in the letterbox's padding has no area left.
         inside = [left < right and top < bottom for left, top, right, bottom in boxes.tolist()]
         if not all(inside):
@@ -209,7 +212,7 @@ class Detector:
         self.close()
 
 
-def _why_first(device: str, options: Options) -> str:
+def _why_first(device: str, options: EngineOptions) -> str:
     if device == "cpu":
         return "device is cpu"
     if not options.use_cudnn:

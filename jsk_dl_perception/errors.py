@@ -14,7 +14,7 @@ class InputError(DetectorError, ValueError):
     """A setting, a model file or a frame cannot be used as it is."""
 
 
-class RungError(DetectorError):
+class BackendError(DetectorError):
     """One rung of the ladder cannot run this model, though a lower one may.
 
     With `stack`, the machine's libraries are at fault and not the model. With `lasting`, trying again is pointless.
@@ -25,7 +25,7 @@ class RungError(DetectorError):
         self.stack, self.lasting = stack, lasting
 
 
-class GpuUnavailableError(RungError):
+class GpuUnavailableError(BackendError):
     """No rung on the GPU can run this model, though the CPU may."""
 
 
@@ -39,13 +39,13 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).replace("====", "").split())[:500].rstrip(".") or type(error).__name__
 
 
-def nearest(word: str, known: Iterable[str], likeness: float = 0.6) -> str:
+def did_you_mean(word: str, known: Iterable[str], likeness: float = 0.6) -> str:
     """The end of a message about a mistyped word: a suggestion, or nothing."""
     matches = get_close_matches(word, list(known), n=1, cutoff=likeness)
     return f" (did you mean {matches[0]!r}?)" if matches else ""
 
 
-def require(extra: str, *modules: str) -> None:
+def require_extra(extra: str, *modules: str) -> None:
     """Raise unless the modules of an extra are installed."""
     if missing := [module for module in modules if not find_spec(module)]:
         raise DetectorError(

@@ -7,7 +7,7 @@ import site
 import sys
 from pathlib import Path
 
-from .errors import InputError
+from jsk_dl_perception.errors import InputError
 
 PACKAGE_PARENT = Path(os.path.abspath(__file__)).parents[1]
 _PR_SET_PDEATHSIG = 1
@@ -42,12 +42,12 @@ def memory_file(name: str) -> int:
     return descriptor
 
 
-def how_it_ended(code: int) -> str:
+def describe_exit(code: int) -> str:
     """A child's return code, in words."""
     return f"ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"ended with status {code}"
 
 
-def last_words(printed: bytes) -> str:
+def last_output_line(printed: bytes) -> str:
     """The end of a message about a child: the last line that it printed, or nothing."""
     line = printed.decode(errors="replace").strip("=\n\t ").rpartition("\n")[2].strip()
     return f": {line[:700]}" if line else ""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .errors import InputError, nearest
+from jsk_dl_perception.errors import InputError, did_you_mean
 
 MAX_DETECTIONS = 10_000
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -87,7 +87,7 @@ def by_name(*settings: Setting) -> dict[str, Setting]:
     return {setting.name: setting for setting in settings}
 
 
-def flag(name: str) -> str:
+def flag_name(name: str) -> str:
     """A setting as it is typed on a command line."""
     return "--" + name.replace("_", "-")
 
@@ -146,7 +146,7 @@ TOPICS = by_name(
     Setting("depth_camera_info", "text", None, "The depth's calibration. Unset: beside the depth, if any.", **_TOPIC),
 )
 
-SPACE = TOPICS | by_name(
+DEPTH = TOPICS | by_name(
     Setting(
         "rectified",
         "text",
@@ -176,7 +176,7 @@ _SCHEDULING = by_name(
     Setting("autostart", "bool", True, "Configure and activate at once. False leaves that to a lifecycle manager."),
 )
 
-NODE = DETECTOR | TRACKING | SPACE | _SCHEDULING
+NODE = DETECTOR | TRACKING | DEPTH | _SCHEDULING
 LAUNCHED = NODE | by_name(Setting("use_sim_time", "bool", False, "Follow /clock, as for a bag."))
 
 
@@ -185,6 +185,8 @@ def device_name(device: str) -> str:
     return device if device == "cpu" else f"cuda:{int(device.partition(':')[2] or 0)}"
 
 
-def mistyped(names: Iterable[str]) -> list[str]:
+def typo_warnings(names: Iterable[str]) -> list[str]:
     """A warning for each name that is nearly a setting's. Other names may be meant for another node."""
-    return [f"{name!r} is not used{hint}" for name in names if name not in NODE and (hint := nearest(name, NODE, 0.85))]
+    return [
+        f"{name!r} is not used{hint}" for name in names if name not in NODE and (hint := did_you_mean(name, NODE, 0.85))
+    ]

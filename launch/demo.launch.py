@@ -2,8 +2,8 @@
 
 from launch.actions import OpaqueFunction
 
-from jsk_dl_perception.nodes.launching import argument, detector_arguments, detector_with_camera
-from jsk_dl_perception.settings import SPACE
+from jsk_dl_perception.ros.launch.actions import argument, detector_arguments, detector_with_camera
+from jsk_dl_perception.settings import DEPTH
 from launch import LaunchDescription
 
 CAMERA_ARGUMENTS = (
@@ -11,7 +11,7 @@ CAMERA_ARGUMENTS = (
     ("output", "Where to save the overlay.", "demo_overlay.jpg"),
     ("frames", "How many frames to take from a video or a webcam.", "30"),
 )
-NOT_OFFERED = ("image", "autostart", *SPACE)
+NOT_OFFERED = ("image", "autostart", *DEPTH)
 
 
 def start(context):

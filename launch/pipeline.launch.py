@@ -2,7 +2,7 @@
 
 from launch.actions import OpaqueFunction
 
-from jsk_dl_perception.nodes.launching import argument, detector_arguments, pipeline_nodes
+from jsk_dl_perception.ros.launch.actions import argument, detector_arguments, pipeline_nodes
 from jsk_dl_perception.settings import TOPICS
 from launch import LaunchDescription
 

@@ -2,8 +2,8 @@
 
 from launch.actions import OpaqueFunction
 
-from jsk_dl_perception.nodes.launching import argument, detector_arguments, detector_with_camera
-from jsk_dl_perception.settings import SPACE
+from jsk_dl_perception.ros.launch.actions import argument, detector_arguments, detector_with_camera
+from jsk_dl_perception.settings import DEPTH
 from launch import LaunchDescription
 
 PLAYER_ARGUMENTS = (
@@ -12,7 +12,7 @@ PLAYER_ARGUMENTS = (
     ("rate", "At most this many times the recorded speed. 0: as fast as the detector answers.", "0"),
     ("output", "A bag to save the detections in, such as detections.mcap.", ""),
 )
-NOT_OFFERED = ("image", "autostart", *SPACE)
+NOT_OFFERED = ("image", "autostart", *DEPTH)
 
 
 def start(context):

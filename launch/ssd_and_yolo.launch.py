@@ -2,7 +2,7 @@
 
 from launch.actions import OpaqueFunction
 
-from jsk_dl_perception.nodes.launching import argument, detector_arguments, detector_node
+from jsk_dl_perception.ros.launch.actions import argument, detector_arguments, detector_node
 from launch import LaunchDescription
 
 FAMILIES = ("ssd", "yolo")

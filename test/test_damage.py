@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception import InputError
+from jsk_dl_perception.graph.sessions import open_session
 from jsk_dl_perception.images.compressed import decode_message
 from jsk_dl_perception.images.encodings import to_colour, to_frame, unpack
 from jsk_dl_perception.models.descriptor import read_descriptor
-from jsk_dl_perception.models.names import fit_names, read_names
-from jsk_dl_perception.models.npz import Npz
-from jsk_dl_perception.models.sessions import open_session
+from jsk_dl_perception.models.importers.chainercv import Npz
+from jsk_dl_perception.models.names import check_names, read_names
 from support import caffe_files, cameras, darknet_files
 from support.damage import assert_withstands, damaged_bytes, damaged_text
 from support.exports import load, yolo
@@ -93,7 +93,7 @@ def test_names(tmp_path, name):
 
     def read(seed):
         (tmp_path / name).write_bytes(damaged_text(NAMES[name].encode(), seed))
-        assert all(fit_names(read_names(str(tmp_path / name)), 3))
+        assert all(check_names(read_names(str(tmp_path / name)), 3))
 
     assert_withstands(read, 150)
 

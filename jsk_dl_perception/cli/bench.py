@@ -11,15 +11,14 @@ from typing import Any
 import cv2
 import numpy as np
 
-from ..detector import Detector
-from ..engines.base import MOST_IN_BATCH, sample
-from ..errors import DetectorError, InputError
-from ..images.encodings import Pixels, check_size
-from ..images.sources import find_sources, read
-from ..settings import Setting
-from .flags import add_detector_flags, open_detector
-from .json_output import add_json_flag
-from .outputs import check_writable, put_out
+from jsk_dl_perception.cli.common.flags import add_detector_flags, open_detector
+from jsk_dl_perception.cli.common.outputs import add_json_flag, check_writable, put_out
+from jsk_dl_perception.detector import Detector
+from jsk_dl_perception.engines.base import MAX_BATCH_SIZE, sample_job
+from jsk_dl_perception.errors import DetectorError, InputError
+from jsk_dl_perception.images.encodings import Pixels, check_size
+from jsk_dl_perception.images.files import find_sources, read_frames
+from jsk_dl_perception.settings import Setting
 
 FORMAT_VERSION = 1
 _SECONDS = Setting("seconds", "float", 3.0, "How long each of the two measurements takes.", limits=(0.01, 3600))
@@ -40,9 +39,9 @@ def run(options: argparse.Namespace) -> int:
     """Time the start, frames one at a time, and frames from many threads."""
     seconds, sources = _SECONDS.parse(options.seconds), find_sources(options.inputs)
     check_writable([options.json], [source.path for source in sources], vars(options))
-    pictures = (picture.pixels for source in sources for picture in read(source))
+    pictures = (picture.pixels for source in sources for picture in read_frames(source))
     size = _size(options.size or ("" if sources else "1280x720"))
-    frames = _held(pictures if sources else cycle([sample()[0].pixels]), size)
+    frames = _held(pictures if sources else cycle([sample_job()[0].pixels]), size)
     began = time.perf_counter()
     with open_detector(options) as detector:
         ready, state = time.perf_counter() - began, (detector.rung, detector.worker_faults)
@@ -100,9 +99,9 @@ def _run_for(detector: Detector, frames: Sequence[Pixels], seconds: float) -> li
 
 
 def _throughput(detector: Detector, frames: Sequence[Pixels], seconds: float) -> float:
-    pool, began = ThreadPoolExecutor(MOST_IN_BATCH), time.perf_counter()
+    pool, began = ThreadPoolExecutor(MAX_BATCH_SIZE), time.perf_counter()
     try:
-        runs = [pool.submit(_run_for, detector, frames, seconds) for _ in range(MOST_IN_BATCH)]
+        runs = [pool.submit(_run_for, detector, frames, seconds) for _ in range(MAX_BATCH_SIZE)]
         return sum(len(each.result()) for each in runs) / (time.perf_counter() - began)
     finally:
         # After Ctrl-C, closing the detector ends the threads.
@@ -118,4 +117,4 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
     yield f"one at a time, {summary['frames']} frames: " + ", ".join(
         f"{key} {ms:.2f} ms" for key, ms in latency.items()
     )
-    yield f"{MOST_IN_BATCH} at a time: {summary['frames_per_second']:.0f} frames/s"
+    yield f"{MAX_BATCH_SIZE} at a time: {summary['frames_per_second']:.0f} frames/s"

@@ -5,18 +5,17 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-from ..errors import DetectorError, InputError
-from ..evaluation import wording
-from ..evaluation.comparison import compare
-from ..evaluation.crew import ThisProcess
-from ..evaluation.report.pages import write_comparison
-from ..evaluation.side import Side
-from ..evaluation.steady import Description
-from ..paths import expand
-from ..settings import flag
-from .outputs import put_out
-from .results import check_outputs, warn
-from .scoring_flags import OF_A_SIDE, add_scoring_flags, detector_of, plan_of
+from jsk_dl_perception.cli.common.outputs import put_out
+from jsk_dl_perception.cli.common.scoring import OF_A_SIDE, add_scoring_flags, check_outputs, detector_of, plan_of, warn
+from jsk_dl_perception.errors import DetectorError, InputError
+from jsk_dl_perception.evaluation.comparison import compare
+from jsk_dl_perception.evaluation.inference.detector import Description
+from jsk_dl_perception.evaluation.inference.executor import LocalExecutor
+from jsk_dl_perception.evaluation.report import text as wording
+from jsk_dl_perception.evaluation.report.pages import write_comparison
+from jsk_dl_perception.evaluation.sources import DetectionSource
+from jsk_dl_perception.files import expand_path
+from jsk_dl_perception.settings import flag_name
 
 _SHOWN = 5
 
@@ -36,14 +35,14 @@ def run(options: argparse.Namespace) -> int:
     detectors = [detector_of(each, for_ap=bool(plan.labels)) for each in given]
     check_outputs([options.json, options.report], plan, [detector for detector, _ in detectors])
     with ExitStack() as opened:
-        sides = [Side.open(opened.enter_context(closing(ThisProcess())), *each) for each in detectors]
+        sides = [DetectionSource.open(opened.enter_context(closing(LocalExecutor())), *each) for each in detectors]
         _check_obtained(given, sides)
         comparison = compare(plan, sides)
     summary = comparison.summary
     warn(summary["a"], summary["b"])
     put_out(options, summary, _lines(summary))
     if options.report:
-        write_comparison(expand(options.report), comparison)
+        write_comparison(expand_path(options.report), comparison)
     if error := summary["a"]["error"]:
         raise InputError(error)
     return 0
@@ -54,14 +53,14 @@ def _sides(options: argparse.Namespace) -> list[dict[str, Any]]:
     for name in OF_A_SIDE:
         values = getattr(options, name) or [None]
         if len(values) > 2:
-            raise InputError(f"{flag(name)} is given {len(values)} times; there are only A and B")
+            raise InputError(f"{flag_name(name)} is given {len(values)} times; there are only A and B")
         sides[0][name], sides[1][name] = None if name == "detections" and len(values) == 1 else values[0], values[-1]
     if sides[0] == sides[1]:
         raise InputError("A and B are the same; give a flag twice, as in --model a.onnx --model b.onnx")
     return sides
 
 
-def _check_obtained(given: Sequence[dict[str, Any]], sides: Sequence[Side]) -> None:
+def _check_obtained(given: Sequence[dict[str, Any]], sides: Sequence[DetectionSource]) -> None:
     """After a fall to the CPU, FP16 against FP32 would show no difference, and seem to prove that there is none."""
     for own, other, side in zip(given, given[::-1], sides, strict=True):
         if not isinstance(side.detector, Description):

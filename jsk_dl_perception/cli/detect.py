@@ -8,18 +8,17 @@ from contextlib import ExitStack, closing
 from itertools import islice
 from typing import Any
 
-from ..detector import Detections, Detector
-from ..errors import DetectorError, InputError
-from ..images.encodings import Pixels
-from ..images.sources import Picture, Source, find_sources, read
-from ..paths import expand
-from ..settings import DETECTOR
-from ..stopping import uninterrupted
-from .annotated import Annotated
-from .flags import add_detector_flags, open_detector, refuse_overwriting
-from .json_output import add_json_flag, json_stream
-from .outputs import check_writable
-from .tracks import Tracks, add_tracking_flags
+from jsk_dl_perception.cli.common.annotated import Annotated
+from jsk_dl_perception.cli.common.flags import add_detector_flags, open_detector, refuse_overwriting
+from jsk_dl_perception.cli.common.outputs import add_json_flag, check_writable, json_stream
+from jsk_dl_perception.cli.common.tracks import Tracks, add_tracking_flags
+from jsk_dl_perception.detector import Detections, Detector
+from jsk_dl_perception.errors import DetectorError, InputError
+from jsk_dl_perception.files import expand_path
+from jsk_dl_perception.images.encodings import Pixels
+from jsk_dl_perception.images.files import Source, SourceFrame, find_sources, read_frames
+from jsk_dl_perception.settings import DETECTOR
+from jsk_dl_perception.signals import defer_stop
 
 FORMAT_VERSION = 1
 
@@ -39,8 +38,11 @@ def run(options: argparse.Namespace) -> int:
     if options.max_frames is not None and options.max_frames < 1:
         raise InputError(f"--max-frames must be 1 or more, not {options.max_frames}")
     sources = find_sources(options.inputs)
-    annotated = Annotated(expand(options.output), sources) if options.output else None
-    written = [*(annotated.targets.values() if annotated else ()), *([expand(options.json)] if options.json else ())]
+    annotated = Annotated(expand_path(options.output), sources) if options.output else None
+    written = [
+        *(annotated.targets.values() if annotated else ()),
+        *([expand_path(options.json)] if options.json else ()),
+    ]
     refuse_overwriting((source.path for source in sources), written)
     tracks = Tracks.of(options, sources)
     if options.mot:
@@ -66,7 +68,7 @@ def run(options: argparse.Namespace) -> int:
                 picture, found = outcome
                 changed = {key: now for key in ("device", "precision") if (now := getattr(detector, key)) != head[key]}
                 # So that all the files end on the same frame.
-                with uninterrupted():
+                with defer_stop():
                     found, ids = tracks.add(position, picture, found) if tracks else (found, [])
                     add(_record(picture, found, ids) | changed)
                     if annotated:
@@ -78,12 +80,12 @@ def run(options: argparse.Namespace) -> int:
 
 def _detect_in(
     detector: Detector, source: Source, most: int | None
-) -> Iterator[tuple[Picture, Detections] | DetectorError]:
+) -> Iterator[tuple[SourceFrame, Detections] | DetectorError]:
     """Each frame with its result, and last the error if the source has one."""
-    pictures: deque[Picture] = deque()
+    pictures: deque[SourceFrame] = deque()
 
     def frames() -> Iterator[Pixels]:
-        for picture in islice(read(source), most):
+        for picture in islice(read_frames(source), most):
             pictures.append(picture)
             yield picture.pixels
 
@@ -109,7 +111,7 @@ def _head(options: argparse.Namespace, detector: Detector) -> dict[str, Any]:
     }
 
 
-def _record(picture: Picture, found: Detections, ids: Sequence[int]) -> dict[str, Any]:
+def _record(picture: SourceFrame, found: Detections, ids: Sequence[int]) -> dict[str, Any]:
     rows = zip(found.boxes.tolist(), found.scores.tolist(), found.class_ids.tolist(), found.labels, strict=True)
     detections = [
         {"label": label, "class_id": class_id, "score": round(score, 5), "box": [round(edge, 2) for edge in box]}

@@ -5,12 +5,12 @@ import os
 import sys
 from dataclasses import asdict
 
-from ..capability.facts import Facts
-from ..capability.survey import survey
-from ..capability.verdict import Verdict, judge
-from ..paths import expand
-from ..settings import DETECTOR, device_name
-from .json_output import add_json_flag, json_stream
+from jsk_dl_perception.cli.common.outputs import add_json_flag, json_stream
+from jsk_dl_perception.doctor.facts import Facts
+from jsk_dl_perception.doctor.survey import gather_facts
+from jsk_dl_perception.doctor.verdict import Verdict, judge
+from jsk_dl_perception.files import expand_path
+from jsk_dl_perception.settings import DETECTOR, device_name
 
 FORMAT_VERSION = 1
 
@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> int:
     """Check the machine. The status is 1 if a stage fails, and 2 if the model cannot be read."""
     device = device_name(DETECTOR["device"].parse(options.device))
     try:
-        facts = survey(device, _absolute(options.model or ""), on_stage=_show_progress)
+        facts = gather_facts(device, _absolute(options.model or ""), on_stage=_show_progress)
     finally:
         _show_progress("")
     verdict = judge(facts)
@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _absolute(model: str) -> str:
-    path = expand(model)
+    path = expand_path(model)
     return str(path) if model and (path.suffix or path.is_file()) else model
 
 

@@ -4,21 +4,27 @@ import argparse
 import logging
 from contextlib import closing
 
-from ..errors import InputError, require
-from ..evaluation import wording
-from ..evaluation.bags.writing import refuse_existing
-from ..evaluation.crew import Crew, ThisProcess
-from ..evaluation.report.pages import write_report
-from ..evaluation.result import evaluate
-from ..evaluation.saving import save_bags, save_coco, save_csv
-from ..evaluation.side import Side
-from ..evaluation.summary import summarise
-from ..models.catalog import cache_folder
-from ..paths import expand
-from ..settings import Setting
-from .outputs import put_out
-from .results import check_outputs, warn
-from .scoring_flags import add_scoring_flags, detector_of, model_flags, plan_of
+from jsk_dl_perception.cli.common.outputs import put_out
+from jsk_dl_perception.cli.common.scoring import (
+    add_scoring_flags,
+    check_outputs,
+    detector_of,
+    model_flags,
+    plan_of,
+    warn,
+)
+from jsk_dl_perception.datasets.bags.writing import refuse_existing
+from jsk_dl_perception.errors import InputError, require_extra
+from jsk_dl_perception.evaluation.export.results import save_bags, save_coco, save_csv
+from jsk_dl_perception.evaluation.inference.executor import Executor, LocalExecutor
+from jsk_dl_perception.evaluation.report import text as wording
+from jsk_dl_perception.evaluation.report.pages import write_report
+from jsk_dl_perception.evaluation.result import evaluate
+from jsk_dl_perception.evaluation.sources import DetectionSource
+from jsk_dl_perception.evaluation.summary import summarise
+from jsk_dl_perception.files import expand_path
+from jsk_dl_perception.models.catalog import cache_folder
+from jsk_dl_perception.settings import Setting
 
 _MIN_AP = Setting("min_ap", "float", None, "Exit with status 1 if COCO's AP is below this.", limits=(0, 1))
 
@@ -44,23 +50,23 @@ def run(options: argparse.Namespace) -> int:
         raise InputError(f"--detections scores what a node published, so {unused[0]} has no effect; leave one out")
     detector, working = detector_of(vars(options), for_ap=bool(plan.labels))
     if options.save_bag:
-        refuse_existing(expand(options.save_bag))
+        refuse_existing(expand_path(options.save_bag))
     check_outputs([options.json, options.report, options.csv, options.save_coco, options.save_bag], plan, [detector])
     in_cache = cache_folder().with_name("checkpoints") if len(plan.recordings) > 1 else None
     with closing(_crew(options.scheduler)) as crew:
-        side = Side.open(crew, detector, working)
-        result = evaluate(plan, side, expand(options.checkpoints) if options.checkpoints else in_cache)
+        side = DetectionSource.open(crew, detector, working)
+        result = evaluate(plan, side, expand_path(options.checkpoints) if options.checkpoints else in_cache)
     summary = summarise(result)
     warn(summary)
     put_out(options, summary, wording.lines(summary))
     if options.csv:
-        save_csv(expand(options.csv), summary)
+        save_csv(expand_path(options.csv), summary)
     if options.save_coco:
-        save_coco(expand(options.save_coco), result)
+        save_coco(expand_path(options.save_coco), result)
     if options.save_bag:
-        save_bags(expand(options.save_bag), result)
+        save_bags(expand_path(options.save_bag), result)
     if options.report:
-        write_report(expand(options.report), result, summary)
+        write_report(expand_path(options.report), result, summary)
     if result.error or result.failures:
         raise InputError(result.error or f"{len(result.failures)} of {len(plan.recordings)} recordings were not scored")
     if side.checkpoints and not options.checkpoints:
@@ -68,13 +74,13 @@ def run(options: argparse.Namespace) -> int:
     return int(least is not None and not _passes(summary["metrics"]["AP"], least))
 
 
-def _crew(scheduler: str | None) -> Crew:
+def _crew(scheduler: str | None) -> Executor:
     if not scheduler:
-        return ThisProcess()
-    require("cluster", "distributed")
-    from ..evaluation.cluster import Cluster
+        return LocalExecutor()
+    require_extra("cluster", "distributed")
+    from jsk_dl_perception.evaluation.inference.cluster import DaskExecutor
 
-    return Cluster(scheduler)
+    return DaskExecutor(scheduler)
 
 
 def _passes(ap: float | None, least: float) -> bool:

@@ -5,13 +5,13 @@ import logging
 import os
 from contextlib import nullcontext
 
-from ..errors import InputError
-from ..evaluation.extraction import extract
-from ..evaluation.playback import play
-from ..evaluation.recordings import find_recording
-from ..evaluation.steady import SteadyDetector
-from ..paths import expand, writing
-from .scoring_flags import add_model_flags, add_source_flags, setup_of
+from jsk_dl_perception.cli.common.scoring import add_model_flags, add_source_flags, setup_of
+from jsk_dl_perception.datasets.playback import open_playback
+from jsk_dl_perception.datasets.recordings import find_recording
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.evaluation.export.extraction import extract
+from jsk_dl_perception.evaluation.inference.detector import SteadyDetector
+from jsk_dl_perception.files import expand_path, naming_write_errors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,14 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     """Write the images and their labels."""
-    recording, folder = find_recording(options.sources[0]), expand(options.output)
+    recording, folder = find_recording(options.sources[0]), expand_path(options.output)
     if options.every < 1:
         raise InputError(f"--every must be 1 or more, not {options.every}")
-    with writing(folder):
+    with naming_write_errors(folder):
         if folder.exists() and os.listdir(folder):
             raise InputError(f"{folder} is not empty, and may hold labels that were corrected; give a new folder")
     with (
-        play(recording, options.topic) as playback,
+        open_playback(recording, options.topic) as playback,
         nullcontext() if options.format == "none" else SteadyDetector(setup_of(vars(options))) as detector,
     ):
         counts = extract(playback, folder, detector, options.format, options.every)

@@ -8,21 +8,19 @@ from typing import Any
 
 import yaml
 
-from ..engines.cuda.compiler import compile_model
-from ..engines.cuda.plan import Tail
-from ..errors import InputError
-from ..models.descriptor import Descriptor
-from ..models.importers import import_model
-from ..models.locate import locate
-from ..models.model import Model
-from ..models.names import fit_names, read_names
-from ..models.portable import as_portable
-from ..models.provenance import ASSUMPTION, DESCRIPTOR, FILE
-from ..models.sessions import open_session
-from ..paths import write_whole
-from ..settings import DETECTOR
-from .json_output import add_json_flag, json_stream
-from .outputs import new_file
+from jsk_dl_perception.cli.common.outputs import add_json_flag, json_stream, new_file
+from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
+from jsk_dl_perception.engines.cuda.compiler.plan import CpuSubgraph
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.files import write_atomically
+from jsk_dl_perception.graph.sessions import open_session
+from jsk_dl_perception.models.descriptor import Descriptor
+from jsk_dl_perception.models.importers.portable import as_portable
+from jsk_dl_perception.models.loading import import_model
+from jsk_dl_perception.models.locate import resolve_model
+from jsk_dl_perception.models.model import ASSUMPTION, DESCRIPTOR, FILE, Model
+from jsk_dl_perception.models.names import check_names, read_names
+from jsk_dl_perception.settings import DETECTOR
 
 FORMAT_VERSION = 1
 _SHOWN_NAMES = 6
@@ -46,18 +44,18 @@ def run(options: argparse.Namespace) -> int:
         raise InputError("give the model once, with --model or without")
     new_descriptor = new_file(options.write_descriptor, ".yaml", ".yml") if options.write_descriptor else None
     new_onnx = new_file(options.export_onnx, ".onnx") if options.export_onnx else None
-    descriptor = locate(DETECTOR["model"].parse(options.path or options.model))
+    descriptor = resolve_model(DETECTOR["model"].parse(options.path or options.model))
     model = import_model(descriptor)
     # What ONNX Runtime cannot load, no detector can run.
     open_session(model.graph, optimise=False)
     given, origin = _names(DETECTOR["label_names"].parse(options.label_names), descriptor, model)
     assert model.provenance
-    names = fit_names(given, model.class_count, model.provenance.head)
+    names = check_names(given, model.class_count, model.provenance.head)
     facts, tail = _facts(descriptor, model, names, origin), compile_model(model, "fp32").tail
     if new_descriptor:
-        write_whole(new_descriptor, _descriptor_text(new_descriptor, descriptor, facts).encode())
+        write_atomically(new_descriptor, _descriptor_text(new_descriptor, descriptor, facts).encode())
     if new_onnx:
-        write_whole(new_onnx, as_portable(model, names if given else None).SerializeToString())
+        write_atomically(new_onnx, as_portable(model, names if given else None).SerializeToString())
     if options.json != "-":
         _print(descriptor, model, facts, tail.summary if tail else "nothing")
     if options.json:
@@ -95,7 +93,7 @@ def _print(descriptor: Descriptor, model: Model, facts: Facts, cpu_part: str) ->
         print(f"Beware: {model.provenance.caution}.")
 
 
-def _write_json(target: str, descriptor: Descriptor, facts: Facts, tail: Tail | None) -> None:
+def _write_json(target: str, descriptor: Descriptor, facts: Facts, tail: CpuSubgraph | None) -> None:
     head = {
         "format_version": FORMAT_VERSION,
         "weights": descriptor.weights,

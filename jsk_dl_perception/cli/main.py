@@ -9,9 +9,9 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
 
-from .. import __version__
-from ..errors import DetectorError, exit_status, one_line
-from ..stopping import run_until_stopped, stopping, uninterrupted
+from jsk_dl_perception import __version__
+from jsk_dl_perception.errors import DetectorError, exit_status, one_line
+from jsk_dl_perception.signals import defer_stop, run_until_stopped, stop_requested
 
 # Only the command that is asked for is imported, so that `doctor` starts where NumPy or OpenCV cannot.
 _COMMANDS = {
@@ -50,7 +50,7 @@ def _run(arguments: Sequence[str], parsing: _Parsing) -> int:
         options = parsing(arguments[:1]).parse_args(arguments)
         return int(options.run(options))
     except (DetectorError, ImportError) as error:
-        if stopping():
+        if stop_requested():
             raise
         advice = "; `jsk-dl doctor` names the fix"
         logging.error("error: %s", error if isinstance(error, DetectorError) else one_line(error) + advice)
@@ -70,7 +70,7 @@ def _parser(asked: Sequence[str]) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in asked:
             # Some libraries swallow an interrupt while they load.
-            with uninterrupted():
+            with defer_stop():
                 command = import_module(f".{name}", __package__)
             command.add_arguments(subparser)
             subparser.set_defaults(run=command.run)

@@ -5,10 +5,9 @@ import argparse
 from rich.console import Console
 from rich.table import Table
 
-from ..errors import InputError, nearest
-from ..models.catalog import CATALOG, cache_folder
-from ..models.download import fetch
-from .json_output import add_json_flag, json_stream
+from jsk_dl_perception.cli.common.outputs import add_json_flag, json_stream
+from jsk_dl_perception.errors import InputError, did_you_mean
+from jsk_dl_perception.models.catalog import CATALOG, cache_folder, fetch
 
 _FIELDS = ("name", "summary", "credit", "licence", "url", "sha256")
 
@@ -24,7 +23,7 @@ def run(options: argparse.Namespace) -> int:
     """List or download."""
     for name in options.names:
         if name not in CATALOG:
-            raise InputError(f"{name!r} is not in the catalog{nearest(name, CATALOG)}: {', '.join(CATALOG)}")
+            raise InputError(f"{name!r} is not in the catalog{did_you_mean(name, CATALOG)}: {', '.join(CATALOG)}")
     entries = [CATALOG[name] for name in options.names or CATALOG]
     if options.action == "download":
         if not options.names:

@@ -4,14 +4,14 @@ import argparse
 import logging
 import re
 
-from ..errors import InputError
-from ..evaluation.bags.writing import refuse_existing
-from ..evaluation.crew import ThisProcess, detect_in
-from ..evaluation.labels.base import Labels
-from ..evaluation.packing import TRUTH_TOPIC, pack
-from ..evaluation.truth import gather_truth, why_nothing_is_labelled
-from ..paths import expand
-from .scoring_flags import add_label_flags, plan_of
+from jsk_dl_perception.cli.common.scoring import add_label_flags, plan_of
+from jsk_dl_perception.datasets.bags.writing import refuse_existing
+from jsk_dl_perception.datasets.labels.annotations import Labels
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.evaluation.export.packing import TRUTH_TOPIC, pack
+from jsk_dl_perception.evaluation.inference.executor import LocalExecutor, detect_in
+from jsk_dl_perception.evaluation.scoring.ground_truth import gather_ground_truth, why_nothing_is_labelled
+from jsk_dl_perception.files import expand_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,19 +27,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     """Write the bag."""
-    plan, path = plan_of(options), expand(options.output)
+    plan, path = plan_of(options), expand_path(options.output)
     recording, topic = plan.recordings[0], options.topic or "/camera/image_raw" + "/compressed" * (not options.raw)
     if recording.kind == "bag":
         raise InputError(f"{recording.path} is a bag already; `pack` takes a folder of images or a video")
     if not re.fullmatch(r"(/[A-Za-z_]\w*)+", topic := "/" + topic.removeprefix("/"), re.ASCII):
         raise InputError(f"--topic {topic} is no name that ROS takes, such as /camera/image_raw")
     refuse_existing(path)
-    labels, truth = plan.read_labels(ThisProcess()).get(recording), None
+    labels, truth = plan.read_labels(LocalExecutor()).get(recording), None
     if isinstance(labels, InputError):
         raise labels
     run = detect_in(recording, None, None)
     if isinstance(labels, Labels):
-        truth = gather_truth([run], [labels], plan.unlabelled_is_empty)
+        truth = gather_ground_truth([run], [labels], plan.unlabelled_is_empty)
         if not len(truth.frames):
             raise InputError(why_nothing_is_labelled(truth, [run]))
     odd = [*truth.problems, *(f"{title}: there is no such frame" for title in truth.unmatched)] if truth else []

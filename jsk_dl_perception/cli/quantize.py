@@ -5,20 +5,19 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from ..detector import Detector
-from ..errors import InputError
-from ..evaluation.quantization import Sample, trial
-from ..evaluation.recordings import find_recordings
-from ..models.importers import import_model
-from ..models.locate import locate
-from ..models.portable import as_portable
-from ..models.quantizing import quantized
-from ..paths import write_whole
-from ..settings import DETECTOR, Setting
-from .flags import add_detector_flags
-from .json_output import add_json_flag
-from .outputs import check_writable, new_file, put_out
-from .scoring_flags import add_source_flags
+from jsk_dl_perception.cli.common.flags import add_detector_flags
+from jsk_dl_perception.cli.common.outputs import add_json_flag, check_writable, new_file, put_out
+from jsk_dl_perception.cli.common.scoring import add_source_flags
+from jsk_dl_perception.datasets.recordings import find_recordings
+from jsk_dl_perception.detector import Detector
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.evaluation.quantization import Sample, trial
+from jsk_dl_perception.files import write_atomically
+from jsk_dl_perception.models.importers.portable import as_portable
+from jsk_dl_perception.models.loading import import_model
+from jsk_dl_perception.models.locate import resolve_model
+from jsk_dl_perception.models.quantization import quantized
+from jsk_dl_perception.settings import DETECTOR, Setting
 
 FORMAT_VERSION = 1
 _FRAMES = Setting(
@@ -42,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
     settings = {name: DETECTOR[name].parse(getattr(options, name)) for name in _SETTINGS}
     settings["device"] = "cpu"
     recordings, output = find_recordings(options.sources), new_file(options.output, ".onnx")
-    descriptor = locate(settings["model"])
+    descriptor = resolve_model(settings["model"])
     inputs = [*descriptor.files, *(file for recording in recordings for file in recording.files)]
     check_writable([options.output, options.json], inputs, settings)
     sample = Sample(recordings, options.topic, _FRAMES.parse(options.frames))
@@ -52,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
         except InputError as error:
             raise InputError(f"{settings['model']}: {error}") from None
         named = settings["label_names"] or descriptor.label_names or model.names
-        write_whole(output, as_portable(model, original.label_names if named else None).SerializeToString())
+        write_atomically(output, as_portable(model, original.label_names if named else None).SerializeToString())
         with Detector(**dict[str, Any](settings, model=output, label_names=None)) as result:
             figures = trial(original, result, sample.frames("trial"))
     summary = {"format_version": FORMAT_VERSION, "model": settings["model"], "output": str(output)}

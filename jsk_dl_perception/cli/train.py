@@ -6,14 +6,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, require
-from ..paths import expand, write_whole
-from ..training.folder import Folder
-from ..training.ladder import train
-from ..training.recipe import GROUPS, SETTINGS, settle
-from .flags import add_flags
-from .json_output import add_json_flag
-from .outputs import check_writable, put_out
+from jsk_dl_perception.cli.common.flags import add_flags
+from jsk_dl_perception.cli.common.outputs import add_json_flag, check_writable, put_out
+from jsk_dl_perception.errors import InputError, require_extra
+from jsk_dl_perception.files import expand_path, write_atomically
+from jsk_dl_perception.training.config import GROUPS, SETTINGS, make_config
+from jsk_dl_perception.training.fallback import train
+from jsk_dl_perception.training.folder import RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,16 +28,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     """Train, and say what came of it."""
-    require("train", "torch", "matplotlib", "pycocotools", "rosbags", "mcap", "jinja2")
-    folder = Folder(expand(options.output))
+    require_extra("train", "torch", "matplotlib", "pycocotools", "rosbags", "mcap", "jinja2")
+    folder = RunFolder(expand_path(options.output))
     with folder.locked() as lock:
         earlier = folder.earlier_run(options.resume)
-        recipe = settle(vars(options), earlier.recipe if earlier else None, options.defaults)
+        recipe = make_config(vars(options), earlier.recipe if earlier else None, options.defaults)
         inputs = (recipe.data, recipe.labels, recipe.val_labels, recipe.test_labels, recipe.model, recipe.weights)
-        check_writable([options.json], [expand(each) for each in inputs if each])
+        check_writable([options.json], [expand_path(each) for each in inputs if each])
         _refuse_inside(folder.path, (recipe.data, recipe.labels, recipe.val, recipe.test))
         result = train(recipe, folder, earlier is not None, lock)
-        write_whole(folder.result, json.dumps(result, indent=1).encode() + b"\n")
+        write_atomically(folder.result, json.dumps(result, indent=1).encode() + b"\n")
     put_out(options, result, _lines(result))
     return 0
 

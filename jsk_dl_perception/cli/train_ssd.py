@@ -6,13 +6,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import InputError
-from ..paths import expand
-from ..training.recipe import GROUPS, SSD_SIDES
-from . import train
-from .flags import add_flags
-from .json_output import add_json_flag
-from .main import run_command
+from jsk_dl_perception.cli import train
+from jsk_dl_perception.cli.common.flags import add_flags
+from jsk_dl_perception.cli.common.outputs import add_json_flag
+from jsk_dl_perception.cli.main import run_command
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.files import expand_path
+from jsk_dl_perception.training.config import GROUPS, SSD_SIDES
 
 _DEFAULTS = {"model": "ssd512", "batch_size": 8}
 # These go by jsk_perception's names here.
@@ -49,6 +49,6 @@ def _run(options: argparse.Namespace) -> int:
     logs = Path(os.environ.get("ROS_HOME") or "~/.ros", "learning_logs")
     options.output = options.output or str(logs / time.strftime("%Y%m%d-%H%M%S"))
     options.device = None if options.gpu is None else "cpu" if options.gpu < 0 else f"cuda:{options.gpu}"
-    has_maps = options.data and not options.labels and (expand(options.data) / "SegmentationObject").is_dir()
+    has_maps = options.data and not options.labels and (expand_path(options.data) / "SegmentationObject").is_dir()
     options.defaults = _DEFAULTS | ({"dataset_type": "instance"} if has_maps else {})
     return train.run(options)

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import DetectorError
-from ..images.encodings import Frame
+from jsk_dl_perception.errors import DetectorError
+from jsk_dl_perception.images.encodings import Frame
 
 if TYPE_CHECKING:
-    from ..models.model import Model
+    from jsk_dl_perception.models.model import Model
 
 # One row a detection: x1, y1, x2, y2, score, class id.
 Rows = NDArray[np.float32]
 COLUMNS = 6
-MOST_IN_BATCH = 8
+MAX_BATCH_SIZE = 8
 
 
 class NotFiniteError(DetectorError):
@@ -28,7 +28,7 @@ class NotFiniteError(DetectorError):
 
 
 @dataclass(frozen=True)
-class Options:
+class EngineOptions:
     """The settings that change how a model is prepared."""
 
     precision: str = "auto"
@@ -40,14 +40,14 @@ class Options:
         """The name of the GPU's rung, once the precision is settled."""
         return f"{'cudnn' if self.use_cudnn else 'cuda'}-{self.precision}"
 
-    def downward(self) -> list["Options"]:
+    def downward(self) -> list["EngineOptions"]:
         """These options, and then those of each lower rung on the GPU."""
         exact = replace(self, precision="fp32")
         return list(dict.fromkeys([self, exact, replace(exact, use_cudnn=False)]))
 
 
 @dataclass(frozen=True)
-class Query:
+class DetectionParams:
     """The settings that may differ from one frame to the next."""
 
     score_thresh: float
@@ -62,11 +62,11 @@ class Query:
         return np.ones(class_count, bool) if self.classes is None else np.isin(np.arange(class_count), self.classes)
 
 
-Job = tuple[Frame, Query]
+Job = tuple[Frame, DetectionParams]
 
 
 @dataclass(frozen=True)
-class Backend:
+class BackendInfo:
     """How a model runs, in the words that users see."""
 
     device: str
@@ -81,20 +81,20 @@ class Backend:
     only_size: Sequence[int] | None = None
 
 
-def sample() -> Job:
+def sample_job() -> Job:
     """A frame and a query for trying a model out. Patches of colour reach more of a network than a flat frame does."""
     patches = np.random.default_rng(0).integers(0, 256, (15, 20, 3), np.uint8)
-    return Frame(patches.repeat(16, 0).repeat(16, 1), "bgr8"), Query(0, 1, 16)
+    return Frame(patches.repeat(16, 0).repeat(16, 1), "bgr8"), DetectionParams(0, 1, 16)
 
 
 class Runner(Protocol):
     """A model that is ready for frames."""
 
-    backend: Backend
+    backend: BackendInfo
     # The most frames in a batch.
     capacity: int
 
-    def run(self, frame: Frame, query: Query) -> Rows:
+    def run(self, frame: Frame, query: DetectionParams) -> Rows:
         """The frame's detections on the model's canvas, best first."""
 
     def run_batch(self, jobs: Sequence[Job]) -> list[Rows]:
@@ -104,7 +104,7 @@ class Runner(Protocol):
 class Engine(Protocol):
     """One device. `prepare` is called by the loading thread, and all else by the serving thread."""
 
-    def prepare(self, model: "Model", options: Options) -> Runner:
+    def prepare(self, model: "Model", options: EngineOptions) -> Runner:
         """Make a model ready."""
 
     def tidy(self) -> None:
@@ -120,7 +120,7 @@ class Engine(Protocol):
 class GpuEngine(Engine, Protocol):
     """An engine whose answers are checked, and whose errors may outlast the call that met them."""
 
-    def settle(self, options: Options) -> Options:
+    def settle(self, options: EngineOptions) -> EngineOptions:
         """The options with `auto` replaced by what it comes to on this GPU."""
 
     def start_cudnn(self) -> None:

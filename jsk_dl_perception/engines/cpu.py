@@ -6,14 +6,14 @@ from typing import Any
 import onnx
 from numpy.typing import NDArray
 
-from ..images.encodings import Frame
-from ..images.geometry import paint
-from ..models.builder import Builder
-from ..models.graphs import attributes
-from ..models.model import PIXELS, Model
-from ..models.sessions import open_session
-from .base import Backend, Job, Options, Query, Rows
-from .selection import select
+from jsk_dl_perception.engines.base import BackendInfo, DetectionParams, EngineOptions, Job, Rows
+from jsk_dl_perception.engines.nms import select
+from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.sessions import open_session
+from jsk_dl_perception.graph.traversal import attributes
+from jsk_dl_perception.images.encodings import Frame
+from jsk_dl_perception.images.preprocess import preprocess
+from jsk_dl_perception.models.model import PIXELS, Model
 
 
 def _with_faster_softmax(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -39,13 +39,13 @@ class CpuRunner:
     capacity = 1
 
     def __init__(self, model: Model, threads: int) -> None:
-        self.backend = Backend("cpu", "fp32", "cpu", f"ONNX Runtime with {threads} thread{'s' * (threads > 1)}")
-        self._canvas, self._suppression = model.canvas, model.suppression
+        self.backend = BackendInfo("cpu", "fp32", "cpu", f"ONNX Runtime with {threads} thread{'s' * (threads > 1)}")
+        self._canvas, self._suppression = model.canvas, model.nms_rules
         self._session = open_session(_with_faster_softmax(model.graph), threads)
 
-    def run(self, frame: Frame, query: Query) -> Rows:
+    def run(self, frame: Frame, query: DetectionParams) -> Rows:
         """The frame's detections on the model's canvas, best first."""
-        boxes, scores = self._session.run({PIXELS: paint(frame, self._canvas)[None]})
+        boxes, scores = self._session.run({PIXELS: preprocess(frame, self._canvas)[None]})
         return select(boxes, scores, query, self._suppression)
 
     def run_batch(self, jobs: Sequence[Job]) -> list[Rows]:
@@ -56,7 +56,7 @@ class CpuRunner:
 class CpuEngine:
     """Runs every model, anywhere."""
 
-    def prepare(self, model: Model, options: Options) -> CpuRunner:
+    def prepare(self, model: Model, options: EngineOptions) -> CpuRunner:
         """Make a model ready."""
         return CpuRunner(model, options.cpu_threads)
 

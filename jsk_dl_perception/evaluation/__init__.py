@@ -1,5 +1,5 @@
 """Scoring detectors on bags, videos and image folders."""
 
-from ..errors import require
+from jsk_dl_perception.errors import require_extra
 
-require("eval", "rosbags", "mcap", "pycocotools", "jinja2")
+require_extra("eval", "rosbags", "mcap", "pycocotools", "jinja2")

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
-from .labels.base import Labels, Table
-from .labels.classes import plain
-from .metrics import bootstrap
-from .metrics.overlap import Array, overlaps, pair_off
-from .plan import Plan
-from .result import Result
-from .side import Side
-from .summary import summarise
-from .truth import class_names, gather_truth
+from jsk_dl_perception.boxes import Array, greedy_match, pairwise_iou
+from jsk_dl_perception.datasets.labels.annotations import Labels, Table
+from jsk_dl_perception.datasets.labels.classes import normalise_name
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.evaluation.plan import Plan
+from jsk_dl_perception.evaluation.result import Result
+from jsk_dl_perception.evaluation.scoring.ground_truth import class_names, gather_ground_truth
+from jsk_dl_perception.evaluation.sources import DetectionSource
+from jsk_dl_perception.evaluation.summary import summarise
+from jsk_dl_perception.metrics import bootstrap
 
 FORMAT_VERSION = 1
 
@@ -45,7 +45,7 @@ class Comparison:
     summary: dict[str, Any]
 
 
-def compare(plan: Plan, sides: Sequence[Side]) -> Comparison:
+def compare(plan: Plan, sides: Sequence[DetectionSource]) -> Comparison:
     """Each side runs alone, so that neither slows the other. Only the frames and classes that both have count."""
     labels = []
     for outcome in map(plan.read_labels(sides[0].crew).get, plan.recordings if plan.labels else ()):
@@ -61,7 +61,7 @@ def compare(plan: Plan, sides: Sequence[Side]) -> Comparison:
         common = [name for name in class_names(labels) if all(name in its for its in scored)]
         if all(scored) and not common:
             raise InputError("the two detectors have no labelled class in common")
-        truth = gather_truth(sides[0].runs, labels, plan.unlabelled_is_empty)
+        truth = gather_ground_truth(sides[0].runs, labels, plan.unlabelled_is_empty)
         for result in results:
             classes = result.side.match(plan, labels, common)
             classes.only_in_labels.extend(name for name in truth.names if name not in common)
@@ -78,14 +78,14 @@ def compare(plan: Plan, sides: Sequence[Side]) -> Comparison:
     return Comparison(results, disagreements, summary)
 
 
-def _run(plan: Plan, side: Side) -> Result:
+def _run(plan: Plan, side: DetectionSource) -> Result:
     start = time.perf_counter()
     for error in side.run(plan.recordings, plan.topic).values():
         raise error
     return Result(plan, side, time.perf_counter() - start)
 
 
-def _keep_common_frames(sides: Sequence[Side]) -> None:
+def _keep_common_frames(sides: Sequence[DetectionSource]) -> None:
     for pair in zip(*(side.runs for side in sides), strict=True):
         if not np.array_equal(*(run.frames["stamp"] for run in pair)):
             raise InputError(f"{pair[0].recording.path} has no images, and its two topics are for different frames")
@@ -94,9 +94,9 @@ def _keep_common_frames(sides: Sequence[Side]) -> None:
                 run.skip(index, "the other side has no result for it")
 
 
-def _disagreements(plan: Plan, sides: Sequence[Side]) -> list[Disagreement]:
+def _disagreements(plan: Plan, sides: Sequence[DetectionSource]) -> list[Disagreement]:
     def keys(names: Sequence[str]) -> list[str]:
-        return [plain(plan.renames.get(name, name)) for name in names]
+        return [normalise_name(plan.renames.get(name, name)) for name in names]
 
     # A class that a model cannot report is no disagreement, but one that a node never reported is.
     listing = [set(keys(side.names)) for side in sides if all(run.lists_classes for run in side.runs)]
@@ -111,14 +111,14 @@ def _disagreements(plan: Plan, sides: Sequence[Side]) -> list[Disagreement]:
             )
             alike = lookups[0][first["name"]][:, None] == lookups[1][second["name"]]
             alone = np.ones(len(first), bool), np.ones(len(second), bool)
-            for row, column in pair_off(overlaps(first["box"], second["box"]) * alike, plan.iou):
+            for row, column in greedy_match(pairwise_iou(first["box"], second["box"]) * alike, plan.iou):
                 alone[0][row] = alone[1][column] = False
             if alone[0].any() or alone[1].any():
                 found.append(Disagreement(place, index, (first, second), alone))
     return found
 
 
-def _described(frame: Disagreement, sides: Sequence[Side]) -> dict[str, Any]:
+def _described(frame: Disagreement, sides: Sequence[DetectionSource]) -> dict[str, Any]:
     run = sides[0].runs[frame.run]
     entry: dict[str, Any] = {"source": str(run.recording.path), "index": frame.index, "title": run.title(frame.index)}
     for key, side, rows, alone in zip(("only_a", "only_b"), sides, frame.found, frame.alone, strict=True):

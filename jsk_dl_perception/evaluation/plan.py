@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from ..errors import InputError
-from .bags.bag import Bag
-from .crew import Crew
-from .labels.base import Labels
-from .labels.reading import Place, read_labels
-from .recordings import Recording
+from jsk_dl_perception.datasets.bags.bag import Bag
+from jsk_dl_perception.datasets.labels.annotations import Labels
+from jsk_dl_perception.datasets.labels.reading import LabelSource, read_labels
+from jsk_dl_perception.datasets.recordings import Recording
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.evaluation.inference.executor import Executor
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Plan:
 
     recordings: Sequence[Recording]
     topic: str | None = None
-    labels: Sequence[Place] = ()
+    labels: Sequence[LabelSource] = ()
     truth_names: Sequence[str] | None = None
     renames: Mapping[str, str] = field(default_factory=dict)
     unlabelled_is_empty: bool = False
@@ -36,10 +36,10 @@ class Plan:
     @property
     def files(self) -> list[Path]:
         """All that is read of recordings and labels."""
-        inputs: list[Recording | Place] = [*self.recordings, *self.labels]
+        inputs: list[Recording | LabelSource] = [*self.recordings, *self.labels]
         return [file for each in inputs for file in each.files]
 
-    def read_labels(self, crew: Crew) -> dict[Recording, Labels | InputError]:
+    def read_labels(self, crew: Executor) -> dict[Recording, Labels | InputError]:
         """Each recording's labels. A bad label file raises, but a bad topic is the fault of its bag alone."""
         places = dict(zip(self.recordings, list(self.labels) * len(self.recordings), strict=False))
         in_files = {place: read_labels(place, self.truth_names) for place in dict.fromkeys(self.labels) if place.path}
@@ -51,6 +51,6 @@ class Plan:
         return labels
 
 
-def _in_own_bag(place: Place, names: Sequence[str] | None, recording: Recording) -> Labels:
+def _in_own_bag(place: LabelSource, names: Sequence[str] | None, recording: Recording) -> Labels:
     with ExitStack() as opened:
         return read_labels(place, names, opened.enter_context(Bag(recording.path)) if recording.kind == "bag" else None)

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..detector import Detections, Detector
-from ..errors import InputError
-from ..images.encodings import Frame
-from .metrics.overlap import overlaps, pair_off
-from .playback import Shot, play
-from .progress import shown
-from .recordings import Recording
+from jsk_dl_perception.boxes import greedy_match, pairwise_iou
+from jsk_dl_perception.datasets.playback import RecordedFrame, open_playback
+from jsk_dl_perception.datasets.recordings import Recording
+from jsk_dl_perception.detector import Detections, Detector
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.images.encodings import Frame
+from jsk_dl_perception.progress import with_progress
 
 _SAME_OBJECT = 0.5
 
@@ -38,7 +38,7 @@ class Sample:
     def frames(self, part: str) -> Iterator[Frame]:
         """Those of `calibration` or `trial` that can be read, one at a time."""
         places = set(self._places[part == "trial" :: 2])
-        for shot in shown((shot for at, shot in enumerate(self._shots()) if at in places), part, len(places)):
+        for shot in with_progress((shot for at, shot in enumerate(self._shots()) if at in places), part, len(places)):
             with suppress(InputError):
                 frame = shot.frame()
                 self.used[part] += 1
@@ -46,9 +46,9 @@ class Sample:
         if not self.used[part]:
             raise InputError(f"none of the {len(places)} frames for the {part} can be read")
 
-    def _shots(self) -> Iterator[Shot]:
+    def _shots(self) -> Iterator[RecordedFrame]:
         for recording in self.recordings:
-            with play(recording, self.topic) as playback:
+            with open_playback(recording, self.topic) as playback:
                 yield from playback.shots()
 
 
@@ -65,8 +65,10 @@ def trial(original: Detector, quantized: Detector, frames: Iterator[Frame]) -> d
         (before, first), (after, second) = _timed(original, frame), _timed(quantized, frame)
         times.append([first, second])
         counts += len(before), len(after)
-        overlap = overlaps(before.boxes, after.boxes) * (before.class_ids[:, None] == after.class_ids)
-        pairs += [(overlap[a, b], abs(before.scores[a] - after.scores[b])) for a, b in pair_off(overlap, _SAME_OBJECT)]
+        overlap = pairwise_iou(before.boxes, after.boxes) * (before.class_ids[:, None] == after.class_ids)
+        pairs += [
+            (overlap[a, b], abs(before.scores[a] - after.scores[b])) for a, b in greedy_match(overlap, _SAME_OBJECT)
+        ]
     slow, fast = np.median(times, axis=0).tolist()
     iou, moved = np.mean(pairs, axis=0).round(4).tolist() if pairs else (None, None)
     return {

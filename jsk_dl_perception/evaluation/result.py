@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import InputError
-from .labels.base import Labels
-from .labels.classes import Classes
-from .metrics.figures import Figures, figures
-from .metrics.marking import Marker, Marks, mark
-from .plan import Plan
-from .recordings import Recording
-from .side import Side
-from .truth import Truth, gather_truth, why_nothing_is_labelled
+from jsk_dl_perception.datasets.labels.annotations import Labels
+from jsk_dl_perception.datasets.labels.classes import ClassMapping
+from jsk_dl_perception.datasets.recordings import Recording
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.evaluation.plan import Plan
+from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth, gather_ground_truth, why_nothing_is_labelled
+from jsk_dl_perception.evaluation.scoring.matching import FrameMatcher, Matches, match_frames
+from jsk_dl_perception.evaluation.scoring.scores import Scores, compute_scores
+from jsk_dl_perception.evaluation.sources import DetectionSource
 
 
 @dataclass
@@ -23,27 +23,27 @@ class Result:
     """`marks` and `figures` are there if some frame has labels. If labels were given and none has, `error` says why."""
 
     plan: Plan
-    side: Side
+    side: DetectionSource
     seconds: float
     failures: dict[Recording, InputError] = field(default_factory=dict)
-    truth: Truth | None = None
-    classes: Classes | None = None
-    marks: Marks | None = None
-    figures: Figures | None = None
+    truth: GroundTruth | None = None
+    classes: ClassMapping | None = None
+    marks: Matches | None = None
+    figures: Scores | None = None
     error: str | None = None
 
-    def score(self, truth: Truth, classes: Classes) -> None:
+    def score(self, truth: GroundTruth, classes: ClassMapping) -> None:
         """Work out the figures."""
         self.truth, self.classes = truth, classes
         if not len(truth.frames):
             self.error = why_nothing_is_labelled(truth, self.side.runs)
             return
-        marker = Marker(self.side.runs, truth, classes, self.side.working, self.plan.iou)
-        self.marks = mark(marker, np.arange(len(truth.frames)))
-        self.figures = figures(self.marks, self.side.floor)
+        marker = FrameMatcher(self.side.runs, truth, classes, self.side.working, self.plan.iou)
+        self.marks = match_frames(marker, np.arange(len(truth.frames)))
+        self.figures = compute_scores(self.marks, self.side.floor)
 
 
-def evaluate(plan: Plan, side: Side, checkpoints: Path | None = None) -> Result:
+def evaluate(plan: Plan, side: DetectionSource, checkpoints: Path | None = None) -> Result:
     """One bad recording among several is passed over. If all are bad, InputError says why."""
     read = plan.read_labels(side.crew)
     failures = {recording: outcome for recording, outcome in read.items() if isinstance(outcome, InputError)}
@@ -57,7 +57,7 @@ def evaluate(plan: Plan, side: Side, checkpoints: Path | None = None) -> Result:
     if plan.labels:
         of_runs = [labels[run.recording] for run in side.runs]
         classes = side.match(plan, of_runs)
-        result.score(gather_truth(side.runs, of_runs, plan.unlabelled_is_empty), classes)
+        result.score(gather_ground_truth(side.runs, of_runs, plan.unlabelled_is_empty), classes)
     return result
 
 

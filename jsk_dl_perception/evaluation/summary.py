@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .result import Result
-from .run import Run
-from .side import Side
-from .steady import Description
+from jsk_dl_perception.evaluation.inference.detector import Description
+from jsk_dl_perception.evaluation.inference.run import Run
+from jsk_dl_perception.evaluation.result import Result
+from jsk_dl_perception.evaluation.sources import DetectionSource
 
 FORMAT_VERSION = 1
 
@@ -33,7 +33,7 @@ def summarise(result: Result) -> dict[str, Any]:
     }
 
 
-def _detector(side: Side) -> dict[str, Any]:
+def _detector(side: DetectionSource) -> dict[str, Any]:
     if not isinstance(found := side.detector, Description):
         return {"model": None, "detections": found.title, "device": None, "precision": None, "rung": None}
     model = {"name": found.model} | {key: found.identity[key] for key in ("sha256", "config_sha256", "head")}
@@ -62,7 +62,7 @@ def _frames(runs: Sequence[Run]) -> dict[str, int]:
     return {"read": read, "processed": done, "skipped": read - done}
 
 
-def _counts(side: Side) -> dict[str, int]:
+def _counts(side: DetectionSource) -> dict[str, int]:
     counts, wanted = Counter[str](), set(side.names)
     for run in side.runs:
         above = run.detections["name"][run.detections["score"] > np.float32(side.working)]

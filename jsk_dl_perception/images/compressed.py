@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from ..errors import InputError
-from .encodings import MAX_PIXELS, Frame, Pixels, check_size, refuse_depth, to_frame
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.images.encodings import MAX_PIXELS, Frame, Pixels, check_size, refuse_depth, to_frame
 
 # Those that OpenCV decodes too. Some of Pillow's other readers decode as they open.
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "PPM", "JPEG2000", "GIF", "SUN", "AVIF")

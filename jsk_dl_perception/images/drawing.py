@@ -2,15 +2,61 @@
 
 import colorsys
 import math
+import subprocess
 from collections.abc import Sequence
-from typing import Protocol
+from contextlib import suppress
+from functools import lru_cache
+from typing import Protocol, cast
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
 
-from .encodings import Frame, Pixels, to_colour
-from .lettering import can_write, letters
+from jsk_dl_perception.images.encodings import Frame, Pixels, to_colour
+
+# A line of text as a mask of a given height.
+
+_FONT = cv2.FONT_HERSHEY_SIMPLEX
+
+
+def can_write(text: str) -> bool:
+    """Whether a font here has all its letters."""
+    return text.isascii() or _font_file(text) is not None
+
+
+@lru_cache(maxsize=1024)
+def letters(text: str, height: int) -> Pixels:
+    """How much ink each pixel has, with a margin at each end. The text must be one that `can_write`."""
+    margin, baseline = height // 6, round(0.74 * height)
+    if text.isascii():
+        stroke = max(1, round(height / 14))
+        scale = 0.6 * height / cv2.getTextSize("H", _FONT, 1, 1)[0][1]
+        mask = np.zeros((height, cv2.getTextSize(text, _FONT, scale, stroke)[0][0] + 2 * margin), np.uint8)
+        cv2.putText(mask, text, (margin, baseline), _FONT, scale, (255,), stroke, cv2.LINE_AA)
+        return mask
+    # OpenCV's fonts have only ASCII.
+    font = ImageFont.truetype(cast(str, _font_file(text)), round(0.8 * height))
+    picture = Image.new("L", (round(font.getlength(text)) + 2 * margin, height))
+    ImageDraw.Draw(picture).text((margin, baseline), text, 255, font, "ls")
+    return np.asarray(picture)
+
+
+@lru_cache(maxsize=1024)
+def _font_file(text: str) -> str | None:
+    pattern = f":charset={' '.join(f'{ord(letter):x}' for letter in set(text))}"
+    with suppress(OSError, subprocess.SubprocessError):
+        # fc-match gives the best font, but gives one even if none has the letters.
+        complete, best = (
+            subprocess.run([tool, "-f", "%{file}\n", pattern], capture_output=True, text=True, timeout=5).stdout
+            for tool in ("fc-list", "fc-match")
+        )
+        if best.strip() in complete.splitlines():
+            # It may be a bitmap font, which has no other sizes.
+            ImageFont.truetype(best.strip(), 101)
+            return best.strip()
+    return None
+
 
 # A caption's height: the least that can be read, and its share of a frame that is shown whole on a screen.
 _LEAST_HEIGHT, _SHARE = 14, 1 / 30
@@ -29,13 +75,13 @@ class Found(Protocol):
     def labels(self) -> Sequence[str]: ...
 
 
-def colour_of(class_id: int) -> tuple[int, ...]:
+def class_colour(class_id: int) -> tuple[int, ...]:
     """Blue, green and red."""
     # Steps of the golden ratio keep neighbouring ids far apart in hue; all are light enough for black text.
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(class_id * 0.618034 % 1 + 0.3, 0.6, 1))
 
 
-def words_for(name: str, score: float, track: int) -> list[str]:
+def caption_words(name: str, score: float, track: int) -> list[str]:
     """The parts of a caption, such as `cup`, `#3` and `0.87`."""
     return [name, *[f"#{track}"] * bool(track), f"{score:.2f}"]
 
@@ -45,7 +91,7 @@ def draw(frame: Frame, found: Found, ids: Sequence[int] = (), scores: bool = Tru
     picture = to_colour(frame, "bgr").copy()
     height = max(_LEAST_HEIGHT, round(_SHARE * math.sqrt(math.prod(frame.size))))
     stroke, corners = round(height / 9), np.rint(found.boxes).astype(int).tolist()
-    colours = [colour_of(class_id) for class_id in found.class_ids.tolist()]
+    colours = [class_colour(class_id) for class_id in found.class_ids.tolist()]
     for (left, top, right, bottom), colour in zip(corners[::-1], colours[::-1], strict=True):
         # The dark edge shows a box on a background of its own colour.
         cv2.rectangle(picture, (left, top), (right, bottom), (0, 0, 0), stroke + 2)
@@ -53,7 +99,7 @@ def draw(frame: Frame, found: Found, ids: Sequence[int] = (), scores: bool = Tru
     taken = np.zeros(picture.shape[:2], bool)
     for index, label in enumerate(found.labels):
         name = label if can_write(label) else f"class {found.class_ids[index]}"
-        words = words_for(name, found.scores[index], ids[index] if ids else 0)
+        words = caption_words(name, found.scores[index], ids[index] if ids else 0)
         ink = _caption(words if scores else words[:-1], height, frame.size)
         # The best boxes choose first. Half a caption would be misread, so one that finds no room is left out.
         if spot := _free_spot(taken, corners[index], ink.shape):

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InputError
+from jsk_dl_perception.errors import InputError
 
 Pixels = NDArray[np.uint8]
 

@@ -1,18 +1,32 @@
-"""The models that can be asked for by name, and their place in the cache."""
+"""Checksummed, atomic downloads into the cache.
 
+The catalog has GitHub addresses as well as hub addresses, so one plain HTTP path serves both.
+"""
+
+import fcntl
+import http.client
 import os
+import queue
+import threading
+import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..paths import expand, read_yaml
-from .descriptor import Descriptor, parse_descriptor
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
+
+from jsk_dl_perception.errors import DetectorError
+from jsk_dl_perception.files import checksum, expand_path, read_yaml
+from jsk_dl_perception.models.descriptor import Descriptor, parse_descriptor
+
+# The models that can be asked for by name, and their place in the cache.
 
 
 def cache_folder() -> Path:
     """Where downloaded models are kept."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jsk_dl_perception")
-    return expand(os.environ.get("JSK_DL_CACHE_DIR") or default) / "models"
+    return expand_path(os.environ.get("JSK_DL_CACHE_DIR") or default) / "models"
 
 
 @dataclass(frozen=True)
@@ -38,3 +52,71 @@ class Entry:
 
 
 CATALOG = {name: Entry(name, **entry) for name, entry in read_yaml(Path(__file__).with_name("catalog.yaml")).items()}
+
+
+CONNECT_SECONDS = 8.0
+_STALL_SECONDS = 30.0
+_CHUNK = 1 << 18
+
+
+def fetch(entry: Entry) -> Path:
+    """The entry's file, downloaded first unless the cache holds it with the right checksum."""
+    path = entry.path
+    try:
+        if _is_whole(entry):
+            return path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Nodes that start together download once: the others wait here, then find the file.
+        with path.with_name(f".{path.name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not _is_whole(entry):
+                _download(entry)
+    except (OSError, http.client.HTTPException) as error:
+        raise DetectorError(
+            f"cannot download {entry.name} from {entry.url}: {getattr(error, 'reason', error)}. "
+            f"Fetch it on another machine and copy it to {path}"
+        ) from None
+    return path
+
+
+def _is_whole(entry: Entry) -> bool:
+    return entry.path.is_file() and checksum(entry.path) == entry.sha256
+
+
+def _connect(url: str) -> http.client.HTTPResponse:
+    # A socket's timeout covers neither the name lookup nor the sum over a host's addresses; a thread does.
+    outcome: queue.SimpleQueue[http.client.HTTPResponse | Exception] = queue.SimpleQueue()
+
+    def connect() -> None:
+        try:
+            outcome.put(urllib.request.urlopen(url, timeout=_STALL_SECONDS))
+        except Exception as error:
+            outcome.put(error)
+
+    threading.Thread(target=connect, daemon=True).start()
+    try:
+        response = outcome.get(timeout=CONNECT_SECONDS)
+    except queue.Empty:
+        raise TimeoutError(f"no answer in {CONNECT_SECONDS:g} s") from None
+    if isinstance(response, Exception):
+        raise response
+    return response
+
+
+def _download(entry: Entry) -> None:
+    console = Console(stderr=True, highlight=False, soft_wrap=True)
+    console.print(f"Downloading {entry.name} ({entry.credit}; licence {entry.licence})", markup=False)
+    partial = entry.path.with_name(f".{entry.path.name}.part")
+    columns = entry.name, BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
+    try:
+        with _connect(entry.url) as response, partial.open("wb") as file, Progress(*columns, console=console) as bar:
+            task = bar.add_task("", total=response.length)
+            while chunk := response.read(_CHUNK):
+                bar.advance(task, file.write(chunk))
+            if response.length:
+                raise ConnectionError(f"the connection closed {response.length} bytes before the end")
+        if (found := checksum(partial)) != entry.sha256:
+            raise DetectorError(f"{entry.url} has sha256 {found}, but {entry.name} has {entry.sha256}; it was not kept")
+        partial.replace(entry.path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, nearest
-from ..images.geometry import RESIZE_MODES
-from ..paths import expand, read_yaml
-from .limits import MAX_CLASSES, MAX_INPUT_SIDE
-from .names import BUILT_IN, listed
+from jsk_dl_perception.errors import InputError, did_you_mean
+from jsk_dl_perception.files import expand_path, read_yaml
+from jsk_dl_perception.images.preprocess import RESIZE_MODES
+from jsk_dl_perception.models.limits import MAX_CLASSES, MAX_INPUT_SIDE
+from jsk_dl_perception.models.names import BUILT_IN, listed
 
 HEADS = (
     *("yolov5", "yolov8", "yolox", "yolox_decoded", "finished", "ssd", "tflite_ssd", "tf_detection_api"),
@@ -19,7 +19,7 @@ HEADS = (
 
 
 @dataclass(frozen=True)
-class Input:
+class InputSpec:
     """How pixels reach the network, which gets `(pixel - mean) / std`. None leaves a choice to the importer."""
 
     size: tuple[int, int] | None = None
@@ -34,7 +34,7 @@ class Input:
         """The number of channels that the network takes."""
         return 1 if self.channels == "grey" else 3
 
-    def over(self, defaults: "Input") -> "Input":
+    def over(self, defaults: "InputSpec") -> "InputSpec":
         """These values, with the defaults in the gaps."""
         return replace(defaults, **{key: value for key, value in vars(self).items() if value is not None})
 
@@ -45,7 +45,7 @@ class Descriptor:
 
     weights: str
     config: str | None = None
-    input: Input = Input()
+    input: InputSpec = InputSpec()
     head: str | None = None
     label_names: str | list[str] | None = None
     class_count: int | None = None
@@ -69,7 +69,7 @@ def parse_descriptor(content: object, base: Path) -> Descriptor:
     """Check a descriptor's keys and values. Relative paths start at `base`."""
 
     def file(value: Any) -> str:
-        return str(expand(value, base))
+        return str(expand_path(value, base))
 
     def names(value: Any) -> str | list[str]:
         if isinstance(value, str):
@@ -77,7 +77,7 @@ def parse_descriptor(content: object, base: Path) -> Descriptor:
         return listed(value, "label_names")
 
     top = _section(content, Descriptor, "")
-    inner = _section(top.get("input", {}), Input, "input.")
+    inner = _section(top.get("input", {}), InputSpec, "input.")
     if "weights" not in top:
         raise InputError("the key 'weights' is missing; it names the model's file")
     return Descriptor(
@@ -86,7 +86,7 @@ def parse_descriptor(content: object, base: Path) -> Descriptor:
         head=_choice(top, "head", HEADS),
         label_names=_read(top, "label_names", names, "a list, a file, coco, coco91 or voc"),
         class_count=_read(top, "class_count", lambda value: _whole(value, 1, MAX_CLASSES), f"from 1 to {MAX_CLASSES}"),
-        input=Input(
+        input=InputSpec(
             size=_read(inner, "input.size", _size, f"[width, height], each from 1 to {MAX_INPUT_SIDE}"),
             channels=_choice(inner, "input.channels", ("rgb", "bgr", "grey")),
             mean=_read(inner, "input.mean", lambda value: _three(value, -math.inf), "one number or three"),
@@ -103,7 +103,9 @@ def _section(content: object, form: type, prefix: str) -> dict[str, Any]:
         raise InputError(f"{prefix[:-1] or 'a descriptor'} must be a map with keys from {', '.join(known)}")
     for key in content:
         if key not in known:
-            raise InputError(f"unknown key {prefix + key!r}{nearest(key[:99], known)}; known are {', '.join(known)}")
+            raise InputError(
+                f"unknown key {prefix + key!r}{did_you_mean(key[:99], known)}; known are {', '.join(known)}"
+            )
     return {prefix + key: value for key, value in content.items() if value not in (None, "", "null", "~", [])}
 
 

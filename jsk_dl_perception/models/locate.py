@@ -5,11 +5,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from ..errors import InputError, nearest
-from ..paths import expand
-from .catalog import CATALOG
-from .descriptor import Descriptor, read_descriptor
-from .download import fetch
+from jsk_dl_perception.errors import InputError, did_you_mean
+from jsk_dl_perception.files import expand_path
+from jsk_dl_perception.models.catalog import CATALOG, fetch
+from jsk_dl_perception.models.descriptor import Descriptor, read_descriptor
 
 # The formats whose network is described in a file of its own.
 CONFIGS = {".weights": ".cfg", ".caffemodel": ".prototxt"}
@@ -20,15 +19,15 @@ _TENSORRT = "is a TensorRT engine; use the ONNX file that it was built from"
 _REFUSED = {".pt": _PYTORCH, ".pth": _PYTORCH, ".engine": _TENSORRT, ".trt": _TENSORRT}
 
 
-def locate(model: str) -> Descriptor:
+def resolve_model(model: str) -> Descriptor:
     """Find a model's files, downloading a catalog model if need be."""
     if model in CATALOG:
         fetch(CATALOG[model])
         return CATALOG[model].describe()
-    path = expand(model)
+    path = expand_path(model)
     if not os.path.exists(path) and not path.suffix:
         raise InputError(
-            f"model {model!r} is neither a file nor in the catalog{nearest(model, CATALOG)}: {', '.join(CATALOG)}"
+            f"model {model!r} is neither a file nor in the catalog{did_you_mean(model, CATALOG)}: {', '.join(CATALOG)}"
         )
     if path.suffix.lower() in (".yaml", ".yml"):
         descriptor = read_descriptor(path)

@@ -1,17 +1,60 @@
 """The one model form that every importer yields and every engine runs."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
-from ..images.geometry import Canvas
-from .builder import Builder
-from .descriptor import Input
-from .provenance import Provenance
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.images.preprocess import Canvas
+from jsk_dl_perception.models.descriptor import Descriptor, InputSpec
+
+# What was settled about a model, and on whose word.
+
+FILE, DESCRIPTOR, ASSUMPTION = "file", "descriptor", "assumption"
+_PLAIN = InputSpec(channels="rgb", mean=(0,) * 3, std=(1,) * 3, resize="stretch", pad=114)
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """`input` has no gaps. `origins` covers its keys, `head` and `nms_thresh`."""
+
+    head: str
+    input: InputSpec
+    origins: dict[str, str]
+    # A warning about an assumption that is often wrong.
+    caution: str = ""
+
+    def with_from_file(self, keys: Iterable[str]) -> "Provenance":
+        """The same, after more has been found in the file."""
+        return replace(self, origins=self.origins | dict.fromkeys(keys, FILE))
+
+
+def settle(
+    descriptor: Descriptor, head: str, in_file: InputSpec, assumed: InputSpec, *, flexible: bool = False
+) -> Provenance:
+    """The descriptor wins over the file, and the file over assumptions. A `flexible` model takes any size."""
+    if descriptor.head not in (None, head):
+        raise InputError(f"a file of this format has the head {head}, not {descriptor.head}")
+    sources = {DESCRIPTOR: descriptor.input, FILE: in_file, ASSUMPTION: assumed.over(_PLAIN)}
+    form = descriptor.input.over(in_file.over(sources[ASSUMPTION]))
+    if form.depth != in_file.depth:
+        kind = "grey" if in_file.depth == 1 else "colour"
+        raise InputError(f"it takes a {kind} image, but input.channels is {form.channels}")
+    if form.resize == "short_side" and not flexible:
+        raise InputError(f"input.resize short_side gives each frame its own size, which this {head} cannot follow")
+    origins = {
+        key: next((origin for origin, source in sources.items() if getattr(source, key) is not None), ASSUMPTION)
+        for key in vars(form)
+    }
+    return Provenance(
+        head, form, {"head": DESCRIPTOR if descriptor.head else FILE, "nms_thresh": ASSUMPTION, **origins}
+    )
+
 
 PIXELS, BOXES, SCORES = "jsk_dl/pixels", "jsk_dl/boxes", "jsk_dl/scores"
 # A second input of `Model.padded`: float32 [2], the width and the height that the frame takes of the canvas.
@@ -21,7 +64,7 @@ _LUMA = np.array([9798, 19235, 3735]) / 32768
 
 
 @dataclass(frozen=True)
-class Suppression:
+class NmsRules:
     """How a model's own tool departs from plain NMS. 0 turns either off."""
 
     # DIoU-NMS takes the centres' squared distance, over that of the far corners and to this power, off the IoU.
@@ -45,20 +88,20 @@ class Model:
     names: list[str] | None = None
     # The most boxes that the model's own post-processing lets through.
     box_limit: int | None = None
-    suppression: Suppression = Suppression()
+    nms_rules: NmsRules = NmsRules()
     provenance: Provenance | None = None
     # For `short_side`: builds a graph of one size that gives the same result for a frame in its top left corner.
     padded: Callable[[], onnx.ModelProto] | None = None
 
 
-def canvas_of(form: Input, fine: bool = False) -> Canvas:
+def make_canvas(form: InputSpec, float_resize: bool = False) -> Canvas:
     """The canvas of an input whose size is settled."""
     assert form.size
     order = "bgr" if form.channels == "bgr" else "rgb"
-    return Canvas(form.size, order, form.resize or "stretch", 114 if form.pad is None else form.pad, fine)
+    return Canvas(form.size, order, form.resize or "stretch", 114 if form.pad is None else form.pad, float_resize)
 
 
-def normalise(builder: Builder, form: Input) -> str:
+def normalise(builder: Builder, form: InputSpec) -> str:
     """Add the nodes from PIXELS to `(pixel - mean) / std`, float32 and NCHW."""
     tensor = builder.op("Transpose", builder.to_float(PIXELS), perm=[0, 3, 1, 2])
     if form.channels == "grey":
@@ -81,7 +124,7 @@ def corners(builder: Builder, centres: str, sizes: str) -> str:
     return builder.op("Concat", builder.op("Sub", centres, half), builder.op("Add", centres, half), axis=1)
 
 
-def close_graph(builder: Builder, canvas: Canvas, boxes: str, scores: str) -> onnx.ModelProto:
+def finish_graph(builder: Builder, canvas: Canvas, boxes: str, scores: str) -> onnx.ModelProto:
     """Give the graph its input and its two outputs."""
     builder.op("Identity", boxes, output=BOXES)
     builder.op("Identity", scores, output=SCORES)
@@ -89,7 +132,7 @@ def close_graph(builder: Builder, canvas: Canvas, boxes: str, scores: str) -> on
     return builder.finish(
         [
             helper.make_tensor_value_info(
-                PIXELS, TensorProto.FLOAT if canvas.fine else TensorProto.UINT8, [1, *sides, 3]
+                PIXELS, TensorProto.FLOAT if canvas.float_resize else TensorProto.UINT8, [1, *sides, 3]
             )
         ],
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, None]) for name in (BOXES, SCORES)],

@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import InputError, nearest
-from ..paths import expand, read_text, read_yaml
-from .darknet.data_file import named_file, read_options
-from .limits import MAX_CLASSES
-from .prototxt import read_prototxt
+from jsk_dl_perception.errors import InputError, did_you_mean
+from jsk_dl_perception.files import expand_path, read_text, read_yaml
+from jsk_dl_perception.models.importers.darknet.data_file import named_file, read_options
+from jsk_dl_perception.models.limits import MAX_CLASSES
+from jsk_dl_perception.models.prototxt import read_prototxt
 
 _SETS = read_yaml(Path(__file__).with_name("names.yaml"))
 BUILT_IN: dict[str, list[str]] = {
@@ -41,10 +41,10 @@ def read_names(given: str | Sequence[str], called: str = "label_names") -> list[
         return list(given)
     if given in BUILT_IN:
         return BUILT_IN[given]
-    path = expand(given)
+    path = expand_path(given)
     if not os.path.exists(path):
         raise InputError(
-            f"{called} {given!r} is neither a file nor one of {', '.join(BUILT_IN)}{nearest(given, BUILT_IN)}; "
+            f"{called} {given!r} is neither a file nor one of {', '.join(BUILT_IN)}{did_you_mean(given, BUILT_IN)}; "
             f"write a single name as a list, [{given}]"
         )
     names = _READERS.get(path.suffix.lower(), _read_lines)(path)
@@ -101,7 +101,7 @@ def _is_background(name: str) -> bool:
     return name.lower().strip("_") in _BACKGROUND
 
 
-def fit_names(names: Sequence[str] | None, class_count: int, head: str = "") -> tuple[str, ...]:
+def check_names(names: Sequence[str] | None, class_count: int, head: str = "") -> tuple[str, ...]:
     """One name for each of a model's foreground classes. A class without one is named by its id."""
     fitted = list(names or [""] * class_count)
     given = len(fitted)
@@ -139,6 +139,8 @@ def class_ids(classes: str | Sequence[str], names: Sequence[str]) -> list[int]:
         if not matches and wanted.isdecimal() and int(wanted) < len(names):
             matches = [int(wanted)]
         if not matches:
-            raise InputError(f"classes: none of the model's {len(names)} classes is {wanted!r}{nearest(wanted, names)}")
+            raise InputError(
+                f"classes: none of the model's {len(names)} classes is {wanted!r}{did_you_mean(wanted, names)}"
+            )
         ids.update(matches)
     return sorted(ids)

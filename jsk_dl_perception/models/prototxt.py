@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..errors import InputError
-from ..paths import MAX_NESTING, read_text
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.files import MAX_NESTING, read_text
 
 _TOKEN = re.compile(r"""#.*|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[\w.+-]+|\S""")
 _ESCAPE = re.compile(rb"\\([0-3][0-7]{2}|.)")

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,9 +12,60 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file
 
-from ..errors import InputError, one_line
-from ..paths import whole_file
-from .journal import Journal
+from jsk_dl_perception.errors import InputError, one_line
+from jsk_dl_perception.files import atomic_file
+
+# How far a run has come, and what it has measured.
+
+_LOSS_POINTS, _VALIDATIONS = 200, 20
+
+
+@dataclass
+class History:
+    """It counts images, so that a run can go on with another batch size."""
+
+    #: In the training set.
+    images: int
+    seen: int = 0
+    step: int = 0
+    #: Each has `step`, `epoch` and the mean `loss` since the one before.
+    losses: list[dict[str, Any]] = field(default_factory=list)
+    #: Each has `step`, `epoch` and the figures.
+    validations: list[dict[str, Any]] = field(default_factory=list)
+    validated_at: int = 0
+    loss_sum: float = 0
+    loss_count: int = 0
+
+    @property
+    def position(self) -> dict[str, Any]:
+        """The step and the epoch."""
+        return {"step": self.step, "epoch": round(self.seen / self.images, 3)}
+
+    def is_done(self, epochs: int) -> bool:
+        """Whether so many have passed."""
+        return self.seen >= epochs * self.images
+
+    def add_step(self, loss: float, images: int, epochs: int) -> None:
+        """Count a step."""
+        before, span = self.seen, -(-epochs * self.images // _LOSS_POINTS)
+        self.seen, self.step = before + images, self.step + 1
+        self.loss_sum, self.loss_count = self.loss_sum + loss, self.loss_count + 1
+        if self.seen // span > before // span or self.is_done(epochs):
+            self.losses.append(self.position | {"loss": self.loss_sum / self.loss_count})
+            self.loss_sum, self.loss_count = 0, 0
+
+    def wants_validation(self, epochs: int) -> bool:
+        """Every few epochs, and at the end."""
+        if self.is_done(epochs):
+            return not self.validations or self.validated_at != self.seen
+        span = -(-epochs // _VALIDATIONS) * self.images
+        return self.seen // span > self.validated_at // span
+
+    def add_validation(self, figures: dict[str, Any]) -> None:
+        """Note the figures of the weights as they are now."""
+        self.validations.append(self.position | figures)
+        self.validated_at = self.seen
+
 
 FORMAT_VERSION = 1
 #: Before the names of the arrays that are not the network's.
@@ -30,12 +81,12 @@ class Checkpoint:
     names: list[str]
     cfg: str
     fingerprint: str
-    journal: Journal
+    journal: History
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint, arrays: Mapping[str, Any]) -> None:
     """The old file stays until the new one is on the disk, so that not even a power loss leaves neither."""
-    with whole_file(path) as file:
+    with atomic_file(path) as file:
         _write(file, {_KEY: json.dumps({"format_version": FORMAT_VERSION, **asdict(checkpoint)})}, arrays)
         file.flush()
         os.fsync(file.fileno())
@@ -63,7 +114,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         facts = json.loads((file.metadata() or {})[_KEY])
         if (version := facts.pop("format_version")) != FORMAT_VERSION:
             raise InputError(f"{path} has format version {version}; a newer release wrote it, so upgrade")
-        return Checkpoint(**facts | {"journal": Journal(**facts["journal"])})
+        return Checkpoint(**facts | {"journal": History(**facts["journal"])})
 
 
 def read_arrays(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:

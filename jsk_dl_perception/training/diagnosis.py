@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..capability import machine_rules
-from ..capability.facts import Facts, version
-from ..capability.remedies import Problem, newer_driver, pip
-from ..capability.survey import survey
-from .recipe import SSD_SIDES, Recipe
+from jsk_dl_perception.doctor import machine_rules
+from jsk_dl_perception.doctor.facts import Facts, version
+from jsk_dl_perception.doctor.remedies import Problem, newer_driver, pip
+from jsk_dl_perception.doctor.survey import gather_facts
+from jsk_dl_perception.training.config import SSD_SIDES, TrainingConfig
 
 _CHOOSER = "https://pytorch.org/get-started/locally/"
 
 
-def less_memory(recipe: Recipe) -> str:
+def less_memory(recipe: TrainingConfig) -> str:
     """The setting that saves memory."""
     if recipe.batch_size > 1:
         return f"lower --batch-size from {recipe.batch_size} to {recipe.batch_size // 2}, and go on with --resume"
@@ -24,7 +24,7 @@ def less_memory(recipe: Recipe) -> str:
 def explain(device: str, build: Mapping[str, Any], rung: str) -> str:
     """Look at the machine, and say what keeps this build of PyTorch from that rung."""
     try:
-        problem = judge(survey(device, stages=("driver", "device")), build, rung)
+        problem = judge(gather_facts(device, stages=("driver", "device")), build, rung)
     # A machine that cannot start the check must still get its fallback.
     except OSError:
         return ""

@@ -7,15 +7,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import InputError
-from ..paths import writing
-from .checkpoints import Checkpoint, read_checkpoint
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.files import naming_write_errors
+from jsk_dl_perception.training.checkpoints import Checkpoint, read_checkpoint
 
 _MODEL_FILES = (".onnx", ".yaml", ".cfg", ".weights", ".names")
 
 
 @dataclass(frozen=True)
-class Folder:
+class RunFolder:
     """Where each file is."""
 
     path: Path
@@ -50,7 +50,7 @@ class Folder:
     def locked(self) -> Iterator[int]:
         """Keep other runs out while any process has the descriptor open. A folder that stays empty is removed."""
         is_new = not os.path.exists(self.path)
-        with writing(self.path):
+        with naming_write_errors(self.path):
             self.path.mkdir(exist_ok=True)
             descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         try:

@@ -7,15 +7,15 @@ from typing import Any
 import cv2
 import torch
 
-from ..capability.survey import MODEL_SECONDS, TRIAL_SECONDS
-from ..engines.base import Options
-from ..errors import DetectorError, RungError, one_line
-from . import outputs, rungs
-from .data.dataset import read_dataset
-from .diagnosis import less_memory
-from .folder import Folder
-from .loop import Training
-from .recipe import Recipe
+from jsk_dl_perception.doctor.survey import MODEL_SECONDS, TRIAL_SECONDS
+from jsk_dl_perception.engines.base import EngineOptions
+from jsk_dl_perception.errors import BackendError, DetectorError, one_line
+from jsk_dl_perception.training import outputs, rungs
+from jsk_dl_perception.training.config import TrainingConfig
+from jsk_dl_perception.training.data.dataset import read_dataset
+from jsk_dl_perception.training.diagnosis import less_memory
+from jsk_dl_perception.training.folder import RunFolder
+from jsk_dl_perception.training.loop import Training
 
 FORMAT_VERSION = 1
 _LOG = logging.getLogger(__name__)
@@ -25,8 +25,10 @@ _NO_MEMORY = ("out of memory", "can't allocate memory", "alloc_failed", "allocat
 Tell = Callable[..., None]
 
 
-def work(recipe: Recipe, folder: Folder, device: str, options: Options, resume: bool, tell: Tell) -> dict[str, Any]:
-    """The run's result. Raises RungError if a lower rung may do better."""
+def work(
+    recipe: TrainingConfig, folder: RunFolder, device: str, options: EngineOptions, resume: bool, tell: Tell
+) -> dict[str, Any]:
+    """The run's result. Raises BackendError if a lower rung may do better."""
     torch.set_num_threads(recipe.threads)
     # Each thread that reads has an image of its own.
     cv2.setNumThreads(1)
@@ -48,10 +50,10 @@ def work(recipe: Recipe, folder: Folder, device: str, options: Options, resume: 
             raise DetectorError(f"the {where}'s memory ran out; {less_memory(recipe)}") from None
         if rung is rungs.CPU:
             raise
-        raise RungError(f"training failed on {rung.name}: {detail}") from None
+        raise BackendError(f"training failed on {rung.name}: {detail}") from None
 
 
-def _train(recipe: Recipe, folder: Folder, rung: rungs.Rung, resume: bool, tell: Tell) -> dict[str, Any]:
+def _train(recipe: TrainingConfig, folder: RunFolder, rung: rungs.Rung, resume: bool, tell: Tell) -> dict[str, Any]:
     dataset = read_dataset(recipe)
     if not resume:
         outputs.describe_data(folder, dataset)

@@ -14,19 +14,25 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ..errors import DetectorError, InputError, RungError
-from ..stopping import CLOSERS, stopping, uninterrupted
-from . import outputs, starting
-from .checkpoints import OPTIMISER, Checkpoint, read_arrays, read_checkpoint, write_checkpoint
-from .data.batches import Batch, Batches
-from .data.dataset import Dataset
-from .data.loaders import loaders_for, stream
-from .folder import Folder
-from .journal import Journal
-from .learner import DivergedError, Learner
-from .recipe import Recipe
-from .rungs import CPU, Rung
-from .scoring import Scorer
+from jsk_dl_perception.errors import BackendError, DetectorError, InputError
+from jsk_dl_perception.signals import CLEANUP_CALLBACKS, defer_stop, stop_requested
+from jsk_dl_perception.training import outputs, starting
+from jsk_dl_perception.training.checkpoints import (
+    OPTIMISER,
+    Checkpoint,
+    History,
+    read_arrays,
+    read_checkpoint,
+    write_checkpoint,
+)
+from jsk_dl_perception.training.config import TrainingConfig
+from jsk_dl_perception.training.data.batches import Batch, Batches
+from jsk_dl_perception.training.data.dataset import Dataset
+from jsk_dl_perception.training.data.loaders import loaders_for, stream
+from jsk_dl_perception.training.folder import RunFolder
+from jsk_dl_perception.training.rungs import CPU, Rung
+from jsk_dl_perception.training.scoring import Scorer
+from jsk_dl_perception.training.trainer import DivergedError, Trainer
 
 _LOG = logging.getLogger(__name__)
 _WARM_SHARE, _MOST_WARM_STEPS, _LAST_RATE = 0.1, 500, 0.01
@@ -40,7 +46,13 @@ class Training:
     """`beat` says that the device has answered, and whether it is asked again soon."""
 
     def __init__(
-        self, recipe: Recipe, folder: Folder, dataset: Dataset, rung: Rung, resume: bool, beat: Callable[[bool], None]
+        self,
+        recipe: TrainingConfig,
+        folder: RunFolder,
+        dataset: Dataset,
+        rung: Rung,
+        resume: bool,
+        beat: Callable[[bool], None],
     ) -> None:
         self._recipe, self._folder, self._dataset, self._rung, self._beat = recipe, folder, dataset, rung, beat
         fingerprint, last, moments = dataset.fingerprint(), folder.checkpoint("last"), dict[str, Any]()
@@ -55,20 +67,20 @@ class Training:
             self._family = starting.resume(recipe, earlier, arrays)
         else:
             self._family, arrays = starting.begin(recipe, len(dataset.names))
-            self.journal = Journal(len(dataset.train))
+            self.journal = History(len(dataset.train))
         self._checkpoint = Checkpoint(asdict(recipe), dataset.names, self._family.cfg, fingerprint, self.journal)
-        self._learner = Learner(self._family, arrays, moments, rung)
+        self._learner = Trainer(self._family, arrays, moments, rung)
         self._pool, self._lock = ThreadPoolExecutor(min(recipe.threads, _MOST_READERS)), threading.Lock()
         self._scorer = Scorer(dataset.names, recipe.batch_size, self._pool, beat)
         self._save_last()
 
     def run(self) -> dict[str, Any]:
         """Train to the end, and give the best model's figures."""
-        CLOSERS.add(self._save_on_stop)
+        CLEANUP_CALLBACKS.add(self._save_on_stop)
         try:
             with closing(self._batches()) as batches:
                 self._train(batches)
-            CLOSERS.discard(self._save_on_stop)
+            CLEANUP_CALLBACKS.discard(self._save_on_stop)
             return self._finish()
         except DivergedError as error:
             raise self._advice(error) from None
@@ -87,7 +99,7 @@ class Training:
         bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
         task = bar.add_task("", total=recipe.max_epoch * journal.images, completed=journal.seen)
         # A stop in the middle of a long step would leave the terminal without its cursor.
-        CLOSERS.add(bar.live.stop)
+        CLEANUP_CALLBACKS.add(bar.live.stop)
         while not journal.is_done(recipe.max_epoch) or journal.wants_validation(recipe.max_epoch):
             bar.start()
             try:
@@ -103,7 +115,7 @@ class Training:
         recipe, journal = self._recipe, self.journal
         while not journal.wants_validation(recipe.max_epoch):
             loss = self._learner.attempt(next(batches))
-            with uninterrupted(), self._lock:
+            with defer_stop(), self._lock:
                 self._learner.apply(self._rate())
                 journal.add_step(loss, recipe.batch_size, recipe.max_epoch)
                 if journal.step % recipe.checkpoint_every == 0:
@@ -132,7 +144,7 @@ class Training:
             arrays, noted = self._learner.arrays(), replace(journal, validations=[journal.position | figures])
             write_checkpoint(best, replace(self._checkpoint, journal=noted), arrays)
             outputs.export(self._folder, self._family, arrays, self._dataset.names)
-        with uninterrupted(), self._lock:
+        with defer_stop(), self._lock:
             journal.add_validation({key: figures[key] for key in ("AP", "AP50")})
             if journal.is_done(self._recipe.max_epoch):
                 self._save_last()
@@ -150,7 +162,7 @@ class Training:
         outputs.export(self._folder, self._family, arrays, self._dataset.names)
         if not test:
             return {"best": figures, "test": None}
-        self._learner = Learner(self._family, arrays, {}, self._rung)
+        self._learner = Trainer(self._family, arrays, {}, self._rung)
         return {"best": figures, "test": self._scorer.score(self._learner, test)}
 
     def _save_last(self) -> None:
@@ -161,18 +173,18 @@ class Training:
     def _save_on_stop(self) -> None:
         # The main thread may be in the middle of a long step, which has changed nothing yet.
         with self._lock:
-            if stopping() and self._save_on_stop in CLOSERS:
+            if stop_requested() and self._save_on_stop in CLEANUP_CALLBACKS:
                 try:
                     self._save_last()
                     _LOG.info("stopped after step %d; go on with --resume", self.journal.step)
                 except (DetectorError, DivergedError) as error:
                     _LOG.error("stopped, and --resume goes on from the checkpoint before, since %s", error)
-                CLOSERS.discard(self._save_on_stop)
+                CLEANUP_CALLBACKS.discard(self._save_on_stop)
 
     def _advice(self, error: DivergedError) -> DetectorError:
         what, rate = f"{error} after step {self.journal.step}", self._recipe.learning_rate
         if self._rung.is_mixed:
-            return RungError(f"{what} in mixed precision, which --precision fp32 avoids")
+            return BackendError(f"{what} in mixed precision, which --precision fp32 avoids")
         if not self.journal.step:
             return DetectorError(f"{what}, so nothing has been learnt yet; start from other --weights")
         return DetectorError(f"{what}; lower --learning-rate from {rate:g} to {rate / 10:g}, and go on with --resume")

@@ -10,9 +10,9 @@ from onnx import numpy_helper
 from torch import Tensor
 from torch.nn import functional
 
-from ..models.graphs import ancestors, attributes
-from ..models.model import PIXELS
-from .operators import OPERATORS, TAKE_LISTS
+from jsk_dl_perception.graph.traversal import ancestors, attributes
+from jsk_dl_perception.models.model import PIXELS
+from jsk_dl_perception.training.operators import OPERATORS, TAKE_LISTS
 
 _MOMENTUM = 0.05
 

@@ -7,20 +7,20 @@ from collections.abc import Sequence
 import yaml
 from matplotlib.figure import Figure
 
-from ..images.saving import save_image
-from ..models.portable import as_portable
-from ..paths import write_whole
-from .data.dataset import Dataset
-from .data.preview import preview
-from .family import Arrays, Family
-from .folder import Folder
-from .journal import Journal
+from jsk_dl_perception.files import write_atomically
+from jsk_dl_perception.images.files import save_image
+from jsk_dl_perception.models.importers.portable import as_portable
+from jsk_dl_perception.training.architecture import Architecture, Arrays
+from jsk_dl_perception.training.checkpoints import History
+from jsk_dl_perception.training.data.dataset import Dataset
+from jsk_dl_perception.training.data.preview import preview
+from jsk_dl_perception.training.folder import RunFolder
 
 _LOG = logging.getLogger(__name__)
 _SHOWN = 5
 
 
-def describe_data(folder: Folder, dataset: Dataset) -> None:
+def describe_data(folder: RunFolder, dataset: Dataset) -> None:
     """Say what was read and what is wrong with it, and write that down with a preview."""
     train, val, problems, report = dataset.train, dataset.val, dataset.problems, folder.path / "label_check.txt"
     counts = zip(dataset.names, dataset.counts(train), dataset.counts(val), strict=True)
@@ -28,7 +28,7 @@ def describe_data(folder: Folder, dataset: Dataset) -> None:
     title = f"{len(train)} images for training, and {len(val)} for validation ({dataset.split})"
     held = [f"validation: {example.path}" for example in val]
     text = "\n\n".join("\n".join(part) for part in ([title, *classes], dataset.cautions, problems, held) if part)
-    write_whole(report, f"{text}\n".encode(errors="backslashreplace"))
+    write_atomically(report, f"{text}\n".encode(errors="backslashreplace"))
     save_image(folder.path / "preview.jpg", preview(dataset))
     _LOG.info("%s; %s", title, "; ".join(classes[:_SHOWN] + ["..."] * (len(classes) > _SHOWN)))
     for each in [*dataset.cautions, *problems[:_SHOWN]]:
@@ -37,7 +37,7 @@ def describe_data(folder: Folder, dataset: Dataset) -> None:
     _LOG.info("%slook at the labels in %s", more, folder.path / "preview.jpg")
 
 
-def plot(folder: Folder, journal: Journal, epochs: int) -> None:
+def plot(folder: RunFolder, journal: History, epochs: int) -> None:
     """The loss and the validation set's AP, by epoch."""
     figure = Figure(figsize=(8, 6))
     above, below = figure.subplots(2, sharex=True)
@@ -50,10 +50,10 @@ def plot(folder: Folder, journal: Journal, epochs: int) -> None:
     for axes in (above, below):
         axes.grid(alpha=0.3)
     figure.savefig(picture := io.BytesIO(), format="png")
-    write_whole(folder.path / "progress.png", picture.getvalue())
+    write_atomically(folder.path / "progress.png", picture.getvalue())
 
 
-def export(folder: Folder, family: Family, arrays: Arrays, names: Sequence[str]) -> None:
+def export(folder: RunFolder, family: Architecture, arrays: Arrays, names: Sequence[str]) -> None:
     """The descriptor comes last, so that it never names a file that is not there yet."""
     model, files = family.export(arrays)
     files |= {".names": "".join(f"{name}\n" for name in names).encode()} if files else {}
@@ -62,4 +62,4 @@ def export(folder: Folder, family: Family, arrays: Arrays, names: Sequence[str])
     descriptor = {"weights": folder.model(".onnx").name, "input": form, "label_names": list(names)}
     files[".yaml"] = yaml.safe_dump(descriptor, allow_unicode=True, sort_keys=False, default_flow_style=None).encode()
     for suffix, data in files.items():
-        write_whole(folder.model(suffix), data)
+        write_atomically(folder.model(suffix), data)

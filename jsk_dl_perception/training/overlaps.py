@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..evaluation.metrics.overlap import Array
-from .data.augmentation import IGNORED
+from jsk_dl_perception.boxes import Array
+from jsk_dl_perception.training.data.augmentation import IGNORED
 
 # So many objects of each image at a time, so that a crowded image takes no more memory than another.
 _CHUNK = 8

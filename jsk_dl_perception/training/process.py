@@ -7,31 +7,35 @@ import signal
 from pathlib import Path
 from typing import Any
 
-from ..errors import DetectorError, one_line
-from ..processes import die_with_parent
-from ..stopping import run_until_stopped, stopping, uninterrupted
+from jsk_dl_perception.errors import DetectorError, one_line
+from jsk_dl_perception.processes import die_with_parent
+from jsk_dl_perception.signals import defer_stop, run_until_stopped, stop_requested
 
 
 def _run(pipe: int, order: dict[str, Any]) -> int:
     def tell(**news: object) -> None:
-        with uninterrupted(), open(pipe, "w", closefd=False) as file:
+        with defer_stop(), open(pipe, "w", closefd=False) as file:
             print(json.dumps(news), file=file)
 
     try:
         # Some libraries swallow an interrupt while they load.
-        with uninterrupted():
-            from ..engines.base import Options
-            from .folder import Folder
-            from .job import work
-            from .recipe import Recipe
+        with defer_stop():
+            from jsk_dl_perception.engines.base import EngineOptions
+            from jsk_dl_perception.training.config import TrainingConfig
+            from jsk_dl_perception.training.folder import RunFolder
+            from jsk_dl_perception.training.job import work
     except Exception as error:
         tell(error=f"the `train` extra cannot be imported: {one_line(error)}; install it again", kind="DetectorError")
         return 1
-    recipe, folder, options = Recipe(**order["recipe"]), Folder(Path(order["folder"])), Options(**order["options"])
+    recipe, folder, options = (
+        TrainingConfig(**order["recipe"]),
+        RunFolder(Path(order["folder"])),
+        EngineOptions(**order["options"]),
+    )
     try:
         tell(result=work(recipe, folder, order["device"], options, order["resume"], tell))
     except DetectorError as error:
-        if stopping():
+        if stop_requested():
             raise
         tell(error=str(error), kind=type(error).__name__)
     return 0

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..engines.base import Options
-from ..errors import GpuUnavailableError, RungError, one_line
+from jsk_dl_perception.engines.base import EngineOptions
+from jsk_dl_perception.errors import BackendError, GpuUnavailableError, one_line
 
 # A share of each tensor's length. FP16 is off by about a thousandth, and a broken stack by far more.
 _TOLERANCE = 0.01
@@ -41,7 +41,7 @@ def build_facts() -> dict[str, Any]:
     return {"version": str(torch.__version__), "cuda": torch.version.cuda or "", "architectures": flags.split()}
 
 
-def choose(device: str, options: Options) -> Rung:
+def choose(device: str, options: EngineOptions) -> Rung:
     """Start the device. Raises GpuUnavailableError if no rung on it can work."""
     if device == "cpu":
         return CPU
@@ -55,18 +55,18 @@ def choose(device: str, options: Options) -> Rung:
     torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True
     torch.backends.cudnn.enabled = options.use_cudnn
     mixed = options.precision == "fp16" or (options.precision == "auto" and capability >= _TENSOR_CORES)
-    return Rung(Options("fp16" if mixed else "fp32", options.use_cudnn).rung, torch.device(device))
+    return Rung(EngineOptions("fp16" if mixed else "fp32", options.use_cudnn).rung, torch.device(device))
 
 
 def check(rung: Rung) -> None:
-    """Raise RungError unless two convolutions and their gradients come out as on the CPU."""
+    """Raise BackendError unless two convolutions and their gradients come out as on the CPU."""
     try:
         pairs = zip(_convolve(rung), _convolve(CPU), strict=True)
         error = float(torch.stack([(found - expected).norm() / expected.norm() for found, expected in pairs]).max())
         if not error <= _TOLERANCE:
             raise ArithmeticError(f"it differs from the CPU's by {error:.0%}")
     except Exception as error:
-        raise RungError(f"a test convolution failed on {rung.name}: {one_line(error)}", stack=True) from None
+        raise BackendError(f"a test convolution failed on {rung.name}: {one_line(error)}", stack=True) from None
 
 
 def _convolve(rung: Rung) -> list[Tensor]:

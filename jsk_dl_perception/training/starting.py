@@ -7,23 +7,23 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from ..errors import InputError, nearest, one_line
-from ..models.darknet.cfg import parse_cfg, read_cfg
-from ..models.locate import CONFIGS, check_file, locate
-from .checkpoints import OPTIMISER, Checkpoint
-from .family import Arrays, Family
-from .recipe import RANDOM, SSD_SIDES, Recipe
-from .ssd.backbones import BACKBONES, find_backbone
-from .ssd.family import Ssd
-from .ssd.graph import Graph
-from .yolo.design import Design
-from .yolo.family import Yolo
-from .yolo.start import read_weights, start_arrays
+from jsk_dl_perception.errors import InputError, did_you_mean, one_line
+from jsk_dl_perception.models.importers.darknet.cfg import parse_cfg, read_cfg
+from jsk_dl_perception.models.locate import CONFIGS, check_file, resolve_model
+from jsk_dl_perception.training.architecture import Architecture, Arrays
+from jsk_dl_perception.training.checkpoints import OPTIMISER, Checkpoint
+from jsk_dl_perception.training.config import RANDOM, SSD_SIDES, TrainingConfig
+from jsk_dl_perception.training.ssd.architecture import Ssd
+from jsk_dl_perception.training.ssd.backbones import BACKBONES, find_backbone
+from jsk_dl_perception.training.ssd.graph import Graph
+from jsk_dl_perception.training.yolo.architecture import Yolo
+from jsk_dl_perception.training.yolo.design import Design
+from jsk_dl_perception.training.yolo.start import read_weights, start_arrays
 
 _LOG = logging.getLogger(__name__)
 
 
-def begin(recipe: Recipe, class_count: int) -> tuple[Family, Arrays]:
+def begin(recipe: TrainingConfig, class_count: int) -> tuple[Architecture, Arrays]:
     """For a new run."""
     family, arrays = _ssd(recipe, class_count) if recipe.model in SSD_SIDES else _yolo(recipe, class_count)
     if bad := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
@@ -31,7 +31,7 @@ def begin(recipe: Recipe, class_count: int) -> tuple[Family, Arrays]:
     return family, arrays
 
 
-def resume(recipe: Recipe, checkpoint: Checkpoint, arrays: Arrays) -> Family:
+def resume(recipe: TrainingConfig, checkpoint: Checkpoint, arrays: Arrays) -> Architecture:
     """It needs neither the cfg's file nor the weights that the run began with."""
     count = len(checkpoint.names)
     if recipe.model in SSD_SIDES:
@@ -39,7 +39,7 @@ def resume(recipe: Recipe, checkpoint: Checkpoint, arrays: Arrays) -> Family:
     return Yolo(Design(parse_cfg(checkpoint.cfg, Path(recipe.model)), count), recipe.flip)
 
 
-def _ssd(recipe: Recipe, class_count: int) -> tuple[Family, Arrays]:
+def _ssd(recipe: TrainingConfig, class_count: int) -> tuple[Architecture, Arrays]:
     if recipe.weights == RANDOM:
         raise InputError(f"SSD needs a pretrained backbone as --weights: {', '.join(BACKBONES)} or a ResNet's file")
     path = find_backbone(recipe.weights)
@@ -51,14 +51,14 @@ def _ssd(recipe: Recipe, class_count: int) -> tuple[Family, Arrays]:
     return Ssd(graph, recipe.flip), graph.arrays
 
 
-def _yolo(recipe: Recipe, class_count: int) -> tuple[Family, Arrays]:
+def _yolo(recipe: TrainingConfig, class_count: int) -> tuple[Architecture, Arrays]:
     model = Path(recipe.model)
     if model.suffix.lower() not in (".weights", CONFIGS[".weights"]):
         raise InputError(
             f"--model must be {', '.join(SSD_SIDES)}, or Darknet's .cfg or .weights, "
-            f"not {model.name!r}{nearest(model.name, SSD_SIDES)}"
+            f"not {model.name!r}{did_you_mean(model.name, SSD_SIDES)}"
         )
-    files = locate(recipe.model) if model.suffix.lower() == ".weights" else None
+    files = resolve_model(recipe.model) if model.suffix.lower() == ".weights" else None
     design = Design(read_cfg(Path(files.config or "") if files else model), class_count)
     weights, known = Path(recipe.weights or model.with_suffix(".weights")), Arrays()
     if recipe.weights in BACKBONES:

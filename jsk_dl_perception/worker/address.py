@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ..errors import DetectorError
-from ..processes import PACKAGE_PARENT
+from jsk_dl_perception.errors import DetectorError
+from jsk_dl_perception.processes import PACKAGE_PARENT
 
 # They decide which libraries, which GPU and which limits a worker gets.
 _VARIABLES = re.compile(
@@ -31,13 +31,13 @@ def _read_edition() -> str:
 
 
 #: The package's code as this process imported it. Two commits can share a version number, so that will not do.
-EDITION = _read_edition()
+CODE_CHECKSUM = _read_edition()
 
 
 def socket_path(device: str, environment: Mapping[str, str]) -> Path:
     """The socket of the worker that this process would start for a device, in this environment."""
     variables = sorted(item for item in environment.items() if _VARIABLES.fullmatch(item[0]))
-    identity = repr([EDITION, str(PACKAGE_PARENT), sys.prefix, sys.version, variables])
+    identity = repr([CODE_CHECKSUM, str(PACKAGE_PARENT), sys.prefix, sys.version, variables])
     name = f"{device.replace(':', '')}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}.sock"
     return _runtime_folder(environment.get("JSK_DL_RUNTIME_DIR")) / name
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from ..errors import DetectorError, GpuUnavailableError, InputError, RungError, one_line
+from jsk_dl_perception.errors import BackendError, DetectorError, GpuUnavailableError, InputError, one_line
 
 Message = dict[str, Any]
 _SHORT, _LARGEST = 1 << 10, 1 << 16
@@ -25,7 +25,7 @@ class WorkerFaultError(DetectorError):
 _ERRORS: dict[str, type[DetectorError]] = {
     "input": InputError,
     "gpu": GpuUnavailableError,
-    "rung": RungError,
+    "rung": BackendError,
     "fault": WorkerFaultError,
     "other": DetectorError,
 }
@@ -68,7 +68,7 @@ def _decode(data: bytes) -> object:
 def error_reply(error: DetectorError) -> Message:
     """The reply that raises this error in the client."""
     name = next(name for name, kind in _ERRORS.items() if isinstance(error, kind))
-    details = {"stack": error.stack, "lasting": error.lasting} if isinstance(error, RungError) else {}
+    details = {"stack": error.stack, "lasting": error.lasting} if isinstance(error, BackendError) else {}
     return {"error": name, "text": str(error)[:4000], "details": details}
 
 

@@ -7,7 +7,7 @@ import mmap
 import struct
 from typing import NamedTuple
 
-from ..processes import timeout_scale
+from jsk_dl_perception.processes import timeout_scale
 
 _RECORD = struct.Struct("=Qd?239p")
 PAGE_BYTES = 2 * _RECORD.size

@@ -7,10 +7,10 @@ import pytest
 
 from jsk_dl_perception import InputError
 from jsk_dl_perception.cli.main import main
-from jsk_dl_perception.engines.base import Query
+from jsk_dl_perception.engines.base import DetectionParams
 from jsk_dl_perception.engines.cpu import CpuRunner
-from jsk_dl_perception.engines.cuda.compiler import compile_model
-from jsk_dl_perception.models.locate import locate
+from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
+from jsk_dl_perception.models.locate import resolve_model
 from support import caffe_files, darknet_files, oracle
 from support.exports import load, queries, saved, self_contained, yolo
 from support.machine import ROOT, jsk_dl, shared
@@ -55,14 +55,14 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_the_written_descriptor_and_the_export_are_the_same_model(tmp_path, name):
     original = load(path := MODELS[name](tmp_path))
-    names, query = ["no", "big: 猫", "007"][: original.class_count], Query(0.001, original.nms_thresh, 50)
+    names, query = ["no", "big: 猫", "007"][: original.class_count], DetectionParams(0.001, original.nms_thresh, 50)
     (tmp_path / "names.txt").write_text("\n".join(names))
     flags = {"--label-names": "names.txt", "--write-descriptor": "new.yaml", "--export-onnx": "new.onnx"}
     assert main(["inspect", str(path), *(f"{flag}={tmp_path / file}" for flag, file in flags.items())]) == 0
     moved = tmp_path.rename(tmp_path.with_name(f"moved {name}"))
     onnx.checker.check_model(moved / "new.onnx", full_check=True)
     described, exported = load(moved / "new.yaml"), load(moved / "new.onnx")
-    assert locate(str(moved / "new.yaml")).label_names == exported.names == names
+    assert resolve_model(str(moved / "new.yaml")).label_names == exported.names == names
     expected = CpuRunner(original, 1).run(noise(90, 70), query)
     for model in (described, exported):
         facts = {"graph": original.graph, "provenance": original.provenance, "names": original.names}
@@ -84,7 +84,7 @@ def test_version_1_of_the_export_stays_readable_and_a_later_one_is_refused(tmp_p
         "nms_thresh": 0.4, "box_limit": 7, "distance_power": 0.6, "class_limit": 5}"""
     onnx.helper.set_model_props(proto, {"jsk_dl": facts, "names": "{0: 'a', 1: 'b'}"})
     model = load(saved(proto, tmp_path))
-    assert [*vars(model.canvas).values(), *vars(model.suppression).values()] == [
+    assert [*vars(model.canvas).values(), *vars(model.nms_rules).values()] == [
         (32, 16),
         "bgr",
         "letterbox",

@@ -190,7 +190,7 @@ def test_two_workers_give_the_result_of_one_process_whatever_dies(dask, on_devic
 
 def test_a_scheduler_that_is_not_there(tmp_path, model, monkeypatch):
     pytest.importorskip("distributed", reason="needs the cluster extra")
-    monkeypatch.setattr("jsk_dl_perception.evaluation.cluster._CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr("jsk_dl_perception.evaluation.inference.cluster._CONNECT_SECONDS", 0.3)
     start = "eval", bags.humble(tmp_path / "run", frames([0])), *model, "--scheduler"
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
@@ -201,8 +201,8 @@ def test_a_scheduler_that_is_not_there(tmp_path, model, monkeypatch):
 def test_a_worker_on_another_rung_or_version_ends_the_run(tmp_path, spotter, model):
     pytest.importorskip("distributed", reason="needs the cluster extra")
     from jsk_dl_perception import DetectorError
-    from jsk_dl_perception.evaluation import cluster
-    from jsk_dl_perception.evaluation.steady import Setup
+    from jsk_dl_perception.evaluation.inference import cluster
+    from jsk_dl_perception.evaluation.inference.detector import Setup
     from jsk_dl_perception.settings import DETECTOR
 
     setup = Setup({name: each.default for name, each in DETECTOR.items()} | {"model": str(spotter), "device": "cpu"})

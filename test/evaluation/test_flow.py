@@ -4,11 +4,11 @@ from unittest.mock import patch
 
 import numpy as np
 
-from jsk_dl_perception.evaluation.crew import detect_in
-from jsk_dl_perception.evaluation.flow import outcomes
-from jsk_dl_perception.evaluation.playback import Shot
-from jsk_dl_perception.evaluation.recordings import find_recording
-from jsk_dl_perception.evaluation.steady import Setup, SteadyDetector
+from jsk_dl_perception.datasets.playback import RecordedFrame
+from jsk_dl_perception.datasets.recordings import find_recording
+from jsk_dl_perception.evaluation.inference.detector import Setup, SteadyDetector
+from jsk_dl_perception.evaluation.inference.executor import detect_in
+from jsk_dl_perception.evaluation.inference.loop import outcomes
 from support import bags
 from support.exports import queries, saved
 from support.networks import noise
@@ -28,7 +28,7 @@ def test_every_frame_keeps_its_place_and_only_those_that_ran_alone_are_timed(sab
 
 def test_the_load_for_a_new_shape_is_not_timed(saboteur, tmp_path):
     model = saved(queries(dynamic=True), tmp_path, "input: {size: [100, 60], resize: short_side}")
-    shots = [Shot(0, 0, "", bags.image(noise(60, 60).pixels, 0))]
+    shots = [RecordedFrame(0, 0, "", bags.image(noise(60, 60).pixels, 0))]
     with SteadyDetector(Setup({"model": str(model), "precision": "fp32"})) as detector:
         before = len(saboteur.prepared())
         # It is read as the clock starts and as it stops.

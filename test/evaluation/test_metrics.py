@@ -35,8 +35,8 @@ def random_case(folder, seed, count=30):
 def test_the_twelve_are_those_of_pycocotools_on_the_saved_detections(seed, tmp_path, monkeypatch):
     if seed > 1:
         # The ways for a long recording.
-        monkeypatch.setattr("jsk_dl_perception.evaluation.metrics.coco._BATCH", 20)
-        monkeypatch.setattr("jsk_dl_perception.evaluation.metrics.coco._LARGE", 20)
+        monkeypatch.setattr("jsk_dl_perception.metrics.coco._BATCH", 20)
+        monkeypatch.setattr("jsk_dl_perception.metrics.coco._LARGE", 20)
     (path, labels), saved = random_case(tmp_path, seed), tmp_path / "found.json"
     result = result_of("eval", path, "--detections", FOUND, "--labels", labels, "--save-coco", saved)
     assert twelve(result) == pytest.approx(by_pycocotools(labels, saved), abs=1e-12)
@@ -44,19 +44,18 @@ def test_the_twelve_are_those_of_pycocotools_on_the_saved_detections(seed, tmp_p
 
 
 def test_a_resample_has_the_ap_of_a_data_set_with_those_frames_repeated(tmp_path):
-    from jsk_dl_perception.evaluation.crew import ThisProcess
-    from jsk_dl_perception.evaluation.labels.reading import Place
-    from jsk_dl_perception.evaluation.metrics.bootstrap import weighted_ap
+    from jsk_dl_perception.datasets.labels.reading import LabelSource
+    from jsk_dl_perception.datasets.recordings import find_recordings
+    from jsk_dl_perception.evaluation.export.results import save_coco
+    from jsk_dl_perception.evaluation.inference.executor import LocalExecutor
     from jsk_dl_perception.evaluation.plan import Plan
-    from jsk_dl_perception.evaluation.recorded import Recorded
-    from jsk_dl_perception.evaluation.recordings import find_recordings
     from jsk_dl_perception.evaluation.result import evaluate
-    from jsk_dl_perception.evaluation.saving import save_coco
-    from jsk_dl_perception.evaluation.side import Side
+    from jsk_dl_perception.evaluation.sources import DetectionSource, Recorded
+    from jsk_dl_perception.metrics.bootstrap import weighted_ap
 
     path, labels = random_case(tmp_path, 1)
-    plan = Plan(find_recordings([str(path)]), labels=[Place(labels)])
-    result = evaluate(plan, Side(ThisProcess(), Recorded(Place(None, FOUND)), 0.25))
+    plan = Plan(find_recordings([str(path)]), labels=[LabelSource(labels)])
+    result = evaluate(plan, DetectionSource(LocalExecutor(), Recorded(LabelSource(None, FOUND)), 0.25))
     # Equal scores would be ordered differently in the copy.
     scores = result.side.runs[0].detections["score"]
     scores += np.linspace(1e-3, 0, len(scores), dtype=np.float32)

@@ -4,8 +4,8 @@ import onnx
 import pytest
 
 from jsk_dl_perception import Detector
+from jsk_dl_perception.datasets.recordings import find_recordings
 from jsk_dl_perception.evaluation.quantization import Sample
-from jsk_dl_perception.evaluation.recordings import find_recordings
 from support import bags
 from support.machine import shared
 from support.scoring import command, refusal, result_of

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.images.depth import decode_depth, unpack_depth
-from jsk_dl_perception.images.rvl import decode_rvl
+from jsk_dl_perception.images.depth import decode_depth, decode_rvl, unpack_depth
 from support.depth_codecs import COMPRESSED, compressed_depth, rvl
 
 METRES = np.float32([[2, 0, 0.5, 2], [0, 0, 3.25, 1]])

@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception import Detections
-from jsk_dl_perception.images import drawing, lettering
-from jsk_dl_perception.images.drawing import colour_of, draw
+from jsk_dl_perception.images import drawing
+from jsk_dl_perception.images import drawing as lettering
+from jsk_dl_perception.images.drawing import class_colour, draw
 from jsk_dl_perception.images.encodings import Frame
 
 
@@ -17,7 +18,7 @@ def drawn(size, *boxes, ids=(), name="cup", score=0.5):
 
 def holds(picture, word, height, class_id=0):
     """Whether all of the word is there, black on its class's colour."""
-    wanted = np.uint8((255 - lettering.letters(word, height)[..., None]) / 255 * colour_of(class_id))
+    wanted = np.uint8((255 - lettering.letters(word, height)[..., None]) / 255 * class_colour(class_id))
     return cv2.matchTemplate(picture, wanted, cv2.TM_SQDIFF).min() < 20 * wanted.size
 
 
@@ -37,8 +38,8 @@ def test_captions_do_not_cover_each_other():
 
 def test_a_class_keeps_its_colour_whatever_its_track_and_score():
     first, second = drawn((99, 99), (9, 9, 90, 90), ids=[1]), drawn((99, 99), (9, 9, 90, 90), ids=[0], score=0.9)
-    assert tuple(first[90, 50]) == tuple(second[90, 50]) == colour_of(0)
-    assert len({colour_of(class_id) for class_id in range(80)}) == 80
+    assert tuple(first[90, 50]) == tuple(second[90, 50]) == class_colour(0)
+    assert len({class_colour(class_id) for class_id in range(80)}) == 80
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 500), (5000, 2)])

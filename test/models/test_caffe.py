@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception import Detector, InputError
-from jsk_dl_perception.models.importers import import_model
-from jsk_dl_perception.models.locate import locate
+from jsk_dl_perception.models.loading import import_model
+from jsk_dl_perception.models.locate import resolve_model
 from support import caffe_files as caffe
 from support.caffe_files import SMALL, field
 from support.machine import shared
@@ -24,7 +24,7 @@ def write(folder, text=SMALL, content=None):
 
 
 def load(path):
-    return import_model(locate(str(path)))
+    return import_model(resolve_model(str(path)))
 
 
 def test_yuface_finds_its_three_faces_and_says_what_it_assumes(on_device, warned):

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.models.importers import import_model
-from jsk_dl_perception.models.locate import locate
+from jsk_dl_perception.models.loading import import_model
+from jsk_dl_perception.models.locate import resolve_model
 from support import caffe_files as caffe
 
 START = {"multibox/conf/0/b": np.zeros(12), "extractor/conv1_1/W": np.zeros((64, 3, 3, 3))}
 
 
 def load(path):
-    return import_model(locate(str(path)))
+    return import_model(resolve_model(str(path)))
 
 
 def test_a_whole_trainers_snapshot_gives_the_same_model(tmp_path):

@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception import Detector, InputError
-from jsk_dl_perception.engines.base import Query
-from jsk_dl_perception.models.importers import import_model
-from jsk_dl_perception.models.locate import locate
+from jsk_dl_perception.engines.base import DetectionParams
+from jsk_dl_perception.graph.sessions import open_session
+from jsk_dl_perception.models.loading import import_model
+from jsk_dl_perception.models.locate import resolve_model
 from jsk_dl_perception.models.model import PIXELS
-from jsk_dl_perception.models.sessions import open_session
 from support import darknet_files as darknet
 from support.darknet_files import CFG, NEW_HEADER, OLD_HEADER, SMALL, write
 from support.machine import shared
@@ -52,10 +52,10 @@ def test_a_feature_agrees_with_opencv(on_device, tmp_path, name):
     header = OLD_HEADER if name == "reorg" else NEW_HEADER
     weights = darknet.write_seeded(tmp_path, SMALL[name], photo(), header)
     assert_agrees_with_opencv(weights, on_device)
-    model = import_model(locate(str(weights)))
+    model = import_model(resolve_model(str(weights)))
     runner = prepare("emulated", model)
     assert runner.tail is None
-    assert_agrees(runner, model, noise(96, 64), Query(0.1, 0.45, 20))
+    assert_agrees(runner, model, noise(96, 64), DetectionParams(0.1, 0.45, 20))
 
 
 @pytest.mark.parametrize(
@@ -63,17 +63,19 @@ def test_a_feature_agrees_with_opencv(on_device, tmp_path, name):
     [("", 0), ("beta_nms=0.9", 0), ("nms_kind=greedynms\nbeta_nms=0.9", 0.6), ("nms_kind=diounms\nbeta_nms=0.9", 0.9)],
 )
 def test_the_last_head_chooses_the_kind_of_nms(tmp_path, lines, power):
-    assert import_model(locate(write(tmp_path, CFG + lines))).suppression.distance_power == power
+    assert import_model(resolve_model(write(tmp_path, CFG + lines))).nms_rules.distance_power == power
 
 
 @pytest.mark.parametrize("name", ["m_best", "m_4000", "m_final"])
 def test_weights_from_training_find_their_cfg(tmp_path, name):
     write(tmp_path)
-    assert locate(str((tmp_path / "m.weights").rename(tmp_path / f"{name}.weights"))).config == str(tmp_path / "m.cfg")
+    assert resolve_model(str((tmp_path / "m.weights").rename(tmp_path / f"{name}.weights"))).config == str(
+        tmp_path / "m.cfg"
+    )
 
 
 def outputs(path):
-    return open_session(import_model(locate(path)).graph).run({PIXELS: noise(32, 16).pixels[None]})
+    return open_session(import_model(resolve_model(path)).graph).run({PIXELS: noise(32, 16).pixels[None]})
 
 
 @needs_opencv_4

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.models.descriptor import Descriptor, Input, read_descriptor
+from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, read_descriptor
 
 
 def test_every_key_is_read_and_paths_are_relative_to_the_file(tmp_path):
@@ -11,7 +11,7 @@ def test_every_key_is_read_and_paths_are_relative_to_the_file(tmp_path):
         "weights: w/faces.weights\nconfig: ../faces.cfg\nhead: darknet\nlabel_names: [face, yes]\n"
         "input: {size: [320, 240], channels: BGR, mean: [104, 117, 123], std: 2, resize: letterbox, pad: 0}\n"
     )
-    form = Input((320, 240), "bgr", (104, 117, 123), (2, 2, 2), "letterbox", 0)
+    form = InputSpec((320, 240), "bgr", (104, 117, 123), (2, 2, 2), "letterbox", 0)
     expected = Descriptor(
         f"{tmp_path}/w/faces.weights", f"{tmp_path.parent}/faces.cfg", form, "darknet", ["face", "yes"]
     )

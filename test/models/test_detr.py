@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from jsk_dl_perception import Detector
-from jsk_dl_perception.engines.base import Query
+from jsk_dl_perception.engines.base import DetectionParams
 from support.exports import load
 from support.networks import assert_agrees, noise, prepare
 from support.oracle import assert_same, rows_of
@@ -63,7 +63,7 @@ def test_one_padded_plan_gives_each_shape_of_frame_its_own_result(tmp_path):
     runner = prepare("emulated", model)
     assert runner.tail is None
     for size in [(128, 72), (47, 64), (50, 50), (300, 65)]:
-        assert_agrees(runner, model, noise(*size), Query(0.1, 1, 9), tolerance=1e-4)
+        assert_agrees(runner, model, noise(*size), DetectionParams(0.1, 1, 9), tolerance=1e-4)
 
 
 @pytest.mark.gpu

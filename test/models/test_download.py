@@ -10,9 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from jsk_dl_perception import Detector, DetectorError
-from jsk_dl_perception.models import download
-from jsk_dl_perception.models.catalog import CATALOG, Entry
-from jsk_dl_perception.models.download import fetch
+from jsk_dl_perception.models import catalog as download
+from jsk_dl_perception.models.catalog import CATALOG, Entry, fetch
 from support import spotter as spotters
 
 MODEL = spotters.build().SerializeToString()

@@ -7,13 +7,13 @@ import pytest
 from onnx import TensorProto, helper
 
 from jsk_dl_perception import Detector, InputError
-from jsk_dl_perception.engines.base import NotFiniteError, Query
+from jsk_dl_perception.engines.base import DetectionParams, NotFiniteError
 from jsk_dl_perception.engines.cpu import CpuRunner
-from jsk_dl_perception.engines.cuda.compiler import compile_model
+from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
+from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.traversal import walk_nodes
 from jsk_dl_perception.images.encodings import Frame
-from jsk_dl_perception.models.builder import Builder
 from jsk_dl_perception.models.descriptor import HEADS
-from jsk_dl_perception.models.graphs import walk
 from jsk_dl_perception.models.heads import HEADS as ONNX_HEADS
 from support import oracle
 from support.exports import constant_model, finish, load, queries, saved, self_contained, yolo
@@ -25,7 +25,7 @@ from support.seeding import CANDIDATES, photo
 
 FRAME = noise(416, 256)
 # Every class, no NMS.
-ALL = Query(0.2, 1, 10_000, multi_label=True)
+ALL = DetectionParams(0.2, 1, 10_000, multi_label=True)
 
 
 def own_rows(model, folder, layout, classes, pixels=FRAME.pixels):
@@ -67,7 +67,7 @@ def test_an_export_with_fp16_pixels_runs_on_both_engines(tmp_path, on_device, la
 def test_renamed_tensors_change_nothing(tmp_path, name):
     proto = onnx.load(path := shared(f"models/{MODELS[name][0]}"))
     names = {value.name: f"t{index}" for index, value in enumerate([*proto.graph.output, proto.graph.input[0]])}
-    for node in walk(proto.graph.node):
+    for node in walk_nodes(proto.graph.node):
         node.input[:], node.output[:] = ([names.get(each, each) for each in side] for side in (node.input, node.output))
     for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
         value.name = names.get(value.name, value.name)
@@ -156,7 +156,7 @@ def test_outputs_that_could_mean_anything_are_refused(tmp_path, outputs):
 
 def test_a_stated_head_settles_it_if_it_fits(tmp_path):
     model = constant_model({"scores": [[[0.1, 0.2, 0.7]]], "boxes": [[[0, 0.25, 0.5, 1]]]})
-    found = CpuRunner(load(saved(model, tmp_path, "head: ssd")), 1).run(FRAME, Query(0.5, 0.5, 10))
+    found = CpuRunner(load(saved(model, tmp_path, "head: ssd")), 1).run(FRAME, DetectionParams(0.5, 0.5, 10))
     np.testing.assert_allclose(found, [[0, 16, 32, 64, 0.7, 1]])
     with pytest.raises(InputError, match="not those of the head 'yolox'"):
         load(saved(model, tmp_path, "head: yolox"))
@@ -197,7 +197,7 @@ def test_detrs_heads(tmp_path, sigmoid):
         48,
     ]
     expected = np.column_stack([corners, scores.max(axis=1), scores.argmax(axis=1)])
-    assert_same(CpuRunner(model, 1).run(frame, Query(0.2, 1, 100)), expected)
+    assert_same(CpuRunner(model, 1).run(frame, DetectionParams(0.2, 1, 100)), expected)
 
 
 def test_the_older_rt_detr_export_has_two_classes_in_its_six_columns(tmp_path):
@@ -229,8 +229,8 @@ def detection_api(ids):
 def test_the_detection_api_gives_a_box_its_second_class_only_with_multi_label(tmp_path):
     runner = CpuRunner(load(saved(detection_api([2, 2, 1]), tmp_path)), 1)
     expected = [[16, 0, 64, 32, 0.9, 1], [0, 0, 64, 64, 0.8, 1], [16, 0, 64, 32, 0.7, 0]]
-    np.testing.assert_allclose(runner.run(FRAME, Query(0.5, 1, 10, multi_label=True)), expected)
-    np.testing.assert_allclose(runner.run(FRAME, Query(0.5, 1, 10)), expected[:2])
+    np.testing.assert_allclose(runner.run(FRAME, DetectionParams(0.5, 1, 10, multi_label=True)), expected)
+    np.testing.assert_allclose(runner.run(FRAME, DetectionParams(0.5, 1, 10)), expected[:2])
 
 
 def test_tensorflow_2_counts_its_classes_in_a_table_of_scores(tmp_path):
@@ -241,5 +241,5 @@ def test_tensorflow_2_counts_its_classes_in_a_table_of_scores(tmp_path):
 
 def test_a_class_id_past_the_count_is_an_error_and_not_a_lost_box(tmp_path):
     with pytest.raises(NotFiniteError):
-        CpuRunner(load(saved(detection_api([2, 3, 1]), tmp_path)), 1).run(FRAME, Query(0.5, 1, 10))
+        CpuRunner(load(saved(detection_api([2, 3, 1]), tmp_path)), 1).run(FRAME, DetectionParams(0.5, 1, 10))
     assert load(saved(detection_api([2, 3, 1]), tmp_path, "class_count: 3")).class_count == 3

@@ -4,10 +4,10 @@ import pytest
 from safetensors.numpy import save
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.engines.base import Query
+from jsk_dl_perception.engines.base import DetectionParams
 from jsk_dl_perception.engines.cpu import CpuRunner
 from jsk_dl_perception.images.encodings import Frame
-from jsk_dl_perception.models.locate import locate
+from jsk_dl_perception.models.locate import resolve_model
 from support import spotter as spotters
 from support.exports import load, saved
 from support.machine import shared
@@ -66,7 +66,7 @@ def test_a_file_that_is_no_model_gets_the_next_step(tmp_path, name, content, mes
 
 def test_a_mistyped_catalog_name_gets_a_suggestion():
     with pytest.raises(InputError, match="did you mean 'yolox-nano'"):
-        locate("yolox_nano")
+        resolve_model("yolox_nano")
 
 
 def test_dynamic_axes_need_a_size_and_a_fixed_size_cannot_be_changed(tmp_path):
@@ -79,12 +79,12 @@ def test_dynamic_axes_need_a_size_and_a_fixed_size_cannot_be_changed(tmp_path):
     with pytest.raises(InputError, match=r"set `input\.size`"):
         load(saved(model, tmp_path))
     runner = CpuRunner(load(saved(model, tmp_path, "input: {size: [64, 64]}")), 1)
-    assert runner.run(FRAME, Query(0.5, 0.5, 10))[:, [0, 1, 2, 3, 5]].tolist() == [[8, 0, 16, 8, 1]]
+    assert runner.run(FRAME, DetectionParams(0.5, 0.5, 10))[:, [0, 1, 2, 3, 5]].tolist() == [[8, 0, 16, 8, 1]]
 
 
 def test_missing_external_data_is_named(tmp_path):
     onnx.save(spotters.build(), tmp_path / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
-    assert CpuRunner(load(tmp_path / "m.onnx"), 1).run(FRAME, Query(0.5, 0.5, 10))[:, 5].tolist() == [1]
+    assert CpuRunner(load(tmp_path / "m.onnx"), 1).run(FRAME, DetectionParams(0.5, 0.5, 10))[:, 5].tolist() == [1]
     (tmp_path / "m.data").write_bytes((tmp_path / "m.data").read_bytes()[:99])
     with pytest.raises(InputError, match="its external data cannot be read"):
         load(tmp_path / "m.onnx")

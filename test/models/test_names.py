@@ -3,7 +3,7 @@ import json
 import pytest
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.models.names import BUILT_IN, fit_names, read_names
+from jsk_dl_perception.models.names import BUILT_IN, check_names, read_names
 from support.machine import shared
 
 LABEL_MAP = r"""item {
@@ -31,7 +31,7 @@ item { name: "\347\214\253" label: 3 }
 )
 def test_names_are_clean_and_a_blank_keeps_its_id(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    assert fit_names(read_names(str(tmp_path / name)), 3) == ("no", "1", "猫")
+    assert check_names(read_names(str(tmp_path / name)), 3) == ("no", "1", "猫")
 
 
 @pytest.mark.parametrize(
@@ -68,24 +68,24 @@ def test_darknets_data_file_leads_to_its_names(tmp_path, written):
 @pytest.mark.parametrize("count", [1, 3])
 def test_the_wrong_number_of_names_is_refused_with_both_counts_and_none_gives_numbers(count):
     with pytest.raises(InputError, match=f"has {count} names, but the model has 2 classes"):
-        fit_names(["dog"] * count, 2)
-    assert fit_names(None, 80)[79] == "79"
+        check_names(["dog"] * count, 2)
+    assert check_names(None, 80)[79] == "79"
 
 
 def test_an_ssds_background_entry_never_makes_up_for_a_missing_name():
-    assert fit_names(["background", "cat"], 2, "yolov8") == ("background", "cat")
-    assert fit_names(["none", "mask"], 2, "caffe_ssd") == ("none", "mask")
+    assert check_names(["background", "cat"], 2, "yolov8") == ("background", "cat")
+    assert check_names(["none", "mask"], 2, "caffe_ssd") == ("none", "mask")
     with pytest.raises(InputError, match="2 names with the background, but the model has 2 classes"):
-        fit_names(["background", "cat"], 2, "caffe_ssd")
+        check_names(["background", "cat"], 2, "caffe_ssd")
 
 
 def test_cocos_lists_as_tools_ship_them_fit_either_numbering():
     darknet = read_names(str(shared("models/darknet/coco.names")))
     torchvision = ["__background__", *(name if name in BUILT_IN["coco"] else "N/A" for name in BUILT_IN["coco91"])]
-    assert fit_names(torchvision, 80) == fit_names(["background", *BUILT_IN["coco"]], 80) == tuple(BUILT_IN["coco"])
-    assert fit_names(darknet, 90)[71] == "tvmonitor" and fit_names(torchvision, 90)[71] == "tv"
+    assert check_names(torchvision, 80) == check_names(["background", *BUILT_IN["coco"]], 80) == tuple(BUILT_IN["coco"])
+    assert check_names(darknet, 90)[71] == "tvmonitor" and check_names(torchvision, 90)[71] == "tv"
     with pytest.raises(InputError, match="80 names, but the model has 90"):
-        fit_names(darknet[::-1], 90)
+        check_names(darknet[::-1], 90)
 
 
 def test_a_mistyped_set_gets_a_suggestion():
@@ -94,10 +94,10 @@ def test_a_mistyped_set_gets_a_suggestion():
 
 
 def test_background_and_cocos_two_numberings_come_to_the_same():
-    assert fit_names(["__background__", "big\xa0cat"], 1) == ("big cat",)
-    assert fit_names(BUILT_IN["coco"], 90)[89] == fit_names(BUILT_IN["coco91"], 80)[79] == "toothbrush"
+    assert check_names(["__background__", "big\xa0cat"], 1) == ("big cat",)
+    assert check_names(BUILT_IN["coco"], 90)[89] == check_names(BUILT_IN["coco91"], 80)[79] == "toothbrush"
     with pytest.raises(InputError, match="2 names, but the model has 1"):
-        fit_names(["dog", "cat"], 1)
+        check_names(["dog", "cat"], 1)
 
 
 def test_the_built_in_names_are_cocos():

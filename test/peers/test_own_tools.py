@@ -10,9 +10,9 @@ import onnx
 import pytest
 
 from jsk_dl_perception import Detector, InputError
-from jsk_dl_perception.engines.cuda.compiler import compile_model
-from jsk_dl_perception.models.importers import import_model
-from jsk_dl_perception.models.locate import locate
+from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
+from jsk_dl_perception.models.loading import import_model
+from jsk_dl_perception.models.locate import resolve_model
 from support.oracle import assert_same, clipped, rows_of
 from support.seeding import photo
 
@@ -80,7 +80,7 @@ def test_export(made_by, on_device, case):
 
 @pytest.mark.parametrize("case", EXPORTS)
 def test_its_head_is_recognised_and_its_convolutions_are_planned_for_the_gpu(made_by, case):
-    model = import_model(locate(str(made_by("torch", case)[0])))
+    model = import_model(resolve_model(str(made_by("torch", case)[0])))
     tail = compile_model(model, "fp16").tail
     assert (model.provenance.head, tail and tail.cause) == EXPORTS[case][:2]
     assert tail is None or tail.convolutions == 0
@@ -100,7 +100,7 @@ def test_without_its_metadata_an_export_is_settled_by_its_structure_or_refused(m
         assert_finds_the_same(tmp_path / "m.yaml", pairs, device="cpu", **EXPORTS[case][2])
     else:
         with pytest.raises(InputError, match="set `head` in a descriptor"):
-            import_model(locate(str(tmp_path / "m.yaml")))
+            import_model(resolve_model(str(tmp_path / "m.yaml")))
 
 
 @pytest.mark.parametrize("case", ["yolov8-nms", "rtdetr", "rt-detr", "detr"])

@@ -9,9 +9,9 @@ import numpy as np
 from rosbags import rosbag1, rosbag2
 from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
-from jsk_dl_perception.evaluation.bags.types import header, make, serialize, typestore
-from jsk_dl_perception.evaluation.labels.base import PLAIN, table
-from jsk_dl_perception.evaluation.labels.topic import detections_message
+from jsk_dl_perception.datasets.bags.messages import header, make, serialize, typestore
+from jsk_dl_perception.datasets.labels.annotations import NORMAL, table
+from jsk_dl_perception.datasets.labels.topic import detections_message
 from support.spotter import scene
 
 CAMERA, TRUTH, FOUND = "/camera/image", "/truth", "/node/detections"
@@ -47,7 +47,7 @@ def compressed(data, at, frame_id="camera", form="png"):
 
 def boxes(at, *entries, frame_id="camera"):
     """A Detection2DArray of (name, box) or (name, box, score)."""
-    rows = [(box, index, PLAIN, np.nan, *(score or [1])) for index, (_, box, *score) in enumerate(entries)]
+    rows = [(box, index, NORMAL, np.nan, *(score or [1])) for index, (_, box, *score) in enumerate(entries)]
     return detections_message(table(rows), [entry[0] for entry in entries], at, frame_id)
 
 

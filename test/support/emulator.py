@@ -9,15 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jsk_dl_perception.engines.cuda.arguments import call_of
-from jsk_dl_perception.engines.cuda.compiler import compile_model
-from jsk_dl_perception.engines.cuda.hardware import Hardware
-from jsk_dl_perception.engines.cuda.memory import plan_memory
-from jsk_dl_perception.engines.cuda.plan import Convolution
-from jsk_dl_perception.engines.cuda.request import read_result, write_request
-from jsk_dl_perception.engines.cuda.schedule import schedule
-from jsk_dl_perception.engines.cuda.sources import kernel_file, tile_source
-from jsk_dl_perception.engines.cuda.tail import TailRunner
+from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
+from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
+from jsk_dl_perception.engines.cuda.compiler.plan import Convolution
+from jsk_dl_perception.engines.cuda.compiler.request import read_result, write_request
+from jsk_dl_perception.engines.cuda.compiler.schedule import plan_memory, schedule
+from jsk_dl_perception.engines.cuda.compiler.sources import kernel_file, tile_source
+from jsk_dl_perception.engines.cuda.runtime.arguments import call_of
+from jsk_dl_perception.engines.cuda.runtime.cpu_subgraph import CpuSubgraphRunner
 
 # Hidden and static symbols keep one library's kernels and state apart from another's.
 FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-Wl,-Bsymbolic"]
@@ -73,7 +72,7 @@ class EmulatedRunner:
                 self.memory[buffer] = aligned(buffer.extent(capacity))
             elif buffer.data is not None:
                 self.memory[buffer][: buffer.size] = buffer.data.reshape(-1).view(np.uint8)
-        self.tail = TailRunner(plan.tail, precision, 1) if plan.tail else None
+        self.tail = CpuSubgraphRunner(plan.tail, precision, 1) if plan.tail else None
         addresses = {buffer: memory.ctypes.data for buffer, memory in self.memory.items()}
         tile = None if isinstance(convolutions, str) else convolutions
         self.calls = [

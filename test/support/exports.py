@@ -4,13 +4,13 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from jsk_dl_perception.models.builder import Builder
-from jsk_dl_perception.models.importers import import_model
-from jsk_dl_perception.models.locate import locate
+from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.models.loading import import_model
+from jsk_dl_perception.models.locate import resolve_model
 
 
 def load(path):
-    return import_model(locate(str(path)))
+    return import_model(resolve_model(str(path)))
 
 
 def saved(model, folder, descriptor=""):

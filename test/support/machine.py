@@ -46,7 +46,7 @@ def processes(role="", folder=None):
     folder, found = str(folder or os.environ["JSK_DL_RUNTIME_DIR"]), []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            named = not role or f"jsk_dl_perception.worker.{role}" in process.cmdline()
+            named = not role or f"jsk_dl_perception.worker.{role}.main" in process.cmdline()
             if named and process.environ().get("JSK_DL_RUNTIME_DIR") == folder:
                 found.append(process)
     return found

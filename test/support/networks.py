@@ -3,27 +3,27 @@
 import numpy as np
 from onnx import helper
 
-from jsk_dl_perception.engines.base import Options, Query
+from jsk_dl_perception.engines.base import DetectionParams, EngineOptions
 from jsk_dl_perception.engines.cpu import CpuRunner
+from jsk_dl_perception.graph.builder import Builder
 from jsk_dl_perception.images.encodings import Frame
-from jsk_dl_perception.models.builder import Builder
-from jsk_dl_perception.models.descriptor import Input
-from jsk_dl_perception.models.model import Model, canvas_of, close_graph, normalise
+from jsk_dl_perception.models.descriptor import InputSpec
+from jsk_dl_perception.models.model import Model, finish_graph, make_canvas, normalise
 from support.emulator import EmulatedRunner
 
-EVERYTHING = Query(0, 1, 10_000)
+EVERYTHING = DetectionParams(0, 1, 10_000)
 _ENGINE = []
 
 
 class Network(Builder):
     """Starts from an image 8 wide and 6 high, in `image`."""
 
-    def __init__(self, opset=17, fine=False, **form):
+    def __init__(self, opset=17, float_resize=False, **form):
         super().__init__()
-        self.fine = fine
+        self.float_resize = float_resize
         self.opset, self.opsets = opset, [helper.make_opsetid("", opset)]
         self.random = np.random.default_rng(0)
-        self.form = Input(**{"size": (8, 6), "mean": (120, 127, 130), "std": (60, 64, 70), **form})
+        self.form = InputSpec(**{"size": (8, 6), "mean": (120, 127, 130), "std": (60, 64, 70), **form})
         self.image = normalise(self, self.form)
 
     def normal(self, *shape):
@@ -51,8 +51,8 @@ class Network(Builder):
         return self.model(boxes, scores, 1)
 
     def model(self, boxes, scores, class_count):
-        canvas = canvas_of(self.form, self.fine)
-        return Model(close_graph(self, canvas, boxes, scores), canvas, class_count, 1.0)
+        canvas = make_canvas(self.form, self.float_resize)
+        return Model(finish_graph(self, canvas, boxes, scores), canvas, class_count, 1.0)
 
 
 def noise(width=8, height=6, layout="rgb8", channels=3):
@@ -63,11 +63,11 @@ def prepare(where, model, precision="fp32", use_cudnn=True):
     """The CUDA engine's runner: `emulated`, or on the `gpu`."""
     if where == "emulated":
         return EmulatedRunner(model, precision, use_cudnn, "numpy" if use_cudnn else "plain")
-    from jsk_dl_perception.engines.cuda.engine import CudaEngine
+    from jsk_dl_perception.engines.cuda.runtime.engine import CudaEngine
 
     if not _ENGINE:
         _ENGINE.append(CudaEngine(0))
-    return _ENGINE[0].prepare(model, Options(precision, use_cudnn))
+    return _ENGINE[0].prepare(model, EngineOptions(precision, use_cudnn))
 
 
 def assert_agrees(runner, model, frame=None, query=EVERYTHING, tolerance=2e-5):

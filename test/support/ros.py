@@ -19,7 +19,7 @@ from rclpy.node import Node
 from sensor_msgs.msg import CompressedImage, Image
 from std_msgs.msg import Header
 
-from jsk_dl_perception.nodes.launching import environment
+from jsk_dl_perception.ros.launch.actions import environment
 from support.cameras import in_encoding, message_fields
 
 PACKAGE = "jsk_dl_perception"

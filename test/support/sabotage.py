@@ -13,11 +13,11 @@ from types import SimpleNamespace
 
 HOOK = """
 import sys
-if any(word.startswith(("jsk_dl_perception.worker.", "jsk_dl_perception.capability.")) for word in sys.orig_argv):
+if any(word.startswith(("jsk_dl_perception.worker.", "jsk_dl_perception.doctor.")) for word in sys.orig_argv):
     from support import sabotage
     sabotage.install({folder!r}, {real})
 """
-ENGINE = "jsk_dl_perception.engines.cuda.engine"
+ENGINE = "jsk_dl_perception.engines.cuda.runtime.engine"
 ILLEGAL = 'extern "C" __global__ void stray(int* nowhere) { *nowhere = 1; }'
 
 
@@ -61,13 +61,13 @@ def install(folder, real):
         from jsk_dl_perception.worker import faults
 
         faults._FIRST_WAIT_SECONDS = float(Path(folder, "wait").read_text())
-    role = sys.orig_argv[2].rpartition(".")[2]
+    role = sys.orig_argv[2].removesuffix(".main").rpartition(".")[2]
     if not (
         (role == "server" and "cpu" not in sys.orig_argv) or (role == "stages" and real and "model" in sys.orig_argv)
     ):
         return
     from jsk_dl_perception.engines.cpu import CpuEngine
-    from jsk_dl_perception.engines.cuda.compiler import only_size
+    from jsk_dl_perception.engines.cuda.compiler.lowering import only_size
 
     class StandIn(CpuEngine):
         poisoned = False

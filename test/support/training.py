@@ -13,7 +13,7 @@ import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jsk_dl_perception.training.recipe import settle
+from jsk_dl_perception.training.config import make_config
 from support import shapes
 from support.machine import ROOT, start_python, wait_for
 
@@ -26,7 +26,7 @@ if any("training.process" in each for each in sys.orig_argv):
 
 
 def recipe(data, **given):
-    return settle({"data": str(data), "device": "cpu", "cpu_threads": 1, **given}, None, {})
+    return make_config({"data": str(data), "device": "cpu", "cpu_threads": 1, **given}, None, {})
 
 
 def small_model(folder, family):
@@ -72,9 +72,10 @@ def sabotage(folder, monkeypatch, faults, real=False):
 def install(faults, real):
     import torch
 
-    from jsk_dl_perception.training import learner, rungs
+    from jsk_dl_perception.training import rungs
+    from jsk_dl_perception.training import trainer as learner
 
-    faults, convolve, attempt, steps = json.loads(faults), rungs._convolve, learner.Learner.attempt, [0]
+    faults, convolve, attempt, steps = json.loads(faults), rungs._convolve, learner.Trainer.attempt, [0]
 
     def choose(device, options):
         return rungs.CPU if device == "cpu" else rungs.Rung(options.rung.replace("auto", "fp16"), rungs.CPU.device)
@@ -90,7 +91,7 @@ def install(faults, real):
         return attempt(self, batch)
 
     rungs.choose = rungs.choose if real else choose
-    rungs._convolve, learner.Learner.attempt = spoilt_trial, spoilt_attempt
+    rungs._convolve, learner.Trainer.attempt = spoilt_trial, spoilt_attempt
 
 
 def _strike(fault, learner, torch):

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 import pytest
 
-from jsk_dl_perception.evaluation.labels.base import CROWD, PLAIN, table
+from jsk_dl_perception.datasets.labels.annotations import CROWD, NORMAL, table
 from jsk_dl_perception.training.data import augmentation as views
 
 WINDOWS = {
@@ -14,7 +14,7 @@ WINDOWS = {
 }
 
 
-def view(window, seed, flip=False, size=(200, 300), kind=PLAIN):
+def view(window, seed, flip=False, size=(200, 300), kind=NORMAL):
     """Of a black frame with a red square to the left of its middle."""
     bgr, canvas = np.zeros((240, 320, 3), np.uint8), np.full((*size[::-1], 3), 255, np.uint8)
     bgr[90:150, 70:130, 2] = 255

@@ -5,8 +5,8 @@ import pytest
 from onnx import TensorProto, helper
 from safetensors.numpy import load_file
 
+from jsk_dl_perception.graph.sessions import open_session
 from jsk_dl_perception.models.model import PIXELS
-from jsk_dl_perception.models.sessions import open_session
 from jsk_dl_perception.training.ssd.backbones import BACKBONES
 from jsk_dl_perception.training.ssd.graph import Graph
 

@@ -3,10 +3,9 @@ import tracemalloc
 
 import numpy as np
 
-from jsk_dl_perception.training.checkpoints import Checkpoint, read_arrays, read_checkpoint, write_checkpoint
-from jsk_dl_perception.training.journal import Journal
+from jsk_dl_perception.training.checkpoints import Checkpoint, History, read_arrays, read_checkpoint, write_checkpoint
 
-FACTS = Checkpoint({"seed": 3}, ["血小板", 'a "b"'], "[net]\nwidth=32\n", "abc", Journal(7))
+FACTS = Checkpoint({"seed": 3}, ["血小板", 'a "b"'], "[net]\nwidth=32\n", "abc", History(7))
 
 
 def test_the_safetensors_library_reads_back_every_array(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.images.drawing import colour_of
+from jsk_dl_perception.images.drawing import class_colour
 from jsk_dl_perception.training.data.dataset import read_dataset
 from jsk_dl_perception.training.data.preview import preview
 from jsk_dl_perception.training.data.splitting import held_out
@@ -161,7 +161,7 @@ def test_the_preview_shows_a_rare_class_first_with_its_box(tmp_path):
     train = shapes.write(tmp_path / "train", seeds=range(40))
     (train / "Annotations/picture20.xml").write_text(shapes.voc_text([[40, 50, 90, 100, 0]], ["../&lt;rare>"]))
     sheet = preview(read(train, val=shapes.write(tmp_path / "val", seeds=[50])))
-    x, y, width, height = cv2.boundingRect((sheet == colour_of(2)).all(axis=2)[150:].astype(np.uint8))
+    x, y, width, height = cv2.boundingRect((sheet == class_colour(2)).all(axis=2)[150:].astype(np.uint8))
     assert sheet.shape[:2] == (4 * 384, 4 * 480) and (x, y, x + width, height) == pytest.approx(
         (120, 0, 270, 150), abs=3
     )

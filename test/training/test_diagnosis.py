@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from jsk_dl_perception.capability.facts import Facts
+from jsk_dl_perception.doctor.facts import Facts
 from jsk_dl_perception.training.diagnosis import judge
 
 MACHINE = Facts(

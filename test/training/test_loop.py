@@ -9,12 +9,13 @@ from safetensors.numpy import save_file
 from jsk_dl_perception import DetectorError, InputError
 from jsk_dl_perception.training.checkpoints import read_arrays, read_checkpoint
 from jsk_dl_perception.training.data.dataset import read_dataset
-from jsk_dl_perception.training.folder import Folder
+from jsk_dl_perception.training.folder import RunFolder
 from support import shapes
 from support.training import assert_same_arrays, recipe, small_model
 
 pytest.importorskip("torch", reason="needs the train extra: run scripts/test --train")
-from jsk_dl_perception.training import learner, loop, rungs
+from jsk_dl_perception.training import loop, rungs
+from jsk_dl_perception.training import trainer as learner
 from jsk_dl_perception.training.loop import Training
 
 
@@ -24,7 +25,7 @@ def brief(tmp_path):
 
 
 def training(settings, out, resume=False):
-    return Training(settings, Folder(out), read_dataset(settings), rungs.CPU, resume, lambda _: None)
+    return Training(settings, RunFolder(out), read_dataset(settings), rungs.CPU, resume, lambda _: None)
 
 
 def test_a_nan_loss_names_the_learning_rate_and_spares_the_checkpoint(brief, tmp_path):
@@ -39,7 +40,7 @@ def test_a_nan_loss_names_the_learning_rate_and_spares_the_checkpoint(brief, tmp
 def test_a_step_that_is_abandoned_changes_nothing(brief, tmp_path, monkeypatch):
     training(brief, tmp_path / "whole").run()
     monkeypatch.setattr(loop, "_SAVE_SECONDS", 0)
-    stopped, attempt = training(brief, tmp_path / "cut"), learner.Learner.attempt
+    stopped, attempt = training(brief, tmp_path / "cut"), learner.Trainer.attempt
 
     def interrupted(self, batch):
         loss = attempt(self, batch)
@@ -48,16 +49,16 @@ def test_a_step_that_is_abandoned_changes_nothing(brief, tmp_path, monkeypatch):
         return loss
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(learner.Learner, "attempt", interrupted)
+        patch.setattr(learner.Trainer, "attempt", interrupted)
         stopped.run()
-    assert read_checkpoint(Folder(tmp_path / "cut").checkpoint("last")).journal.step == 3
+    assert read_checkpoint(RunFolder(tmp_path / "cut").checkpoint("last")).journal.step == 3
     stopped._save_last()
     training(brief, tmp_path / "cut", resume=True).run()
-    assert_same_arrays(*(Folder(tmp_path / name).checkpoint("last") for name in ("whole", "cut")))
+    assert_same_arrays(*(RunFolder(tmp_path / name).checkpoint("last") for name in ("whole", "cut")))
 
 
 def test_changed_data_is_not_resumed_but_its_checkpoint_starts_a_new_run(brief, tmp_path):
-    first, last = training(brief, tmp_path), Folder(tmp_path).checkpoint("last")
+    first, last = training(brief, tmp_path), RunFolder(tmp_path).checkpoint("last")
     image = tmp_path / "data/JPEGImages/picture3.ppm"
     shutil.copy(image.with_stem("picture4"), image)
     with pytest.raises(InputError, match=r"picture3\.ppm has changed since the run began"):
@@ -65,13 +66,13 @@ def test_changed_data_is_not_resumed_but_its_checkpoint_starts_a_new_run(brief, 
     with pytest.raises(InputError, match=f"have changed since the run began.*--weights {last}"):
         training(brief, tmp_path, resume=True)
     training(replace(brief, weights=str(last), max_epoch=0, seed=1), tmp_path / "new").run()
-    ours, theirs = read_arrays(last)[0], read_arrays(Folder(tmp_path / "new").checkpoint("best"))[0]
+    ours, theirs = read_arrays(last)[0], read_arrays(RunFolder(tmp_path / "new").checkpoint("best"))[0]
     assert all((ours[name] == theirs[name]).all() for name in ours) and (tmp_path / "new/model.onnx").exists()
 
 
 def test_a_damaged_or_newer_checkpoint_is_refused(brief, tmp_path):
     training(brief, tmp_path)
-    last = Folder(tmp_path).checkpoint("last")
+    last = RunFolder(tmp_path).checkpoint("last")
     whole = last.read_bytes()
     for data, said in ((whole[:-9], "damaged"), (whole.replace(b'version\\": 1', b'version\\": 2'), "a newer release")):
         last.write_bytes(data)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from jsk_dl_perception.models.darknet.cfg import parse_cfg
+from jsk_dl_perception.models.importers.darknet.cfg import parse_cfg
 from jsk_dl_perception.training.data.augmentation import IGNORED
 from jsk_dl_perception.training.data.batches import Batch
 from jsk_dl_perception.training.ssd.graph import Graph

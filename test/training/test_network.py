@@ -5,11 +5,11 @@ import pytest
 from safetensors.numpy import load_file
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.models.builder import Builder
-from jsk_dl_perception.models.darknet.cfg import parse_cfg
-from jsk_dl_perception.models.maps import Map
+from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.sessions import open_session
+from jsk_dl_perception.models.importers.darknet.cfg import parse_cfg
+from jsk_dl_perception.models.importers.feature_maps import FeatureMap
 from jsk_dl_perception.models.model import BOXES, PIXELS, SCORES
-from jsk_dl_perception.models.sessions import open_session
 from jsk_dl_perception.training.ssd.graph import Graph
 from jsk_dl_perception.training.ssd.resnet import ResNet
 from jsk_dl_perception.training.yolo.design import Design
@@ -23,10 +23,10 @@ import torch
 
 from jsk_dl_perception.training import rungs
 from jsk_dl_perception.training.data.batches import Batch
-from jsk_dl_perception.training.learner import Learner
 from jsk_dl_perception.training.network import Network
-from jsk_dl_perception.training.ssd.family import Ssd
-from jsk_dl_perception.training.yolo.family import Yolo
+from jsk_dl_perception.training.ssd.architecture import Ssd
+from jsk_dl_perception.training.trainer import Trainer
+from jsk_dl_perception.training.yolo.architecture import Yolo
 
 CFGS = darknet.SMALL | {"pools": darknet.CFG.replace("height=16", "height=32")}
 
@@ -62,7 +62,7 @@ def test_every_kind_of_layer_runs_at_any_size_and_learns(name):
     arrays = seeded(design)
     for size in ((96, 64), (64, 160)):
         assert_agrees(design.build(size, arrays)[0], arrays)
-    learner, losses = Learner(Yolo(design, flip=True), arrays, {}, rungs.CPU), []
+    learner, losses = Trainer(Yolo(design, flip=True), arrays, {}, rungs.CPU), []
     # One image, so that a pooled map has a single value.
     batch = Batch(noise((64, 96), 1), [np.array([[10, 20, 30, 50, 2]], np.float32)])
     for _ in range(12):
@@ -80,7 +80,7 @@ def test_published_cfgs_take_a_step_at_their_smallest_size(name):
     design = Design(parse_cfg(path.read_text().replace("[yolo]", "[yolo]\nrandom=1"), path), 2)
     family, arrays = Yolo(design, flip=True), start_arrays(design, {}, 0)
     batch = Batch(noise(min(family.sizes), 1), [np.array([[10, 20, 90, 50, 1]], np.float32)])
-    assert len(family.sizes) > 5 and 1 < Learner(family, arrays, {}, rungs.CPU).attempt(batch) < 1000
+    assert len(family.sizes) > 5 and 1 < Trainer(family, arrays, {}, rungs.CPU).attempt(batch) < 1000
 
 
 @pytest.mark.parametrize(("side", "bottleneck", "boxes"), [(300, False, 8732), (512, True, 24564)])
@@ -105,12 +105,16 @@ def test_ssd_has_the_papers_boxes(side, bottleneck, boxes, tmp_path):
 def test_another_backbone_is_refused(change, said, tmp_path):
     arrays = load_file(shapes.resnet(tmp_path / "r")) | change
     with pytest.raises(InputError, match=said):
-        list(ResNet(Builder(), {k: v for k, v in arrays.items() if v is not None}).stages(Map("x", (1, 3, 64, 64))))
+        list(
+            ResNet(Builder(), {k: v for k, v in arrays.items() if v is not None}).stages(
+                FeatureMap("x", (1, 3, 64, 64))
+            )
+        )
 
 
 def test_ssds_own_layers_learn_more_slowly_on_a_wide_backbone(tmp_path):
     graph = Graph(300, 1, load_file(shapes.resnet(tmp_path / "r", (4, 8, 8, 1024), bottleneck=True)), 0)
-    learner = Learner(Ssd(graph, flip=True), graph.arrays, {}, rungs.CPU)
+    learner = Trainer(Ssd(graph, flip=True), graph.arrays, {}, rungs.CPU)
     learner.attempt(Batch(noise((300, 300), 1), [np.array([[10, 20, 30, 50, 0]], np.float32)]))
     learner.apply(0.01)
     # Adam's first step is as long as its rate.

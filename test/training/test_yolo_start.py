@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.models.darknet.cfg import as_cfg, parse_cfg, read_cfg
-from jsk_dl_perception.models.darknet.weights import as_weights
+from jsk_dl_perception.models.importers.darknet.cfg import as_cfg, parse_cfg, read_cfg
+from jsk_dl_perception.models.importers.darknet.weights import as_weights
 from jsk_dl_perception.training.yolo.design import Design
 from jsk_dl_perception.training.yolo.start import read_weights, start_arrays
 from support import darknet_files as darknet

@@ -11,23 +11,22 @@ from dataclasses import asdict
 import pytest
 
 from jsk_dl_perception import Detector, DetectorError
-from jsk_dl_perception.engines.base import Options, Query
-from jsk_dl_perception.errors import RungError
+from jsk_dl_perception.engines.base import DetectionParams, EngineOptions
+from jsk_dl_perception.errors import BackendError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.models.descriptor import Descriptor
 from jsk_dl_perception.processes import child_environment
-from jsk_dl_perception.worker.address import EDITION
-from jsk_dl_perception.worker.lane import Lane
-from jsk_dl_perception.worker.order import Order
+from jsk_dl_perception.worker.address import CODE_CHECKSUM
+from jsk_dl_perception.worker.client.connection import Connection, connect
+from jsk_dl_perception.worker.messages import LoadRequest
 from jsk_dl_perception.worker.protocol import error_reply, send
-from jsk_dl_perception.worker.slots import Slot
-from jsk_dl_perception.worker.spawning import connect
+from jsk_dl_perception.worker.shared_buffer import SharedBuffer
 from support.damage import assert_withstands, damaged_bytes, damaged_fields
 from support.machine import peak_memory, processes, start_python, worker_of
 from support.spotter import scene
 
 RED = scene(("red", 0, 0))
-QUERY = Query(0.25, 0.5, 10)
+QUERY = DetectionParams(0.25, 0.5, 10)
 
 
 @pytest.fixture
@@ -40,7 +39,7 @@ def bystander(spotter):
 
 
 def order_for(model):
-    return Order.of(Descriptor(str(model)), Options())
+    return LoadRequest.of(Descriptor(str(model)), EngineOptions())
 
 
 def assert_cut_off(message, capacity=0):
@@ -48,7 +47,7 @@ def assert_cut_off(message, capacity=0):
         if isinstance(message, bytes):
             connection.send(message)
         else:
-            slot = Slot.create(capacity)
+            slot = SharedBuffer.create(capacity)
             send(connection, message, slot)
             os.close(slot)
         connection.settimeout(10)
@@ -65,8 +64,8 @@ def test_nonsense_ends_only_its_own_connection(bystander, spotter):
         {"descriptor": {**order["descriptor"], "weights": 0}},
         {"stamp": []},
     ]:
-        assert_cut_off({"load": order | change, "client": "", "edition": EDITION})
-    assert_cut_off({"load": order, "client": "", "edition": EDITION}, capacity=1 << 40)
+        assert_cut_off({"load": order | change, "client": "", "edition": CODE_CHECKSUM})
+    assert_cut_off({"load": order, "client": "", "edition": CODE_CHECKSUM}, capacity=1 << 40)
 
 
 def test_a_nonsensical_frame_ends_only_its_own_connection(bystander, spotter):
@@ -80,7 +79,7 @@ def test_a_nonsensical_frame_ends_only_its_own_connection(bystander, spotter):
         {"query": {**vars(QUERY), "max_detections": 10**9}},
         {"query": {**vars(QUERY), "classes": [10**30]}},
     ]:
-        with closing(Lane("cpu", child_environment())) as lane:
+        with closing(Connection("cpu", child_environment())) as lane:
             lane.load(order_for(spotter), "")
             lane.submit(Frame(RED, "bgr8"), QUERY)
             assert len(lane.collect()) == 1
@@ -101,12 +100,12 @@ def damaged_message(message, seed):
 def test_a_damaged_request_is_answered_or_ends_only_its_own_connection(bystander, spotter, kind):
     order, before = order_for(spotter), peak_memory(worker_of("cpu"))
     requests = {
-        "load": {"load": asdict(order), "client": "", "edition": EDITION},
+        "load": {"load": asdict(order), "client": "", "edition": CODE_CHECKSUM},
         "frame": {"size": [320, 320], "layout": "bgr8", "query": vars(QUERY)},
     }
 
     def ask(seed):
-        with closing(Lane("cpu", child_environment())) as lane:
+        with closing(Connection("cpu", child_environment())) as lane:
             if kind == "frame":
                 lane.load(order, "")
             slot = lane._new_slot(RED.nbytes)
@@ -114,7 +113,7 @@ def test_a_damaged_request_is_answered_or_ends_only_its_own_connection(bystander
             os.close(slot)
             lane._receive()
 
-    with closing(Lane("cpu", child_environment())) as keeper:
+    with closing(Connection("cpu", child_environment())) as keeper:
         keeper.load(order, "")
         assert_withstands(ask, 150)
     assert peak_memory(worker_of("cpu")) < before + (100 << 20)
@@ -122,8 +121,8 @@ def test_a_damaged_request_is_answered_or_ends_only_its_own_connection(bystander
 
 def test_a_damaged_reply_is_a_fault_of_the_worker(monkeypatch):
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    monkeypatch.setattr("jsk_dl_perception.worker.lane.connect", lambda *_: ours)
-    replies = [{"count": 1}, error_reply(RungError("no")), {"count": 0, "more": [1]}]
+    monkeypatch.setattr("jsk_dl_perception.worker.client.connection.connect", lambda *_: ours)
+    replies = [{"count": 1}, error_reply(BackendError("no")), {"count": 0, "more": [1]}]
 
     def ask(seed):
         lane.submit(Frame(RED, "bgr8"), QUERY)
@@ -131,7 +130,7 @@ def test_a_damaged_reply_is_a_fault_of_the_worker(monkeypatch):
         theirs.send(damaged_message(replies[seed % 3], seed) or b" ")
         assert lane.collect().shape[1] == 6
 
-    with theirs, closing(Lane("cpu", {})) as lane:
+    with theirs, closing(Connection("cpu", {})) as lane:
         os.close(lane._new_slot(RED.nbytes))
         assert_withstands(ask, 300)
 
@@ -139,14 +138,14 @@ def test_a_damaged_reply_is_a_fault_of_the_worker(monkeypatch):
 def test_a_model_that_is_a_pipe_holds_up_no_loading(bystander, spotter, tmp_path):
     os.mkfifo(tmp_path / "pipe.onnx")
     with (
-        closing(Lane("cpu", child_environment())) as lane,
+        closing(Connection("cpu", child_environment())) as lane,
         pytest.raises(DetectorError, match="must be ordinary files"),
     ):
-        lane.load(Order(Descriptor(str(tmp_path / "pipe.onnx")), Options(), ""), "")
+        lane.load(LoadRequest(Descriptor(str(tmp_path / "pipe.onnx")), EngineOptions(), ""), "")
 
 
 def test_a_client_that_never_reads_or_never_speaks(bystander, spotter):
-    with connect("cpu", child_environment()), closing(Lane("cpu", child_environment())) as lane:
+    with connect("cpu", child_environment()), closing(Connection("cpu", child_environment())) as lane:
         lane.load(order_for(spotter), "")
         for _ in range(600):
             lane.submit(Frame(RED, "bgr8"), QUERY)
@@ -185,4 +184,4 @@ def test_memory_that_could_shrink_under_the_worker_is_refused():
     with open(os.memfd_create("unsealed", os.MFD_ALLOW_SEALING), "r+b") as file:
         file.truncate(1 << 21)
         with pytest.raises(ValueError, match="not sealed"):
-            Slot(file.fileno())
+            SharedBuffer(file.fileno())

@@ -3,8 +3,8 @@
 import pytest
 
 from jsk_dl_perception import Detector
-from jsk_dl_perception.capability.guard import Watched
-from jsk_dl_perception.engines.base import NotFiniteError, Query
+from jsk_dl_perception.doctor.guard import Watched
+from jsk_dl_perception.engines.base import DetectionParams, NotFiniteError
 from jsk_dl_perception.engines.cpu import CpuRunner
 from support import spotter as spotters
 from support.networks import Network, noise
@@ -46,7 +46,7 @@ def test_a_frame_that_fails_spares_the_rest_of_its_batch():
     net = Network()
     runner = Watched(Picky(net.showing(net.image), 1))
     first, bad, last = runner.run_each(
-        [(frame, Query(0, 1, 5)) for frame in (noise(), noise(8, 6, "mono8", 1), noise())]
+        [(frame, DetectionParams(0, 1, 5)) for frame in (noise(), noise(8, 6, "mono8", 1), noise())]
     )
     assert len(first) == len(last) == 5
     with pytest.raises(NotFiniteError):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from jsk_dl_perception.worker import copying
+from jsk_dl_perception.worker.client import copying
 
 
 @pytest.mark.parametrize(("cores", "helpers"), [(1, 0), (4, 1), (16, 2)])

@@ -1,9 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from jsk_dl_perception.nodes.model import NodeDetector
+from jsk_dl_perception.ros.detector.stream import NodeDetector
 from jsk_dl_perception.settings import NODE
-from jsk_dl_perception.worker.scheduler import Scheduler
+from jsk_dl_perception.worker.server.scheduler import Scheduler
 from support import spotter as spotters
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..metrics.overlap import Array
-from ..result import Result
+from jsk_dl_perception.boxes import Array
+from jsk_dl_perception.evaluation.result import Result
 
 _BARS, _CONFUSED = 160, 16
 

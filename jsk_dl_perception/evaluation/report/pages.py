@@ -6,16 +6,16 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from ... import __version__
-from ...paths import write_whole
-from .. import wording
-from ..comparison import Comparison
-from ..labels.base import PLAIN
-from ..metrics.coco import FIGURES
-from ..metrics.marking import Marks
-from ..result import Result
-from . import charts
-from .pictures import Picture, develop, spread
+from jsk_dl_perception import __version__
+from jsk_dl_perception.datasets.labels.annotations import NORMAL
+from jsk_dl_perception.evaluation.comparison import Comparison
+from jsk_dl_perception.evaluation.report import charts
+from jsk_dl_perception.evaluation.report import text as wording
+from jsk_dl_perception.evaluation.report.pictures import Picture, develop, spread
+from jsk_dl_perception.evaluation.result import Result
+from jsk_dl_perception.evaluation.scoring.matching import Matches
+from jsk_dl_perception.files import write_atomically
+from jsk_dl_perception.metrics.coco import FIGURES
 
 
 def write_report(path: Path, result: Result, summary: wording.Summary) -> None:
@@ -54,13 +54,13 @@ def write_comparison(path: Path, comparison: Comparison) -> None:
     _write(path, "comparison.html", {"summary": comparison.summary, "pictures": pictures, "curves": curves})
 
 
-def _worst(marks: Marks, key: str) -> list[Picture]:
+def _worst(marks: Matches, key: str) -> list[Picture]:
     marker, badness, pictures = marks.marker, marks.tallies[key], []
     order = marks.frames[np.argsort(-badness, kind="stable")[: np.count_nonzero(badness)]]
     for place in spread(marker.truth.frames[order], marker.runs):
         (run, index), frame, names = marker.truth.frames[order[place]], marker.frame(order[place]), marker.classes.names
         pictures.append(picture := Picture(marker.runs[run], int(index)))
-        picture.add(frame.objects[frame.objects["kind"] != PLAIN], names, "ignored", "")
+        picture.add(frame.objects[frame.objects["kind"] != NORMAL], names, "ignored", "")
         picture.add(frame.found[frame.hits], names, "hits", "")
         # The kind of mistake that the picture is there for comes last, and so lies on top.
         mistakes = [
@@ -83,4 +83,4 @@ def _write(path: Path, template: str, content: dict[str, Any]) -> None:
     )
     pages.filters["figure"] = wording.number
     pages.globals.update(wording=wording, coco_figures=FIGURES, version=__version__)
-    write_whole(path, pages.get_template(template).render(content).encode(errors="replace"))
+    write_atomically(path, pages.get_template(template).render(content).encode(errors="replace"))

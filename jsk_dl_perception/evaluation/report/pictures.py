@@ -10,12 +10,12 @@ from itertools import islice
 
 import cv2
 
-from ...errors import InputError
-from ...images.encodings import to_colour
-from ..labels.base import Table
-from ..playback import Shot, play
-from ..progress import shown
-from ..run import Run
+from jsk_dl_perception.datasets.labels.annotations import Table
+from jsk_dl_perception.datasets.playback import RecordedFrame, open_playback
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.evaluation.inference.run import Run
+from jsk_dl_perception.images.encodings import to_colour
+from jsk_dl_perception.progress import with_progress
 
 _LOG = logging.getLogger(__name__)
 _LONGEST_SIDE, _QUALITY = 720, 80
@@ -98,15 +98,15 @@ def develop(pictures: Iterable[Picture]) -> None:
         runs[id(picture.run)] = picture.run
     for key, run in runs.items():
         count = max(picture.index for picture in wanted[key]) + 1
-        with suppress(InputError), play(run.recording, run.topic) as playback:
-            for index, shot in enumerate(shown(islice(playback.shots(), count), "pictures", count)):
+        with suppress(InputError), open_playback(run.recording, run.topic) as playback:
+            for index, shot in enumerate(with_progress(islice(playback.shots(), count), "pictures", count)):
                 for picture in (each for each in wanted[key] if each.index == index):
                     picture.jpeg = _jpeg(shot)
         if not all(picture.jpeg for picture in wanted[key]):
             _LOG.warning("%s cannot be read again, so some of the report's pictures are blank", run.recording.path)
 
 
-def _jpeg(shot: Shot) -> str:
+def _jpeg(shot: RecordedFrame) -> str:
     frame = shot.frame()
     scale = min(1, _LONGEST_SIDE / max(frame.size))
     size = [max(1, round(side * scale)) for side in frame.size]

@@ -1,8 +1,9 @@
 """The heads of ONNX exports: how each is recognised, and the nodes that turn it into boxes and scores."""
 
-from ...errors import InputError
-from ..export import Export
-from . import detr, finished, ssd, torchvision, yolo
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.models.heads import detr, ssd, torchvision, yolo
+from jsk_dl_perception.models.heads import end_to_end as finished
+from jsk_dl_perception.models.heads.export import Export
 
 # In the order in which they are tried.
 HEADS = ssd.HEADS | torchvision.HEADS | detr.HEADS | finished.HEADS | yolo.HEADS

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..builder import Builder
-from ..descriptor import Input
-from ..export import Export
-from ..model import PIXELS, corners
+from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.models.descriptor import InputSpec
+from jsk_dl_perception.models.heads.export import Export
+from jsk_dl_perception.models.model import PIXELS, corners
 
 UNCOUNTED = "its classes cannot be counted from its outputs; set `class_count` in a descriptor"
 
@@ -31,15 +31,15 @@ class Head:
     """`fits` says whether the outputs can be this head's; `certain`, whether nothing speaks against it.
 
     `input` gives the form that its makers train with. A `flexible` head is right at every input size.
-    `fine` is that of its canvas.
+    `float_resize` is that of its canvas.
     """
 
-    input: Callable[[Export], Input]
+    input: Callable[[Export], InputSpec]
     fits: Callable[[Export], bool]
     decode: Callable[[Builder, Export], Decoded]
     certain: Callable[[Export], bool] = lambda _: True
     flexible: bool = False
-    fine: bool = False
+    float_resize: bool = False
 
 
 def rows_of(builder: Builder, tensor: str, columns: int) -> str:

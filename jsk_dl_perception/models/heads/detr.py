@@ -1,12 +1,12 @@
 """DETR's kind of head: each query gives logits, and a centre and a size from 0 to 1."""
 
-from ..builder import Builder
-from ..descriptor import Input
-from ..export import Export
-from .base import Decoded, Head, corners_of, in_pixels, rows_of
+from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.models.descriptor import InputSpec
+from jsk_dl_perception.models.heads.base import Decoded, Head, corners_of, in_pixels, rows_of
+from jsk_dl_perception.models.heads.export import Export
 
-IMAGENET = Input(mean=(123.675, 116.28, 103.53), std=(58.395, 57.12, 57.375))
-SHORT_SIDE = Input(size=(1333, 800), resize="short_side")
+IMAGENET = InputSpec(mean=(123.675, 116.28, 103.53), std=(58.395, 57.12, 57.375))
+SHORT_SIDE = InputSpec(size=(1333, 800), resize="short_side")
 # COCO's ids run from 1 to 90, so a model that is trained on them never uses its first column.
 _COCO_COLUMNS = 91
 
@@ -90,7 +90,7 @@ def _fits(export: Export) -> bool:
 HEADS = {
     "detr": Head(lambda _: IMAGENET, _fits, lambda b, export: _decode(b, export, True), _is_detr, flexible=True),
     "rt_detr": Head(
-        lambda _: Input(std=(255,) * 3),
+        lambda _: InputSpec(std=(255,) * 3),
         lambda export: _fits(export) or _is_joined(export),
         _decode_sigmoid,
         _is_rt_detr,

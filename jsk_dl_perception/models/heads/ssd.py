@@ -3,12 +3,12 @@
 import onnx
 from onnx import TensorProto
 
-from ...errors import InputError
-from ..builder import Builder
-from ..descriptor import Input
-from ..export import Export
-from ..graphs import ancestors, attributes, walk
-from .base import UNCOUNTED, Decoded, Head, by_class, in_pixels, rows_of
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.traversal import ancestors, attributes, walk_nodes
+from jsk_dl_perception.models.descriptor import InputSpec
+from jsk_dl_perception.models.heads.base import UNCOUNTED, Decoded, Head, by_class, in_pixels, rows_of
+from jsk_dl_perception.models.heads.export import Export
 
 _TF_NAMES = ("detection_boxes", "detection_classes", "detection_scores")
 
@@ -45,9 +45,11 @@ def _fits_tflite(export: Export) -> bool:
     return len(export.proto.graph.output) == 4 and len(export.nodes("NonMaxSuppression")) == 1
 
 
-def _tflite_input(export: Export) -> Input:
+def _tflite_input(export: Export) -> InputSpec:
     # TensorFlow's float models for TFLite take values from -1 to 1.
-    return Input() if export.image.elem_type == TensorProto.UINT8 else Input(mean=(127.5,) * 3, std=(127.5,) * 3)
+    return (
+        InputSpec() if export.image.elem_type == TensorProto.UINT8 else InputSpec(mean=(127.5,) * 3, std=(127.5,) * 3)
+    )
 
 
 def _decode_tflite(builder: Builder, export: Export) -> Decoded:
@@ -71,7 +73,7 @@ def _tf_outputs(export: Export) -> list[str]:
     named = {value.name.split(":")[0]: value.name for value in export.proto.graph.output}
     if found := [named[key] for key in _TF_NAMES if key in named]:
         return found * (len(found) == 3)
-    looped = any(node.op_type == "NonMaxSuppression" for node in walk(export.nodes("Loop")))
+    looped = any(node.op_type == "NonMaxSuppression" for node in walk_nodes(export.nodes("Loop")))
     if not looped or sorted(map(len, export.outputs.values())) != [1, 2, 2, 3]:
         return []
     # Renamed, the classes still show as whole numbers from 1, which scores are not.
@@ -84,7 +86,7 @@ def _tf_class_count(export: Export) -> int:
     # TensorFlow 2 also gives every class's score, with the background's. Before, there is one NMS node for each class.
     if table := export.named("detection_multiclass_scores"):
         return export.outputs[table][-1] - 1
-    if count := sum(node.op_type == "NonMaxSuppression" for node in walk(export.proto.graph.node)):
+    if count := sum(node.op_type == "NonMaxSuppression" for node in walk_nodes(export.proto.graph.node)):
         return count
     raise InputError(UNCOUNTED)
 
@@ -99,10 +101,10 @@ def _decode_tf(builder: Builder, export: Export) -> Decoded:
 
 
 HEADS = {
-    "tf_detection_api": Head(lambda _: Input(), lambda export: bool(_tf_outputs(export)), _decode_tf),
+    "tf_detection_api": Head(lambda _: InputSpec(), lambda export: bool(_tf_outputs(export)), _decode_tf),
     "tflite_ssd": Head(_tflite_input, _fits_tflite, _decode_tflite),
     "ssd": Head(
-        lambda _: Input(mean=(127,) * 3, std=(128,) * 3),
+        lambda _: InputSpec(mean=(127,) * 3, std=(128,) * 3),
         lambda export: _ssd_outputs(export) is not None,
         _decode_ssd,
         _has_softmax_and_priors,

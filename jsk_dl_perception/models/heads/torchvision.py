@@ -2,12 +2,12 @@
 
 from onnx import TensorProto
 
-from ...errors import InputError
-from ..builder import Builder
-from ..descriptor import Input
-from ..export import Export
-from ..graphs import ancestors
-from .base import UNCOUNTED, Decoded, Head, by_class, rows_of
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.traversal import ancestors
+from jsk_dl_perception.models.descriptor import InputSpec
+from jsk_dl_perception.models.heads.base import UNCOUNTED, Decoded, Head, by_class, rows_of
+from jsk_dl_perception.models.heads.export import Export
 
 
 def _outputs(export: Export) -> tuple[str, str, str] | None:
@@ -26,9 +26,9 @@ def _normalises(export: Export) -> bool:
     return {"Sub", "Div", "Resize"} <= {node.op_type for node in stem}
 
 
-def _input(export: Export) -> Input:
+def _input(export: Export) -> InputSpec:
     # SSD is trained on stretched frames. The others keep a frame's shape, and pad with its mean.
-    return Input(std=(255,) * 3, resize="letterbox_top_left" if export.nodes("RoiAlign") else "stretch")
+    return InputSpec(std=(255,) * 3, resize="letterbox_top_left" if export.nodes("RoiAlign") else "stretch")
 
 
 def _class_count(export: Export) -> int:
@@ -50,6 +50,6 @@ def _decode(builder: Builder, export: Export) -> Decoded:
 
 HEADS = {
     "torchvision": Head(
-        _input, lambda export: _outputs(export) is not None, _decode, _normalises, flexible=True, fine=True
+        _input, lambda export: _outputs(export) is not None, _decode, _normalises, flexible=True, float_resize=True
     )
 }

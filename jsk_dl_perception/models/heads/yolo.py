@@ -3,15 +3,15 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import InputError
-from ..builder import Builder
-from ..descriptor import Input
-from ..export import Export, literal_in
-from ..model import corners
-from .base import Decoded, Head, corners_of, rows_of
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.models.descriptor import InputSpec
+from jsk_dl_perception.models.heads.base import Decoded, Head, corners_of, rows_of
+from jsk_dl_perception.models.heads.export import Export, literal_in
+from jsk_dl_perception.models.model import corners
 
-LETTERBOXED = Input(std=(255,) * 3, resize="letterbox")
-_YOLOX = Input(channels="bgr", resize="letterbox_top_left")
+LETTERBOXED = InputSpec(std=(255,) * 3, resize="letterbox")
+_YOLOX = InputSpec(channels="bgr", resize="letterbox_top_left")
 _ANCHORS = 3
 
 

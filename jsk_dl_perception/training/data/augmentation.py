@@ -7,9 +7,9 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from ...evaluation.labels.base import PLAIN, Table
-from ...evaluation.metrics.overlap import Array, overlaps
-from ...images.encodings import Pixels
+from jsk_dl_perception.boxes import Array, pairwise_iou
+from jsk_dl_perception.datasets.labels.annotations import NORMAL, Table
+from jsk_dl_perception.images.encodings import Pixels
 
 _INTERPOLATIONS = (cv2.INTER_LINEAR, cv2.INTER_AREA, cv2.INTER_NEAREST_EXACT, cv2.INTER_CUBIC)
 _LEAST_OVERLAPS, _TRIES = np.array([0.1, 0.3, 0.5, 0.7, 0.9, 0]), 50
@@ -40,7 +40,7 @@ class Augmentation:
     def view(self, random: Generator, bgr: Pixels, objects: Table, canvas: Pixels) -> Array:
         """Paint the RGB canvas, and give rows of x1, y1, x2, y2 and class for the objects on it."""
         extent, size = np.array(bgr.shape[1::-1]), (canvas.shape[1], canvas.shape[0])
-        window = self.window(random, extent, objects["box"][objects["kind"] == PLAIN], size).round()
+        window = self.window(random, extent, objects["box"][objects["kind"] == NORMAL], size).round()
         window[2:] = np.maximum(window[2:], window[:2] + 1)
         origin, scale = np.tile(window[:2], 2), np.tile(size / (window[2:] - window[:2]), 2)
         inside = window.clip(0, np.tile(extent, 2))
@@ -56,7 +56,7 @@ class Augmentation:
         # From the rounded edges, so that a box lies exactly where its pixels went.
         scale = np.tile((placed[2:] - placed[:2]) / (inside[2:] - inside[:2]), 2)
         boxes = (objects["box"] - np.tile(inside[:2], 2)) * scale + np.tile(placed[:2], 2)
-        centres, plain = (boxes[:, :2] + boxes[:, 2:]) / 2, objects["kind"] == PLAIN
+        centres, plain = (boxes[:, :2] + boxes[:, 2:]) / 2, objects["kind"] == NORMAL
         boxes = boxes.clip(0, size * 2)
         kept = (boxes[:, 2:] - boxes[:, :2] > 1).all(axis=1) & (((centres > 0) & (centres < size)).all(axis=1) | ~plain)
         if self.flip and random.random() < 0.5:
@@ -83,7 +83,7 @@ def ssd_window(random: Generator, extent: Array, boxes: Array, _: tuple[int, int
     sides = whole * scales * aspects ** np.array([0.5, -0.5])
     starts = corner + random.random(sides.shape) * (whole - sides)
     patches = np.hstack([starts, starts + sides])
-    passed = overlaps(patches, boxes).max(axis=1, initial=0).reshape(-1, _TRIES) >= _LEAST_OVERLAPS[:, None]
+    passed = pairwise_iou(patches, boxes).max(axis=1, initial=0).reshape(-1, _TRIES) >= _LEAST_OVERLAPS[:, None]
     choices = [np.hstack([corner, corner + whole])]
     choices += [patches[row * _TRIES + own.argmax()] for row, own in enumerate(passed) if own.any()]
     return np.asarray(choices[random.integers(len(choices))])

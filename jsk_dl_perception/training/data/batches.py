@@ -6,10 +6,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from ...evaluation.metrics.overlap import Array
-from ...images.encodings import Pixels
-from .augmentation import Augmentation
-from .examples import Example
+from jsk_dl_perception.boxes import Array
+from jsk_dl_perception.images.encodings import Pixels
+from jsk_dl_perception.training.data.augmentation import Augmentation
+from jsk_dl_perception.training.data.examples import Example
 
 # Keep the generators of a seed apart.
 _ORDER, _SIZE, _VIEW = range(3)

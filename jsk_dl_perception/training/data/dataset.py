@@ -7,15 +7,22 @@ from pathlib import Path
 
 import numpy as np
 
-from ...errors import InputError
-from ...evaluation.labels.base import PLAIN
-from ...evaluation.labels.classes import finder, match_classes, parse_class_map, plain, renamer, warn_of_unused
-from ...models.darknet.data_file import named_file, read_options
-from ...models.names import read_names
-from ..recipe import Recipe
-from .examples import Example, check
-from .sources import Source, open_source
-from .splitting import held_out
+from jsk_dl_perception.datasets.labels.annotations import NORMAL
+from jsk_dl_perception.datasets.labels.classes import (
+    finder,
+    match_classes,
+    normalise_name,
+    parse_class_map,
+    renamer,
+    warn_of_unused,
+)
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.models.importers.darknet.data_file import named_file, read_options
+from jsk_dl_perception.models.names import read_names
+from jsk_dl_perception.training.config import TrainingConfig
+from jsk_dl_perception.training.data.examples import Example, check
+from jsk_dl_perception.training.data.sources import Source, open_source
+from jsk_dl_perception.training.data.splitting import held_out
 
 _LISTS = "ImageSets/Main"
 
@@ -35,7 +42,7 @@ class Dataset:
 
     def counts(self, examples: Sequence[Example]) -> list[int]:
         """How many objects of each class must be found in these."""
-        names = [name for each in examples for name in each.objects["name"][each.objects["kind"] == PLAIN].tolist()]
+        names = [name for each in examples for name in each.objects["name"][each.objects["kind"] == NORMAL].tolist()]
         return list(map(int, np.bincount(np.array(names, int), minlength=len(self.names))))
 
     def fingerprint(self) -> str:
@@ -47,7 +54,7 @@ class Dataset:
         return digest.hexdigest()
 
 
-def read_dataset(recipe: Recipe) -> Dataset:
+def read_dataset(recipe: TrainingConfig) -> Dataset:
     """Read and check every image and label."""
     train, val, names = _places(recipe)
     dataset, renames = Dataset(split=str(val)), parse_class_map([recipe.class_map or ""])
@@ -86,7 +93,7 @@ def read_dataset(recipe: Recipe) -> Dataset:
     return dataset
 
 
-def _places(recipe: Recipe) -> tuple[Path, Path | None, list[str] | None]:
+def _places(recipe: TrainingConfig) -> tuple[Path, Path | None, list[str] | None]:
     """The training set, the validation set if there is one, and the names of numbered classes."""
     data, val = Path(recipe.data), Path(recipe.val) if recipe.val else None
     names = read_names(recipe.truth_names, "--truth-names") if recipe.truth_names else None
@@ -147,8 +154,8 @@ def _doubts(dataset: Dataset) -> Iterator[str]:
         yield f"the validation set has no object of {_some(absent)}, so its AP says nothing of that"
     first: dict[str, str] = {}
     for name in names:
-        if first.setdefault(plain(name), name) != name:
-            yield f"{first[plain(name)]!r} and {name!r} are two classes; --class-map merges them"
+        if first.setdefault(normalise_name(name), name) != name:
+            yield f"{first[normalise_name(name)]!r} and {name!r} are two classes; --class-map merges them"
     known = {example.digest for example in dataset.train}
     for title, part in (("validation", dataset.val), ("test", dataset.test)):
         if twice := [example.path.name for example in part if example.digest in known]:

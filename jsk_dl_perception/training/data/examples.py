@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ...errors import InputError
-from ...evaluation.labels.base import Table
-from ...evaluation.progress import shown
-from ...evaluation.recordings import Recording
-from ...evaluation.run import DETECTION, FRAME, Run
-from ...evaluation.truth import gather_truth, why_nothing_is_labelled
-from ...images.compressed import decode
-from ...images.encodings import Pixels
-from .sources import Source
+from jsk_dl_perception.datasets.labels.annotations import Table
+from jsk_dl_perception.datasets.recordings import Recording
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.evaluation.inference.run import DETECTION_DTYPE, FRAME_DTYPE, Run
+from jsk_dl_perception.evaluation.scoring.ground_truth import gather_ground_truth, why_nothing_is_labelled
+from jsk_dl_perception.images.compressed import decode
+from jsk_dl_perception.images.encodings import Pixels
+from jsk_dl_perception.progress import with_progress
+from jsk_dl_perception.training.data.sources import Source
 
 
 @dataclass(frozen=True)
@@ -55,25 +55,25 @@ def _look_at(path: Path) -> tuple[tuple[int, int], bytes, str]:
 
 def as_run(paths: Sequence[Path], sizes: Sequence[tuple[int, int]], names: Sequence[str] = ()) -> Run:
     """The images as a run without detections."""
-    folder, frames = Path(os.path.commonpath([path.parent for path in paths])), np.zeros(len(paths), FRAME)
+    folder, frames = Path(os.path.commonpath([path.parent for path in paths])), np.zeros(len(paths), FRAME_DTYPE)
     frames["tag"], frames["size"] = np.arange(len(paths)), sizes
     frames["done"] = frames["size"].all(axis=1)
     tags = [str(path.relative_to(folder)) for path in paths]
-    return Run(Recording(folder, "images"), None, list(names), frames, tags, np.empty(0, DETECTION))
+    return Run(Recording(folder, "images"), None, list(names), frames, tags, np.empty(0, DETECTION_DTYPE))
 
 
 def check(source: Source, unlabelled_is_empty: bool, threads: int, problems: list[str]) -> list[Example]:
     """The images that can be used. An object's `name` indexes the names of the source's labels."""
     pool = ThreadPoolExecutor(threads)
     try:
-        looks = list(shown(pool.map(_look_at, source.images), "checking", len(source.images)))
+        looks = list(with_progress(pool.map(_look_at, source.images), "checking", len(source.images)))
     finally:
         pool.shutdown(cancel_futures=True)
     sizes, digests, troubles = zip(*looks, strict=True)
     if all(troubles):
         raise InputError(f"no image can be read: {troubles[0]}")
     run = as_run(source.images, sizes)
-    truth = gather_truth([run], [source.labels], unlabelled_is_empty)
+    truth = gather_ground_truth([run], [source.labels], unlabelled_is_empty)
     if not len(truth.frames):
         raise InputError(f"{run.recording.path}: {why_nothing_is_labelled(truth, [run])}")
     indices = truth.frames[:, 1].tolist()

@@ -16,9 +16,9 @@ from multiprocessing.connection import Connection
 import cv2
 import numpy as np
 
-from ...errors import InputError
-from ...processes import child_command, child_environment, how_it_ended, memory_file
-from .batches import Batch, Batches
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.processes import child_command, child_environment, describe_exit, memory_file
+from jsk_dl_perception.training.data.batches import Batch, Batches
 
 _LEAST, _PIXELS_FOR_ONE = 4, 200_000
 
@@ -68,7 +68,7 @@ class _Loader:
         try:
             answer = self._pipe.recv()
         except (EOFError, OSError):
-            raise ChildProcessError(f"a process that loads images {how_it_ended(self._process.wait())}") from None
+            raise ChildProcessError(f"a process that loads images {describe_exit(self._process.wait())}") from None
         if isinstance(answer, Exception):
             raise answer
         shape, objects = answer

@@ -3,13 +3,13 @@
 import cv2
 import numpy as np
 
-from ...detector import Detections
-from ...evaluation.labels.base import PLAIN
-from ...images.drawing import draw
-from ...images.encodings import Frame, Pixels
-from ...images.geometry import Canvas, paint, place
-from .dataset import Dataset
-from .examples import Example
+from jsk_dl_perception.datasets.labels.annotations import NORMAL
+from jsk_dl_perception.detector import Detections
+from jsk_dl_perception.images.drawing import draw
+from jsk_dl_perception.images.encodings import Frame, Pixels
+from jsk_dl_perception.images.preprocess import Canvas, fit_to_canvas, preprocess
+from jsk_dl_perception.training.data.dataset import Dataset
+from jsk_dl_perception.training.data.examples import Example
 
 _TILE, _COLUMNS, _MOST = Canvas((480, 360), "bgr", "letterbox", 32), 4, 16
 
@@ -26,11 +26,11 @@ def preview(dataset: Dataset) -> Pixels:
 
 
 def _tile(example: Example, names: list[str]) -> Pixels:
-    placement, objects = place(example.size, _TILE), example.objects
+    placement, objects = fit_to_canvas(example.size, _TILE), example.objects
     boxes = (objects["box"] * (placement.scale * 2) + placement.offset * 2).astype(np.float32)
-    labels = [names[each["name"]] + " (ignored)" * bool(each["kind"] != PLAIN) for each in objects]
+    labels = [names[each["name"]] + " (ignored)" * bool(each["kind"] != NORMAL) for each in objects]
     found = Detections(boxes, objects["score"], objects["name"].astype(np.int32), labels)
-    tile = draw(Frame(paint(Frame(example.pixels(), "bgr8"), _TILE), "bgr8"), found, scores=False)
+    tile = draw(Frame(preprocess(Frame(example.pixels(), "bgr8"), _TILE), "bgr8"), found, scores=False)
     title = example.path.name.encode("ascii", "replace").decode()[-52:]
     tile = np.vstack([tile, np.full((24, tile.shape[1], 3), _TILE.pad, np.uint8)])
     cv2.putText(tile, title, (4, tile.shape[0] - 8), cv2.FONT_HERSHEY_SIMPLEX, 0.45, (255,) * 3, 1, cv2.LINE_AA)

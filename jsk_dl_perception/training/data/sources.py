@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...errors import InputError
-from ...evaluation.labels.base import MAX_FILE_BYTES, Labels
-from ...evaluation.labels.instances import CLASSES, INSTANCES, instance_maps, read_instances
-from ...evaluation.labels.reading import Place, read_labels
-from ...evaluation.labels.voc import read_voc
-from ...evaluation.labels.yolo import read_yolo
-from ...evaluation.recordings import find_recordings
-from ...images.sources import IMAGE_SUFFIXES
-from ...paths import read_text
+from jsk_dl_perception.datasets.labels.annotations import MAX_FILE_BYTES, Labels
+from jsk_dl_perception.datasets.labels.instances import CLASSES, INSTANCES, instance_maps, read_instances
+from jsk_dl_perception.datasets.labels.reading import LabelSource, read_labels
+from jsk_dl_perception.datasets.labels.voc import read_voc
+from jsk_dl_perception.datasets.labels.yolo import read_yolo
+from jsk_dl_perception.datasets.recordings import find_recordings
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.files import read_text
+from jsk_dl_perception.images.files import IMAGE_SUFFIXES
 
 IMAGES, BOXES = "JPEGImages", "Annotations"
 
@@ -42,7 +42,7 @@ def open_source(path: Path, labels: str | None, names: Sequence[str] | None, kin
     if labels:
         if not os.path.exists(labels):
             raise InputError(f"{labels}: no such file or folder")
-        return Source(images, read_labels(Place(Path(labels)), names), partial=True)
+        return Source(images, read_labels(LabelSource(Path(labels)), names), partial=True)
     if root is None:
         return Source(images, _beside(path, images, names))
     return Source(images, _in_layout(root, images if listed else None, names, kind), partial=listed)
@@ -103,12 +103,12 @@ def _in_layout(root: Path, only: Sequence[Path] | None, names: Sequence[str] | N
         if not instance_maps(root):
             raise InputError(f"{root} has no {INSTANCES}/ and {CLASSES}/; for boxes, give --dataset-type bbox")
         return read_instances(root, names)
-    files = Place(root / BOXES).files if (root / BOXES).is_dir() else []
+    files = LabelSource(root / BOXES).files if (root / BOXES).is_dir() else []
     if files and files[0].suffix.lower() == ".xml":
         # Another split's files stay unread, so that they decide nothing, not even the classes.
         stems = {image.stem for image in only or files}
         return read_voc(root / BOXES, [file for file in files if file.stem in stems], names)
-    place = Place(_for_labels(root) if _for_labels(root).is_dir() else root)
+    place = LabelSource(_for_labels(root) if _for_labels(root).is_dir() else root)
     if place.files == [root]:
         raise InputError(f"{root} holds no labels; name them with --labels, --val-labels or --test-labels")
     labels = read_labels(place, names)

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from ...models.catalog import Entry
-from ...models.download import fetch
+from jsk_dl_perception.models.catalog import Entry, fetch
 
 # Each one's revision on the hub, and its checksum.
 _PINS = {

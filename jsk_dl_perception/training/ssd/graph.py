@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ...models.builder import Builder
-from ...models.descriptor import Input
-from ...models.maps import Map
-from ...models.model import Model, canvas_of, close_graph, normalise
-from ...models.multibox import Table, apply_offsets, tile_priors
-from .resnet import ResNet
+from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.models.descriptor import InputSpec
+from jsk_dl_perception.models.importers.feature_maps import FeatureMap
+from jsk_dl_perception.models.importers.multibox import Table, apply_offsets, tile_priors
+from jsk_dl_perception.models.model import Model, finish_graph, make_canvas, normalise
+from jsk_dl_perception.training.ssd.resnet import ResNet
 
 # ImageNet's.
 MEAN, _STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
@@ -26,9 +26,9 @@ class Graph:
 
     def __init__(self, side: int, class_count: int, start: Mapping[str, Any], seed: int) -> None:
         self._builder, self._start, self._random = Builder(), start, np.random.default_rng(seed)
-        builder, form, scales = self._builder, Input((side, side), "rgb", MEAN, _STD, "stretch"), _SCALES[side]
+        builder, form, scales = self._builder, InputSpec((side, side), "rgb", MEAN, _STD, "stretch"), _SCALES[side]
         backbone = ResNet(builder, start)
-        _, *maps = backbone.stages(Map(normalise(builder, form), (1, 3, side, side)))
+        _, *maps = backbone.stages(FeatureMap(normalise(builder, form), (1, 3, side, side)))
         #: `width` is the number of channels that the backbone ends in.
         self.arrays, self.width = backbone.used, maps[-1].channels
         while len(maps) < len(scales) - 1:
@@ -43,19 +43,19 @@ class Graph:
         self.priors = np.vstack(priors)
         self.offsets, self.logits = (builder.op("Concat", *parts, axis=0) for parts in (offsets, logits))
         halves = builder.cut(self.offsets, 0, 2), builder.cut(self.offsets, 2, 4)
-        boxes, canvas = apply_offsets(builder, *halves, self.priors, VARIANCES), canvas_of(form)
+        boxes, canvas = apply_offsets(builder, *halves, self.priors, VARIANCES), make_canvas(form)
         scores = builder.cut(builder.op("Softmax", self.logits, axis=1), 1, 1 + class_count)
-        self.model = Model(close_graph(builder, canvas, boxes, scores), canvas, class_count, _NMS_THRESH)
+        self.model = Model(finish_graph(builder, canvas, boxes, scores), canvas, class_count, _NMS_THRESH)
 
-    def _extra(self, source: Map, name: str) -> Map:
+    def _extra(self, source: FeatureMap, name: str) -> FeatureMap:
         op, width = self._builder.op, min(source.channels, _WIDEST)
         stride, pad = (1, 0) if source.sides[0] == 3 else (2, 1)
         narrow = -(-width // 2)
         x = op("Relu", op("Conv", source.tensor, *self._layer(f"{name}.0", (narrow, source.channels, 1, 1), 2)))
         x = op("Conv", x, *self._layer(f"{name}.1", (width, narrow, 3, 3), 2), strides=[stride] * 2, pads=[pad] * 4)
-        return Map(op("Relu", x), (1, width, *((side + 2 * pad - 3) // stride + 1 for side in source.sides)))
+        return FeatureMap(op("Relu", x), (1, width, *((side + 2 * pad - 3) // stride + 1 for side in source.sides)))
 
-    def _head(self, source: Map, name: str, slots: int, columns: int) -> str:
+    def _head(self, source: FeatureMap, name: str, slots: int, columns: int) -> str:
         op, layer = self._builder.op, self._layer(name, (slots * columns, source.channels, 3, 3), 0.01)
         x = op("Conv", source.tensor, *layer, pads=[1] * 4)
         return op("Reshape", op("Transpose", x, perm=[0, 2, 3, 1]), [-1, columns])

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...evaluation.metrics.overlap import Array
-from ..overlaps import area, in_ignored, ious, padded
-from .graph import VARIANCES
+from jsk_dl_perception.boxes import Array
+from jsk_dl_perception.training.overlaps import area, in_ignored, ious, padded
+from jsk_dl_perception.training.ssd.graph import VARIANCES
 
 _MATCH, _NEGATIVES = 0.5, 3
 # With the ratio alone, an image without objects would teach nothing.

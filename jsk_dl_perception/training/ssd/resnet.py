@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any
 
-from ...errors import InputError
-from ...models.builder import Builder
-from ...models.maps import Map
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.models.importers.feature_maps import FeatureMap
 
 _NORM = ("weight", "bias", "running_mean", "running_var")
 _EXPECTED = "give a plain ResNet or ResNeXt in timm's or torchvision's layout"
@@ -19,11 +19,11 @@ class ResNet:
         self.used: dict[str, Any] = {}
         self._builder, self._op, self._arrays = builder, builder.op, arrays
 
-    def stages(self, pixels: Map) -> Iterator[Map]:
+    def stages(self, pixels: FeatureMap) -> Iterator[FeatureMap]:
         """The maps of stride 4, 8, 16 and 32."""
         x = self._relu(self._convolve(pixels, "conv1", "bn1", 2))
         pooled = self._op("MaxPool", x.tensor, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-        x = Map(pooled, (1, x.channels, *(-(-side // 2) for side in x.sides)))
+        x = FeatureMap(pooled, (1, x.channels, *(-(-side // 2) for side in x.sides)))
         for stage in range(1, 5):
             blocks = next(block for block in count(1) if f"layer{stage}.{block}.conv1.weight" not in self._arrays)
             for block in range(blocks):
@@ -33,7 +33,7 @@ class ResNet:
         if left := [n for n in self._arrays if n.startswith("layer") and n not in self.used and "num_batches" not in n]:
             raise InputError(f"it has {left[0]}, which no plain ResNet has; {_EXPECTED}")
 
-    def _block(self, source: Map, name: str, stride: int) -> Map:
+    def _block(self, source: FeatureMap, name: str, stride: int) -> FeatureMap:
         depth, x = 3 if f"{name}.conv3.weight" in self._arrays else 2, source
         for part in range(1, depth + 1):
             x = self._convolve(x, f"{name}.conv{part}", f"{name}.bn{part}", stride if part == depth - 1 else 1)
@@ -42,9 +42,9 @@ class ResNet:
             source = self._convolve(source, f"{name}.downsample.0", f"{name}.downsample.1", stride)
         if source.shape != x.shape:
             raise InputError(f"the two paths of {name} differ in shape; {_EXPECTED}")
-        return self._relu(Map(self._op("Add", x.tensor, source.tensor), x.shape))
+        return self._relu(FeatureMap(self._op("Add", x.tensor, source.tensor), x.shape))
 
-    def _convolve(self, x: Map, name: str, norm: str, stride: int) -> Map:
+    def _convolve(self, x: FeatureMap, name: str, norm: str, stride: int) -> FeatureMap:
         names = [f"{name}.weight", *(f"{norm}.{part}" for part in _NORM)]
         if missing := [each for each in names if each not in self._arrays]:
             raise InputError(f"it has no {missing[0]}; {_EXPECTED}")
@@ -57,7 +57,7 @@ class ResNet:
         weights, *norms = (self._builder.constant(array, each) for each, array in zip(names, arrays, strict=True))
         geometry: dict[str, Any] = {"strides": [stride] * 2, "pads": [size // 2] * 4, "group": x.channels // depth}
         tensor = self._op("BatchNormalization", self._op("Conv", x.tensor, weights, **geometry), *norms, epsilon=1e-5)
-        return Map(tensor, (1, filters, *(-(-side // stride) for side in x.sides)))
+        return FeatureMap(tensor, (1, filters, *(-(-side // stride) for side in x.sides)))
 
-    def _relu(self, x: Map) -> Map:
-        return Map(self._op("Relu", x.tensor), x.shape)
+    def _relu(self, x: FeatureMap) -> FeatureMap:
+        return FeatureMap(self._op("Relu", x.tensor), x.shape)

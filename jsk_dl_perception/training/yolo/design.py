@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import InputError
-from ...models.darknet.cfg import Section
-from ...models.darknet.heads import Grid
-from ...models.darknet.importer import build_darknet
-from ...models.descriptor import Descriptor, Input
-from ...models.limits import MAX_WEIGHT_BYTES
-from ...models.model import Model
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.models.descriptor import Descriptor, InputSpec
+from jsk_dl_perception.models.importers.darknet.cfg import Section
+from jsk_dl_perception.models.importers.darknet.heads import Grid
+from jsk_dl_perception.models.importers.darknet.importer import build_darknet
+from jsk_dl_perception.models.limits import MAX_WEIGHT_BYTES
+from jsk_dl_perception.models.model import Model
 
 _HEADS, _CONVOLUTIONS = ("yolo", "region"), ("convolutional", "conv")
 
@@ -52,7 +52,7 @@ class Design:
             self.shapes[name] = shape
             return np.asarray(arrays[name] if arrays else np.zeros((1,) * len(shape)), np.float32)
 
-        return build_darknet(Descriptor("", input=Input(size=size)), self.sections, source)
+        return build_darknet(Descriptor("", input=InputSpec(size=size)), self.sections, source)
 
     def _fit_head(self, head: Section, before: int) -> None:
         feeder = self.sections[before + 1]

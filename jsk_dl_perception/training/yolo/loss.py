@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...evaluation.metrics.overlap import Array, overlaps
-from ...models.darknet.heads import Grid
-from ..data.augmentation import IGNORED
-from ..data.batches import Batch
-from ..overlaps import area, common, in_ignored, ious, padded
+from jsk_dl_perception.boxes import Array, pairwise_iou
+from jsk_dl_perception.models.importers.darknet.heads import Grid
+from jsk_dl_perception.training.data.augmentation import IGNORED
+from jsk_dl_perception.training.data.batches import Batch
+from jsk_dl_perception.training.overlaps import area, common, in_ignored, ious, padded
 
 _BOX_WEIGHT, _TINY = 4.0, 1e-7
 
@@ -26,7 +26,7 @@ def assign(grids: Sequence[Grid], batch: Batch) -> tuple[Array, Array]:
     objects = np.vstack(batch.objects)
     images, objects = images[objects[:, 4] != IGNORED], objects[objects[:, 4] != IGNORED]
     shapes = np.pad(objects[:, 2:4] - objects[:, :2], ((0, 0), (2, 0)))
-    likeness = [overlaps(shapes, np.pad(grid.anchors, ((0, 0), (2, 0)))) for grid in grids]
+    likeness = [pairwise_iou(shapes, np.pad(grid.anchors, ((0, 0), (2, 0)))) for grid in grids]
     best, centres = np.hstack(likeness).max(axis=1), (objects[:, :2] + objects[:, 2:4]) / 2 / batch.size
     starts, found = np.cumsum([0, *map(_count, grids)]), []
     for grid, start, own in zip(grids, starts, likeness, strict=False):

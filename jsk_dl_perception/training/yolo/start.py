@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import InputError
-from ...models.darknet.weights import Weights
-from ...models.limits import MAX_CLASSES
-from .design import Design
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.models.importers.darknet.weights import Weights
+from jsk_dl_perception.models.limits import MAX_CLASSES
+from jsk_dl_perception.training.yolo.design import Design
 
 _LOG = logging.getLogger(__name__)
 # About one box in a hundred is an object at first, so that the many empty cells do not swamp the first steps.

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from jsk_dl_perception.capability.probe import _probe_model
-from jsk_dl_perception.engines.base import Query
-from jsk_dl_perception.engines.cuda.compiler import compile_model
-from jsk_dl_perception.engines.cuda.hardware import TILES, Hardware
-from jsk_dl_perception.engines.cuda.plan import Convolution
+from jsk_dl_perception.doctor.probe import _probe_model
+from jsk_dl_perception.engines.base import DetectionParams
+from jsk_dl_perception.engines.cuda.compiler.hardware import TILES, Hardware
+from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
+from jsk_dl_perception.engines.cuda.compiler.plan import Convolution
 from support.emulator import EmulatedRunner
 from support.layers import NEAREST, dense, products
 from support.networks import EVERYTHING, Network, assert_agrees, noise, prepare
@@ -59,7 +59,11 @@ def test_a_frame_gets_exactly_the_same_answer_in_a_batch(where, precision):
     x = net.conv(net.image, 3, 16)
     model = net.showing(dense(net, x, 16), products(net, x, 16))
     runner = prepare(where, model, precision) if where == "gpu" else EmulatedRunner(model, precision, True, "plain", 3)
-    jobs = [(noise(), EVERYTHING), (noise(33, 20, "mono8", 1), Query(0, 1, 7)), (noise(9, 40, "bgra8", 4), EVERYTHING)]
+    jobs = [
+        (noise(), EVERYTHING),
+        (noise(33, 20, "mono8", 1), DetectionParams(0, 1, 7)),
+        (noise(9, 40, "bgra8", 4), EVERYTHING),
+    ]
     alone = [runner.run(*job).tolist() for job in jobs]
     assert [len(rows) for rows in alone] == [240, 7, 240] and alone[0] != alone[2]
     for count in range(2, runner.capacity + 1):

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from jsk_dl_perception.engines.base import NotFiniteError, Query
+from jsk_dl_perception.engines.base import DetectionParams, NotFiniteError
 from jsk_dl_perception.images.encodings import LAYOUTS
-from jsk_dl_perception.images.geometry import paint
-from jsk_dl_perception.models.model import PIXELS, Suppression
+from jsk_dl_perception.images.preprocess import preprocess
+from jsk_dl_perception.models.model import PIXELS, NmsRules
 from support.networks import EVERYTHING, Network, assert_agrees, noise, prepare
 
 
@@ -24,16 +24,16 @@ def test_painting_gives_opencvs_pixels(where, resize, channels):
         frame = noise(*size, layout, depth)
         found = runner.run(frame, EVERYTHING)[:, :4].reshape(12, 20, 3)
         # OpenCV itself differs by one level between processors.
-        difference = np.abs(found - paint(frame, model.canvas))
+        difference = np.abs(found - preprocess(frame, model.canvas))
         assert difference.max() <= 1 and difference.mean() < 0.01, (size, layout)
 
 
 def test_fine_painting_gives_opencvs_floats(where):
-    net = Network(size=(20, 12), resize="letterbox_top_left", fine=True)
+    net = Network(size=(20, 12), resize="letterbox_top_left", float_resize=True)
     model = net.showing(net.to_float(PIXELS))
     runner = prepare(where, model)
     for frame in (noise(641, 479), noise(7, 5, "mono8", 1), noise(40, 24, "bgra8", 4)):
-        expected = paint(frame, model.canvas)
+        expected = preprocess(frame, model.canvas)
         assert (expected % 1).any()
         np.testing.assert_allclose(runner.run(frame, EVERYTHING)[:, :4].reshape(12, 20, 3), expected, atol=0.02)
 
@@ -48,27 +48,27 @@ def crowd(spoil=None):
     return net.model(net.constant(parts["boxes"]), net.constant(scores), 7)
 
 
-@pytest.mark.parametrize("rules", [Suppression(), Suppression(distance_power=0.6, class_limit=40)])
+@pytest.mark.parametrize("rules", [NmsRules(), NmsRules(distance_power=0.6, class_limit=40)])
 def test_selection_keeps_the_same_boxes_as_the_cpu_engine(where, rules):
-    model = replace(crowd(), suppression=rules)
+    model = replace(crowd(), nms_rules=rules)
     runner = prepare(where, model)
     for query in [
-        Query(0.25, 0.45, 100),
-        Query(0.9, 0.45, 100, multi_label=True),
-        Query(0.0, 0.1, 500, multi_label=True),
-        Query(0.5, 0.0, 100),
-        Query(0.5, 1.0, 3),
-        Query(0.5, 0.6, 100, classes=[0, 6]),
-        Query(0.5, 0.6, 100, multi_label=True, classes=[3]),
+        DetectionParams(0.25, 0.45, 100),
+        DetectionParams(0.9, 0.45, 100, multi_label=True),
+        DetectionParams(0.0, 0.1, 500, multi_label=True),
+        DetectionParams(0.5, 0.0, 100),
+        DetectionParams(0.5, 1.0, 3),
+        DetectionParams(0.5, 0.6, 100, classes=[0, 6]),
+        DetectionParams(0.5, 0.6, 100, multi_label=True, classes=[3]),
     ]:
         assert_agrees(runner, model, query=query, tolerance=0)
-    assert runner.run(noise(), Query(1, 0.5, 100)).shape == (0, 6)
+    assert runner.run(noise(), DetectionParams(1, 0.5, 100)).shape == (0, 6)
 
 
 @pytest.mark.parametrize("part", ["boxes", "scores"])
 def test_nan_is_an_error_and_not_an_empty_scene(where, part):
     with pytest.raises(NotFiniteError, match="not finite"):
-        prepare(where, crowd(part)).run(noise(), Query(0.5, 0.5, 10))
+        prepare(where, crowd(part)).run(noise(), DetectionParams(0.5, 0.5, 10))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from jsk_dl_perception.engines import cuda
-from jsk_dl_perception.engines.cuda.compiler import compile_model
-from jsk_dl_perception.engines.cuda.hardware import TILES, Hardware
-from jsk_dl_perception.engines.cuda.sources import NVRTC_OPTIONS, kernel_file, plan_source, tile_source
-from jsk_dl_perception.models.importers import import_model
-from jsk_dl_perception.models.locate import locate
+from jsk_dl_perception.engines.cuda.compiler.hardware import TILES, Hardware
+from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
+from jsk_dl_perception.engines.cuda.compiler.sources import NVRTC_OPTIONS, kernel_file, plan_source, tile_source
+from jsk_dl_perception.models.loading import import_model
+from jsk_dl_perception.models.locate import resolve_model
 from support.layers import LAYERS, products, with_layer
 from support.machine import shared
 from support.real_models import MODELS
@@ -80,4 +80,4 @@ def test_each_operators_kernels(cuda12, layer):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_real_models_kernels(cuda12, name):
-    assert_compiles(import_model(locate(str(shared(f"models/{MODELS[name][0]}")))), "fp16")
+    assert_compiles(import_model(resolve_model(str(shared(f"models/{MODELS[name][0]}")))), "fp16")

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from jsk_dl_perception.engines.cuda.compiler import compile_model
-from jsk_dl_perception.engines.cuda.operators import OPERATORS
+from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
+from jsk_dl_perception.engines.cuda.compiler.operators import OPERATORS
 from support.layers import LAYERS, dense, with_layer
 from support.networks import Network, assert_agrees, prepare
 

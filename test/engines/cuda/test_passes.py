@@ -4,16 +4,15 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from jsk_dl_perception.engines.cuda.compiler import compile_model
-from jsk_dl_perception.engines.cuda.fusion import fold_batch_norm
-from jsk_dl_perception.engines.cuda.hardware import Hardware
-from jsk_dl_perception.engines.cuda.memory import plan_memory
-from jsk_dl_perception.engines.cuda.plan import Convolution
-from jsk_dl_perception.engines.cuda.schedule import schedule
-from jsk_dl_perception.engines.folding import fold_constants
-from jsk_dl_perception.engines.graph import Graph
+from jsk_dl_perception.engines.cuda.compiler.fusion import fold_batch_norm
+from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
+from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
+from jsk_dl_perception.engines.cuda.compiler.plan import Convolution
+from jsk_dl_perception.engines.cuda.compiler.schedule import plan_memory, schedule
+from jsk_dl_perception.graph.folding import fold_constants
+from jsk_dl_perception.graph.ir import Graph
+from jsk_dl_perception.graph.sessions import open_session
 from jsk_dl_perception.models.model import PIXELS
-from jsk_dl_perception.models.sessions import open_session
 from support.layers import dense, residual, with_layer
 from support.networks import Network, noise
 

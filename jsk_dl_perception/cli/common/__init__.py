@@ -1,0 +1,1 @@
+"""Flags and outputs that the commands share."""

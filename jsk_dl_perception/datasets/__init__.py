@@ -1,0 +1,1 @@
+"""Reading recordings (bags, videos, images) and label formats."""

@@ -1,0 +1,1 @@
+"""Running an execution plan on a GPU with CuPy and cuDNN."""

@@ -1,0 +1,1 @@
+"""Writing detections, pre-labels and bags for other tools."""

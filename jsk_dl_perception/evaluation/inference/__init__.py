@@ -1,0 +1,1 @@
+"""Running a model over recordings, locally or on Dask."""

@@ -1,0 +1,135 @@
+"""Paths as users write them, and the text files behind them."""
+
+import codecs
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import yaml
+
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.signals import defer_stop
+
+MAX_TEXT_BYTES = 1 << 20
+MAX_NESTING = 32
+_MAX_YAML_VALUES = 200_000
+
+
+def expand_path(given: str | os.PathLike[str], base: Path | None = None) -> Path:
+    """An absolute path from one that may be relative to `base`, or start with `~` or `package://`."""
+    text = os.fspath(given)
+    if "\0" in text:
+        raise InputError(f"{text!r} is not a path")
+    if not text.startswith("package://"):
+        return Path(os.path.abspath((base or Path()) / os.path.expanduser(text)))
+    package, _, rest = text.removeprefix("package://").partition("/")
+    # The ament index is read directly, since only the nodes may import ROS.
+    for prefix in filter(None, os.environ.get("AMENT_PREFIX_PATH", "").split(os.pathsep)):
+        if Path(prefix, "share/ament_index/resource_index/packages", package).is_file():
+            return Path(prefix, "share", package, rest)
+    raise InputError(f"{text}: no ROS package {package!r} is on AMENT_PREFIX_PATH; source its workspace")
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """A text file's content, with any byte order mark removed and every line ending in LF."""
+    try:
+        with path.open("rb") as file:
+            # `read` takes all the memory that it is asked for. A pipe or a device states no size.
+            data = file.read(min(limit, max(os.fstat(file.fileno()).st_size, MAX_TEXT_BYTES)) + 1)
+        if len(data) > limit:
+            raise InputError(f"{path} is larger than the limit of {limit >> 20} MiB for a text file")
+        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+    if "\0" in text:
+        raise InputError(f"{path} holds NUL bytes, so it is not UTF-8 text; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves every scalar a string, so that a class named `no` or `007` keeps its name."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = self._values = 0
+        self._sizes: dict[int, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        # An alias counts as all that it stands for, since a few lines of them can stand for billions of values.
+        before, is_alias = self._values, self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        if self._depth > MAX_NESTING:
+            raise yaml.YAMLError(f"it is nested more than {MAX_NESTING} deep")
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        self._values += self._sizes.get(id(node), 1) if is_alias else 1
+        self._sizes.setdefault(id(node), self._values - before)
+        if self._values > _MAX_YAML_VALUES:
+            raise yaml.YAMLError(f"it holds more than {_MAX_YAML_VALUES} values")
+        return node
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len(node.value):
+            ((twice, _),) = Counter(key.value for key, _ in node.value).most_common(1)
+            raise yaml.YAMLError(f"the key {twice!r} stands twice")
+        return mapping
+
+
+def read_yaml(path: Path) -> Any:
+    """A YAML file's content as dicts, lists and strings."""
+    text = read_text(path)
+    try:
+        return yaml.load(text, _TextLoader)
+    # An escape such as \UFFFFFFFF gets past the scanner's own checks.
+    except (OverflowError, RecursionError, ValueError, yaml.YAMLError) as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+@contextmanager
+def naming_write_errors(path: Path) -> Iterator[None]:
+    """Create a file's folder, and name the file in any error from writing it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which is never seen half written."""
+    # Renaming would put a file in place of a pipe, or of a link such as /dev/stdout.
+    direct = os.path.islink(path) or (os.path.exists(path) and not path.is_file())
+    partial = path if direct else path.with_name(f".{path.name}.part")
+    with naming_write_errors(path):
+        try:
+            with partial.open("wb") as file:
+                yield file
+            if not direct:
+                os.replace(partial, path)
+        finally:
+            if not direct:
+                partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Write a file whole, even if a signal comes."""
+    with defer_stop(), atomic_file(path) as file:
+        file.write(data)
+
+
+def checksum(*paths: Path) -> str:
+    """The sha256 of these files, one after another."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 18):
+                digest.update(chunk)
+    return digest.hexdigest()

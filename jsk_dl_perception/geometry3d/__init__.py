@@ -1,0 +1,1 @@
+"""Camera models, and 3D boxes from depth images."""

@@ -1,0 +1,1 @@
+"""Building, inspecting and rewriting ONNX graphs."""

@@ -1,0 +1,1 @@
+"""The importers. Each reads one file format and yields a Model."""

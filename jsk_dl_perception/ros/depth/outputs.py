@@ -1,0 +1,63 @@
+"""The topics on which a node gives its boxes in space."""
+
+from collections.abc import Iterator, Sequence
+
+from rclpy.node import Node
+from std_msgs.msg import Header
+from vision_msgs.msg import Detection3DArray
+from visualization_msgs.msg import Marker, MarkerArray
+
+from jsk_dl_perception.detector import Detections
+from jsk_dl_perception.geometry3d.boxes3d import Boxes3D, Pose
+from jsk_dl_perception.images.drawing import caption_words, class_colour
+from jsk_dl_perception.ros.cdr import serialise_solids
+
+# Each array replaces the last. This only clears RViz after the node has stopped.
+_LIFETIME_SECONDS = 5
+# The height of a caption, as a share of its box's longest side, and at least in metres.
+_TEXT_SHARE, _LEAST_TEXT = 0.1, 0.03
+
+
+class SolidOutputs:
+    """Both are reliable."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._detections = node.create_publisher(Detection3DArray, "~/detections_3d", 10)
+        self._markers = node.create_publisher(MarkerArray, "~/markers", 1)
+
+    def is_heard(self) -> bool:
+        """Whether either has a subscriber."""
+        return bool(self._detections.get_subscription_count() or self._markers.get_subscription_count())
+
+    def publish(self, found: Detections, ids: Sequence[int], solids: Boxes3D, header: Header) -> None:
+        """Publish a frame's boxes, and their markers if anyone is looking."""
+        self._detections.publish(serialise_solids(found, ids, solids, header))
+        if self._markers.get_subscription_count():
+            markers = [Marker(header=header, action=Marker.DELETEALL), *_markers(found, ids, solids, header)]
+            self._markers.publish(MarkerArray(markers=markers))
+
+    def close(self) -> None:
+        """Withdraw the topics."""
+        for publisher in (self._detections, self._markers):
+            self._node.destroy_publisher(publisher)
+
+
+def _markers(found: Detections, ids: Sequence[int], solids: Boxes3D, header: Header) -> Iterator[Marker]:
+    for index, centre, size in zip(solids.indices, solids.centres, solids.sizes, strict=True):
+        box = Marker(header=header, ns="boxes", id=index, type=Marker.CUBE)
+        text = Marker(header=header, ns="captions", id=index, type=Marker.TEXT_VIEW_FACING)
+        box.scale.x, box.scale.y, box.scale.z = size.tolist()
+        turn = box.pose.orientation
+        turn.x, turn.y, turn.z, turn.w = solids.rotation
+        # RViz draws a space several letters wide.
+        text.text = "\n".join(caption_words(found.labels[index], found.scores[index], ids[index] if ids else 0))
+        text.scale.z = max(_LEAST_TEXT, _TEXT_SHARE * float(size.max()))
+        # Up, in the image, is towards -y.
+        above = Pose(solids.rotation, tuple(centre)).apply(size[None] * (0, -0.5, 0) - (0, 2 * text.scale.z, 0))[0]
+        blue, green, red = (part / 255 for part in class_colour(int(found.class_ids[index])))
+        for marker, place, alpha in ((box, centre, 0.4), (text, above, 1.0)):
+            marker.pose.position.x, marker.pose.position.y, marker.pose.position.z = place.tolist()
+            marker.color.r, marker.color.g, marker.color.b, marker.color.a = red, green, blue, alpha
+            marker.lifetime.sec = _LIFETIME_SECONDS
+            yield marker

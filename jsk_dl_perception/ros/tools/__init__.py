@@ -1,0 +1,1 @@
+"""The nodes that feed a detector in the demo and in replay."""

@@ -1,0 +1,1 @@
+"""The worker process, which loads models and runs frames."""

@@ -1,0 +1,42 @@
+import platform
+
+import numpy as np
+import pytest
+
+from jsk_dl_perception.images.encodings import Frame
+from jsk_dl_perception.images.preprocess import RESIZE_MODES, Canvas, fit_to_canvas, preprocess
+
+
+@pytest.mark.parametrize("resize", RESIZE_MODES)
+@pytest.mark.parametrize("size", [(1280, 720), (480, 640), (641, 479)])
+def test_a_painted_rectangle_maps_back_to_where_it_was(resize, size):
+    pixels = np.zeros((size[1], size[0], 3), np.uint8)
+    pixels[100:300, 250:400, 2] = 255
+    canvas = Canvas((640, 416), "rgb", resize, 114)
+    rows, columns = np.nonzero(preprocess(Frame(pixels, "bgr8"), canvas)[..., 0] > 127)
+    box = np.float32([[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]])
+    np.testing.assert_allclose(fit_to_canvas(size, canvas).to_source(box), [[250, 100, 400, 300]], atol=1.5)
+
+
+def test_where_each_mode_puts_a_720p_frame():
+    placements = {
+        mode: fit_to_canvas((1280, 720), Canvas((1333, 800) if mode == "short_side" else (640, 640), "rgb", mode, 0))
+        for mode in RESIZE_MODES
+    }
+    assert {mode: (p.offset, p.size) for mode, p in placements.items()} == {
+        "stretch": ((0, 0), (640, 640)),
+        "letterbox": ((0, 140), (640, 360)),
+        "letterbox_top_left": ((0, 0), (640, 360)),
+        "short_side": ((0, 0), (1333, 750)),
+    }
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="x86's OpenCV is the reference")
+@pytest.mark.parametrize(("layout", "channels"), [("mono8", 1), ("rgb8", 3), ("bgra8", 4)])
+def test_the_resize_for_arm_gives_a_pcs_pixels(monkeypatch, layout, channels):
+    canvas, random = Canvas((96, 64), "rgb", "letterbox", 114), np.random.default_rng(0)
+    shapes = [(128, 192), (64, 96), (479, 641), (7, 5)]
+    frames = [Frame(random.integers(0, 256, (*shape, channels), np.uint8), layout) for shape in shapes]
+    expected = [preprocess(frame, canvas) for frame in frames]
+    monkeypatch.setattr("jsk_dl_perception.images.preprocess._is_portable", lambda: False)
+    np.testing.assert_array_equal([preprocess(frame, canvas) for frame in frames], expected)

@@ -1,0 +1,114 @@
+"""A launch_testing description: SSD and YOLO nodes on a 720p video at 30 Hz. test_launch_files.py runs it."""
+
+import os
+import time
+import unittest
+from itertools import islice
+
+import cv2
+import launch_testing
+import numpy as np
+from ament_index_python.packages import get_package_share_directory
+from launch.actions import IncludeLaunchDescription
+from launch.launch_description_sources import PythonLaunchDescriptionSource
+from sensor_msgs.msg import Image
+from vision_msgs.msg import Detection2DArray
+
+from jsk_dl_perception.ros.launch.actions import environment
+from launch import LaunchDescription
+from support import oracle
+from support.machine import has_mapped, processes, shared
+from support.ros import PACKAGE, Peer, image
+
+DEVICE = os.environ["JSK_DL_TEST_DEVICE"]
+NAMESPACE = f"test_{os.getpid()}"
+FRAMES = 150 if DEVICE == "cpu" else 795
+NODES = {
+    "ssd": (shared("models/onnx/ssd_mobilenet_v1.onnx"), oracle.ssd_mobilenet),
+    "yolo": (shared("models/onnx/yolox_nano.onnx"), oracle.yolox),
+}
+
+
+def generate_test_description():
+    path = os.path.join(get_package_share_directory(PACKAGE), "launch/ssd_and_yolo.launch.py")
+    arguments = {f"{family}_model": str(model) for family, (model, _) in NODES.items()}
+    arguments |= {"namespace": NAMESPACE, "image": "camera/image_raw", "device": DEVICE, "cpu_fallback": "false"}
+    include = IncludeLaunchDescription(PythonLaunchDescriptionSource(path), launch_arguments=arguments.items())
+    return LaunchDescription([include, launch_testing.actions.ReadyToTest()])
+
+
+def video():
+    capture = cv2.VideoCapture(str(shared("data/video/vtest.avi")))
+    while (frame := capture.read()[1]) is not None:
+        yield cv2.resize(frame, (1280, 720))
+
+
+def rows_of(message):
+    rows = []
+    for found in message.detections:
+        centre, half_x, half_y = found.bbox.center.position, found.bbox.size_x / 2, found.bbox.size_y / 2
+        best = found.results[0].hypothesis
+        # With no names given, a class's name is its number.
+        rows.append(
+            [centre.x - half_x, centre.y - half_y, centre.x + half_x, centre.y + half_y, best.score, int(best.class_id)]
+        )
+    return np.reshape(rows, (-1, 6))
+
+
+class WhileRunning(unittest.TestCase):
+    def test_boxes_and_processes(self, proc_output):
+        for family in NODES:
+            proc_output.assertWaitFor("detecting on", process=f"{family}_object_detector", timeout=120)
+        frames = [image(pixels, number) for number, pixels in enumerate(islice(video(), FRAMES))]
+        results = self.play(frames)
+
+        nodes = [
+            process
+            for process in processes()
+            if any(part.endswith("_object_detector") for part in process.cmdline()[:2])
+        ]
+        self.assertEqual(len(nodes), 2)
+        (server,) = processes("server")
+        with_cuda = [process for process in processes() if has_mapped(process, "libcuda")]
+        print(
+            f"measured: {len(nodes)} node processes; {len(with_cuda)} of {len(processes())} processes have CUDA loaded"
+        )
+        self.assertEqual(with_cuda, [] if DEVICE == "cpu" else [server])
+
+        for family, (path, reference) in NODES.items():
+            session, ours, theirs = oracle.session(path), [], []
+            for result in results[family]:
+                expected = reference(session, np.reshape(frames[result.header.stamp.sec].data, (720, 1280, 3)))
+                ours += oracle.matched(rows_of(result), expected)
+                theirs += oracle.matched(expected, rows_of(result))
+            print(
+                f"measured: {family} answered {len(results[family])} of {FRAMES} frames; {np.mean(ours):.2%} of its "
+                f"{len(ours)} boxes and {np.mean(theirs):.2%} of ONNX Runtime's {len(theirs)} have a match"
+            )
+            self.assertGreater(len(theirs), 20)
+            self.assertGreaterEqual(min(np.mean(ours), np.mean(theirs)), 0.95)
+
+    def play(self, frames):
+        # The camera needs the large segment too.
+        os.environ.update(environment(os.environ))
+        peer = Peer(namespace=NAMESPACE)
+        self.addCleanup(peer.close)
+        camera = peer.create_publisher(Image, "camera/image_raw", 5)
+        results = {family: peer.listen(Detection2DArray, f"{family}_object_detector/detections") for family in NODES}
+        for answers in results.values():
+            peer.connect(camera, answers, frames[0])
+        for answers in results.values():
+            answers.clear()
+        began = time.monotonic()
+        for number, frame in enumerate(frames):
+            peer.spin(max(0.001, began + number / 30 - time.monotonic()))
+            camera.publish(frame)
+        print(f"measured: published at {(len(frames) - 1) / (time.monotonic() - began):.1f} Hz")
+        peer.until(lambda: all(answers and answers[-1].header == frames[-1].header for answers in results.values()))
+        return results
+
+
+@launch_testing.post_shutdown_test()
+class Afterwards(unittest.TestCase):
+    def test_both_nodes_exit_cleanly(self, proc_info):
+        launch_testing.asserts.assertExitCodes(proc_info)

@@ -1,0 +1,75 @@
+"""The package's own reading and writing of messages, beside rclpy's."""
+
+import struct
+
+import numpy as np
+import pytest
+from rclpy.serialization import deserialize_message, serialize_message
+from std_msgs.msg import Header
+from vision_msgs.msg import Detection2D, Detection2DArray, Detection3D, Detection3DArray, ObjectHypothesisWithPose
+
+from jsk_dl_perception.detector import Detections
+from jsk_dl_perception.geometry3d.boxes3d import Boxes3D
+from jsk_dl_perception.ros.cdr import serialise_detections, serialise_solids, split_image
+from support.ros import header, image
+
+# Every length modulo 8, for the padding after them.
+NAMES = ["", "猫", *("abcdefgh"[:length] for length in range(1, 9))]
+
+
+@pytest.mark.parametrize("frame_id", NAMES)
+def test_detections_are_what_rclpy_would_send(frame_id):
+    stamped, expected = header(-5, frame_id), []
+    stamped.stamp.nanosec = 999_999_999
+    for index, name in enumerate(NAMES):
+        expected.append(Detection2D(header=stamped, results=[ObjectHypothesisWithPose()], id=str(index or "")))
+        hypothesis, box = expected[-1].results[0].hypothesis, expected[-1].bbox
+        hypothesis.class_id, hypothesis.score = name, index / 16
+        box.center.position.x, box.center.position.y, box.size_x, box.size_y = index + 2.0, 4.5, 4.0, 7.0
+    boxes = np.float32([[index, 1, index + 4, 8] for index in range(len(NAMES))])
+    for count in (0, len(NAMES)):
+        found = Detections(boxes[:count], np.arange(count, dtype="f4") / 16, np.zeros(count, "i4"), NAMES[:count])
+        message = deserialize_message(serialise_detections(found, range(count), stamped), Detection2DArray)
+        assert message == Detection2DArray(header=stamped, detections=expected[:count])
+
+
+@pytest.mark.parametrize("frame_id", NAMES)
+def test_boxes_in_space_are_what_rclpy_would_send(frame_id):
+    stamped, expected, placed = header(5, frame_id), [], [0, 1, 2, 4, 5, 6, 7, 9]
+    centres, sizes = np.random.default_rng(0).random((2, len(placed), 3))
+    for index, centre, size in zip(placed, centres, sizes, strict=True):
+        expected.append(Detection3D(header=stamped, results=[ObjectHypothesisWithPose()], id=str(11**index)))
+        (result,), box = expected[-1].results, expected[-1].bbox
+        place, turn = box.center.position, box.center.orientation
+        place.x, place.y, place.z, box.size.x, box.size.y, box.size.z = *centre.tolist(), *size.tolist()
+        turn.x, turn.y, turn.z, turn.w = rotation = 0.1, 0.3, 0.5, 0.8
+        result.hypothesis.class_id, result.hypothesis.score, result.pose.pose = NAMES[index], index / 16, box.center
+    found = Detections(np.zeros((10, 4), "f4"), np.arange(10, dtype="f4") / 16, np.zeros(10, "i4"), NAMES)
+    data = serialise_solids(found, [11**n for n in range(10)], Boxes3D(placed, centres, sizes, rotation), stamped)
+    assert deserialize_message(data, Detection3DArray) == Detection3DArray(header=stamped, detections=expected)
+
+
+@pytest.mark.parametrize("frame_id", NAMES)
+def test_an_images_pixels_are_not_copied(frame_id):
+    pixels = np.arange(30, dtype=np.uint8).reshape(2, 5, 3)
+    for encoding in ("bgr8", "mono8", "yuv422", "bgra16x"):
+        sent = image(pixels, encoding=encoding, is_bigendian=1)
+        sent.header = header(7, frame_id)
+        data = serialize_message(sent)
+        message, view = split_image(data)
+        assert view.obj is data and bytes(view) == pixels.tobytes()
+        message.data = sent.data
+        assert message == sent
+
+
+def test_a_big_endian_sender_is_understood():
+    data = struct.pack(">4xiII2s2xIII6sBxII3s", 0, 0, 2, b"a", 1, 3, 6, b"mono8", 0, 3, 3, b"xyz")
+    message, view = split_image(data)
+    assert (message.header, message.width, message.encoding, bytes(view)) == (Header(frame_id="a"), 3, "mono8", b"xyz")
+
+
+def test_a_cut_off_message_is_an_error():
+    data = serialize_message(image(np.zeros((4, 4, 3), np.uint8)))
+    for length in (18, 40, len(data) - 8):
+        with pytest.raises(RuntimeError):
+            split_image(data[:length])

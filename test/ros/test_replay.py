@@ -1,0 +1,61 @@
+"""replay.launch.py, beside `jsk-dl eval`'s direct read of the same recording."""
+
+import json
+import signal
+from itertools import islice
+
+import numpy as np
+import pytest
+from vision_msgs.msg import Detection2DArray
+
+from jsk_dl_perception.images.files import Source, read_frames
+from support.machine import shared
+from support.videos import video
+
+pytest.importorskip("rosbags", reason="needs the eval extra")
+
+from support import bags
+from support.scoring import result_of
+
+
+def detections(folder, *arguments):
+    frames = result_of("eval", *arguments, "--save-coco", folder / "found.json")["frames"]
+    found = json.loads((folder / "found.json").read_text())
+    rows = np.array([[*each["bbox"], 100 * each["score"]] for each in found])
+    return frames, [(each["image"], each["category"]) for each in found], rows
+
+
+def test_the_live_node_gives_what_the_direct_read_gives(peer, on_device, tmp_path):
+    clip = shared("data/video/vtest.avi")
+    # They were recorded a microsecond apart, two share each stamp, and one is no image.
+    shots = [each.pixels for each in islice(read_frames(Source(clip, clip)), 12)]
+    messages = [
+        bags.compressed(b"no" if n == 5 else each, bags.stamp(n // 2), form="jpeg") for n, each in enumerate(shots)
+    ]
+    messages[5].header = bags.header(1, "camera")
+    path, saved = (
+        bags.ros1(tmp_path / "run", [(bags.CAMERA, 1000 * n + 1, m) for n, m in enumerate(messages)]),
+        tmp_path / "live.mcap",
+    )
+    settings = {"model": shared("models/onnx/yolox_nano.onnx"), "label_names": "coco", "score_thresh": 0.1}
+    launch = peer.launch("replay.launch.py", source=path, output=saved, rate=1, **settings, **on_device)
+    flags = [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", value)]
+    frames, names, rows = detections(tmp_path, path, *flags, "--device", on_device["device"], "--no-cpu-fallback")
+    assert launch.process.wait(120) == 0 and "Played 11 frames, and skipped 1" in launch.output, launch.output
+    live = detections(tmp_path, path, "--detections", saved)
+    assert live[:2] == (frames, names) and frames["processed"] == 11 and len(names) > 50
+    assert np.abs(live[2] - rows).max() <= (0 if on_device["device"] == "cpu" else 1)
+
+
+def test_a_stopped_replay_keeps_its_answers(peer, spotter, tmp_path):
+    results, clip = peer.listen(Detection2DArray, "detector/detections"), video(tmp_path / "clip.avi", 400)
+    launch = peer.launch("replay.launch.py", source=clip, output=tmp_path / "live", rate=1, model=spotter, device="cpu")
+    peer.until(lambda: len(results) >= 3)
+    launch.stop(signal.SIGINT)
+    result = result_of("eval", clip, "--detections", tmp_path / "live")
+    assert 2 <= result["frames"]["processed"] == result["counts"]["green"] < 400
+
+
+def test_a_bad_source_ends_the_launch_with_its_reason(peer, spotter):
+    launch = peer.launch("replay.launch.py", source="absent.mcap", model=spotter, device="cpu")
+    assert launch.process.wait(60) != 0 and "absent.mcap: no such bag" in launch.output
