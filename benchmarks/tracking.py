@@ -15,24 +15,21 @@ import supervision
 from frames import frames_720p, milliseconds
 from trackers import ByteTrackTracker
 
-from jsk_dl_perception import Detections, Detector
+from jsk_dl_perception import Detections, Detector, Tracker
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.files import find_sources, read_frames
-from jsk_dl_perception.settings import TRACKING
-from jsk_dl_perception.tracking.tracker import Tracker
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
 from support import mot
-
-SETTINGS = {name: setting.default for name, setting in TRACKING.items()} | {"score_thresh": 0.1}
 
 
 def ours():
     tracker = Tracker()
 
     def follow(frame):
-        found, ids = tracker.follow(*frame, SETTINGS)
-        return found.boxes, ids
+        picture, found, seconds = frame
+        tracked = tracker.update(found, picture.pixels, seconds)
+        return tracked.boxes, tracked.track_ids.clip(min=0)
 
     return follow
 

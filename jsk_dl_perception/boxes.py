@@ -1,34 +1,70 @@
-"""How far boxes overlap, and pairs made by that."""
+"""Box geometry: areas and IoU.
 
-from typing import Any
+A box is x1, y1, x2, y2 along the last axis. The element-wise functions broadcast, and also take PyTorch tensors, so
+that NMS, tracking, the metrics and the training losses share one definition of IoU.
+"""
+
+from types import ModuleType
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+#: A NumPy array or a PyTorch tensor.
+Boxes = TypeVar("Boxes", bound=Any)
+# Two boxes without area have an IoU of 0, not NaN. float32 can hold this number.
+_MIN_UNION = 1e-30
 
 
-def areas(boxes: Array) -> Array:
-    """Each box's width times its height."""
-    wide = boxes.astype(np.float64)
-    return (wide[:, 2] - wide[:, 0]) * (wide[:, 3] - wide[:, 1])
+def area(boxes: Boxes) -> Boxes:
+    """Return each box's width times its height."""
+    result: Boxes = (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+    return result
 
 
-def pairwise_iou(found: Array, others: Array, crowds: Array | bool = False) -> Array:
-    """The IoU of each box with each other one. With a crowd it is the share of the box that lies inside."""
-    sides = np.minimum(found[:, None, 2:], others[:, 2:], dtype=np.float64) - np.maximum(
-        found[:, None, :2], others[:, :2]
-    )
-    common, own = sides.clip(0).prod(axis=2), areas(found)[:, None]
-    return np.asarray(common / np.where(crowds, own, own + areas(others) - common).clip(1e-300))
+def intersection(first: Boxes, second: Boxes, xp: ModuleType = np) -> Boxes:
+    """Return the area that both boxes cover. `xp` is the arrays' library: `numpy` or `torch`."""
+    width = xp.minimum(first[..., 2], second[..., 2]) - xp.maximum(first[..., 0], second[..., 0])
+    height = xp.minimum(first[..., 3], second[..., 3]) - xp.maximum(first[..., 1], second[..., 1])
+    result: Boxes = width.clip(min=0) * height.clip(min=0)
+    return result
 
 
-def greedy_match(overlap: Array, least: float) -> list[tuple[int, int]]:
-    """Each row in turn takes the free column that it overlaps most, if that is by `least` or more."""
-    pairs, free = [], np.ones(overlap.shape[1], bool)
-    for row in np.flatnonzero((overlap >= least).any(axis=1)).tolist():
-        column = int((overlap[row] * free).argmax())
-        if free[column] and overlap[row, column] >= least:
+def intersection_and_union(first: Boxes, second: Boxes, xp: ModuleType = np) -> tuple[Boxes, Boxes]:
+    """Return the area that both boxes cover, and the area that either covers."""
+    shared = intersection(first, second, xp)
+    return shared, area(first) + area(second) - shared
+
+
+def iou(first: Boxes, second: Boxes, xp: ModuleType = np) -> Boxes:
+    """Return the intersection over union of each pair of boxes."""
+    shared, union = intersection_and_union(first, second, xp)
+    result: Boxes = shared / union.clip(min=_MIN_UNION)
+    return result
+
+
+def pairwise_iou(rows: Array, columns: Array, is_crowd: Array | None = None) -> Array:
+    """Return the float64 IoU matrix [N, M] of boxes [N, 4] with boxes [M, 4].
+
+    Where `is_crowd` [M] is set, the value is the share of the row's box that lies inside the column's, as in COCO.
+    """
+    # Column-major copies keep each coordinate contiguous, which NumPy broadcasts faster.
+    first = np.asfortranarray(rows, np.float64)[:, None]
+    second = np.asfortranarray(columns, np.float64)
+    shared, union = intersection_and_union(first, second)
+    if is_crowd is not None:
+        union = np.where(is_crowd, area(first), union)
+    return np.asarray(shared / union.clip(min=_MIN_UNION))
+
+
+def greedy_match(ious: Array, min_iou: float) -> list[tuple[int, int]]:
+    """Return (row, column) pairs: each row in turn takes the free column with its highest IoU of `min_iou` or more."""
+    pairs = []
+    free = np.ones(ious.shape[1], bool)
+    for row in np.flatnonzero((ious >= min_iou).any(axis=1)).tolist():
+        column = int((ious[row] * free).argmax())
+        if free[column] and ious[row, column] >= min_iou:
             pairs.append((row, column))
             free[column] = False
     return pairs

@@ -1,78 +1,68 @@
-"""The Python interface, which the nodes and the command line use too."""
+"""`Detector`: the client through which Python programs, the nodes and the command line run a model."""
 
 import logging
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.engines.base import DetectionParams, EngineOptions
+from jsk_dl_perception.detections import Detections
+from jsk_dl_perception.engines.base import DetectionParams, EngineOptions, to_detections
 from jsk_dl_perception.errors import DetectorError
-from jsk_dl_perception.images.encodings import to_frame
+from jsk_dl_perception.images.encodings import Frame, to_frame
 from jsk_dl_perception.images.preprocess import fit_to_canvas
-from jsk_dl_perception.models.descriptor import Descriptor
 from jsk_dl_perception.models.locate import resolve_model
 from jsk_dl_perception.models.names import check_names, class_ids, read_names
-from jsk_dl_perception.settings import DETECTOR, device_name
+from jsk_dl_perception.settings import DETECTOR, DetectorSettings, Names, device_name
 from jsk_dl_perception.worker.client.client import PendingRequest
 from jsk_dl_perception.worker.client.fallback import FallbackClient
 from jsk_dl_perception.worker.messages import LoadRequest
 
 _LOG = logging.getLogger(__name__)
-Names = str | os.PathLike[str] | Sequence[str | int] | None
+NamesArgument = str | os.PathLike[str] | Sequence[str | int] | None
 _Value = TypeVar("_Value")
 _Self = TypeVar("_Self", bound="Detector")
 # One frame is copied in while the worker runs another; more would only add memory.
-_IN_FLIGHT = 2
+_FRAMES_IN_FLIGHT = 2
+_MAX_DEFAULT_THREADS = 4
 
 
-@dataclass(frozen=True, eq=False)
-class Detections:
-    """What was found in one frame, best score first. Boxes are x1, y1, x2, y2 in the frame's pixels."""
-
-    boxes: NDArray[np.float32]
-    scores: NDArray[np.float32]
-    class_ids: NDArray[np.int32]
-    labels: list[str]
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-
-class _Live(Generic[_Value]):
-    """A setting that can be read and assigned while frames flow. Assigning None restores its default."""
+class _LiveSetting(Generic[_Value]):
+    """An attribute of `Detector` that can be assigned while frames flow. Assigning None restores its default."""
 
     def __set_name__(self, _: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, detector: "Detector", _: type) -> _Value:
-        return detector._live[self._name] if detector else self  # type: ignore[return-value]
+    def __get__(self, detector: "Detector | None", _: type) -> _Value:
+        value: Any = self if detector is None else getattr(detector.settings, self._name)
+        result: _Value = value
+        return result
 
     def __set__(self, detector: "Detector", value: object) -> None:
-        detector._change(**{self._name: value})
+        detector.apply_settings(_with_values(detector.settings, {self._name: value}))
 
 
 class Detector:
     """A model on the shared worker. The arguments are described in docs/settings.md.
 
     Raises InputError for a bad argument or model, and DetectorError if it cannot run.
+    docs/python.md lists the members that are public. The others are for the package's own use.
     """
 
-    score_thresh = _Live[float]()
-    nms_thresh = _Live[float]()
-    max_detections = _Live[int]()
-    classes = _Live[str | list[str] | None]()
+    score_thresh = _LiveSetting[float]()
+    nms_thresh = _LiveSetting[float]()
+    max_detections = _LiveSetting[int]()
+    classes = _LiveSetting[Names | None]()
 
     def __init__(
         self,
         model: str | os.PathLike[str] | None = "yolox-nano",
         *,
-        label_names: Names = None,
+        label_names: NamesArgument = None,
         device: str | None = "cuda",
         cpu_fallback: bool | None = True,
         precision: str | None = "auto",
@@ -82,128 +72,171 @@ class Detector:
         score_thresh: float | None = 0.25,
         nms_thresh: float | None = None,
         max_detections: int | None = 100,
-        classes: Names = None,
+        classes: NamesArgument = None,
         match_aspect: bool | None = False,
     ) -> None:
-        given = locals()
-        settings = {name: setting.parse(given[name]) for name, setting in DETECTOR.items()}
-        del given
-        descriptor = self._locate(settings["model"])
-        source = settings["label_names"] or descriptor.label_names
-        names = read_names(source) if source else None
-        device = device_name(settings["device"])
-        threads = settings["cpu_threads"] or min(4, len(os.sched_getaffinity(0)))
-        options = EngineOptions(settings["precision"], settings["use_cudnn"], threads)
-        order = LoadRequest.of(descriptor, options, settings["match_aspect"])
-        self._ladder = FallbackClient(settings["model"], order, device, settings["cpu_fallback"])
-        self._first_because = _why_first(device, options)
-        loaded = self._loaded = self._ladder.standing.loaded
+        self._load(DetectorSettings.parse(locals()))
+
+    @classmethod
+    def from_settings(
+        cls, settings: DetectorSettings, *, resize: str | None = None, fixed_backend: bool = False
+    ) -> "Detector":
+        """Load a model with settings that have been parsed.
+
+        `resize` replaces the model's own resize mode. With `fixed_backend`, the detector stays on the back end on
+        which it loaded, and a frame that fails there is an error.
+        """
+        detector = cls.__new__(cls)
+        detector._load(settings, resize, fixed_backend)
+        return detector
+
+    def _load(self, settings: DetectorSettings, resize: str | None = None, fixed_backend: bool = False) -> None:
+        descriptor = resolve_model(settings.model)
+        if resize:
+            descriptor = replace(descriptor, input=replace(descriptor.input, resize=resize))
+        names_source = settings.label_names or descriptor.label_names
+        names = read_names(names_source) if names_source else None
+        threads = settings.cpu_threads or min(_MAX_DEFAULT_THREADS, len(os.sched_getaffinity(0)))
+        options = EngineOptions(settings.precision, settings.use_cudnn, threads)
+        request = LoadRequest.of(descriptor, options, settings.match_aspect)
+
+        self.descriptor = descriptor
+        self._client = FallbackClient(settings.model, request, device_name(settings.device), settings.cpu_fallback)
         try:
+            if fixed_backend:
+                self._client.fix_backend()
+            #: The model as it was first loaded.
+            self.model_info = info = self._client.active.model_info
             #: One name for each class id.
-            self.label_names = check_names(names or loaded.names, loaded.class_count, loaded.head)
-            if loaded.caution:
-                _LOG.warning("%s: %s", settings["model"], loaded.caution)
-            self._multi_label = settings["multi_label"]
-            self._live: dict[str, Any] = {}
-            self._change(**{name: settings[name] for name, setting in DETECTOR.items() if setting.live})
+            self.label_names = check_names(names or info.names, info.class_count, info.head)
+            if info.caution:
+                _LOG.warning("%s: %s", settings.model, info.caution)
+            self.apply_settings(settings)
         except BaseException:
             self.close()
             raise
 
-    def _locate(self, model: str) -> Descriptor:
-        return resolve_model(model)
-
     @property
     def device(self) -> str:
         """`cpu` or `cuda:N`: what is in use now, which may not be what was asked for."""
-        return self._ladder.standing.loaded.backend.device
+        return self._client.active.model_info.backend.device
 
     @property
     def precision(self) -> str:
         """`fp16` or `fp32`: what is in use now."""
-        return self._ladder.standing.loaded.backend.precision
+        return self._client.active.model_info.backend.precision
 
     @property
     def rung(self) -> str:
-        """`cudnn-fp16`, `cudnn-fp32`, `cuda-fp16`, `cuda-fp32` or `cpu`."""
-        return self._ladder.standing.loaded.backend.rung
+        """The name of the active back end: `cudnn-fp16`, `cudnn-fp32`, `cuda-fp16`, `cuda-fp32` or `cpu`."""
+        return self._client.active.model_info.backend.rung
 
     @property
     def rung_reason(self) -> str:
-        """Why that rung is in use."""
-        return self._ladder.standing.trouble or self._first_because
+        """Why that back end is in use."""
+        return self._client.active.fallback_reason or _first_backend_reason(self.settings)
 
     @property
     def stepped_down(self) -> bool:
-        """Whether the rung is lower than the one that the settings ask for."""
-        return self._ladder.standing.trouble is not None
+        """Whether the back end is lower than the one that the settings ask for."""
+        return self._client.active.fallback_reason is not None
 
     @property
     def fallback_reason(self) -> str | None:
         """Why the CPU is used though a GPU was asked for, or None."""
-        standing = self._ladder.standing
-        return standing.trouble if standing.loaded.backend.device == "cpu" else None
+        active = self._client.active
+        return active.fallback_reason if active.model_info.backend.device == "cpu" else None
 
     @property
     def worker_faults(self) -> int:
         """How often the worker has had to be replaced."""
-        return self._ladder.faults.count
+        return self._client.faults.count
 
-    def _change(self, **values: object) -> None:
-        live = self._live | {name: DETECTOR[name].parse(value) for name, value in values.items()}
-        if live["nms_thresh"] is None:
-            live["nms_thresh"] = self._loaded.nms_thresh
-        ids = None if live["classes"] is None else class_ids(live["classes"], self.label_names)
-        most = min(live["max_detections"], self._loaded.box_limit or live["max_detections"])
-        self._live, self._query = (
-            live,
-            DetectionParams(live["score_thresh"], live["nms_thresh"], most, self._multi_label, ids),
+    def detect(
+        self,
+        pixels: NDArray[Any],
+        encoding: str = "bgr8",
+        *,
+        score_thresh: float | None = None,
+        nms_thresh: float | None = None,
+        max_detections: int | None = None,
+        classes: NamesArgument = None,
+    ) -> Detections:
+        """Find the objects in one frame. Any number of threads may call it at once.
+
+        A setting that is given holds for this call alone. `classes=[]` asks for all classes.
+        """
+        params = self._call_params(
+            score_thresh=score_thresh, nms_thresh=nms_thresh, max_detections=max_detections, classes=classes
         )
+        return self.detect_frame(to_frame(pixels, encoding), params)
 
-    def detect(self, pixels: NDArray[Any], encoding: str = "bgr8") -> Detections:
-        """Find the objects in one frame. Any number of threads may call it at once."""
-        return self._collect(self._submit(pixels, encoding))
+    def detect_many(
+        self,
+        frames: Iterable[NDArray[Any]],
+        encoding: str = "bgr8",
+        *,
+        score_thresh: float | None = None,
+        nms_thresh: float | None = None,
+        max_detections: int | None = None,
+        classes: NamesArgument = None,
+    ) -> Iterator[Detections]:
+        """Yield each frame's detections in order, reading one frame ahead. The settings are those of `detect`."""
+        given = {"score_thresh": score_thresh, "nms_thresh": nms_thresh, "max_detections": max_detections}
+        # Made for each frame, so that a setting that is assigned meanwhile holds from the next frame on.
+        jobs = ((to_frame(pixels, encoding), self._call_params(**given, classes=classes)) for pixels in frames)
+        return self.detect_frames(jobs)
 
-    def detect_many(self, frames: Iterable[NDArray[Any]], encoding: str = "bgr8") -> Iterator[Detections]:
-        """The results for the frames, in order. The next frame is fetched and handed over while one runs."""
-        tickets: deque[PendingRequest] = deque()
-        source, failure = iter(frames), None
+    def detect_frame(self, frame: Frame, params: DetectionParams) -> Detections:
+        """Find the objects in a frame that has been checked and converted."""
+        return self._collect(self._client.submit(frame, params))
+
+    def detect_frames(self, jobs: Iterable[tuple[Frame, DetectionParams]]) -> Iterator[Detections]:
+        """Yield each job's detections in order. The next frame is fetched and handed over while one runs."""
+        pending: deque[PendingRequest] = deque()
+        remaining = iter(jobs)
         try:
             while True:
                 try:
-                    tickets.append(self._submit(next(source), encoding))
+                    pending.append(self._client.submit(*next(remaining)))
                 except Exception as error:
                     # The frames before a bad one still get their results.
                     failure = error
                     break
-                if len(tickets) == _IN_FLIGHT:
-                    yield self._collect(tickets.popleft())
-            while tickets:
-                yield self._collect(tickets.popleft())
+                if len(pending) == _FRAMES_IN_FLIGHT:
+                    yield self._collect(pending.popleft())
+            while pending:
+                yield self._collect(pending.popleft())
         except (GeneratorExit, DetectorError):
-            for ticket in tickets:
+            # A connection can be used again only after its answer has been read.
+            for request in pending:
                 with suppress(DetectorError):
-                    self._collect(ticket)
+                    self._collect(request)
             raise
         if not isinstance(failure, StopIteration):
             raise failure
 
-    def _submit(self, pixels: NDArray[Any], encoding: str) -> PendingRequest:
-        return self._ladder.submit(to_frame(pixels, encoding), self._query)
+    def detection_params(self, settings: DetectorSettings, priority: int = 0) -> DetectionParams:
+        """Turn settings into the parameters of a frame for this model. Raises InputError for an unknown class."""
+        info = self.model_info
+        return DetectionParams(
+            score_thresh=settings.score_thresh,
+            nms_thresh=info.nms_thresh if settings.nms_thresh is None else settings.nms_thresh,
+            max_detections=min(settings.max_detections, info.box_limit or settings.max_detections),
+            multi_label=settings.multi_label,
+            classes=None if settings.classes is None else class_ids(settings.classes, self.label_names),
+            priority=priority,
+        )
 
-    def _collect(self, ticket: PendingRequest) -> Detections:
-        rows = self._ladder.collect(ticket)
-        boxes = fit_to_canvas(ticket.frame.size, self._loaded.canvas).to_source(rows[:, :4])
-        # A box that lay wholly in the letterbox's padding has no area left.
-        inside = [left < right and top < bottom for left, top, right, bottom in boxes.tolist()]
-        if not all(inside):
-            boxes, rows = boxes[inside], rows[inside]
-        ids = rows[:, 5].astype(np.int32)
-        return Detections(boxes, rows[:, 4].copy(), ids, [self.label_names[index] for index in ids.tolist()])
+    def apply_settings(self, settings: DetectorSettings) -> None:
+        """Run the next calls of `detect` with these settings, of which only the live ones may differ."""
+        self._params = self.detection_params(settings)
+        #: The settings in force, with the model's own `nms_thresh` where none was given.
+        self.settings = replace(settings, nms_thresh=self._params.nms_thresh)
 
     def close(self) -> None:
         """Release the model. The worker ends soon after its last detector closes."""
-        self._ladder.close()
+        self._client.close()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -211,10 +244,24 @@ class Detector:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _call_params(self, **values: object) -> DetectionParams:
+        given = {name: value for name, value in values.items() if value is not None}
+        return self.detection_params(_with_values(self.settings, given)) if given else self._params
 
-def _why_first(device: str, options: EngineOptions) -> str:
-    if device == "cpu":
+    def _collect(self, request: PendingRequest) -> Detections:
+        result = self._client.collect(request)
+        transform = fit_to_canvas(request.frame.size, self.model_info.canvas)
+        return to_detections(result, transform, self.label_names)
+
+
+def _with_values(settings: DetectorSettings, values: dict[str, object]) -> DetectorSettings:
+    """Return the settings with these values, which are parsed first."""
+    return replace(settings, **{name: DETECTOR[name].parse(value) for name, value in values.items()})
+
+
+def _first_backend_reason(settings: DetectorSettings) -> str:
+    if settings.device == "cpu":
         return "device is cpu"
-    if not options.use_cudnn:
+    if not settings.use_cudnn:
         return "use_cudnn is false"
-    return "it is the best for this GPU" if options.precision == "auto" else f"precision is {options.precision}"
+    return "it is the best for this GPU" if settings.precision == "auto" else f"precision is {settings.precision}"

@@ -1,7 +1,7 @@
 """Paths as users write them, and the text files behind them."""
 
-import codecs
 import hashlib
+import json
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -34,6 +34,14 @@ def expand_path(given: str | os.PathLike[str], base: Path | None = None) -> Path
     raise InputError(f"{text}: no ROS package {package!r} is on AMENT_PREFIX_PATH; source its workspace")
 
 
+def decode_text(data: bytes, origin: object) -> str:
+    """Decode UTF-8, or the UTF-16 that Windows tools save. Raises InputError, which names `origin`, for a bad byte."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{origin} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     """A text file's content, with any byte order mark removed and every line ending in LF."""
     try:
@@ -42,11 +50,9 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
             data = file.read(min(limit, max(os.fstat(file.fileno()).st_size, MAX_TEXT_BYTES)) + 1)
         if len(data) > limit:
             raise InputError(f"{path} is larger than the limit of {limit >> 20} MiB for a text file")
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+    text = decode_text(data, path)
     if "\0" in text:
         raise InputError(f"{path} holds NUL bytes, so it is not UTF-8 text; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")

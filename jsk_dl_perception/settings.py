@@ -1,28 +1,39 @@
-"""The one table of settings behind keyword arguments, ROS parameters, launch arguments and flags."""
+"""The settings behind keyword arguments, ROS parameters, launch arguments and flags.
+
+Each setting is declared once, as a typed field of a dataclass. The tables at the end describe the same fields, for
+the code that declares parameters and flags.
+"""
 
 import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, TypeVar
 
 from jsk_dl_perception.errors import InputError, did_you_mean
 
 MAX_DETECTIONS = 10_000
+Kind = Literal["text", "names", "bool", "int", "float"]
+#: A list of class names, or one word that stands for them: a name, a file or a built-in set.
+Names = str | list[str]
+_Self = TypeVar("_Self", bound="Settings")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 @dataclass(frozen=True)
 class Setting:
-    """One setting: how it is described, and how a value for it is read and checked."""
+    """The description of one setting, which also parses and checks its values."""
 
     name: str
-    kind: Literal["text", "names", "bool", "int", "float"]
+    kind: Kind
     default: Any
     description: str
+    #: The range of a number.
     limits: tuple[float, float] | None = None
+    #: The regular expression that text must match, and the same in words.
     pattern: str | None = None
     expected: str = ""
+    #: Whether it can change between two frames, without loading the model again.
     live: bool = False
 
     @property
@@ -40,7 +51,10 @@ class Setting:
         return f"{self.description} Takes {self.constraint}.{default}"
 
     def parse(self, value: object) -> Any:
-        """The value in its proper type. Text is accepted for every kind, and unset or empty means the default."""
+        """Return the value in its proper type, or raise InputError.
+
+        Text is accepted for every kind. None or an empty value means the default.
+        """
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         if isinstance(value, str):
@@ -58,7 +72,7 @@ class Setting:
         if self.kind == "bool":
             return _BOOLEANS[str(value).lower()]
         if self.kind == "names":
-            return _names(value)
+            return _parse_names(value)
         if self.kind == "text":
             if not re.fullmatch(self.pattern or ".+", value):
                 raise ValueError
@@ -70,7 +84,7 @@ class Setting:
         return int(number) if self.kind == "int" else number
 
 
-def _names(value: Any) -> str | list[str]:
+def _parse_names(value: Any) -> Names:
     if isinstance(value, dict):
         raise TypeError
     if isinstance(value, list):
@@ -82,111 +96,165 @@ def _names(value: Any) -> str | list[str]:
     return text
 
 
-def by_name(*settings: Setting) -> dict[str, Setting]:
-    """A table of these."""
-    return {setting.name: setting for setting in settings}
+def setting(kind: Kind, default: Any, description: str, **details: Any) -> Any:
+    """Declare a field of a `Settings` dataclass. `details` are the optional fields of `Setting`."""
+    return field(default=default, metadata={"setting": Setting("", kind, default, description, **details)})
 
 
-def flag_name(name: str) -> str:
-    """A setting as it is typed on a command line."""
-    return "--" + name.replace("_", "-")
+@dataclass(frozen=True)
+class Settings:
+    """The base of a group of settings, whose fields are declared with `setting`."""
+
+    @classmethod
+    def table(cls) -> dict[str, Setting]:
+        """Return the description of each field, by name."""
+        return {each.name: replace(each.metadata["setting"], name=each.name) for each in fields(cls)}
+
+    @classmethod
+    def parse(cls: type[_Self], values: Mapping[str, object]) -> _Self:
+        """Check the values that belong to this group, and ignore the others. A missing one takes its default."""
+        return cls(**{name: each.parse(values.get(name)) for name, each in cls.table().items()})
 
 
-DETECTOR = by_name(
-    Setting("model", "text", "yolox-nano", "The model to run.", expected="a catalog name, weights or a descriptor"),
-    Setting(
-        "label_names",
+@dataclass(frozen=True)
+class DetectorSettings(Settings):
+    """The arguments of `Detector`."""
+
+    model: str = setting("text", "yolox-nano", "The model to run.", expected="a catalog name, weights or a descriptor")
+    label_names: Names | None = setting(
         "names",
         None,
         "Class names. Unset: the model's own, else numbers.",
         expected="a list, a file, coco, coco91 or voc",
-    ),
-    Setting("device", "text", "cuda", "Where to run.", pattern=r"cpu|cuda(:\d{1,3})?", expected="cuda, cuda:N or cpu"),
-    Setting("cpu_fallback", "bool", True, "If the GPU cannot be used: warn and use the CPU (true), or fail (false)."),
-    Setting(
-        "precision",
+    )
+    device: str = setting(
+        "text", "cuda", "Where to run.", pattern=r"cpu|cuda(:\d{1,3})?", expected="cuda, cuda:N or cpu"
+    )
+    cpu_fallback: bool = setting(
+        "bool", True, "If the GPU cannot be used: warn and use the CPU (true), or fail (false)."
+    )
+    precision: str = setting(
         "text",
         "auto",
         "Precision on the GPU. auto is fp16 where there are tensor cores.",
         pattern="auto|fp16|fp32",
         expected="auto, fp16 or fp32",
-    ),
-    Setting("use_cudnn", "bool", True, "False runs convolutions on the package's own CUDA kernel."),
-    Setting("cpu_threads", "int", None, "The CPU engine's thread limit. Unset: the cores, up to 4.", limits=(1, 256)),
-    Setting(
-        "match_aspect",
-        "bool",
-        False,
-        "Run a fully convolutional model at each frame's aspect ratio, which spares it the padding.",
-    ),
-    Setting("multi_label", "bool", False, "Keep every class of a box above the threshold, not only its best."),
-    Setting("score_thresh", "float", 0.25, "Keep boxes that score above this.", limits=(0, 1), live=True),
-    Setting(
-        "nms_thresh",
+    )
+    use_cudnn: bool = setting("bool", True, "False runs convolutions on the package's own CUDA kernel.")
+    cpu_threads: int | None = setting(
+        "int", None, "The CPU engine's thread limit. Unset: the cores, up to 4.", limits=(1, 256)
+    )
+    match_aspect: bool = setting(
+        "bool", False, "Run a fully convolutional model at each frame's aspect ratio, which spares it the padding."
+    )
+    multi_label: bool = setting("bool", False, "Keep every class of a box above the threshold, not only its best.")
+    score_thresh: float = setting("float", 0.25, "Keep boxes that score above this.", limits=(0, 1), live=True)
+    nms_thresh: float | None = setting(
         "float",
         None,
         "Drop a box whose IoU with a better one of its class is above this. Unset: the model's.",
         limits=(0, 1),
         live=True,
-    ),
-    Setting("max_detections", "int", 100, "The most boxes for one frame.", limits=(1, MAX_DETECTIONS), live=True),
-    Setting("classes", "names", None, "Classes to keep. Unset: all.", expected="a list of names or ids", live=True),
-)
+    )
+    max_detections: int = setting("int", 100, "The most boxes for one frame.", limits=(1, MAX_DETECTIONS), live=True)
+    classes: Names | None = setting(
+        "names", None, "Classes to keep. Unset: all.", expected="a list of names or ids", live=True
+    )
 
-TRACKING = by_name(
-    Setting("track", "bool", False, "Give each object an id that it keeps from frame to frame.", live=True),
-    Setting("track_thresh", "float", 0.7, "A box must score above this to start a track.", limits=(0.1, 1), live=True),
-    Setting("track_timeout", "float", 2.0, "A track ends after this many seconds unseen.", limits=(0, 600), live=True),
-)
 
-_TOPIC: dict[str, Any] = {"pattern": r"(?a)(~/|/)?(?!\d)\w+(/(?!\d)\w+)*", "expected": "a topic's name"}
-TOPICS = by_name(
-    Setting("depth", "text", None, "The depth image's topic, raw or compressed. It turns 3D on.", **_TOPIC),
-    Setting("camera_info", "text", None, "The image's calibration. Unset: beside the image.", **_TOPIC),
-    Setting("depth_camera_info", "text", None, "The depth's calibration. Unset: beside the depth, if any.", **_TOPIC),
-)
+@dataclass(frozen=True)
+class TrackingSettings(Settings):
+    """Whether objects are tracked, and the arguments of `Tracker`."""
 
-DEPTH = TOPICS | by_name(
-    Setting(
-        "rectified",
+    track: bool = setting("bool", False, "Give each object an id that it keeps from frame to frame.", live=True)
+    track_thresh: float = setting(
+        "float", 0.7, "A box must score above this to start a track.", limits=(0.1, 1), live=True
+    )
+    track_timeout: float = setting(
+        "float", 2.0, "A track ends after this many seconds unseen.", limits=(0, 600), live=True
+    )
+
+
+def _topic(description: str) -> Any:
+    return setting("text", None, description, pattern=r"(?a)(~/|/)?(?!\d)\w+(/(?!\d)\w+)*", expected="a topic's name")
+
+
+@dataclass(frozen=True)
+class DepthTopics(Settings):
+    """The topics that a node needs for 3D."""
+
+    depth: str | None = _topic("The depth image's topic, raw or compressed. It turns 3D on.")
+    camera_info: str | None = _topic("The image's calibration. Unset: beside the image.")
+    depth_camera_info: str | None = _topic("The depth's calibration. Unset: beside the depth, if any.")
+
+
+@dataclass(frozen=True)
+class DepthSettings(DepthTopics):
+    """All of a node's settings for 3D."""
+
+    rectified: str = setting(
         "text",
         "auto",
         "Which topics are free of lens distortion. auto: those with rect in their name.",
         pattern="auto|none|image|depth|both",
         expected="auto, none, image, depth or both",
-    ),
-    Setting(
-        "target_frame",
+    )
+    target_frame: str | None = setting(
         "text",
         None,
         "The TF frame of the 3D boxes. Unset: the image's.",
         pattern=r"\S+",
         expected="a frame's name",
         live=True,
-    ),
-    Setting(
-        "depth_tolerance", "float", 0.05, "The most seconds between an image and its depth.", limits=(0, 10), live=True
-    ),
-)
+    )
+    depth_tolerance: float = setting(
+        "float", 0.05, "The most seconds between an image and its depth.", limits=(0, 10), live=True
+    )
 
-_SCHEDULING = by_name(
-    Setting("max_rate", "float", 0.0, "The most frames to process a second. 0: no limit.", limits=(0, 1000), live=True),
-    Setting("priority", "int", 0, "Frames with a higher one go first on the worker.", limits=(-10, 10), live=True),
-    Setting("lazy", "bool", False, "Subscribe to the camera only while a result has a subscriber.", live=True),
-    Setting("autostart", "bool", True, "Configure and activate at once. False leaves that to a lifecycle manager."),
-)
 
-NODE = DETECTOR | TRACKING | DEPTH | _SCHEDULING
+# A dataclass takes its bases' fields from right to left, so these lists are in the reverse of the manual's order.
+@dataclass(frozen=True)
+class ProcessorSettings(TrackingSettings, DetectorSettings):
+    """The settings of detection and tracking together."""
+
+
+@dataclass(frozen=True)
+class NodeSettings(DepthSettings, ProcessorSettings):
+    """The parameters of a detector node."""
+
+    max_rate: float = setting(
+        "float", 0.0, "The most frames to process a second. 0: no limit.", limits=(0, 1000), live=True
+    )
+    priority: int = setting("int", 0, "Frames with a higher one go first on the worker.", limits=(-10, 10), live=True)
+    lazy: bool = setting("bool", False, "Subscribe to the camera only while a result has a subscriber.", live=True)
+    autostart: bool = setting("bool", True, "Configure and activate at once. False leaves that to a lifecycle manager.")
+
+
+def by_name(*settings: Setting) -> dict[str, Setting]:
+    """Return a table of these settings."""
+    return {each.name: each for each in settings}
+
+
+DETECTOR = DetectorSettings.table()
+TRACKING = TrackingSettings.table()
+TOPICS = DepthTopics.table()
+DEPTH = DepthSettings.table()
+NODE = NodeSettings.table()
+#: The arguments of a launch file that starts a detector node.
 LAUNCHED = NODE | by_name(Setting("use_sim_time", "bool", False, "Follow /clock, as for a bag."))
 
 
+def flag_name(name: str) -> str:
+    """Return a setting's name as it is typed on a command line."""
+    return "--" + name.replace("_", "-")
+
+
 def device_name(device: str) -> str:
-    """A checked `device` as `cpu` or `cuda:N`."""
+    """Return a checked `device` as `cpu` or `cuda:N`."""
     return device if device == "cpu" else f"cuda:{int(device.partition(':')[2] or 0)}"
 
 
 def typo_warnings(names: Iterable[str]) -> list[str]:
-    """A warning for each name that is nearly a setting's. Other names may be meant for another node."""
-    return [
-        f"{name!r} is not used{hint}" for name in names if name not in NODE and (hint := did_you_mean(name, NODE, 0.85))
-    ]
+    """Return a warning for each name that is nearly a setting's. Other names may be meant for another node."""
+    hints = {name: did_you_mean(name, NODE, 0.85) for name in names if name not in NODE}
+    return [f"{name!r} is not used{hint}" for name, hint in hints.items() if hint]

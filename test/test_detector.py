@@ -156,3 +156,18 @@ print(labels, os.wait()[1], {{"cupy", "cudnn", "onnx", "onnxruntime", "torch"}} 
 def test_the_signature_is_the_table_of_settings():
     defaults = {name: parameter.default for name, parameter in inspect.signature(Detector).parameters.items()}
     assert defaults == {name: setting.default for name, setting in DETECTOR.items()}
+
+
+def test_a_setting_that_is_given_to_a_call_holds_for_that_call_alone(spotter, on_device):
+    pixels = scene(("red", 0, 0), ("green", 40, 0), ("blue", 80, 0))
+    with Detector(spotter, classes=["red", "blue"], **on_device) as detector:
+        assert detector.detect(pixels, classes="green").labels == ["green"]
+        assert detector.detect(pixels, classes=[]).labels == ["red", "green", "blue"]
+        assert detector.detect(pixels, score_thresh=1).labels == []
+        assert [found.labels for found in detector.detect_many([pixels] * 3, max_detections=1)] == [["red"]] * 3
+        with pytest.raises(InputError, match="nms_thresh must be a number from 0 to 1"):
+            detector.detect(pixels, nms_thresh=2)
+        with pytest.raises(InputError, match="purple"):
+            detector.detect(pixels, classes=["purple"])
+        assert detector.detect(pixels).labels == ["red", "blue"]
+        assert (detector.score_thresh, detector.max_detections, detector.classes) == (0.25, 100, ["red", "blue"])

@@ -12,12 +12,14 @@ from jsk_dl_perception.cli.common.annotated import Annotated
 from jsk_dl_perception.cli.common.flags import add_detector_flags, open_detector, refuse_overwriting
 from jsk_dl_perception.cli.common.outputs import add_json_flag, check_writable, json_stream
 from jsk_dl_perception.cli.common.tracks import Tracks, add_tracking_flags
-from jsk_dl_perception.detector import Detections, Detector
+from jsk_dl_perception.detections import Detections
+from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.errors import DetectorError, InputError
 from jsk_dl_perception.files import expand_path
-from jsk_dl_perception.images.encodings import Pixels
+from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.files import Source, SourceFrame, find_sources, read_frames
-from jsk_dl_perception.settings import DETECTOR
+from jsk_dl_perception.processor import FrameProcessor, TimedFrame
+from jsk_dl_perception.settings import DETECTOR, ProcessorSettings
 from jsk_dl_perception.signals import defer_stop
 
 FORMAT_VERSION = 1
@@ -55,9 +57,10 @@ def run(options: argparse.Namespace) -> int:
         if annotated:
             outputs.enter_context(closing(annotated))
         if tracks:
-            outputs.enter_context(tracks.following(detector))
+            outputs.enter_context(tracks.mot_file())
+        processor = FrameProcessor(detector, ProcessorSettings.parse(vars(options)))
         for position, source in enumerate(sources):
-            for outcome in _detect_in(detector, source, options.max_frames):
+            for outcome in _detect_in(processor, source, options.max_frames, tracks, position):
                 if isinstance(outcome, DetectorError):
                     add({"source": str(source.path), "error": str(outcome)})
                     if not isinstance(outcome, InputError):
@@ -69,28 +72,29 @@ def run(options: argparse.Namespace) -> int:
                 changed = {key: now for key in ("device", "precision") if (now := getattr(detector, key)) != head[key]}
                 # So that all the files end on the same frame.
                 with defer_stop():
-                    found, ids = tracks.add(position, picture, found) if tracks else (found, [])
-                    add(_record(picture, found, ids) | changed)
+                    if tracks:
+                        tracks.write(position, picture, found)
+                    add(_record(picture, found) | changed)
                     if annotated:
-                        annotated.add(picture, found, ids)
+                        annotated.add(picture, found)
                 if options.json != "-":
                     print(f"{picture.title}: {_tally(found.labels)}", flush=True)
     return status
 
 
 def _detect_in(
-    detector: Detector, source: Source, most: int | None
+    processor: FrameProcessor, source: Source, most: int | None, tracks: Tracks | None, position: int
 ) -> Iterator[tuple[SourceFrame, Detections] | DetectorError]:
     """Each frame with its result, and last the error if the source has one."""
     pictures: deque[SourceFrame] = deque()
 
-    def frames() -> Iterator[Pixels]:
+    def frames() -> Iterator[TimedFrame]:
         for picture in islice(read_frames(source), most):
             pictures.append(picture)
-            yield picture.pixels
+            yield tracks.timed(position, picture) if tracks else TimedFrame(Frame(picture.pixels, "bgr8"))
 
     try:
-        for found in detector.detect_many(frames()):
+        for found in processor.process_many(frames()):
             yield pictures.popleft(), found
     except DetectorError as error:
         yield error
@@ -111,14 +115,15 @@ def _head(options: argparse.Namespace, detector: Detector) -> dict[str, Any]:
     }
 
 
-def _record(picture: SourceFrame, found: Detections, ids: Sequence[int]) -> dict[str, Any]:
+def _record(picture: SourceFrame, found: Detections) -> dict[str, Any]:
     rows = zip(found.boxes.tolist(), found.scores.tolist(), found.class_ids.tolist(), found.labels, strict=True)
     detections = [
         {"label": label, "class_id": class_id, "score": round(score, 5), "box": [round(edge, 2) for edge in box]}
         for box, score, class_id, label in rows
     ]
-    for detection, track in zip(detections, ids, strict=False):
-        detection["track_id"] = track or None
+    if found.track_ids is not None:
+        for detection, track_id in zip(detections, found.track_id_list(), strict=True):
+            detection["track_id"] = track_id
     return {
         "source": str(picture.source.path),
         "index": picture.index,

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jsk_dl_perception.engines.base import DetectionParams, GpuEngine, Job, NotFiniteError, Rows, Runner, sample_job
+from jsk_dl_perception.engines.base import DetectionParams, GpuEngine, Job, NotFiniteError, Result, Runner, sample_job
 from jsk_dl_perception.errors import BackendError, DetectorError, GpuUnavailableError, InputError, one_line
 from jsk_dl_perception.images.encodings import Frame
 
@@ -56,11 +56,11 @@ class Watched:
             self._sample = self._sample[0], replace(self._sample[1], score_thresh=0.5)
             (self._expected,) = self._timed([self._sample])
 
-    def run(self, frame: Frame, query: DetectionParams) -> Rows:
+    def run(self, frame: Frame, query: DetectionParams) -> Result:
         """The frame's detections. Raises DetectorError if it has none."""
         return self._run_batch([(frame, query)])[0]
 
-    def run_each(self, jobs: Sequence[Job]) -> Sequence[Rows | DetectorError]:
+    def run_each(self, jobs: Sequence[Job]) -> Sequence[Result | DetectorError]:
         """Each frame's detections, or why it has none. A frame that fails does not take its batch with it."""
         try:
             return self._run_batch(jobs)
@@ -71,7 +71,7 @@ class Watched:
                 return [error.with_traceback(None)]
         return [self.run_each([job])[0] for job in jobs]
 
-    def _run_batch(self, jobs: Sequence[Job]) -> list[Rows]:
+    def _run_batch(self, jobs: Sequence[Job]) -> list[Result]:
         try:
             return self._timed(jobs)
         except DetectorError:
@@ -82,7 +82,7 @@ class Watched:
     def audit(self) -> None:
         """The CPU is taken at its word."""
 
-    def _timed(self, jobs: Sequence[Job]) -> list[Rows]:
+    def _timed(self, jobs: Sequence[Job]) -> list[Result]:
         began = time.monotonic()
         rows = self._runner.run_batch(jobs)
         self.slowest = max(self.slowest, (time.monotonic() - began) / len(jobs))
@@ -97,7 +97,7 @@ class WatchedOnGpu(Watched):
         self._engine, self._failed = engine, f"a frame failed on {runner.backend.rung}"
         self._audit_at = time.monotonic() + _AUDIT_SECONDS
 
-    def _run_batch(self, jobs: Sequence[Job]) -> list[Rows]:
+    def _run_batch(self, jobs: Sequence[Job]) -> list[Result]:
         """Raises BackendError if a lower rung may do better."""
         try:
             with blaming(self._engine, self._failed):
@@ -115,6 +115,8 @@ class WatchedOnGpu(Watched):
             found = self.run(*self._sample)
         except DetectorError as error:
             raise BrokenGpuError(f"the GPU now fails a test frame: {error}") from None
-        if found.shape != self._expected.shape or not np.allclose(found, self._expected, rtol=0.01, atol=1e-3):
+        if found.shape != self._expected.shape or not all(
+            np.allclose(found[name], self._expected[name], rtol=0.01, atol=1e-3) for name in found.dtype.names or ()
+        ):
             raise BrokenGpuError("the GPU's answer to a test frame has changed")
         self._audit_at = began + max(_AUDIT_SECONDS, (time.monotonic() - began) / _AUDIT_SHARE)

@@ -1,8 +1,9 @@
 """A tiny model that takes a frame through every stage of an engine, and the comparison of answers with the CPU's."""
 
 import numpy as np
+from numpy.lib.recfunctions import structured_to_unstructured as as_table
 
-from jsk_dl_perception.engines.base import DetectionParams, Engine, EngineOptions, Rows
+from jsk_dl_perception.engines.base import DetectionParams, Engine, EngineOptions, Result
 from jsk_dl_perception.engines.cpu import CpuEngine
 from jsk_dl_perception.graph.builder import Builder
 from jsk_dl_perception.images.encodings import Frame
@@ -37,19 +38,20 @@ def check_convolution(engine: Engine, options: EngineOptions) -> None:
     found, expected = (each.prepare(model, options).run(frame, query) for each in (engine, CpuEngine()))
     if found.shape != expected.shape:
         raise ArithmeticError(f"it gave {len(found)} rows in place of {len(expected)}")
-    error = np.abs(found - expected).max() / np.abs(expected).max()
+    error = np.abs(as_table(found) - as_table(expected)).max() / np.abs(as_table(expected)).max()
     if not error <= _TOLERANCE:
         raise ArithmeticError(f"it differs from the CPU's by {error:.0%}")
 
 
-def check_agreement(found: Rows, expected: Rows, most: int, side: int) -> None:
+def check_agreement(found: Result, expected: Result, most: int, side: int) -> None:
     """Raise ArithmeticError unless a real model's `most` best rows are mainly among the CPU's longer list.
 
     Rounding lets rows of nearly equal score change places, so some may be missing. `side` is the canvas's.
     """
     if len(found) < min(len(expected), most) / 2:
         raise ArithmeticError(f"it gives {len(found)} boxes where the CPU gives {min(len(expected), most)}")
-    apart = np.abs(found[:, None] - expected)
-    near = (apart[..., :4].max(axis=2) <= 0.03 * side) & (apart[..., 4] <= 0.005 + 0.25 * expected[:, 4])
+    box_error = np.abs(found["box"][:, None] - expected["box"]).max(axis=2)
+    score_error = np.abs(found["score"][:, None] - expected["score"])
+    near = (box_error <= 0.03 * side) & (score_error <= 0.005 + 0.25 * expected["score"])
     if (strangers := np.count_nonzero(~near.any(axis=1))) > len(found) / 2:
         raise ArithmeticError(f"{strangers} of its {len(found)} best boxes are not among the CPU's")

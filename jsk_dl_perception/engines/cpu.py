@@ -6,8 +6,8 @@ from typing import Any
 import onnx
 from numpy.typing import NDArray
 
-from jsk_dl_perception.engines.base import BackendInfo, DetectionParams, EngineOptions, Job, Rows
-from jsk_dl_perception.engines.nms import select
+from jsk_dl_perception.engines.base import BackendInfo, DetectionParams, EngineOptions, Job, Result
+from jsk_dl_perception.engines.nms import postprocess
 from jsk_dl_perception.graph.builder import Builder
 from jsk_dl_perception.graph.sessions import open_session
 from jsk_dl_perception.graph.traversal import attributes
@@ -41,14 +41,15 @@ class CpuRunner:
     def __init__(self, model: Model, threads: int) -> None:
         self.backend = BackendInfo("cpu", "fp32", "cpu", f"ONNX Runtime with {threads} thread{'s' * (threads > 1)}")
         self._canvas, self._suppression = model.canvas, model.nms_rules
+        self._extras = list(model.extras)
         self._session = open_session(_with_faster_softmax(model.graph), threads)
 
-    def run(self, frame: Frame, query: DetectionParams) -> Rows:
+    def run(self, frame: Frame, query: DetectionParams) -> Result:
         """The frame's detections on the model's canvas, best first."""
-        boxes, scores = self._session.run({PIXELS: preprocess(frame, self._canvas)[None]})
-        return select(boxes, scores, query, self._suppression)
+        boxes, scores, *extras = self._session.run({PIXELS: preprocess(frame, self._canvas)[None]})
+        return postprocess(boxes, scores, query, self._suppression, extras=dict(zip(self._extras, extras, strict=True)))
 
-    def run_batch(self, jobs: Sequence[Job]) -> list[Rows]:
+    def run_batch(self, jobs: Sequence[Job]) -> list[Result]:
         """What `run` gives for each frame."""
         return [self.run(*job) for job in jobs]
 

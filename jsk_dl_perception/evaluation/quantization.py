@@ -11,7 +11,8 @@ import numpy as np
 from jsk_dl_perception.boxes import greedy_match, pairwise_iou
 from jsk_dl_perception.datasets.playback import RecordedFrame, open_playback
 from jsk_dl_perception.datasets.recordings import Recording
-from jsk_dl_perception.detector import Detections, Detector
+from jsk_dl_perception.detections import Detections
+from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.progress import with_progress

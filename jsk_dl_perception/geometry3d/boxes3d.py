@@ -1,182 +1,181 @@
-"""From boxes and a depth image to boxes in space."""
+"""3D boxes from 2D boxes and a depth image."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.geometry3d.camera import Camera, points_of, same_shape
+from jsk_dl_perception.detections import Detections
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.geometry3d.camera import Camera, Floats, Pose, at_unit_depth, same_aspect
 from jsk_dl_perception.images.depth import Depth
-from jsk_dl_perception.tracking.kalman import Floats
 
-# Telling an object from what is seen past it, by the depths inside its box.
-
-# Depths are counted in steps of 1%, and blurred by 3%. Surfaces about a tenth of their distance apart then stay apart.
-_STEP, _BLUR = 0.01, np.exp(-0.5 * (np.arange(-9, 10) / 3) ** 2)
-# What is nearer than the object but has less of the box than this is taken to be in its way.
-_LEAST_SHARE = 0.25
-# How much less a point at the box's edge counts than one at its centre.
-_EDGE = 0.75
-
-
-def foreground(depths: Floats, outward: Floats) -> tuple[float, float]:
-    """The median depth of the nearest large surface, and how deep that surface is.
-
-    `outward` says where each depth was seen: from 0 at the box's centre to 1 on its edge.
-    """
-    order = np.argsort(depths)
-    depths, weights = depths[order], 1 - _EDGE * outward[order] ** 2
-    steps = (np.log(depths / depths[0]) / _STEP).astype(int) + len(_BLUR) // 2
-    slope = np.diff(np.convolve(np.bincount(steps, weights), _BLUR))[len(_BLUR) // 2 :]
-    valleys = np.flatnonzero((slope[:-1] <= 0) & (slope[1:] > 0)) + 1
-    surfaces = valleys.searchsorted(steps, "right")
-    shares = np.bincount(surfaces, weights) / weights.sum()
-    chosen = surfaces == np.argmax(shares >= min(_LEAST_SHARE, shares.max()))
-    so_far = np.cumsum(weights[chosen])
-    front, middle, back = depths[chosen][so_far.searchsorted(so_far[-1] * np.array([0.05, 0.5, 0.95]))]
-    return float(middle), float(back - front)
-
-
-# The depths that are read along a side of a box, and the points at which a side is followed through the lens.
-_SAMPLES, _SIDE = 32, np.linspace(0, 1, 9)
+# About this many depths are sampled along each side of a box.
+_SAMPLES_PER_SIDE = 32
+# The points, as fractions of a box's side, at which the side is followed through the lens.
+_ALONG_SIDE = np.linspace(0, 1, 9)
 # No depth camera sees nearer or further, in metres.
-_NEAREST, _FURTHEST = 0.02, 1000.0
+_MIN_DEPTH = 0.02
+_MAX_DEPTH = 1000.0
 # A flat surface still gets a box that can be drawn.
-_THINNEST = 0.01
-_UNALIGNED = "the depth image is {} and the colour image {}, so it needs its own calibration in depth_camera_info"
-
-
-@dataclass(frozen=True)
-class Pose:
-    """Turns points by a quaternion x, y, z, w, and then moves them."""
-
-    rotation: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 1.0)
-    translation: tuple[float, float, float] = (0.0, 0.0, 0.0)
-
-    @property
-    def is_still(self) -> bool:
-        """Whether it moves a point at 1 m by less than about 0.1 mm."""
-        return max(map(abs, (*self.rotation[:3], *self.translation))) < 5e-5
-
-    @cached_property
-    def _matrix(self) -> Floats:
-        x, y, z, w = np.divide(self.rotation, np.linalg.norm(self.rotation))
-        cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
-        return np.asarray(np.eye(3) + 2 * w * cross + 2 * cross @ cross)
-
-    def apply(self, points: Floats) -> Floats:
-        """For points of shape [N, 3]."""
-        # Not `@`, for which BLAS may start a thread on every core.
-        return np.asarray(np.einsum("ij,nj->ni", self._matrix, points) + self.translation)
-
-    def undo(self, points: Floats) -> Floats:
-        """The reverse of `apply`."""
-        return np.asarray(np.einsum("ji,nj->ni", self._matrix, points - self.translation))
-
-
-@dataclass(frozen=True)
-class Boxes3D:
-    """The boxes that have a depth. `indices` are theirs among all, and each has the `rotation` of the camera."""
-
-    indices: list[int]
-    centres: Floats
-    sizes: Floats
-    rotation: tuple[float, float, float, float]
+_MIN_THICKNESS = 0.01
+# The histogram of depths has bins of 1%, and is blurred by 3%. Surfaces a tenth of their distance apart stay apart.
+_BIN_WIDTH = 0.01
+_BLUR = np.exp(-0.5 * (np.arange(-9, 10) / 3) ** 2)
+# A surface that is nearer than the object, but covers less of the box than this, is taken for an occluder.
+_MIN_FOREGROUND_SHARE = 0.25
+# How much less a depth at the box's edge counts than one at its centre.
+_EDGE_DISCOUNT = 0.75
 
 
 @dataclass(frozen=True)
 class DepthImage:
-    """With no `camera` it has the pixels of the colour image. `pose` takes its points to the colour camera's frame."""
+    """A depth image. Without `camera` it is aligned to the colours. `pose` takes its points to the colour frame."""
 
     metres: Depth
     camera: Camera | None = None
-    pose: Pose = Pose()
+    pose: Pose = field(default_factory=Pose)
 
     @cached_property
-    def nearest(self) -> float:
-        """About the least depth in it."""
+    def min_depth(self) -> float:
+        """A lower bound, in practice, of the depths in it."""
         sparse = self.metres[::4, ::4]
-        return 0.9 * float(sparse[_measured(sparse)].min(initial=_FURTHEST))
+        return 0.9 * float(sparse[_is_valid(sparse)].min(initial=_MAX_DEPTH))
 
 
-def locate_boxes(boxes: NDArray[Any], camera: Camera, depth: DepthImage, to_target: Pose) -> Boxes3D:
-    """Each centre is on the ray through the middle of its box, at the depth of the object's visible surface."""
-    indices, centres, sizes = [], [], []
-    if aligned := depth.camera in (None, camera):
-        size = depth.metres.shape[1], depth.metres.shape[0]
-        scale = same_shape(size, camera.size, _UNALIGNED)
-        # A camera that has moved between the two images no longer has them aligned.
-        if not (aligned := depth.pose.is_still):
-            depth = replace(depth, camera=camera.resized(size))
-    for index, box in enumerate(boxes.astype(np.float64)):
-        sides = camera.rays(_outline(box)).reshape(4, -1, 2)
-        # The middle of each side, where an object touches its box. A lens's model may fail in the very corners.
-        low, high = sides[[0, 1], len(_SIDE) // 2, [0, 1]], sides[[2, 3], len(_SIDE) // 2, [0, 1]]
+@dataclass(frozen=True)
+class DepthView:
+    """What one frame needs for 3D: its camera, its depth image, and the transform to the frame of the 3D boxes."""
+
+    camera: Camera
+    depth: DepthImage
+    to_target: Pose = field(default_factory=Pose)
+
+
+def locate_boxes(found: Detections, view: DepthView) -> Detections:
+    """Return the detections with their 3D boxes, which are NaN for a detection without a valid depth.
+
+    A centre is on the ray through the middle of its 2D box, at the depth of the object's visible surface. A box has the
+    camera's orientation. Raises InputError if depth without its own calibration has another aspect ratio.
+    """
+    depth, scale = _alignment(view.depth, view.camera)
+    centres = np.full((len(found), 3), np.nan)
+    sizes = np.full((len(found), 3), np.nan)
+    for index, box in enumerate(found.boxes.astype(np.float64)):
+        sides = view.camera.unproject(_outline(box)).reshape(4, -1, 2)
+        # The middle of each side is where an object touches its box. A distortion model may fail in the very corners.
+        middles = sides[:, len(_ALONG_SIDE) // 2]
+        low = middles[[0, 1], [0, 1]]
+        high = middles[[2, 3], [0, 1]]
         if not (low < high).all():
             continue
-        depths, outward = _aligned(depth.metres, box * (scale * 2)) if aligned else _registered(depth, sides)
+        if scale:
+            depths, off_centre = _aligned_depths(depth.metres, box * (*scale, *scale))
+        else:
+            depths, off_centre = _registered_depths(depth, sides)
         if len(depths):
-            z, deep = foreground(depths, outward)
-            indices.append(index)
-            centres.append((*(z * (low + high) / 2), z))
-            sizes.append((*(z * (high - low)), max(deep, _THINNEST)))
-    return Boxes3D(
-        indices, to_target.apply(np.reshape(centres, (-1, 3))), np.reshape(sizes, (-1, 3)), to_target.rotation
-    )
+            z, thickness = _foreground(depths, off_centre)
+            centres[index] = (*(z * (low + high) / 2), z)
+            sizes[index] = (*(z * (high - low)), max(thickness, _MIN_THICKNESS))
+    rotations = np.where(np.isnan(sizes[:, :1]), np.nan, view.to_target.rotation)
+    return replace(found, centres_3d=view.to_target.apply(centres), sizes_3d=sizes, rotations_3d=rotations)
+
+
+def _alignment(depth: DepthImage, camera: Camera) -> tuple[DepthImage, tuple[float, float] | None]:
+    """Return the depth image, and the scale from colour pixels to its own, or None if it must be registered."""
+    if depth.camera not in (None, camera):
+        return depth, None
+    height, width = depth.metres.shape
+    if not same_aspect((width, height), camera.size):
+        raise InputError(
+            f"the depth image is {width}x{height} and the colour image {camera.size[0]}x{camera.size[1]}, "
+            "so it needs its own calibration in depth_camera_info"
+        )
+    if depth.pose.is_identity:
+        return depth, (width / camera.size[0], height / camera.size[1])
+    # A camera that has moved between the two images no longer has them aligned.
+    return replace(depth, camera=camera.resized((width, height))), None
 
 
 def _outline(box: Floats) -> Floats:
-    """Points along the left, top, right and bottom side."""
+    """Return points along the left, top, right and bottom side."""
     left, top, right, bottom = box
     starts = np.array([(left, top), (left, top), (right, top), (left, bottom)])
     lengths = np.array([(0, bottom - top), (right - left, 0)] * 2)
-    return np.asarray(starts[:, None] + lengths[:, None] * _SIDE[:, None]).reshape(-1, 2)
+    return np.asarray(starts[:, None] + lengths[:, None] * _ALONG_SIDE[:, None]).reshape(-1, 2)
 
 
-def _measured(depths: NDArray[Any]) -> NDArray[np.bool_]:
-    return (depths > _NEAREST) & (depths < _FURTHEST)
+def _is_valid(depths: NDArray[Any]) -> NDArray[np.bool_]:
+    return (depths > _MIN_DEPTH) & (depths < _MAX_DEPTH)
 
 
-def _read(metres: Depth, window: Floats, most: Any) -> tuple[Floats, Floats]:
-    """The measurements at up to `most` places across and down a window, with the middles of their pixels."""
+def _sample(metres: Depth, window: Floats, max_samples: Floats | int) -> tuple[Floats, Floats]:
+    """Return the valid depths on a grid of up to `max_samples` a side in a window, and their pixels' centres."""
     height, width = metres.shape
     low = np.clip(np.round(window[:2]), 0, (width - 1, height - 1)).astype(int)
     high = np.clip(np.round(window[2:]), low + 1, (width, height)).astype(int)
-    # A box that is nearly all hole, or depth projected from a lidar, needs every pixel.
-    for step in (np.ceil((high - low) / most).astype(int), np.ones(2, int)):
+    # A box that is nearly all hole, or depth projected from a lidar, needs a second pass over every pixel.
+    for step in (np.ceil((high - low) / max_samples).astype(int), np.ones(2, int)):
         first = low + (high - low - 1) % step // 2
-        part = metres[first[1] : high[1] : step[1], first[0] : high[0] : step[0]]
-        rows, columns = np.nonzero(_measured(part))
-        if len(rows) >= _SAMPLES:
+        grid = metres[first[1] : high[1] : step[1], first[0] : high[0] : step[0]]
+        rows, columns = np.nonzero(_is_valid(grid))
+        if len(rows) >= _SAMPLES_PER_SIDE:
             break
-    return part[rows, columns].astype(np.float64), np.stack([columns, rows], axis=1) * step + first + 0.5
+    return grid[rows, columns].astype(np.float64), np.stack([columns, rows], axis=1) * step + first + 0.5
 
 
-def _aligned(metres: Depth, box: Floats) -> tuple[Floats, Floats]:
-    depths, pixels = _read(metres, box, _SAMPLES)
-    across, down = np.abs((2 * pixels - box[:2] - box[2:]) / (box[2:] - box[:2])).T
-    return depths, np.minimum(np.maximum(across, down), 1)
+def _aligned_depths(metres: Depth, box: Floats) -> tuple[Floats, Floats]:
+    """Return the depths in a box, and how far off its centre each is: from 0 in the middle to 1 on the edge."""
+    depths, pixels = _sample(metres, box, _SAMPLES_PER_SIDE)
+    offsets = np.abs((2 * pixels - box[:2] - box[2:]) / (box[2:] - box[:2]))
+    return depths, np.minimum(np.maximum(offsets[:, 0], offsets[:, 1]), 1)
 
 
-def _registered(depth: DepthImage, sides: Floats) -> tuple[Floats, Floats]:
-    """Only the part of the depth image that can fall into the box is carried over to the colour camera."""
+def _registered_depths(depth: DepthImage, sides: Floats) -> tuple[Floats, Floats]:
+    """Return what `_aligned_depths` does, for depth from another camera. `sides` are the rays of the box's outline."""
     assert depth.camera
-    left, top, right, bottom = known = [side[np.isfinite(side[:, 0])] for side in sides]
-    rays = points_of(np.concatenate(known))
-    points = depth.pose.undo(np.concatenate([rays * depth.nearest, rays * _FURTHEST]))
-    # A lens's model folds back outside its field.
-    seen = depth.camera.pixels(np.clip(points[:, :2] / np.maximum(points[:, 2:], 1e-6), *depth.camera.field))
-    low, high = seen.min(axis=0) - 1, seen.max(axis=0) + 1
-    widening = (high - low) / (np.ptp(seen[len(rays) :], axis=0) + 2)
-    depths, pixels = _read(depth.metres, np.concatenate([low, high]), _SAMPLES * np.minimum(widening, 8))
+    left, top, right, bottom = (side[np.isfinite(side[:, 0])] for side in sides)
+    # Only the window of the depth image that can fall into the box is registered.
+    rays = at_unit_depth(np.concatenate([left, top, right, bottom]))
+    frustum = depth.pose.apply_inverse(np.concatenate([rays * depth.min_depth, rays * _MAX_DEPTH]))
+    # A distortion model folds back outside its field of view.
+    frustum_rays = np.clip(frustum[:, :2] / np.maximum(frustum[:, 2:], 1e-6), *depth.camera.field_of_view)
+    frustum_pixels = depth.camera.project(frustum_rays)
+    low = frustum_pixels.min(axis=0) - 1
+    high = frustum_pixels.max(axis=0) + 1
+    widening = (high - low) / (np.ptp(frustum_pixels[len(rays) :], axis=0) + 2)
+    depths, pixels = _sample(depth.metres, np.concatenate([low, high]), _SAMPLES_PER_SIDE * np.minimum(widening, 8))
     if not len(depths):
         return depths, depths
-    points = depth.pose.apply(points_of(depth.camera.rays(pixels)) * depths[:, None])
-    points = points[points[:, 2] > _NEAREST]
-    x, y, z = points[:, 0] / points[:, 2], points[:, 1] / points[:, 2], points[:, 2]
+
+    points = depth.pose.apply(at_unit_depth(depth.camera.unproject(pixels)) * depths[:, None])
+    points = points[points[:, 2] > _MIN_DEPTH]
+    z = points[:, 2]
+    x = points[:, 0] / z
+    y = points[:, 1] / z
     x1, x2 = (np.interp(y, side[:, 1], side[:, 0]) for side in (left, right))
     y1, y2 = (np.interp(x, side[:, 0], side[:, 1]) for side in (top, bottom))
-    outward = np.maximum(np.abs((2 * x - x1 - x2) / (x2 - x1)), np.abs((2 * y - y1 - y2) / (y2 - y1)))
-    return z[outward <= 1], outward[outward <= 1]
+    off_centre = np.maximum(np.abs((2 * x - x1 - x2) / (x2 - x1)), np.abs((2 * y - y1 - y2) / (y2 - y1)))
+    inside = off_centre <= 1
+    return z[inside], off_centre[inside]
+
+
+def _foreground(depths: Floats, off_centre: Floats) -> tuple[float, float]:
+    """Return the median depth and the thickness of the nearest large surface.
+
+    Surfaces are the peaks of the histogram of log depths.
+    """
+    order = np.argsort(depths)
+    depths = depths[order]
+    weights = 1 - _EDGE_DISCOUNT * off_centre[order] ** 2
+    bins = (np.log(depths / depths[0]) / _BIN_WIDTH).astype(int) + len(_BLUR) // 2
+    slope = np.diff(np.convolve(np.bincount(bins, weights), _BLUR))[len(_BLUR) // 2 :]
+    valleys = np.flatnonzero((slope[:-1] <= 0) & (slope[1:] > 0)) + 1
+    surfaces = valleys.searchsorted(bins, "right")
+    shares = np.bincount(surfaces, weights) / weights.sum()
+    chosen = surfaces == np.argmax(shares >= min(_MIN_FOREGROUND_SHARE, shares.max()))
+    cumulative = np.cumsum(weights[chosen])
+    front, median, back = depths[chosen][cumulative.searchsorted(cumulative[-1] * np.array([0.05, 0.5, 0.95]))]
+    return float(median), float(back - front)

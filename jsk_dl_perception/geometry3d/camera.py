@@ -1,4 +1,4 @@
-"""Between a camera's pixels and its rays, through its lens."""
+"""Camera geometry: between pixels and rays through a lens, and rigid transforms between frames."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,73 +7,112 @@ from typing import Any
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.tracking.kalman import Floats
 
-_FISHEYE = ("equidistant", "fisheye", "kannala_brandt")
-_POLYNOMIAL = ("plumb_bob", "rational_polynomial", "")
-# OpenCV's default of five rounds leaves pixels of error at the edge of a wide lens.
-_ROUNDS = cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 100, 0.01
+Floats = NDArray[np.float64]
+_FISHEYE_MODELS = ("equidistant", "fisheye", "kannala_brandt")
+_POLYNOMIAL_MODELS = ("plumb_bob", "rational_polynomial", "")
+_MAX_COEFFICIENTS = 14
+# OpenCV's default of five iterations leaves pixels of error at the edge of a wide lens.
+_UNDISTORT_CRITERIA = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 100, 0.01)
 # OpenCV 5 has merged the two.
-_undistort: Any = getattr(cv2, "undistortPointsIter", cv2.undistortPoints)
+_undistort_points: Any = getattr(cv2, "undistortPointsIter", cv2.undistortPoints)
+_ASPECT_TOLERANCE = 0.02
+
+
+@dataclass(frozen=True)
+class Pose:
+    """A rigid transform: a rotation by the quaternion x, y, z, w, and then a translation."""
+
+    rotation: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 1.0)
+    translation: tuple[float, float, float] = (0.0, 0.0, 0.0)
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether it moves a point at 1 m by less than about 0.1 mm."""
+        return max(map(abs, (*self.rotation[:3], *self.translation))) < 5e-5
+
+    def apply(self, points: Floats) -> Floats:
+        """Transform points [N, 3]."""
+        # Not `@`, for which BLAS may start a thread on every core.
+        return np.asarray(np.einsum("ij,nj->ni", self._matrix, points) + self.translation)
+
+    def apply_inverse(self, points: Floats) -> Floats:
+        """Transform points [N, 3] back."""
+        return np.asarray(np.einsum("ji,nj->ni", self._matrix, points - self.translation))
+
+    @cached_property
+    def _matrix(self) -> Floats:
+        x, y, z, w = np.divide(self.rotation, np.linalg.norm(self.rotation))
+        cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
+        return np.asarray(np.eye(3) + 2 * w * cross + 2 * cross @ cross)
 
 
 @dataclass(frozen=True)
 class Camera:
-    """A pixel's corner has whole coordinates, as in a box. A ray is its x and y at z = 1 in the optical frame."""
+    """The intrinsics for images of one size.
+
+    A pixel's corner has whole coordinates, as in a box. A ray is its x and y at z = 1 in the optical frame.
+    """
 
     size: tuple[int, int]
-    focus: tuple[float, float]
-    centre: tuple[float, float]
+    focal_length: tuple[float, float]
+    principal_point: tuple[float, float]
     distortion: tuple[float, ...] = ()
     fisheye: bool = False
 
-    def rays(self, pixels: Floats) -> Floats:
-        """For points of shape [N, 2]. NaN where the lens's model has no ray."""
-        bent = (pixels - self.centre) / self.focus
+    def unproject(self, pixels: Floats) -> Floats:
+        """Return the rays [N, 2] through pixels [N, 2]. A ray is NaN where the distortion model has none."""
         if not self.distortion:
-            return bent
-        lens = pixels[:, None], self._matrix, np.array(self.distortion)
-        undistorted = (
-            cv2.fisheye.undistortPoints(*lens) if self.fisheye else _undistort(*lens, R=None, P=None, criteria=_ROUNDS)
-        )
+            return (pixels - self.principal_point) / self.focal_length
+        arguments = (pixels[:, None], self._matrix, np.array(self.distortion))
+        if self.fisheye:
+            undistorted = cv2.fisheye.undistortPoints(*arguments)
+        else:
+            undistorted = _undistort_points(*arguments, R=None, P=None, criteria=_UNDISTORT_CRITERIA)
         rays = np.asarray(undistorted, np.float64).reshape(-1, 2)
-        rays[~(np.abs(self.pixels(rays) - pixels).max(axis=1) < 1)] = np.nan
+        reprojection_error = np.abs(self.project(rays) - pixels).max(axis=1)
+        rays[~(reprojection_error < 1)] = np.nan
         return rays
 
-    def pixels(self, rays: Floats) -> Floats:
-        """Undo `rays`."""
+    def project(self, rays: Floats) -> Floats:
+        """Return the pixels [N, 2] that rays [N, 2] fall on."""
         if not self.distortion:
-            return rays * self.focus + self.centre
-        project = cv2.fisheye.projectPoints if self.fisheye else cv2.projectPoints
-        points, still = points_of(rays)[:, None], np.zeros(3)
-        return np.asarray(
-            project(points, still, still, self._matrix, np.array(self.distortion))[0], np.float64
-        ).reshape(-1, 2)
+            return rays * self.focal_length + self.principal_point
+        project_points = cv2.fisheye.projectPoints if self.fisheye else cv2.projectPoints
+        points = at_unit_depth(rays)[:, None]
+        no_motion = np.zeros(3)
+        pixels, _ = project_points(points, no_motion, no_motion, self._matrix, np.array(self.distortion))
+        return np.asarray(pixels, np.float64).reshape(-1, 2)
 
-    @lru_cache(maxsize=8)  # noqa: B019  It is kept for its `field`, and is small.
+    @lru_cache(maxsize=8)  # noqa: B019  The result is kept for its cached `field_of_view`, and is small.
     def resized(self, size: tuple[int, int]) -> "Camera":
-        """The camera of the same view in images of another size."""
-        x, y = size[0] / self.size[0], size[1] / self.size[1]
-        focus, centre = ((across * x, down * y) for across, down in (self.focus, self.centre))
-        return replace(self, size=size, focus=focus, centre=centre)
+        """Return the camera of the same view in images of another size."""
+        scale_x = size[0] / self.size[0]
+        scale_y = size[1] / self.size[1]
+        focal_length = (self.focal_length[0] * scale_x, self.focal_length[1] * scale_y)
+        principal_point = (self.principal_point[0] * scale_x, self.principal_point[1] * scale_y)
+        return replace(self, size=size, focal_length=focal_length, principal_point=principal_point)
 
     @cached_property
-    def field(self) -> Floats:
-        """The least and the greatest x and y of its rays."""
+    def field_of_view(self) -> Floats:
+        """[2, 2]: the least x and y of its rays, and the greatest."""
         grid = np.stack(np.meshgrid(*(np.linspace(0, side, 33) for side in self.size)), axis=-1)
-        rays = np.concatenate([self.rays(grid.reshape(-1, 2)), [(0, 0)]])
+        rays = np.concatenate([self.unproject(grid.reshape(-1, 2)), [(0, 0)]])
         return np.array([np.nanmin(rays, axis=0), np.nanmax(rays, axis=0)])
 
     @cached_property
     def _matrix(self) -> Floats:
-        return np.array([[self.focus[0], 0, self.centre[0]], [0, self.focus[1], self.centre[1]], [0, 0, 1]])
+        fx, fy = self.focal_length
+        cx, cy = self.principal_point
+        return np.array([[fx, 0, cx], [0, fy, cy], [0, 0, 1]])
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """A sensor_msgs/CameraInfo. `origin` names it in errors, and `roi` is its left, top, width and height."""
+    """The content of a sensor_msgs/CameraInfo. `origin` names it in errors. `roi` is left, top, width and height."""
 
     origin: str
     size: tuple[int, int]
@@ -84,44 +123,53 @@ class Calibration:
     roi: tuple[int, int, int, int] = (0, 0, 0, 0)
 
     def camera(self, size: tuple[int, int], rectified: bool) -> Camera:
-        """The camera of images of this size. K and D describe a raw image, and P a rectified one."""
-        k, p = self.k, self.p
-        fx, cx, fy, cy = (p[0], p[2], p[5], p[6]) if rectified and p[0] else (k[0], k[2], k[4], k[5])
-        if not (fx > 0 and fy > 0 and all(map(math.isfinite, (fx, fy, cx, cy, *self.d)))):
-            state = (
-                "is all zero" if not any(k) else f"has focal lengths {fx:g} and {fy:g}, or a value that is no number"
-            )
-            raise InputError(f"{self.origin}: K {state}, so the camera is not calibrated; run camera_calibration")
-        left, top, *whole = self.roi if all(self.roi[2:]) else (0, 0, *(self.size if all(self.size) else size))
-        # Binning, and a driver that scales its frames but not its calibration, keep the shape.
-        x, y = same_shape(size, (whole[0], whole[1]), f"the image is {{}}, but {self.origin} is for {{}}")
-        # CameraInfo counts from the middle of the first pixel.
-        centre = (cx + 0.5 - left) * x, (cy + 0.5 - top) * y
-        return Camera(size, (fx * x, fy * y), centre, *(() if rectified else self._lens()))
+        """Return the camera for images of this size. K and D describe a raw image, and P a rectified one.
 
-    def _lens(self) -> tuple[tuple[float, ...], bool]:
-        if self.model in _FISHEYE and not any(self.d[4:]):
-            return (*self.d, 0.0, 0.0, 0.0, 0.0)[:4], True
+        Raises InputError if the camera is not calibrated, or if the calibration is for another aspect ratio.
+        """
+        if rectified and self.p[0]:
+            fx, cx, fy, cy = (self.p[index] for index in (0, 2, 5, 6))
+        else:
+            fx, cx, fy, cy = (self.k[index] for index in (0, 2, 4, 5))
+        if not (fx > 0 and fy > 0 and all(map(math.isfinite, (fx, fy, cx, cy, *self.d)))):
+            state = f"has focal lengths {fx:g} and {fy:g}, or a value that is no number"
+            if not any(self.k):
+                state = "is all zero"
+            raise InputError(f"{self.origin}: K {state}, so the camera is not calibrated; run camera_calibration")
+        whole_size = self.size if all(self.size) else size
+        left, top, width, height = self.roi if all(self.roi[2:]) else (0, 0, *whole_size)
+        # Binning, and a driver that scales its frames but not its calibration, keep the aspect ratio.
+        if not same_aspect(size, (width, height)):
+            raise InputError(f"the image is {size[0]}x{size[1]}, but {self.origin} is for {width}x{height}")
+        scale_x = size[0] / width
+        scale_y = size[1] / height
+        # CameraInfo counts from the middle of the first pixel.
+        principal_point = ((cx + 0.5 - left) * scale_x, (cy + 0.5 - top) * scale_y)
+        distortion, fisheye = ((), False) if rectified else self._distortion()
+        return Camera(size, (fx * scale_x, fy * scale_y), principal_point, distortion, fisheye)
+
+    def _distortion(self) -> tuple[tuple[float, ...], bool]:
+        """Return the coefficients in the number that OpenCV takes, and whether they are a fisheye lens's."""
+        padded = (*self.d, *[0.0] * _MAX_COEFFICIENTS)
+        if self.model in _FISHEYE_MODELS and not any(self.d[4:]):
+            return padded[:4], True
         if not any(self.d):
             return (), False
-        if self.model in _POLYNOMIAL and len(self.d) <= 14:
-            return (*self.d, *[0.0] * 14)[:14], False
+        if self.model in _POLYNOMIAL_MODELS and len(self.d) <= _MAX_COEFFICIENTS:
+            return padded[:_MAX_COEFFICIENTS], False
         raise InputError(
             f"{self.origin}: the distortion model {self.model!r} with {len(self.d)} numbers is not known; "
             "use plumb_bob, rational_polynomial or equidistant, or a rectified image"
         )
 
 
-def points_of(rays: Floats) -> Floats:
-    """Where they are at z = 1."""
+def at_unit_depth(rays: Floats) -> Floats:
+    """Return the points [N, 3] of rays [N, 2] at z = 1."""
     points = np.ones((len(rays), 3))
     points[:, :2] = rays
     return points
 
 
-def same_shape(size: tuple[int, int], other: tuple[int, int], complaint: str) -> tuple[float, float]:
-    """How many times wider and higher the first is. Unless those agree, the complaint is raised with both sizes."""
-    x, y = size[0] / other[0], size[1] / other[1]
-    if abs(x / y - 1) > 0.02:
-        raise InputError(complaint.format(*(f"{width}x{height}" for width, height in (size, other))))
-    return x, y
+def same_aspect(size: tuple[int, int], other: tuple[int, int]) -> bool:
+    """Return whether two image sizes have the same aspect ratio, apart from rounding."""
+    return abs((size[0] / other[0]) / (size[1] / other[1]) - 1) <= _ASPECT_TOLERANCE

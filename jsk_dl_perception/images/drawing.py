@@ -6,13 +6,14 @@ import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Protocol, cast
+from typing import cast
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.images.encodings import Frame, Pixels, to_colour
 
 # A line of text as a mask of a given height.
@@ -62,32 +63,19 @@ def _font_file(text: str) -> str | None:
 _LEAST_HEIGHT, _SHARE = 14, 1 / 30
 
 
-class Found(Protocol):
-    """What drawing needs to know of a frame's detections."""
-
-    @property
-    def boxes(self) -> NDArray[np.float32]: ...
-    @property
-    def scores(self) -> NDArray[np.float32]: ...
-    @property
-    def class_ids(self) -> NDArray[np.int32]: ...
-    @property
-    def labels(self) -> Sequence[str]: ...
-
-
 def class_colour(class_id: int) -> tuple[int, ...]:
     """Blue, green and red."""
     # Steps of the golden ratio keep neighbouring ids far apart in hue; all are light enough for black text.
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(class_id * 0.618034 % 1 + 0.3, 0.6, 1))
 
 
-def caption_words(name: str, score: float, track: int) -> list[str]:
+def caption_words(name: str, score: float, track: int | None) -> list[str]:
     """The parts of a caption, such as `cup`, `#3` and `0.87`."""
-    return [name, *[f"#{track}"] * bool(track), f"{score:.2f}"]
+    return [name, *[f"#{track}"] * (track is not None), f"{score:.2f}"]
 
 
-def draw(frame: Frame, found: Found, ids: Sequence[int] = (), scores: bool = True) -> Pixels:
-    """A bgr8 copy of the frame with the detections on it. `ids` are their tracks, with 0 for none."""
+def draw(frame: Frame, found: Detections, scores: bool = True) -> Pixels:
+    """A bgr8 copy of the frame with the detections on it."""
     picture = to_colour(frame, "bgr").copy()
     height = max(_LEAST_HEIGHT, round(_SHARE * math.sqrt(math.prod(frame.size))))
     stroke, corners = round(height / 9), np.rint(found.boxes).astype(int).tolist()
@@ -97,9 +85,9 @@ def draw(frame: Frame, found: Found, ids: Sequence[int] = (), scores: bool = Tru
         cv2.rectangle(picture, (left, top), (right, bottom), (0, 0, 0), stroke + 2)
         cv2.rectangle(picture, (left, top), (right, bottom), colour, stroke)
     taken = np.zeros(picture.shape[:2], bool)
-    for index, label in enumerate(found.labels):
+    for index, (label, track_id) in enumerate(zip(found.labels, found.track_id_list(), strict=True)):
         name = label if can_write(label) else f"class {found.class_ids[index]}"
-        words = caption_words(name, found.scores[index], ids[index] if ids else 0)
+        words = caption_words(name, found.scores[index], track_id)
         ink = _caption(words if scores else words[:-1], height, frame.size)
         # The best boxes choose first. Half a caption would be misread, so one that finds no room is left out.
         if spot := _free_spot(taken, corners[index], ink.shape):

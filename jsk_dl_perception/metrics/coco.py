@@ -13,7 +13,8 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval, Params
 
-from jsk_dl_perception.boxes import Array, areas
+from jsk_dl_perception.boxes import Array
+from jsk_dl_perception.boxes import area as box_area
 from jsk_dl_perception.datasets.labels.annotations import CROWD, DIFFICULT, Table
 
 FIGURES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
@@ -39,7 +40,11 @@ class Matcher:
 
     def add(self, start: int, found: Table, objects: Table, overlap: Array) -> None:
         """Take a frame, whose marks begin at `start`. `overlap` is 0 between classes."""
-        marks, names, sizes = self._marks[start : start + len(found)], found["name"], areas(found["box"])[:, None]
+        marks, names, sizes = (
+            self._marks[start : start + len(found)],
+            found["name"],
+            box_area(found["box"].astype(np.float64))[:, None],
+        )
         order = np.argsort(names, kind="stable")
         ranks = np.arange(len(found)) - np.searchsorted(names[order], names[order])
         marks["rank"][order] = ranks.clip(max=PARAMS.maxDets[-1])

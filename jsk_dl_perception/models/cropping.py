@@ -119,7 +119,7 @@ class _Cropper:
                 raise _FixedSizeError(f"its {node.op_type} node {node.output[0]!r} works at one size only") from None
             nodes.append(node)
         rows_left = [self._kept[name][0].tolist() if name in self._kept else None for name in graph.outputs]
-        if rows_left[0] is None or rows_left[0] != rows_left[1]:
+        if rows_left[0] is None or any(rows != rows_left[0] for rows in rows_left):
             raise _FixedSizeError("its boxes do not belong to cells of the frame")
         kind = helper.make_tensor_type_proto(graph.types[PIXELS].tensor_type.elem_type, (1, *size[::-1], 3))
         return replace(graph, nodes=nodes, constants=self._constants, types={PIXELS: kind})

@@ -1,7 +1,7 @@
 """The one model form that every importer yields and every engine runs."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -92,6 +92,21 @@ class Model:
     provenance: Provenance | None = None
     # For `short_side`: builds a graph of one size that gives the same result for a frame in its top left corner.
     padded: Callable[[], onnx.ModelProto] | None = None
+    # The head's other per-box outputs, with the shape of one box's values. They follow SCORES in the graph's outputs.
+    extras: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ExtraOutput:
+    """A per-box output that a head declares beside boxes and scores: a tensor [N, *shape] with the boxes' rows."""
+
+    tensor: str
+    shape: tuple[int, ...] = ()
+
+
+def extra_output(name: str) -> str:
+    """Return the name, in the graph, of one of `Model.extras`."""
+    return f"jsk_dl/extras/{name}"
 
 
 def make_canvas(form: InputSpec, float_resize: bool = False) -> Canvas:
@@ -124,10 +139,16 @@ def corners(builder: Builder, centres: str, sizes: str) -> str:
     return builder.op("Concat", builder.op("Sub", centres, half), builder.op("Add", centres, half), axis=1)
 
 
-def finish_graph(builder: Builder, canvas: Canvas, boxes: str, scores: str) -> onnx.ModelProto:
-    """Give the graph its input and its two outputs."""
+def finish_graph(
+    builder: Builder, canvas: Canvas, boxes: str, scores: str, extras: Mapping[str, ExtraOutput] | None = None
+) -> onnx.ModelProto:
+    """Give the graph its input and its outputs: BOXES, SCORES and the extras."""
     builder.op("Identity", boxes, output=BOXES)
     builder.op("Identity", scores, output=SCORES)
+    outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, None]) for name in (BOXES, SCORES)]
+    for name, extra in (extras or {}).items():
+        builder.op("Reshape", builder.to_float(extra.tensor), [-1, *extra.shape], output=extra_output(name))
+        outputs.append(helper.make_tensor_value_info(extra_output(name), TensorProto.FLOAT, [None, *extra.shape]))
     sides: tuple[int | str, ...] = ("height", "width") if canvas.resize == "short_side" else canvas.size[::-1]
     return builder.finish(
         [
@@ -135,5 +156,5 @@ def finish_graph(builder: Builder, canvas: Canvas, boxes: str, scores: str) -> o
                 PIXELS, TensorProto.FLOAT if canvas.float_resize else TensorProto.UINT8, [1, *sides, 3]
             )
         ],
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, None]) for name in (BOXES, SCORES)],
+        outputs,
     )

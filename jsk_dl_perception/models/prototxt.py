@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.files import MAX_NESTING, read_text
+from jsk_dl_perception.files import MAX_NESTING, decode_text, read_text
 
 _TOKEN = re.compile(r"""#.*|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[\w.+-]+|\S""")
 _ESCAPE = re.compile(rb"\\([0-3][0-7]{2}|.)")
@@ -150,7 +150,7 @@ class _Parser:
         if len(token) > 1 and token[0] in "\"'":
             # Writers escape each byte of a Japanese name in octal.
             data = _ESCAPE.sub(lambda m: bytes([int(m[1], 8)]) if len(m[1]) == 3 else m[1], token[1:-1].encode())
-            return data.decode(errors="replace")
+            return decode_text(data, f"{self._path}, line {line}: {token[:60]}")
         if not re.match(r"[\w.+-]", token):
             raise self._unexpected(token, "a value")
         return token

@@ -11,8 +11,7 @@ from rclpy.serialization import deserialize_message
 from sensor_msgs.msg import Image
 from std_msgs.msg import Header
 
-from jsk_dl_perception.detector import Detections
-from jsk_dl_perception.geometry3d.boxes3d import Boxes3D
+from jsk_dl_perception.detections import Detections
 
 # Four bytes name the byte order. After them, each number is aligned to its size.
 _LITTLE_ENDIAN, _BIG_ENDIAN, _START = b"\0\1\0\0", b"\0\0\0\0", 4
@@ -37,30 +36,33 @@ def split_image(data: bytes) -> tuple[Image, memoryview]:
     return message, memoryview(message.data)
 
 
-def serialise_detections(found: Detections, ids: Sequence[int], header: Header) -> bytes:
-    """A Detection2DArray. `ids` are the tracks, if there are any."""
+def serialise_detections(found: Detections, header: Header) -> bytes:
+    """A Detection2DArray."""
     boxes = [
         (index, _NO_POSE, _BOX.pack((left + right) / 2, (top + bottom) / 2, 0, right - left, bottom - top))
         for index, (left, top, right, bottom) in enumerate(found.boxes.tolist())
     ]
-    return _array(found, ids, boxes, header)
+    return _array(found, boxes, header)
 
 
-def serialise_solids(found: Detections, ids: Sequence[int], solids: Boxes3D, header: Header) -> bytes:
-    """A Detection3DArray. A hypothesis has the pose of its box."""
-    poses = [_POSE.pack(*centre, *solids.rotation) for centre in solids.centres.tolist()]
-    rows = zip(solids.indices, poses, solids.sizes.tolist(), strict=True)
-    return _array(found, ids, [(index, pose, pose + _SIZE.pack(*size)) for index, pose, size in rows], header)
+def serialise_detections_3d(found: Detections, header: Header) -> bytes:
+    """A Detection3DArray of the detections that have a 3D box. A hypothesis has the pose of its box."""
+    boxes = []
+    for index, centre, size, rotation in found.boxes_3d():
+        pose = _POSE.pack(*centre, *rotation)
+        boxes.append((index, pose, pose + _SIZE.pack(*size)))
+    return _array(found, boxes, header)
 
 
-def _array(found: Detections, ids: Sequence[int], boxes: Sequence[tuple[int, bytes, bytes]], header: Header) -> bytes:
+def _array(found: Detections, boxes: Sequence[tuple[int, bytes, bytes]], header: Header) -> bytes:
     """Each box comes with its detection's index and its pose. The array and each detection carry the header."""
     stamped = struct.pack("<iI", header.stamp.sec, header.stamp.nanosec) + _text(header.frame_id)
     body, no_id, scores = bytearray(stamped + _NUMBER.pack(len(boxes))), _text(""), found.scores.tolist()
+    ids = found.track_id_list()
     for index, pose, box in boxes:
         body += stamped + _NUMBER.pack(1) + _text(found.labels[index])
         body += bytes(-len(body) % 8) + _SCORE.pack(scores[index]) + pose + _NO_COVARIANCE + box
-        body += _text(str(ids[index])) if ids and ids[index] else no_id
+        body += _text(str(ids[index])) if ids[index] is not None else no_id
     return _LITTLE_ENDIAN + body
 
 

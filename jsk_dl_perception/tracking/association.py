@@ -1,4 +1,4 @@
-"""Which box continues which track: overlap says which pairs are possible, and colour helps to choose among them."""
+"""Associating detections with tracks: IoU decides which pairs are possible, and colour helps to choose among them."""
 
 from typing import Any
 
@@ -7,96 +7,108 @@ import lap
 import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.images.encodings import Pixels
+from jsk_dl_perception.boxes import iou, pairwise_iou
 from jsk_dl_perception.tracking.kalman import Floats
 
-Flags = NDArray[np.bool_]
-# Boxes are compared with this much of their size added on each side, since at a robot's rates they may not touch.
-_REACH = 0.3
-# How much that counts in a pair's worth, beside the overlap of the boxes as they are.
-_OF_REACH = 0.1
-# A difference of so many grey levels divides a pair's worth by e.
-_GREY_LEVELS = 20
-# Where a box's colours are read. Its edges are mostly background.
-_ACROSS, _DOWN, _BANDS = np.linspace(0.3, 0.7, 4), np.linspace(0.1, 0.9, 16), 4
-COLOURS, _IN_A_BAND = 3 * _BANDS, len(_ACROSS) * len(_DOWN) // _BANDS
-_MEAN = np.full(_IN_A_BAND, 1 / _IN_A_BAND)
+Mask = NDArray[np.bool_]
+Indices = NDArray[np.intp]
+UNMATCHED = -1
+# Buffered IoU: boxes grow by this much of their size on each side, since at a robot's frame rates they may not touch.
+_BUFFER = 0.3
+# The share of the buffered IoU in a pair's similarity. The rest is the plain IoU.
+_BUFFERED_WEIGHT = 0.1
+# A mean difference of this many grey levels divides a pair's similarity by e.
+_COLOUR_SCALE = 20
+# Where a box's colours are sampled, as fractions of its size. Its edges are mostly background.
+_SAMPLE_X = np.linspace(0.3, 0.7, 4)
+_SAMPLE_Y = np.linspace(0.1, 0.9, 16)
+_BANDS = 4
+_SAMPLES_PER_BAND = len(_SAMPLE_X) * len(_SAMPLE_Y) // _BANDS
+_MEAN_WEIGHTS = np.full(_SAMPLES_PER_BAND, 1 / _SAMPLES_PER_BAND)
+APPEARANCE_SIZE = 3 * _BANDS
 _NO_MAP: Any = None
 
 
-def colours_of(pixels: Pixels, boxes: Floats) -> Floats:
-    """For each box, the mean colour of four bands from top to bottom. The boxes must be inside the frame."""
+def appearance_features(pixels: NDArray[Any], boxes: Floats) -> Floats:
+    """Return [N, APPEARANCE_SIZE]: the mean colour of four bands of each box, from top to bottom, in 8-bit levels."""
     if not len(boxes):
-        return np.zeros((0, COLOURS))
+        return np.zeros((0, APPEARANCE_SIZE))
     left, top, right, bottom = boxes.T[:, :, None]
-    places = np.empty((len(boxes), len(_DOWN), len(_ACROSS), 2), np.int16)
-    places[..., 0] = (left + (right - left) * _ACROSS)[:, None]
-    places[..., 1] = (top + (bottom - top) * _DOWN)[:, :, None]
+    points = np.empty((len(boxes), len(_SAMPLE_Y), len(_SAMPLE_X), 2), np.int16)
+    points[..., 0] = (left + (right - left) * _SAMPLE_X)[:, None]
+    points[..., 1] = (top + (bottom - top) * _SAMPLE_Y)[:, :, None]
     # NumPy's indexing would take a fifth of the tracker's time.
-    samples = cv2.remap(pixels, places.reshape(len(boxes), -1, 2), _NO_MAP, cv2.INTER_NEAREST)
-    means = _MEAN @ samples.reshape(-1, len(_MEAN), pixels.shape[2])
-    return np.asarray(means[:, :3] if pixels.shape[2] > 2 else means[:, [0, 0, 0]]).reshape(-1, COLOURS)
+    samples = cv2.remap(pixels, points.reshape(len(boxes), -1, 2), _NO_MAP, cv2.INTER_NEAREST)
+    means = _MEAN_WEIGHTS @ samples.reshape(len(boxes) * _BANDS, _SAMPLES_PER_BAND, -1)
+    if pixels.dtype == np.uint16:
+        means /= 256
+    colours = means[:, :3] if means.shape[1] > 2 else means[:, [0, 0, 0]]
+    return np.asarray(colours).reshape(-1, APPEARANCE_SIZE)
 
 
-def crowding_of(boxes: Floats, counted: Flags) -> Floats:
-    """Each box's greatest IoU with another of those that are counted."""
-    edges = np.ascontiguousarray(boxes.T)
-    overlap = _overlaps(edges[:, :, None], edges) * counted
-    np.fill_diagonal(overlap, 0)
-    return np.asarray(overlap.max(axis=1, initial=0))
+def occlusion_of(boxes: Floats, occluders: Mask) -> Floats:
+    """Return each box's highest IoU with another box that is among the `occluders`."""
+    ious = pairwise_iou(boxes, boxes) * occluders
+    np.fill_diagonal(ious, 0)
+    return np.asarray(ious.max(axis=1, initial=0))
 
 
 class Association:
-    """One frame's boxes, and the tracks where they are expected. Each is given once, over any number of rounds."""
+    """The matching of one frame's detections to the tracks, made in several rounds. Each is matched at most once."""
 
-    def __init__(self, tracks: tuple[Floats, Floats], boxes: tuple[Floats, Floats], allowed: Flags) -> None:
-        """Each side comes as its corners and its colours. `allowed` has a row for each track."""
-        (expected, known), (found, colours) = tracks, boxes
-        near = _overlaps(_grown(expected)[:, :, None], _grown(found)) * allowed
-        self._tracks, self._boxes = rows, columns = np.nonzero(near)
-        self._near, plain = near[rows, columns], _overlaps(expected[rows].T, found[columns].T)
-        likeness = np.exp(np.abs(known[rows] - colours[columns]).sum(axis=1) / (-_GREY_LEVELS * COLOURS))
-        self._worth = (_OF_REACH * self._near + (1 - _OF_REACH) * plain) * likeness
-        #: For each track its box, and for each box its track; -1 for none.
-        self.box_of, self.track_of = np.full(len(expected), -1), np.full(len(found), -1)
+    def __init__(
+        self, predicted: Floats, track_features: Floats, detected: Floats, detection_features: Floats, allowed: Mask
+    ) -> None:
+        """Take the tracks' predicted boxes and the detected ones. `allowed` is [tracks, detections]."""
+        buffered = pairwise_iou(_buffered(predicted), _buffered(detected)) * allowed
+        # Only the pairs that overlap are kept, as parallel arrays.
+        tracks, detections = np.nonzero(buffered)
+        self._tracks = tracks
+        self._detections = detections
+        self._buffered_iou = buffered[tracks, detections]
+        plain_iou = iou(predicted[tracks], detected[detections])
+        colour_distance = np.abs(track_features[tracks] - detection_features[detections]).sum(axis=1)
+        colour_similarity = np.exp(colour_distance / (-_COLOUR_SCALE * APPEARANCE_SIZE))
+        overlap = _BUFFERED_WEIGHT * self._buffered_iou + (1 - _BUFFERED_WEIGHT) * plain_iou
+        self._similarity = overlap * colour_similarity
+        #: Each track's detection and each detection's track, or UNMATCHED.
+        self.detection_of = np.full(len(predicted), UNMATCHED)
+        self.track_of = np.full(len(detected), UNMATCHED)
 
-    def pair(self, tracks: Flags, boxes: Flags, least: float) -> None:
-        """Make the pairs among these that are worth most in all. Each must overlap by more than `least`."""
-        free = (tracks & (self.box_of < 0))[self._tracks] & (boxes & (self.track_of < 0))[self._boxes]
-        if not len(possible := (free & (self._near > least)).nonzero()[0]):
+    def match(self, tracks: Mask, detections: Mask, min_iou: float) -> None:
+        """Match those of these tracks and detections that are still free, for the highest total similarity."""
+        free_tracks = tracks & (self.detection_of == UNMATCHED)
+        free_detections = detections & (self.track_of == UNMATCHED)
+        free = free_tracks[self._tracks] & free_detections[self._detections]
+        (candidates,) = (free & (self._buffered_iou > min_iou)).nonzero()
+        if not len(candidates):
             return
-        rows, columns = self._tracks[possible], self._boxes[possible]
-        # Most pairs have no rival, and the solver's time grows with the cube of its size.
-        alone = (np.bincount(rows)[rows] == 1) & (np.bincount(columns)[columns] == 1)
-        self._join(rows[alone], columns[alone])
-        if not alone.all():
-            self._join(*_best(rows[~alone], columns[~alone], self._worth[possible[~alone]]))
+        rows = self._tracks[candidates]
+        columns = self._detections[candidates]
+        # Most pairs have no competitor, and the solver's time grows with the cube of its size.
+        contested = (np.bincount(rows)[rows] > 1) | (np.bincount(columns)[columns] > 1)
+        self._record(rows[~contested], columns[~contested])
+        if contested.any():
+            similarity = self._similarity[candidates[contested]]
+            self._record(*_solve_assignment(rows[contested], columns[contested], similarity))
 
-    def _join(self, tracks: Any, boxes: Any) -> None:
-        self.box_of[tracks], self.track_of[boxes] = boxes, tracks
+    def _record(self, tracks: Indices, detections: Indices) -> None:
+        self.detection_of[tracks] = detections
+        self.track_of[detections] = tracks
 
 
-def _best(rows: Any, columns: Any, worth: Floats) -> tuple[Any, Any]:
-    tracks, boxes = np.bincount(rows).nonzero()[0], np.bincount(columns).nonzero()[0]
-    cost = np.zeros((len(tracks), len(boxes)))
-    cost[tracks.searchsorted(rows), boxes.searchsorted(columns)] = -worth
+def _solve_assignment(rows: Indices, columns: Indices, similarity: Floats) -> tuple[Indices, Indices]:
+    """Return the pairs, among those given, with the highest total similarity."""
+    (tracks,) = np.bincount(rows).nonzero()
+    (detections,) = np.bincount(columns).nonzero()
+    cost = np.zeros((len(tracks), len(detections)))
+    cost[tracks.searchsorted(rows), detections.searchsorted(columns)] = -similarity
     _, chosen, _ = lap.lapjv(cost, extend_cost=True)
-    real = (chosen >= 0) & (cost[np.arange(len(tracks)), chosen] < 0)
-    return tracks[real], boxes[chosen[real]]
+    # The solver also assigns pairs that were not given, whose cost is 0.
+    given = (chosen >= 0) & (cost[np.arange(len(tracks)), chosen] < 0)
+    return tracks[given], detections[chosen[given]]
 
 
-def _grown(boxes: Floats) -> Floats:
-    """With the edges on the first axis."""
-    edges = boxes.T.copy()
-    reach = (edges[2:] - edges[:2]) * _REACH
-    edges[:2] -= reach
-    edges[2:] += reach
-    return edges
-
-
-def _overlaps(these: Floats, those: Floats) -> Floats:
-    """The IoU of boxes whose four edges are on the first axis."""
-    (left, top, right, bottom), (x1, y1, x2, y2) = these, those
-    common = np.maximum(np.minimum(right, x2) - np.maximum(left, x1), 0)
-    common *= np.maximum(np.minimum(bottom, y2) - np.maximum(top, y1), 0)
-    return np.asarray(common / ((right - left) * (bottom - top) + (x2 - x1) * (y2 - y1) - common))
+def _buffered(boxes: Floats) -> Floats:
+    margin = (boxes[:, 2:] - boxes[:, :2]) * _BUFFER
+    return np.concatenate([boxes[:, :2] - margin, boxes[:, 2:] + margin], axis=1)

@@ -1,70 +1,82 @@
-"""Where boxes will be: a constant-velocity Kalman filter whose steps are seconds, not frames."""
+"""A constant-velocity Kalman filter for many boxes at once, whose time steps are seconds and not frames."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
-
 # Variances, in squared box sizes. They are DeepSORT's, which ByteTrack keeps, restated from frames at 30 Hz to seconds.
-_MEASURED, _FIRST_PLACE, _FIRST_SPEED = (1 / 20) ** 2, (2 / 20) ** 2, (10 * 30 / 160) ** 2
-_PLACE_A_SECOND, _SPEED_A_SECOND = 30 * (1 / 20) ** 2, 30 * (30 / 160) ** 2
-_CROWDED = 30
+_MEASUREMENT_NOISE = (1 / 20) ** 2
+_INITIAL_POSITION_VARIANCE = (2 / 20) ** 2
+_INITIAL_VELOCITY_VARIANCE = (10 * 30 / 160) ** 2
+_POSITION_NOISE_PER_SECOND = 30 * (1 / 20) ** 2
+_VELOCITY_NOISE_PER_SECOND = 30 * (30 / 160) ** 2
+# How much the measurement noise grows with a box's IoU with its neighbour.
+_OCCLUSION_NOISE_FACTOR = 30
 
 
 class KalmanFilter:
-    """A box is its centre, width and height. The four do not depend on each other, so no matrix is needed."""
+    """Filters each box's centre x, centre y, width and height. The four are independent, so no matrix is needed."""
 
     def __init__(self) -> None:
-        # For each box and each of its four: the value, its speed, their variances, and their covariance.
+        # [5, boxes, 4]: the position, the velocity, the variance of each, and their covariance.
         self._state: Floats = np.zeros((5, 0, 4))
 
     @property
     def boxes(self) -> Floats:
-        """The corners."""
-        centres, halves = self._state[0, :, :2], _sizes(self._state[0])[:, :2] / 2
-        return np.concatenate([centres - halves, centres + halves], axis=1)
+        """The estimated boxes, as corners."""
+        centres = self._state[0, :, :2]
+        half_sizes = _scales(self._state[0])[:, :2] / 2
+        return np.concatenate([centres - half_sizes, centres + half_sizes], axis=1)
 
     def add(self, boxes: Floats) -> None:
         """Append boxes, at rest."""
         new = np.zeros((5, len(boxes), 4))
-        new[0] = _centred(boxes)
-        scale = _sizes(new[0]) ** 2
-        new[2], new[3] = _FIRST_PLACE * scale, _FIRST_SPEED * scale
+        new[0] = _centres_and_sizes(boxes)
+        scale = _scales(new[0]) ** 2
+        new[2] = _INITIAL_POSITION_VARIANCE * scale
+        new[3] = _INITIAL_VELOCITY_VARIANCE * scale
         self._state = np.concatenate([self._state, new], axis=1)
 
-    def keep(self, kept: NDArray[np.bool_]) -> None:
-        """Forget the others."""
-        self._state = self._state[:, kept]
+    def keep(self, mask: NDArray[np.bool_]) -> None:
+        """Remove the boxes that the mask does not select."""
+        self._state = self._state[:, mask]
 
-    def advance(self, seconds: float) -> None:
-        """Move every box on. It keeps its size, since one that shrinks is mostly being hidden, and not going away."""
-        value, speed, of_value, of_speed, of_both = self._state
-        speed[:, 2:] = 0
-        scale = _sizes(value) ** 2 * seconds
-        value += speed * seconds
-        of_value += (2 * of_both + of_speed * seconds) * seconds
-        of_value += (_PLACE_A_SECOND + _SPEED_A_SECOND * seconds**2 / 3) * scale
-        of_both += (of_speed + _SPEED_A_SECOND * scale / 2) * seconds
-        of_speed += _SPEED_A_SECOND * scale
+    def predict(self, seconds: float) -> None:
+        """Move every box forward in time."""
+        position, velocity, position_variance, velocity_variance, covariance = self._state
+        # A box keeps its size, since one that shrinks is mostly being occluded, and not going away.
+        velocity[:, 2:] = 0
+        scale = _scales(position) ** 2 * seconds
+        position += velocity * seconds
+        position_variance += (2 * covariance + velocity_variance * seconds) * seconds
+        position_variance += (_POSITION_NOISE_PER_SECOND + _VELOCITY_NOISE_PER_SECOND * seconds**2 / 3) * scale
+        covariance += (velocity_variance + _VELOCITY_NOISE_PER_SECOND * scale / 2) * seconds
+        velocity_variance += _VELOCITY_NOISE_PER_SECOND * scale
 
-    def correct(self, which: NDArray[np.intp], boxes: Floats, crowding: Floats) -> None:
-        """Take in where these were seen. `crowding` is each box's IoU with a neighbour, which bends its edges."""
-        value, speed, of_value, of_speed, of_both = state = self._state[:, which]
-        noise = _MEASURED * (1 + _CROWDED * crowding[:, None]) * _sizes(value) ** 2
-        surprise, spread = _centred(boxes) - value, of_value + noise
-        trust, pull = of_value / spread, of_both / spread
-        value += trust * surprise
-        speed += pull * surprise
-        of_speed -= pull * of_both
-        of_both *= 1 - trust
-        of_value *= 1 - trust
-        self._state[:, which] = state
+    def correct(self, indices: NDArray[np.intp], measured: Floats, occlusion: Floats) -> None:
+        """Update the boxes at `indices` with their measured corners.
+
+        `occlusion` is each measured box's IoU with its nearest neighbour, which makes its edges less certain.
+        """
+        state = self._state[:, indices]
+        position, velocity, position_variance, velocity_variance, covariance = state
+        noise = _MEASUREMENT_NOISE * (1 + _OCCLUSION_NOISE_FACTOR * occlusion[:, None]) * _scales(position) ** 2
+        innovation = _centres_and_sizes(measured) - position
+        innovation_variance = position_variance + noise
+        position_gain = position_variance / innovation_variance
+        velocity_gain = covariance / innovation_variance
+        position += position_gain * innovation
+        velocity += velocity_gain * innovation
+        velocity_variance -= velocity_gain * covariance
+        covariance *= 1 - position_gain
+        position_variance *= 1 - position_gain
+        self._state[:, indices] = state
 
 
-def _centred(boxes: Floats) -> Floats:
+def _centres_and_sizes(boxes: Floats) -> Floats:
     return np.concatenate([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]], axis=1)
 
 
-def _sizes(centred: Floats) -> Floats:
-    """Width, height, width, height."""
-    return np.maximum(centred[:, [2, 3, 2, 3]], 1e-3)
+def _scales(positions: Floats) -> Floats:
+    """Return the length that each coordinate's noise is measured in: width, height, width, height."""
+    return np.maximum(positions[:, [2, 3, 2, 3]], 1e-3)

@@ -1,101 +1,153 @@
-"""One id for an object for as long as it is seen, by the method of ByteTrack (Zhang et al., ECCV 2022)."""
+"""`Tracker`: one id for an object for as long as it is seen, by the method of ByteTrack (Zhang et al., ECCV 2022)."""
 
 import math
-from collections.abc import Mapping
+import threading
+from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.detector import Detections
-from jsk_dl_perception.images.encodings import Frame
-from jsk_dl_perception.tracking.association import COLOURS, Association, Flags, colours_of, crowding_of
+from jsk_dl_perception.detections import NO_TRACK, Detections
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.images.encodings import check_size
+from jsk_dl_perception.settings import TrackingSettings
+from jsk_dl_perception.tracking.association import (
+    APPEARANCE_SIZE,
+    UNMATCHED,
+    Association,
+    Mask,
+    appearance_features,
+    occlusion_of,
+)
 from jsk_dl_perception.tracking.kalman import Floats, KalmanFilter
 
-# A box that scores above this can carry a track through a bad moment, even if it is too weak to be reported.
-_WEAKEST = 0.1
-# A box counts as strong from a little below the score that starts a track.
-_MARGIN = 0.1
-# The least IoU with a track for a strong box, for a weak one, and where the track has no speed yet.
-_STRONG_IOU, _WEAK_IOU, _SECOND_SIGHT_IOU = 0.2, 0.5, 0.1
-# How far a strong box moves its track's colours. A weak one often shows something else in front.
-_RECOLOURING = 0.1
-_TRACK = np.dtype(
-    [("id", "i8"), ("kind", "i8"), ("seen_at", "f8"), ("colours", "f8", COLOURS), ("confirmed", "?")],
+#: A detection must score above this to continue a track.
+MIN_TRACKED_SCORE = 0.1
+# A detection counts as high-scoring from this far below the score that starts a track.
+_HIGH_SCORE_MARGIN = 0.1
+# The least buffered IoU of a match: for a high-scoring detection, a low-scoring one, and a track without a velocity.
+_HIGH_SCORE_IOU = 0.2
+_LOW_SCORE_IOU = 0.5
+_UNCONFIRMED_IOU = 0.1
+# How far a high-scoring detection moves its track's appearance. A low-scoring one often shows an occluder.
+_APPEARANCE_RATE = 0.1
+_CHANNEL_AXES = ((), (1,), (2,), (3,), (4,))
+# A track is confirmed by its second detection.
+_TRACK_DTYPE = np.dtype(
+    [("id", "i8"), ("class", "i8"), ("seen_at", "f8"), ("appearance", "f8", APPEARANCE_SIZE), ("confirmed", "?")],
     align=True,
 )
 
 
-def detection_threshold(settings: Mapping[str, Any]) -> float:
-    """The `score_thresh` for a detector, whose boxes go through `Tracker.follow` if `track` is set."""
-    return float(min(settings["score_thresh"], _WEAKEST) if settings["track"] else settings["score_thresh"])
-
-
 class Tracker:
-    """The tracks of one camera. Ids count from 1, and none is given twice."""
+    """The tracks of one camera. Ids count from 1, and none is given twice.
 
-    def __init__(self) -> None:
+    The arguments are described in docs/settings.md. Raises InputError for a bad one.
+    """
+
+    def __init__(self, *, track_thresh: float | None = 0.7, track_timeout: float | None = 2.0) -> None:
+        self.settings = TrackingSettings.parse({"track_thresh": track_thresh, "track_timeout": track_timeout})
+        self._lock = threading.Lock()
         self._last_id = 0
         # Classes go by name, so that tracks outlast a change of model.
-        self._kinds: dict[str, int] = {}
-        self._view: object = None
-        self._forget()
+        self._class_numbers: dict[str, int] = {}
+        self._start_sequence(None)
 
-    def _forget(self) -> None:
-        self._tracks: NDArray[Any] = np.zeros(0, _TRACK)
-        self._motions, self._now = KalmanFilter(), -math.inf
+    def update(
+        self, found: Detections, pixels: NDArray[Any], seconds: float, *, sequence: Hashable = None
+    ) -> Detections:
+        """Return the same detections with `track_ids`, which has -1 for those that belong to no track.
 
-    def follow(
-        self, frame: Frame, found: Detections, seconds: float, settings: Mapping[str, Any], sequence: object = None
-    ) -> tuple[Detections, list[int]]:
-        """The boxes above `score_thresh`, and their ids; 0 is no track. A new sequence or size ends all tracks."""
-        if (view := (sequence, frame.size)) != self._view:
-            self._view = view
-            self._forget()
-        self._advance(seconds, settings["track_timeout"])
-        ids = self._assign(frame, found, settings["track_thresh"])
-        count = int(np.count_nonzero(found.scores > np.float32(settings["score_thresh"])))
-        best = Detections(found.boxes[:count], found.scores[:count], found.class_ids[:count], found.labels[:count])
-        return best, ids[:count].tolist()
+        `pixels` is the frame that they were found in, and `seconds` is when it was taken, on any clock. All tracks end
+        when `sequence` or the frame's size changes. Raises InputError for a bad frame, box or time.
+        """
+        _check_input(found, pixels, seconds)
+        with self._lock:
+            key = (sequence, pixels.shape[:2])
+            if key != self._sequence_key:
+                self._start_sequence(key)
+            self._predict(seconds)
+            track_ids = np.full(len(found), NO_TRACK, np.int64)
+            (usable,) = (found.scores > MIN_TRACKED_SCORE).nonzero()
+            track_ids[usable] = self._associate(found[usable], pixels)
+        return replace(found, track_ids=track_ids)
 
-    def _advance(self, seconds: float, timeout: float) -> None:
+    def _start_sequence(self, key: object) -> None:
+        self._sequence_key = key
+        self._tracks: NDArray[Any] = np.zeros(0, _TRACK_DTYPE)
+        self._filter = KalmanFilter()
+        self._now = -math.inf
+
+    def _predict(self, seconds: float) -> None:
+        """End the tracks that have timed out, and move the others to this time."""
+        before = self._now
         # A frame that is a little late takes no time.
-        before, self._now = self._now, max(seconds, self._now)
-        self._keep(self._now - self._tracks["seen_at"] <= timeout)
+        self._now = max(seconds, before)
+        self._keep(self._now - self._tracks["seen_at"] <= self.settings.track_timeout)
         if len(self._tracks):
-            self._motions.advance(self._now - before)
+            self._filter.predict(self._now - before)
 
-    def _assign(self, frame: Frame, found: Detections, start_score: float) -> NDArray[np.int64]:
-        count = int(np.count_nonzero(found.scores > _WEAKEST))
-        tracks, boxes, scores = self._tracks, found.boxes[:count].astype(np.float64), found.scores[:count]
-        kinds = np.array([self._kinds.setdefault(name, len(self._kinds)) for name in found.labels[:count]], np.int64)
-        colours, strong = colours_of(frame.pixels, boxes), scores > start_score - _MARGIN
-        pairing = Association(
-            (self._motions.boxes, tracks["colours"]), (boxes, colours), tracks["kind"][:, None] == kinds
-        )
-        pairing.pair(tracks["confirmed"], strong, _STRONG_IOU)
-        pairing.pair(tracks["confirmed"], ~strong, _WEAK_IOU)
-        pairing.pair(~tracks["confirmed"], strong, _SECOND_SIGHT_IOU)
+    def _associate(self, found: Detections, pixels: NDArray[Any]) -> NDArray[np.int64]:
+        """Update the tracks with the detections, start new ones, and return each detection's track id."""
+        tracks = self._tracks
+        boxes = found.boxes.astype(np.float64)
+        numbers = self._class_numbers
+        classes = np.array([numbers.setdefault(label, len(numbers)) for label in found.labels], np.int64)
+        features = appearance_features(pixels, boxes)
+        high_score = found.scores > self.settings.track_thresh - _HIGH_SCORE_MARGIN
 
-        seen = np.flatnonzero(pairing.box_of >= 0)
-        ids, its = np.zeros(len(found), np.int64), pairing.box_of[seen]
-        ids[its], tracks["seen_at"][seen], tracks["confirmed"][seen] = tracks["id"][seen], self._now, True
-        tracks["colours"][seen] += _RECOLOURING * strong[its, None] * (colours[its] - tracks["colours"][seen])
-        self._motions.correct(seen, boxes[its], crowding_of(boxes, strong)[its])
+        same_class = tracks["class"][:, None] == classes
+        association = Association(self._filter.boxes, tracks["appearance"], boxes, features, same_class)
+        association.match(tracks["confirmed"], high_score, _HIGH_SCORE_IOU)
+        association.match(tracks["confirmed"], ~high_score, _LOW_SCORE_IOU)
+        association.match(~tracks["confirmed"], high_score, _UNCONFIRMED_IOU)
+
+        (matched,) = (association.detection_of != UNMATCHED).nonzero()
+        detections = association.detection_of[matched]
+        track_ids = np.full(len(found), NO_TRACK, np.int64)
+        track_ids[detections] = tracks["id"][matched]
+        tracks["seen_at"][matched] = self._now
+        tracks["confirmed"][matched] = True
+        change = features[detections] - tracks["appearance"][matched]
+        tracks["appearance"][matched] += _APPEARANCE_RATE * high_score[detections, None] * change
+        self._filter.correct(matched, boxes[detections], occlusion_of(boxes, high_score)[detections])
         self._keep(tracks["confirmed"])
-        if len(new := np.flatnonzero((scores > start_score) & (pairing.track_of < 0))):
-            ids[new] = self._start(boxes[new], kinds[new], colours[new])
-        return ids
 
-    def _start(self, boxes: Floats, kinds: NDArray[np.int64], colours: Floats) -> Any:
-        new = np.zeros(len(boxes), _TRACK)
-        new["id"], new["kind"], new["colours"] = self._last_id + 1 + np.arange(len(new)), kinds, colours
+        (new,) = ((found.scores > self.settings.track_thresh) & (association.track_of == UNMATCHED)).nonzero()
+        if len(new):
+            track_ids[new] = self._start_tracks(boxes[new], classes[new], features[new])
+        return track_ids
+
+    def _start_tracks(self, boxes: Floats, classes: NDArray[np.int64], features: Floats) -> NDArray[np.int64]:
+        track_ids = self._last_id + 1 + np.arange(len(boxes), dtype=np.int64)
+        self._last_id += len(boxes)
+        new = np.zeros(len(boxes), _TRACK_DTYPE)
+        new["id"] = track_ids
+        new["class"] = classes
+        new["appearance"] = features
         new["seen_at"] = self._now
-        self._last_id, self._tracks = self._last_id + len(new), np.concatenate([self._tracks, new])
-        self._motions.add(boxes)
-        return new["id"]
+        self._tracks = np.concatenate([self._tracks, new])
+        self._filter.add(boxes)
+        return track_ids
 
-    def _keep(self, kept: Flags) -> None:
-        if not kept.all():
-            self._tracks = self._tracks[kept]
-            self._motions.keep(kept)
+    def _keep(self, mask: Mask) -> None:
+        if not mask.all():
+            self._tracks = self._tracks[mask]
+            self._filter.keep(mask)
+
+
+def _check_input(found: Detections, pixels: NDArray[Any], seconds: float) -> None:
+    """Refuse what would spoil the tracks for every later frame."""
+    if not isinstance(pixels, np.ndarray):
+        raise InputError(f"the frame must be a NumPy array, not {type(pixels).__name__}")
+    if pixels.dtype not in (np.uint8, np.uint16) or pixels.ndim < 2 or pixels.shape[2:] not in _CHANNEL_AXES:
+        raise InputError(
+            f"the frame must be uint8 or uint16, [H, W] or [H, W, 1 to 4], not {pixels.dtype} {list(pixels.shape)}"
+        )
+    check_size(pixels.shape[1], pixels.shape[0])
+    if not math.isfinite(seconds):
+        raise InputError(f"seconds must be a finite number, not {seconds}")
+    if not np.isfinite(found.boxes).all():
+        raise InputError("a box to track is not finite")

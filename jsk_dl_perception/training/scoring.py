@@ -10,8 +10,8 @@ import numpy as np
 from jsk_dl_perception.boxes import Array
 from jsk_dl_perception.datasets.labels.annotations import Table
 from jsk_dl_perception.datasets.labels.classes import ClassMapping
-from jsk_dl_perception.engines.base import DetectionParams, Rows
-from jsk_dl_perception.engines.nms import select
+from jsk_dl_perception.engines.base import DetectionParams, Result
+from jsk_dl_perception.engines.nms import postprocess
 from jsk_dl_perception.evaluation.inference.detector import AP_MAX_DETECTIONS, AP_SCORE_THRESH
 from jsk_dl_perception.evaluation.inference.run import DETECTION_DTYPE
 from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth
@@ -58,20 +58,20 @@ class Scorer:
             for example, boxes, scores in zip(some, *learner.detect(np.stack(list(canvases))), strict=True):
                 rows = _select(boxes, scores, model)
                 table = np.empty(len(rows), DETECTION_DTYPE)
-                table["box"] = fit_to_canvas(example.size, model.canvas).to_source(rows[:, :4])
-                table["score"], table["name"] = rows[:, 4], rows[:, 5]
+                table["box"] = fit_to_canvas(example.size, model.canvas).to_source(rows["box"])
+                table["score"], table["name"] = rows["score"], rows["class_id"]
                 yield table[(table["box"][:, 2:] > table["box"][:, :2]).all(axis=1)]
             self.beat(start + self.batch_size < len(examples))
 
 
-def _select(boxes: Array, scores: Array, model: Model) -> Rows:
+def _select(boxes: Array, scores: Array, model: Model) -> Result:
     query, flat = (
         DetectionParams(AP_SCORE_THRESH, model.nms_thresh, AP_MAX_DETECTIONS, multi_label=True),
         scores.ravel(),
     )
     # A young network scores most of its boxes above the floor. If the best fill the list, the rest cannot count.
     if len(flat) > _LIKELY_ENOUGH and (floor := np.partition(flat, -_LIKELY_ENOUGH)[-_LIKELY_ENOUGH]) > AP_SCORE_THRESH:
-        rows = select(boxes, scores, replace(query, score_thresh=floor), model.nms_rules)
+        rows = postprocess(boxes, scores, replace(query, score_thresh=floor), model.nms_rules)
         if len(rows) == AP_MAX_DETECTIONS:
             return rows
-    return select(boxes, scores, query, model.nms_rules)
+    return postprocess(boxes, scores, query, model.nms_rules)

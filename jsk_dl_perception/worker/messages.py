@@ -3,11 +3,15 @@
 import json
 import os
 import stat
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jsk_dl_perception.engines.base import BackendInfo, EngineOptions
+import numpy as np
+
+from jsk_dl_perception.engines.base import BackendInfo, EngineOptions, result_dtype
 from jsk_dl_perception.errors import DetectorError, InputError
 from jsk_dl_perception.images.preprocess import Canvas
 from jsk_dl_perception.models.descriptor import Descriptor, parse_descriptor
@@ -79,6 +83,12 @@ class ModelInfo:
     box_limit: int | None
     head: str
     caution: str
+    extras: Mapping[str, Sequence[int]]
+
+    @cached_property
+    def result_dtype(self) -> np.dtype[np.void]:
+        """The fields of one detection of this model."""
+        return result_dtype(self.extras)
 
     def encode(self) -> bytes:
         """As JSON."""

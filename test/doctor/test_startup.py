@@ -1,13 +1,15 @@
 import os
+from functools import partial
 from importlib.util import find_spec
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from numpy.lib.recfunctions import unstructured_to_structured
 
 from jsk_dl_perception import Detector, DetectorError
 from jsk_dl_perception.doctor.probe import check_agreement, check_convolution
-from jsk_dl_perception.engines.base import EngineOptions
+from jsk_dl_perception.engines.base import EngineOptions, result_dtype
 from support import networks
 from support.emulator import EmulatedRunner
 from support.machine import has_driver
@@ -128,7 +130,8 @@ def test_the_probe_passes_fp16_and_fails_a_wrong_convolution(spoilt):
 
 def test_a_models_rows_may_change_places_but_not_values():
     rows = np.random.default_rng(0).uniform(0, 1, (300, 6)).astype("f4") * [640, 640, 640, 640, 0.1, 0]
-    assert check_agreement(rows[20:36] * 1.01, rows, 16, 640) is None
+    as_result = partial(unstructured_to_structured, dtype=result_dtype({}))
+    assert check_agreement(as_result(rows[20:36] * 1.01), as_result(rows), 16, 640) is None
     for wrong in (rows[:0], rows[:16] * [1, 1, 1, 1, 0, 1], rows[:16] * [0.5, 0.5, 0.5, 0.5, 1, 1]):
         with pytest.raises(ArithmeticError, match="the CPU"):
-            check_agreement(wrong, rows, 16, 640)
+            check_agreement(as_result(wrong), as_result(rows), 16, 640)

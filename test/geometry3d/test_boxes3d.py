@@ -3,9 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from jsk_dl_perception import InputError
-from jsk_dl_perception.geometry3d.boxes3d import DepthImage, Pose, locate_boxes
-from jsk_dl_perception.geometry3d.camera import Calibration
+from jsk_dl_perception import Detections, InputError
+from jsk_dl_perception.geometry3d.boxes3d import DepthImage, DepthView, locate_boxes
+from jsk_dl_perception.geometry3d.camera import Calibration, Pose
 from support.scenes import BARREL, FISHEYE, RATIONAL, Board, Lens, box_round, render
 
 PLAIN, BOARD = Lens(), Board((0.8, -0.5, 2.0))
@@ -19,18 +19,23 @@ def camera(lens):
     return calibration(lens).camera(lens.size, False)
 
 
+def located(pixels, depth, seen_by):
+    found = Detections(box_round(pixels)[None], np.ones(1, "f4"), np.zeros(1, "i4"), ["board"])
+    return locate_boxes(found, DepthView(seen_by, depth))
+
+
 def centre(pixels, depth, seen_by=None):
-    solids = locate_boxes(box_round(pixels)[None], seen_by or camera(PLAIN), depth, Pose())
-    return solids.centres[0].tolist() if solids.indices else None
+    found = located(pixels, depth, seen_by or camera(PLAIN))
+    return found.centres_3d[0].tolist() if found.boxes_3d() else None
 
 
 @pytest.mark.parametrize("lens", [PLAIN, BARREL, RATIONAL, FISHEYE], ids=["plain", "barrel", "rational", "fisheye"])
 def test_a_board_has_its_place_and_size_through_any_lens(lens):
     pixels, metres = render(lens, BOARD)
-    solids = locate_boxes(box_round(pixels)[None], camera(lens), DepthImage(metres), Pose())
-    assert solids.centres[0] == pytest.approx(BOARD.centre, abs=0.005)
+    found = located(pixels, DepthImage(metres), camera(lens))
+    assert found.centres_3d[0] == pytest.approx(BOARD.centre, abs=0.005)
     # A lens shears the board, so that the box round it is a little larger.
-    assert solids.sizes[0] == pytest.approx([0.3, 0.4, 0.01], abs=0.03 if lens.d else 0.005)
+    assert found.sizes_3d[0] == pytest.approx([0.3, 0.4, 0.01], abs=0.03 if lens.d else 0.005)
     if lens.d:
         assert centre(pixels, DepthImage(metres), camera(replace(PLAIN, focus=lens.focus)))[0] < 0.77
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import cv2
 import numpy as np
 import pytest
@@ -13,7 +15,10 @@ def drawn(size, *boxes, ids=(), name="cup", score=0.5):
     """Each box has the next class."""
     count = len(boxes)
     found = Detections(np.float32(boxes).reshape(-1, 4), np.full(count, score, "f4"), np.arange(count), [name] * count)
-    return draw(Frame(np.full((*size[::-1], 1), 128, np.uint8), "mono8"), found, ids)
+    return draw(
+        Frame(np.full((*size[::-1], 1), 128, np.uint8), "mono8"),
+        replace(found, track_ids=np.array([each or -1 for each in ids]) if len(ids) else None),
+    )
 
 
 def holds(picture, word, height, class_id=0):

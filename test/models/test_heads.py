@@ -19,7 +19,7 @@ from support import oracle
 from support.exports import constant_model, finish, load, queries, saved, self_contained, yolo
 from support.machine import shared
 from support.networks import noise
-from support.oracle import assert_same, clipped, rows_of
+from support.oracle import assert_same, clipped, rows_of, table_of
 from support.real_models import MODELS
 from support.seeding import CANDIDATES, photo
 
@@ -49,7 +49,7 @@ def test_head_size_and_class_count_come_from_the_file(tmp_path, layout, classes)
     head = layout if layout.startswith("yolo") else "finished"
     assert (model.provenance.head, model.canvas.size, model.class_count) == (head, (416, 256), classes)
     assert (compile_model(model, "fp32").tail is None) == (layout != "nms")
-    found = CpuRunner(model, 1).run(FRAME, ALL)[: model.box_limit]
+    found = table_of(CpuRunner(model, 1).run(FRAME, ALL))[: model.box_limit]
     assert_same(found, own_rows(proto, tmp_path, layout, classes))
 
 
@@ -72,7 +72,7 @@ def test_renamed_tensors_change_nothing(tmp_path, name):
     for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
         value.name = names.get(value.name, value.name)
     frame = Frame(photo("faces"), "bgr8")
-    found, expected = (CpuRunner(load(each), 1).run(frame, ALL) for each in (saved(proto, tmp_path), path))
+    found, expected = (table_of(CpuRunner(load(each), 1).run(frame, ALL)) for each in (saved(proto, tmp_path), path))
     assert_same(found, expected, pixels=1e-3, score=1e-5)
 
 
@@ -81,13 +81,13 @@ def test_an_ssd_whose_scores_have_four_columns_too_is_settled_by_its_softmax(tmp
     builder.op("Softmax", np.log([[[0.1, 0.1, 0.1, 0.7]]]), output="a")
     builder.op("Exp", np.log([[[0.25, 0.25, 0.5, 1]]]), output="b")
     model = load(saved(finish(builder, ["a", "b"]), tmp_path))
-    np.testing.assert_allclose(CpuRunner(model, 1).run(FRAME, ALL), [[16, 16, 32, 64, 0.7, 2]], rtol=1e-5)
+    np.testing.assert_allclose(table_of(CpuRunner(model, 1).run(FRAME, ALL)), [[16, 16, 32, 64, 0.7, 2]], rtol=1e-5)
 
 
 def test_a_grey_export(tmp_path):
     proto = yolo("yolov8", 2, depth=1)
     expected = own_rows(proto, tmp_path, "yolov8", 2, cv2.cvtColor(FRAME.pixels, cv2.COLOR_RGB2GRAY))
-    assert_same(CpuRunner(load(tmp_path / "m.onnx"), 1).run(FRAME, ALL), expected)
+    assert_same(table_of(CpuRunner(load(tmp_path / "m.onnx"), 1).run(FRAME, ALL)), expected)
     with pytest.raises(InputError, match=r"takes a grey image, but input\.channels is rgb"):
         load(saved(proto, tmp_path, "input: {channels: rgb}"))
 
@@ -127,7 +127,7 @@ def test_keypoints_are_never_taken_for_classes(tmp_path, layout):
         with pytest.raises(InputError, match=f"set `{key}` in a descriptor"):
             load(saved(proto, tmp_path, descriptor))
     model = load(saved(proto, tmp_path, f"head: {layout}\nclass_count: 1"))
-    assert_same(CpuRunner(model, 1).run(FRAME, ALL), own_rows(proto, tmp_path, layout, 1))
+    assert_same(table_of(CpuRunner(model, 1).run(FRAME, ALL)), own_rows(proto, tmp_path, layout, 1))
 
 
 @pytest.mark.parametrize("task", ["pose", "segment", "obb"])
@@ -156,7 +156,7 @@ def test_outputs_that_could_mean_anything_are_refused(tmp_path, outputs):
 
 def test_a_stated_head_settles_it_if_it_fits(tmp_path):
     model = constant_model({"scores": [[[0.1, 0.2, 0.7]]], "boxes": [[[0, 0.25, 0.5, 1]]]})
-    found = CpuRunner(load(saved(model, tmp_path, "head: ssd")), 1).run(FRAME, DetectionParams(0.5, 0.5, 10))
+    found = table_of(CpuRunner(load(saved(model, tmp_path, "head: ssd")), 1).run(FRAME, DetectionParams(0.5, 0.5, 10)))
     np.testing.assert_allclose(found, [[0, 16, 32, 64, 0.7, 1]])
     with pytest.raises(InputError, match="not those of the head 'yolox'"):
         load(saved(model, tmp_path, "head: yolox"))
@@ -174,7 +174,7 @@ def test_finished_rows_are_settled_by_metadata_or_by_a_descriptor(tmp_path):
         ({}, "head: finished\nclass_count: 2"),
     ]:
         model = load(saved(constant_model(rows, **metadata), tmp_path, descriptor))
-        np.testing.assert_allclose(CpuRunner(model, 1).run(FRAME, ALL), rows["out"][0][:1])
+        np.testing.assert_allclose(table_of(CpuRunner(model, 1).run(FRAME, ALL)), rows["out"][0][:1])
 
 
 @pytest.mark.parametrize("sigmoid", [False, True])
@@ -197,7 +197,7 @@ def test_detrs_heads(tmp_path, sigmoid):
         48,
     ]
     expected = np.column_stack([corners, scores.max(axis=1), scores.argmax(axis=1)])
-    assert_same(CpuRunner(model, 1).run(frame, DetectionParams(0.2, 1, 100)), expected)
+    assert_same(table_of(CpuRunner(model, 1).run(frame, DetectionParams(0.2, 1, 100))), expected)
 
 
 def test_the_older_rt_detr_export_has_two_classes_in_its_six_columns(tmp_path):
@@ -205,16 +205,16 @@ def test_the_older_rt_detr_export_has_two_classes_in_its_six_columns(tmp_path):
     sampled = builder.op("Mul", builder.op("GridSample", "image", np.zeros((1, 1, 1, 2))), 0.0)
     builder.op("Add", builder.op("Reshape", sampled, [1, 3, 1]), [0.5, 0.25, 0.5, 0.25, 0.1, 0.9], output="out")
     model = load(saved(finish(builder, ["out"]), tmp_path))
-    np.testing.assert_allclose(CpuRunner(model, 1).run(FRAME, ALL), [[16, 8, 48, 24, 0.9, 1]] * 3)
+    np.testing.assert_allclose(table_of(CpuRunner(model, 1).run(FRAME, ALL)), [[16, 8, 48, 24, 0.9, 1]] * 3)
 
 
 def test_torchvisions_outputs_count_from_one_and_may_be_empty(tmp_path):
     model = load(saved(self_contained(0.5), tmp_path))
     assert (model.provenance.head, model.canvas.size, model.class_count) == ("torchvision", (8, 8), 2)
     runner, frame = CpuRunner(model, 1), noise()
-    assert runner.run(frame, ALL).shape == (0, 6)
+    assert table_of(runner.run(frame, ALL)).shape == (0, 6)
     frame.pixels[:] = 0, 0, 255
-    np.testing.assert_allclose(runner.run(frame, ALL), [[8, 9, 10, 11, 1, 1]], atol=1e-3)
+    np.testing.assert_allclose(table_of(runner.run(frame, ALL)), [[8, 9, 10, 11, 1, 1]], atol=1e-3)
 
 
 def detection_api(ids):
@@ -229,14 +229,14 @@ def detection_api(ids):
 def test_the_detection_api_gives_a_box_its_second_class_only_with_multi_label(tmp_path):
     runner = CpuRunner(load(saved(detection_api([2, 2, 1]), tmp_path)), 1)
     expected = [[16, 0, 64, 32, 0.9, 1], [0, 0, 64, 64, 0.8, 1], [16, 0, 64, 32, 0.7, 0]]
-    np.testing.assert_allclose(runner.run(FRAME, DetectionParams(0.5, 1, 10, multi_label=True)), expected)
-    np.testing.assert_allclose(runner.run(FRAME, DetectionParams(0.5, 1, 10)), expected[:2])
+    np.testing.assert_allclose(table_of(runner.run(FRAME, DetectionParams(0.5, 1, 10, multi_label=True))), expected)
+    np.testing.assert_allclose(table_of(runner.run(FRAME, DetectionParams(0.5, 1, 10))), expected[:2])
 
 
 def test_tensorflow_2_counts_its_classes_in_a_table_of_scores(tmp_path):
     outputs = {"boxes": [[[0, 0, 1, 1]]], "scores": [[0.9]], "classes": [[3]], "multiclass_scores": [[[0, 0, 0, 0.9]]]}
     model = load(saved(constant_model({f"detection_{name}": value for name, value in outputs.items()}), tmp_path))
-    assert model.class_count == 3 and CpuRunner(model, 1).run(FRAME, ALL)[:, 5].tolist() == [2]
+    assert model.class_count == 3 and table_of(CpuRunner(model, 1).run(FRAME, ALL))[:, 5].tolist() == [2]
 
 
 def test_a_class_id_past_the_count_is_an_error_and_not_a_lost_box(tmp_path):

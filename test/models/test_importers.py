@@ -11,6 +11,7 @@ from jsk_dl_perception.models.locate import resolve_model
 from support import spotter as spotters
 from support.exports import load, saved
 from support.machine import shared
+from support.oracle import table_of
 from support.real_models import MODELS
 
 FRAME = Frame(spotters.scene(("green", 40, 0)), "bgr8")
@@ -79,12 +80,14 @@ def test_dynamic_axes_need_a_size_and_a_fixed_size_cannot_be_changed(tmp_path):
     with pytest.raises(InputError, match=r"set `input\.size`"):
         load(saved(model, tmp_path))
     runner = CpuRunner(load(saved(model, tmp_path, "input: {size: [64, 64]}")), 1)
-    assert runner.run(FRAME, DetectionParams(0.5, 0.5, 10))[:, [0, 1, 2, 3, 5]].tolist() == [[8, 0, 16, 8, 1]]
+    assert table_of(runner.run(FRAME, DetectionParams(0.5, 0.5, 10)))[:, [0, 1, 2, 3, 5]].tolist() == [[8, 0, 16, 8, 1]]
 
 
 def test_missing_external_data_is_named(tmp_path):
     onnx.save(spotters.build(), tmp_path / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
-    assert CpuRunner(load(tmp_path / "m.onnx"), 1).run(FRAME, DetectionParams(0.5, 0.5, 10))[:, 5].tolist() == [1]
+    assert table_of(CpuRunner(load(tmp_path / "m.onnx"), 1).run(FRAME, DetectionParams(0.5, 0.5, 10)))[
+        :, 5
+    ].tolist() == [1]
     (tmp_path / "m.data").write_bytes((tmp_path / "m.data").read_bytes()[:99])
     with pytest.raises(InputError, match="its external data cannot be read"):
         load(tmp_path / "m.onnx")

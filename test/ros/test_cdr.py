@@ -1,6 +1,7 @@
 """The package's own reading and writing of messages, beside rclpy's."""
 
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,9 +9,8 @@ from rclpy.serialization import deserialize_message, serialize_message
 from std_msgs.msg import Header
 from vision_msgs.msg import Detection2D, Detection2DArray, Detection3D, Detection3DArray, ObjectHypothesisWithPose
 
-from jsk_dl_perception.detector import Detections
-from jsk_dl_perception.geometry3d.boxes3d import Boxes3D
-from jsk_dl_perception.ros.cdr import serialise_detections, serialise_solids, split_image
+from jsk_dl_perception.detections import Detections
+from jsk_dl_perception.ros.cdr import serialise_detections, serialise_detections_3d, split_image
 from support.ros import header, image
 
 # Every length modulo 8, for the padding after them.
@@ -29,7 +29,8 @@ def test_detections_are_what_rclpy_would_send(frame_id):
     boxes = np.float32([[index, 1, index + 4, 8] for index in range(len(NAMES))])
     for count in (0, len(NAMES)):
         found = Detections(boxes[:count], np.arange(count, dtype="f4") / 16, np.zeros(count, "i4"), NAMES[:count])
-        message = deserialize_message(serialise_detections(found, range(count), stamped), Detection2DArray)
+        found = replace(found, track_ids=np.array([index or -1 for index in range(count)], "i8"))
+        message = deserialize_message(serialise_detections(found, stamped), Detection2DArray)
         assert message == Detection2DArray(header=stamped, detections=expected[:count])
 
 
@@ -45,7 +46,11 @@ def test_boxes_in_space_are_what_rclpy_would_send(frame_id):
         turn.x, turn.y, turn.z, turn.w = rotation = 0.1, 0.3, 0.5, 0.8
         result.hypothesis.class_id, result.hypothesis.score, result.pose.pose = NAMES[index], index / 16, box.center
     found = Detections(np.zeros((10, 4), "f4"), np.arange(10, dtype="f4") / 16, np.zeros(10, "i4"), NAMES)
-    data = serialise_solids(found, [11**n for n in range(10)], Boxes3D(placed, centres, sizes, rotation), stamped)
+    arrays = {"centres_3d": centres, "sizes_3d": sizes, "rotations_3d": np.array([rotation])}
+    padded = {name: np.full((10, array.shape[1]), np.nan) for name, array in arrays.items()}
+    for name, array in arrays.items():
+        padded[name][placed] = array
+    data = serialise_detections_3d(replace(found, track_ids=11 ** np.arange(10), **padded), stamped)
     assert deserialize_message(data, Detection3DArray) == Detection3DArray(header=stamped, detections=expected)
 
 

@@ -95,7 +95,7 @@ class EmulatedRunner:
                 self.launch(call, index) if call else self.convolve(step, index)
         if self.tail:
             return [self.tail.run(self.memory, jobs[0][1])]
-        return [read_result(self.of(self.plan.result, index), self.precision) for index in range(len(jobs))]
+        return [read_result(self.plan, self.memory, index, self.precision) for index in range(len(jobs))]
 
     def of(self, buffer, frame):
         return self.memory[buffer][frame * buffer.step :][: buffer.size].view(buffer.dtype)

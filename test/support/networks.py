@@ -10,6 +10,7 @@ from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.models.descriptor import InputSpec
 from jsk_dl_perception.models.model import Model, finish_graph, make_canvas, normalise
 from support.emulator import EmulatedRunner
+from support.oracle import table_of
 
 EVERYTHING = DetectionParams(0, 1, 10_000)
 _ENGINE = []
@@ -72,6 +73,8 @@ def prepare(where, model, precision="fp32", use_cudnn=True):
 
 def assert_agrees(runner, model, frame=None, query=EVERYTHING, tolerance=2e-5):
     frame = frame or noise()
-    expected = CpuRunner(model, 1).run(frame, query)
+    expected = table_of(CpuRunner(model, 1).run(frame, query))
     assert len(expected)
-    np.testing.assert_allclose(runner.run(frame, query), expected, atol=tolerance * np.abs(expected).max(), rtol=0)
+    np.testing.assert_allclose(
+        table_of(runner.run(frame, query)), expected, atol=tolerance * np.abs(expected).max(), rtol=0
+    )

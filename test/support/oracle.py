@@ -35,6 +35,11 @@ def yolox(model, bgr):
     return np.column_stack([np.hstack([origins, origins + sizes]).clip(0, [width, height] * 2), scores, ids])[kept]
 
 
+def table_of(result):
+    """An engine's result as rows."""
+    return np.column_stack([result["box"], result["score"], result["class_id"].astype("f4")])
+
+
 def rows_of(found):
     return np.column_stack([found.boxes, found.scores, found.class_ids])
 

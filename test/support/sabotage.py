@@ -143,7 +143,7 @@ class Runner:
             time.sleep(1.2)
         results, self._when = self._runner.run_batch(jobs), "frame"
         for rows in results:
-            rows[:, :4] *= 0.5 if fault == "nonsense" else 1
+            rows["box"] *= 0.5 if fault == "nonsense" else 1
         return results
 
     def _poison(self):

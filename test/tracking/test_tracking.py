@@ -2,14 +2,10 @@ import cv2
 import numpy as np
 import pytest
 
-from jsk_dl_perception import Detections
-from jsk_dl_perception.images.encodings import Frame
-from jsk_dl_perception.settings import NODE
+from jsk_dl_perception import Detections, InputError, Tracker
+from jsk_dl_perception.settings import TrackingSettings
 from jsk_dl_perception.tracking.kalman import KalmanFilter
-from jsk_dl_perception.tracking.tracker import Tracker
 from support.spotter import BGR
-
-DEFAULTS = {name: setting.default for name, setting in NODE.items()}
 
 
 def thing(left, score=0.9, label="cup", colour="red", top=100):
@@ -17,15 +13,16 @@ def thing(left, score=0.9, label="cup", colour="red", top=100):
 
 
 def show(tracker, seconds, *things, size=(640, 480), sequence=None, **settings):
-    """The ids of the things that are reported. They must be given best first."""
+    """The ids of the things that are reported."""
     pixels = np.zeros((*size[::-1], 3), np.uint8)
     for (left, top, right, bottom), _, _, colour in things:
         pixels[int(top) : int(bottom), int(left) : int(right)] = BGR[colour]
     boxes, scores, labels = ([each[column] for each in things] for column in range(3))
     found = Detections(np.float32(boxes).reshape(-1, 4), np.float32(scores), np.zeros(len(things), "i4"), labels)
-    kept, ids = tracker.follow(Frame(pixels, "bgr8"), found, seconds, DEFAULTS | settings, sequence)
-    assert kept.boxes.tolist() == found.boxes[: len(ids)].tolist()
-    return ids
+    tracker.settings = TrackingSettings.parse(settings)
+    tracked = tracker.update(found, pixels, seconds, sequence=sequence)
+    assert tracked.boxes.tolist() == found.boxes.tolist()
+    return tracked[tracked.scores > 0.25].track_ids.tolist()
 
 
 @pytest.mark.parametrize("rate", [1, 5, 30, 200])
@@ -51,7 +48,7 @@ def test_a_late_frame_keeps_the_tracks_and_a_new_sequence_or_size_ends_them():
 
 def test_a_weak_box_carries_a_track_but_starts_none_and_is_not_reported():
     tracker, slow = Tracker(), {"track_timeout": 0.25}
-    assert show(tracker, 0, thing(100), thing(400, 0.5)) == show(tracker, 0.1, thing(100), thing(400, 0.5)) == [1, 0]
+    assert show(tracker, 0, thing(100), thing(400, 0.5)) == show(tracker, 0.1, thing(100), thing(400, 0.5)) == [1, -1]
     assert [show(tracker, step / 10, thing(100, 0.15), **slow) for step in range(2, 9)] == [[]] * 7
     assert show(tracker, 0.9, thing(100, 0.3), **slow) == [1]
     assert [show(tracker, step / 10, thing(100, 0.05), **slow) for step in range(10, 15)] == [[]] * 5
@@ -102,7 +99,55 @@ def test_the_filter_is_opencvs_kalman_filter():
         theirs.transitionMatrix = np.array([[1, step], [0, 1]])
         drift = 30 * 1.875**2 * np.array([[step**3 / 3, step**2 / 2], [step**2 / 2, step]])
         theirs.processNoiseCov = drift + np.diag([7.5 * step, 0])
-        ours.advance(step)
+        ours.predict(step)
         assert ours.boxes[0, 0] + 5 == pytest.approx(theirs.predict()[0, 0])
         ours.correct(np.array([0]), np.array([[x - 5, 0, x + 5, 10]]), np.zeros(1))
         theirs.correct(np.array([[x]]))
+
+
+def found_at(*lefts, scores=None):
+    boxes = np.float32([[left, 100, left + 40, 180] for left in lefts]).reshape(-1, 4)
+    return Detections(boxes, np.float32(scores or [0.9] * len(lefts)), np.zeros(len(lefts), "i4"), ["cup"] * len(lefts))
+
+
+@pytest.mark.parametrize(
+    "pixels",
+    [
+        np.zeros((480, 640), np.uint8),
+        np.zeros((480, 640, 2), np.uint8),
+        np.zeros((480, 640, 4), np.uint16),
+        np.zeros((480, 640, 3), np.uint8)[..., ::-1],
+    ],
+)
+def test_detections_in_any_order_are_tracked_in_any_cameras_frames(pixels):
+    tracker = Tracker(track_thresh=0.5)
+    first = tracker.update(found_at(0, 100, 200, scores=[0.05, 0.6, 0.9]), pixels, 0)
+    second = tracker.update(found_at(202, 2, 102, scores=[0.9, 0.05, 0.6]), pixels, 0.1)
+    assert first.track_ids.tolist() == [-1, 1, 2]
+    assert second.track_ids.tolist() == [2, -1, 1]
+    assert tracker.update(found_at(), pixels, 0.2).track_ids.shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"pixels": None}, "must be a NumPy array, not NoneType"),
+        ({"pixels": np.zeros((480, 640, 3))}, "must be uint8 or uint16"),
+        ({"pixels": np.zeros((3, 480, 640), np.uint8)}, r"not uint8 \[3, 480, 640\]"),
+        ({"pixels": np.zeros((0, 0, 3), np.uint8)}, "0x0"),
+        ({"seconds": float("nan")}, "seconds must be a finite number"),
+        ({"found": found_at(np.nan)}, "not finite"),
+    ],
+)
+def test_bad_input_is_refused_and_spares_the_tracks(change, message):
+    tracker = Tracker()
+    good = {"found": found_at(100), "pixels": np.zeros((480, 640, 3), np.uint8), "seconds": 0}
+    tracker.update(**good)
+    with pytest.raises(InputError, match=message):
+        tracker.update(**good | change)
+    assert tracker.update(**good).track_ids.tolist() == [1]
+
+
+def test_a_bad_setting_is_refused():
+    with pytest.raises(InputError, match=r"track_thresh must be a number from 0\.1 to 1"):
+        Tracker(track_thresh=7)

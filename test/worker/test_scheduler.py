@@ -1,8 +1,10 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from jsk_dl_perception.ros.detector.stream import NodeDetector
-from jsk_dl_perception.settings import NODE
+from jsk_dl_perception import Detector
+from jsk_dl_perception.images.encodings import Frame
+from jsk_dl_perception.processor import FrameProcessor, TimedFrame
+from jsk_dl_perception.settings import ProcessorSettings
 from jsk_dl_perception.worker.server.scheduler import Scheduler
 from support import spotter as spotters
 
@@ -40,15 +42,15 @@ def test_a_higher_priority_goes_first_and_a_lower_one_is_not_starved():
 
 def test_a_nodes_priority_decides_its_share_of_a_busy_worker(tmp_path):
     model, priorities, served = spotters.write(tmp_path / "busy.onnx", busywork=4), (10, 10, 10, -10), []
-    settings = {name: setting.default for name, setting in NODE.items()} | {"model": model, "device": "cpu"}
+    settings = ProcessorSettings(model=str(model), device="cpu")
 
     def run(detector, priority):
-        detector.adopt(settings | {"priority": priority})
+        processor = FrameProcessor(detector, settings, priority=priority)
         while len(served) < 64:
-            detector.detect(spotters.scene())
+            processor.process(TimedFrame(Frame(spotters.scene(), "bgr8")))
             served.append(priority)
 
     with ExitStack() as stack, ThreadPoolExecutor(4) as pool:
-        list(pool.map(run, [stack.enter_context(NodeDetector(settings)) for _ in priorities], priorities))
+        list(pool.map(run, [stack.enter_context(Detector.from_settings(settings)) for _ in priorities], priorities))
     # Taking turns, it would have 16.
     assert 1 <= served[:64].count(-10) <= 9

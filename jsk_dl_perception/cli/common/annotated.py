@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from jsk_dl_perception.detector import Detections
+from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.images.drawing import draw
 from jsk_dl_perception.images.encodings import Frame
@@ -27,16 +27,16 @@ class Annotated:
         else:
             self.targets = _in_folder(output, sources)
 
-    def add(self, picture: SourceFrame, found: Detections, ids: Sequence[int]) -> None:
+    def add(self, picture: SourceFrame, found: Detections) -> None:
         """Draw and write one frame."""
         frame, target = Frame(picture.pixels, "bgr8"), self.targets[picture.source]
         if target.suffix.lower() not in VIDEO_CODECS:
-            save_image(target, draw(frame, found, ids))
+            save_image(target, draw(frame, found))
             return
         if self._video is None or self._video[0] != target:
             self.close()
             self._video = target, VideoWriter(target, frame.size, picture.rate or _SLIDES_A_SECOND)
-        self._video[1].add(draw(frame, found, ids))
+        self._video[1].add(draw(frame, found))
 
     def close(self) -> None:
         """Finish the video that is being written."""

@@ -4,16 +4,16 @@ import argparse
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from jsk_dl_perception.cli.common.flags import add_flags
-from jsk_dl_perception.detector import Detections, Detector
+from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import expand_path, naming_write_errors
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.files import Source, SourceFrame
-from jsk_dl_perception.settings import TRACKING, Setting, flag_name
-from jsk_dl_perception.tracking.tracker import Tracker, detection_threshold
+from jsk_dl_perception.processor import TimedFrame
+from jsk_dl_perception.settings import TRACKING, Setting, TrackingSettings, flag_name
 
 _RATE = Setting(
     "frame_rate", "float", None, "Frames a second. Unset: a video's own, and 30 for images.", limits=(0.001, 1000)
@@ -31,8 +31,8 @@ def add_tracking_flags(parser: argparse.ArgumentParser) -> None:
 class Tracks:
     """One tracker for all the sources. It starts afresh with each sequence."""
 
-    def __init__(self, settings: dict[str, Any], mot: str | None, sources: Sequence[Source]) -> None:
-        self._settings, self._tracker = settings, Tracker()
+    def __init__(self, frame_rate: float | None, mot: str | None, sources: Sequence[Source]) -> None:
+        self._frame_rate = frame_rate
         self._path = expand_path(mot) if mot else None
         self._file: BinaryIO | None = None
         runs = groupby(enumerate(sources), lambda entry: entry[1].path.parent if entry[1].is_image else entry[0])
@@ -48,18 +48,16 @@ class Tracks:
         """What the flags ask for, or None."""
         flags = [*TRACKING.values(), _RATE]
         if options.track:
-            settings = {each.name: each.parse(getattr(options, each.name)) for each in flags}
-            return cls(settings, options.mot, sources)
+            TrackingSettings.parse(vars(options))
+            return cls(_RATE.parse(options.frame_rate), options.mot, sources)
         for name in ("mot", *(each.name for each in flags)):
             if getattr(options, name):
                 raise InputError(f"{flag_name(name)} needs --track")
         return None
 
     @contextmanager
-    def following(self, detector: Detector) -> Iterator[None]:
-        """Have the detector give its weak boxes too, and open the file."""
-        self._settings["score_thresh"] = detector.score_thresh
-        detector.score_thresh = detection_threshold(self._settings)
+    def mot_file(self) -> Iterator[None]:
+        """Keep the MOT file open, if there is one."""
         if self._path:
             with naming_write_errors(self._path):
                 self._file = self._path.open("wb", buffering=0)
@@ -69,26 +67,29 @@ class Tracks:
             if self._file:
                 self._file.close()
 
-    def add(self, position: int, picture: SourceFrame, found: Detections) -> tuple[Detections, list[int]]:
-        """The boxes to report of a frame of the source at this position, with their ids."""
-        (sequence, place), rate = self._places[position], self._settings["frame_rate"]
+    def timed(self, position: int, picture: SourceFrame) -> TimedFrame:
+        """A frame of the source at this position, with its time and its sequence."""
+        (sequence, place), rate = self._places[position], self._frame_rate
         index = place + picture.index
         seconds = index / (rate or picture.rate or _IMAGES_A_SECOND)
         if picture.source.is_camera and not rate:
             # It drops the frames that are not read in time.
             seconds = picture.read_at
-        found, ids = self._tracker.follow(Frame(picture.pixels, "bgr8"), found, seconds, self._settings, sequence)
+        return TimedFrame(Frame(picture.pixels, "bgr8"), seconds, sequence)
+
+    def write(self, position: int, picture: SourceFrame, found: Detections) -> None:
+        """Add a frame's tracks to the MOT file, if there is one."""
+        index = self._places[position][1] + picture.index
         if self._path and self._file:
-            data = _mot_rows(index, found, ids).encode()
+            data = _mot_rows(index, found).encode()
             with naming_write_errors(self._path):
                 while data:
                     data = data[self._file.write(data) :]
-        return found, ids
 
 
-def _mot_rows(index: int, found: Detections, ids: Sequence[int]) -> str:
+def _mot_rows(index: int, found: Detections) -> str:
     """Frames and pixels count from 1."""
-    rows = zip(ids, found.boxes.tolist(), found.scores.tolist(), strict=True)
+    rows = zip(found.track_id_list(), found.boxes.tolist(), found.scores.tolist(), strict=True)
     return "".join(
         f"{index + 1},{track},{left + 1:.2f},{top + 1:.2f},{right - left:.2f},{bottom - top:.2f},{score:.5f},-1,-1,-1\n"
         for track, (left, top, right, bottom), score in rows

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 from jsk_dl_perception.datasets.labels.annotations import MODEL_LABELLED, format_stamp
 from jsk_dl_perception.datasets.naming import FrameNamer
 from jsk_dl_perception.datasets.playback import Playback
-from jsk_dl_perception.detector import Detections
+from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.inference.detector import Description, SteadyDetector
 from jsk_dl_perception.files import write_atomically

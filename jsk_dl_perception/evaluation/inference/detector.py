@@ -1,18 +1,20 @@
 """A detector whose figures mean one thing from the first frame to the last."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from jsk_dl_perception.detector import Detections, Detector
+from jsk_dl_perception.detections import Detections
+from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.files import checksum
-from jsk_dl_perception.images.encodings import Frame
+from jsk_dl_perception.images.encodings import Frame, to_frame
 from jsk_dl_perception.images.preprocess import fit_to_canvas
 from jsk_dl_perception.models.descriptor import Descriptor
-from jsk_dl_perception.models.names import class_ids
+from jsk_dl_perception.processor import FrameProcessor, TimedFrame
+from jsk_dl_perception.settings import ProcessorSettings
 
 # COCO's protocol: precision is followed down to scores that no robot would act on.
 AP_SCORE_THRESH, AP_MAX_DETECTIONS = 0.001, 100
@@ -53,26 +55,29 @@ class Description:
         return [self.identity["names"][index] for index in self.identity["class_ids"]]
 
 
-class SteadyDetector(Detector):
+class SteadyDetector:
     """Stays on the rung on which it loaded. A frame that fails there is an error."""
 
     def __init__(self, setup: Setup) -> None:
-        self._resize, self._warm_for = setup.resize, (0, 0)
-        super().__init__(**setup.arguments)
-        self._ladder.hold()
-        descriptor, canvas, names = self._descriptor, self._loaded.canvas, list(self.label_names)
+        self._warm_for = (0, 0)
+        settings = ProcessorSettings.parse(setup.arguments)
+        self._detector = detector = Detector.from_settings(settings, resize=setup.resize, fixed_backend=True)
+        self._processor = FrameProcessor(detector, settings)
+        self._loaded, self.label_names, params = detector.model_info, detector.label_names, self._processor.params
+        self.device, self.precision, self.rung = detector.device, detector.precision, detector.rung
+        descriptor, canvas, names = detector.descriptor, self._loaded.canvas, list(self.label_names)
         identity = {
             "sha256": _checksum_of_weights(descriptor),
             "config_sha256": checksum(Path(descriptor.config)) if descriptor.config else None,
             "head": self._loaded.head,
             "input": asdict(descriptor.input) | {"size": list(canvas.size), "resize": canvas.resize},
             "names": names,
-            "class_ids": class_ids(self.classes, names) if self.classes else list(range(len(names))),
+            "class_ids": list(params.classes) if params.classes else list(range(len(names))),
             "rung": self.rung,
-            "score_thresh": self.score_thresh,
-            "nms_thresh": self.nms_thresh,
-            "max_detections": self._query.max_detections,
-            "multi_label": self._multi_label,
+            "score_thresh": params.score_thresh,
+            "nms_thresh": params.nms_thresh,
+            "max_detections": params.max_detections,
+            "multi_label": params.multi_label,
         }
         # Left out where it is off, so that checkpoints without the key are found.
         identity |= {"match_aspect": True} if canvas.step else {}
@@ -81,7 +86,7 @@ class SteadyDetector(Detector):
     def detect(self, pixels: NDArray[Any], encoding: str = "bgr8") -> Detections:
         """A failure is never the recording's fault, so it is no InputError."""
         try:
-            return super().detect(pixels, encoding)
+            return self._processor.process(TimedFrame(to_frame(pixels, encoding)))
         except DetectorError as error:
             lower = "; ask for a lower rung with --precision fp32, --no-use-cudnn or --device cpu"
             raise DetectorError(
@@ -95,10 +100,15 @@ class SteadyDetector(Detector):
             self.detect(frame.pixels, frame.layout)
             self._warm_for = size
 
-    def _locate(self, model: str) -> Descriptor:
-        found = super()._locate(model)
-        self._descriptor = replace(found, input=replace(found.input, resize=self._resize or found.input.resize))
-        return self._descriptor
+    def close(self) -> None:
+        """Release the model."""
+        self._detector.close()
+
+    def __enter__(self) -> "SteadyDetector":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 def _checksum_of_weights(descriptor: Descriptor) -> str:

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from jsk_dl_perception.datasets.playback import RecordedFrame
-from jsk_dl_perception.detector import Detections
+from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.inference.detector import SteadyDetector
 

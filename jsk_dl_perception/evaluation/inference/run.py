@@ -9,7 +9,7 @@ import numpy as np
 from jsk_dl_perception.datasets.labels.annotations import Table, format_stamp
 from jsk_dl_perception.datasets.playback import NO_STAMP, Playback
 from jsk_dl_perception.datasets.recordings import Recording
-from jsk_dl_perception.detector import Detections
+from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.inference.detector import SteadyDetector
 from jsk_dl_perception.evaluation.inference.loop import outcomes

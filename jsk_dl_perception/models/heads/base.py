@@ -1,14 +1,14 @@
 """What a head is, and the nodes that several heads need."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from jsk_dl_perception.graph.builder import Builder
 from jsk_dl_perception.models.descriptor import InputSpec
 from jsk_dl_perception.models.heads.export import Export
-from jsk_dl_perception.models.model import PIXELS, corners
+from jsk_dl_perception.models.model import PIXELS, ExtraOutput, corners
 
 UNCOUNTED = "its classes cannot be counted from its outputs; set `class_count` in a descriptor"
 
@@ -24,6 +24,8 @@ class Decoded:
     box_limit: int | None = None
     # Whether the file settles `nms_thresh`, by its own value or by needing no NMS.
     nms_in_file: bool = False
+    # Other per-box outputs, by name. The engines gather the kept rows, which arrive in `Detections.extras`.
+    extras: Mapping[str, ExtraOutput] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

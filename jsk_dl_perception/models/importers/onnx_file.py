@@ -47,7 +47,8 @@ def import_onnx(descriptor: Descriptor) -> Model:
     builder.nodes += proto.graph.node
     decoded = head.decode(builder, export)
     return Model(
-        graph=finish_graph(builder, canvas, decoded.boxes, decoded.scores),
+        graph=finish_graph(builder, canvas, decoded.boxes, decoded.scores, decoded.extras),
+        extras={name: extra.shape for name, extra in decoded.extras.items()},
         canvas=canvas,
         class_count=decoded.class_count,
         nms_thresh=round(decoded.nms_thresh, 6),

@@ -12,7 +12,7 @@ from onnx import helper
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, parse_descriptor
 from jsk_dl_perception.models.heads.export import ImageInput, names_in, probe
-from jsk_dl_perception.models.model import BOXES, PIXELS, SCORES, Model, NmsRules, make_canvas, settle
+from jsk_dl_perception.models.model import BOXES, PIXELS, SCORES, Model, NmsRules, extra_output, make_canvas, settle
 
 FORMAT_VERSION = 1
 _KEY = _HEAD = "jsk_dl"
@@ -27,6 +27,8 @@ def as_portable(model: Model, names: Sequence[str] | None) -> onnx.ModelProto:
         "box_limit": model.box_limit,
         **asdict(model.nms_rules),
     }
+    if model.extras:
+        facts["extras"] = model.extras
     proto = onnx.ModelProto()
     proto.CopyFrom(model.graph)
     helper.set_model_props(
@@ -50,7 +52,10 @@ def import_portable(descriptor: Descriptor, proto: onnx.ModelProto) -> Model:
     form = provenance.input
     if any(form.mean or ()) or set(form.std or ()) != {1} or image.size not in (None, form.size):
         raise InputError("it normalises its own pixels and fixes their size, so a descriptor cannot change those")
-    if (image.name, [value.name for value in proto.graph.output]) != (PIXELS, [BOXES, SCORES]):
+    if (image.name, [value.name for value in proto.graph.output]) != (
+        PIXELS,
+        [BOXES, SCORES, *map(extra_output, settings["extras"])],
+    ):
         raise InputError(f"it must go from {PIXELS} to {BOXES} and {SCORES}; export it again")
     (scores,) = probe(proto, image, image.size or (256, 256), [SCORES])
     provenance = provenance.with_from_file(["nms_thresh"])
@@ -66,6 +71,7 @@ def _read_facts(text: str) -> tuple[InputSpec, dict[str, Any]]:
         form = parse_descriptor({"weights": _KEY, "input": facts["input"]}, Path()).input
         threshold, limit = float(facts["nms_thresh"]), int(facts["box_limit"] or 0)
         suppression = NmsRules(float(facts["distance_power"]), int(facts["class_limit"]))
+        extras = {name: tuple(map(int, shape)) for name, shape in dict(facts.get("extras", {})).items()}
         if not (
             form.size and 0 <= threshold <= 1 and all(0 <= v < 1 << 31 for v in (limit, *vars(suppression).values()))
         ):
@@ -74,4 +80,4 @@ def _read_facts(text: str) -> tuple[InputSpec, dict[str, Any]]:
         raise
     except (LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
         raise InputError(f"its metadata `{_KEY}` is damaged ({error}); export it again") from None
-    return form, {"nms_thresh": threshold, "box_limit": limit or None, "nms_rules": suppression}
+    return form, {"nms_thresh": threshold, "box_limit": limit or None, "nms_rules": suppression, "extras": extras}

@@ -1,16 +1,14 @@
 """What 3D needs beside a frame's boxes: its depth image, the calibrations and the transforms."""
 
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
 
 from rclpy.node import Node
 from std_msgs.msg import Header
 
 from jsk_dl_perception.errors import DetectorError, InputError
-from jsk_dl_perception.geometry3d.boxes3d import DepthImage, Pose
-from jsk_dl_perception.geometry3d.camera import Camera
+from jsk_dl_perception.geometry3d.boxes3d import DepthImage, DepthView
+from jsk_dl_perception.geometry3d.camera import Pose
 from jsk_dl_perception.images.depth import Depth
 from jsk_dl_perception.ros.depth.camera_info import InfoInput, beside, named_rectified
 from jsk_dl_perception.ros.depth.synchronizer import Claim, DepthPairing
@@ -18,6 +16,7 @@ from jsk_dl_perception.ros.depth.transforms import NotYetError, Transforms
 from jsk_dl_perception.ros.inputs.image import ImageInput
 from jsk_dl_perception.ros.inputs.subscription import Arrival
 from jsk_dl_perception.ros.messages import read_depth
+from jsk_dl_perception.settings import NodeSettings
 
 # After so long without a depth image, the nearest so far is used. So the last frame needs no successor.
 _QUIET_SECONDS = 0.2
@@ -27,41 +26,33 @@ class UnpairedError(DetectorError):
     """Depth images come, but none was taken with this frame."""
 
 
-@dataclass(frozen=True)
-class Geometry:
-    """All that places one frame's boxes."""
-
-    camera: Camera
-    depth: DepthImage
-    to_target: Pose
-
-
 class DepthInputs:
     """The subscriptions. `on_news` is called when any has a message."""
 
     def __init__(
-        self, node: Node, settings: Mapping[str, Any], awake: Callable[[], bool], on_news: Callable[[], None]
+        self, node: Node, settings: NodeSettings, awake: Callable[[], bool], on_news: Callable[[], None]
     ) -> None:
         self._logger, self._on_news, self.pairing = node.get_logger(), on_news, DepthPairing()
         self._decoded: tuple[Arrival, Depth, str] | None = None
-        self.depth = ImageInput(node, settings["depth"], self._take, awake)
+        assert settings.depth
+        self.depth = ImageInput(node, settings.depth, self._take, awake)
         self.transforms = Transforms(node, awake, on_news)
-        image, said = node.resolve_topic_name("image"), settings["rectified"]
+        image, said = node.resolve_topic_name("image"), settings.rectified
         self._rectified = {
             name: named_rectified(topic) if said == "auto" else said in (name, "both")
             for name, topic in (("image", image), ("depth", self.depth.topic))
         }
-        self._info = InfoInput(node, settings["camera_info"] or beside(image), awake, on_news)
-        self._depth_info_given, guess = bool(settings["depth_camera_info"]), beside(self.depth.topic)
+        self._info = InfoInput(node, settings.camera_info or beside(image), awake, on_news)
+        self._depth_info_given, guess = bool(settings.depth_camera_info), beside(self.depth.topic)
         self._depth_info = None
         # The colour camera's calibration is never taken for another camera's by guess.
         if self._depth_info_given or guess != self._info.topic:
-            self._depth_info = InfoInput(node, settings["depth_camera_info"] or guess, awake, on_news)
+            self._depth_info = InfoInput(node, settings.depth_camera_info or guess, awake, on_news)
         self._followers = [each for each in (self._info, self._depth_info, self.depth) if each]
 
-    def follow(self, settings: Mapping[str, Any]) -> None:
+    def follow(self, settings: NodeSettings) -> None:
         """Subscribe or unsubscribe now."""
-        self.transforms.needs_moving |= bool(settings["target_frame"])
+        self.transforms.needs_moving |= bool(settings.target_frame)
         for follower in (self.transforms.moving, *self._followers):
             follower.follow()
 
@@ -69,12 +60,12 @@ class DepthInputs:
         self.pairing.add(arrival)
         self._on_news()
 
-    def gather(self, claim: Claim, header: Header, size: tuple[int, int], settings: Mapping[str, Any]) -> Geometry:
+    def gather(self, claim: Claim, header: Header, size: tuple[int, int], settings: NodeSettings) -> DepthView:
         """Raises NotYetError for what is worth waiting for."""
         camera, calibrated_frame = self._info.camera(size, self._rectified["image"], "camera_info")
-        colour, target = (header.frame_id or calibrated_frame, claim.stamp), settings["target_frame"]
+        colour, target = (header.frame_id or calibrated_frame, claim.stamp), settings.target_frame
         to_target = self.transforms.pose((target, claim.stamp), colour) if target else Pose()
-        arrival, stamp = self._paired(claim, settings["depth_tolerance"])
+        arrival, stamp = self._paired(claim, settings.depth_tolerance)
         if not self._decoded or self._decoded[0] is not arrival:
             self._decoded = arrival, *read_depth(arrival.data, arrival.kind)
         _, metres, frame = self._decoded
@@ -92,7 +83,7 @@ class DepthInputs:
             self._logger.info(f"{self.depth.topic} has no camera_info, so it is taken to be aligned", once=True)
         # The camera may have turned between the two stamps.
         pose = self.transforms.pose(colour, (frame if apart else colour[0], stamp), target or "")
-        return Geometry(camera, DepthImage(metres, its_own, pose), to_target)
+        return DepthView(camera, DepthImage(metres, its_own, pose), to_target)
 
     def _paired(self, claim: Claim, tolerance: float) -> tuple[Arrival, int]:
         with self.pairing.lock:

@@ -3,23 +3,24 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 from rclpy.node import Node
 from std_msgs.msg import Header
 
-from jsk_dl_perception.detector import Detections
-from jsk_dl_perception.geometry3d.boxes3d import locate_boxes
-from jsk_dl_perception.ros.depth.inputs import DepthInputs, Geometry, UnpairedError
+from jsk_dl_perception.detections import Detections
+from jsk_dl_perception.geometry3d.boxes3d import DepthView
+from jsk_dl_perception.processor import FrameProcessor
+from jsk_dl_perception.ros.depth.inputs import DepthInputs, UnpairedError
 from jsk_dl_perception.ros.depth.outputs import SolidOutputs
 from jsk_dl_perception.ros.depth.synchronizer import Claim
 from jsk_dl_perception.ros.depth.transforms import NotYetError
 from jsk_dl_perception.ros.diagnostics import DepthHealth
 from jsk_dl_perception.ros.inputs.timeline import Moment
 from jsk_dl_perception.ros.process import ThrottledLogger, reason_of
+from jsk_dl_perception.settings import NodeSettings
 
 # How long a frame's boxes wait for their depth and transforms, and how often they look when nothing comes.
 _PATIENCE_SECONDS, _LOOK_SECONDS = 1.0, 0.05
@@ -33,15 +34,15 @@ class _Job:
     header: Header
     size: tuple[int, int]
     found: Detections
-    ids: Sequence[int]
-    settings: Mapping[str, Any]
+    processor: FrameProcessor
+    settings: NodeSettings
     since: float = field(default_factory=time.monotonic)
 
 
 class Locator:
     """It takes depth while `wanted`, which is given whether a 3D topic has a subscriber."""
 
-    def __init__(self, node: Node, settings: Mapping[str, Any], wanted: Callable[[Callable[[], bool]], bool]) -> None:
+    def __init__(self, node: Node, settings: NodeSettings, wanted: Callable[[Callable[[], bool]], bool]) -> None:
         self.outputs, self.health = SolidOutputs(node), DepthHealth()
         self._jobs: deque[_Job] = deque()
         self._lock, self._news, self._closed = threading.Lock(), threading.Event(), False
@@ -68,15 +69,16 @@ class Locator:
         claim: Claim,
         header: Header,
         size: tuple[int, int],
-        tracked: tuple[Detections, Sequence[int]],
-        settings: Mapping[str, Any],
+        found: Detections,
+        processor: FrameProcessor,
+        settings: NodeSettings,
     ) -> None:
         """Hand over a frame's boxes and their ids. It returns at once."""
         with self._lock:
             if claim.at < self._oldest:
                 self.health.dropped(1)
                 return
-            self._jobs.append(_Job(claim, header, size, *tracked, settings))
+            self._jobs.append(_Job(claim, header, size, found, processor, settings))
         self._news.set()
 
     def forget(self, before: float) -> None:
@@ -115,13 +117,12 @@ class Locator:
             if any(map(self._is_ready, newer)):
                 self._finish(job, lambda: self.health.dropped(1))
                 return True
-            geometry = self._gather(job)
-            solids = locate_boxes(job.found.boxes, geometry.camera, geometry.depth, geometry.to_target)
-            header = Header(stamp=job.header.stamp, frame_id=job.settings["target_frame"] or job.header.frame_id)
+            located = job.processor.locate(job.found, self._gather(job))
+            header = Header(stamp=job.header.stamp, frame_id=job.settings.target_frame or job.header.frame_id)
 
             def publish() -> None:
-                self.outputs.publish(job.found, job.ids, solids, header)
-                self.health.processed(len(job.found) - len(solids.indices))
+                self.outputs.publish(located, header)
+                self.health.processed(len(located) - len(located.boxes_3d()))
 
             self._finish(job, publish)
         # Whatever went wrong with one frame, the next one must be served.
@@ -131,7 +132,7 @@ class Locator:
             self._fail(job, error)
         return True
 
-    def _gather(self, job: _Job) -> Geometry:
+    def _gather(self, job: _Job) -> DepthView:
         return self.inputs.gather(job.claim, job.header, job.size, job.settings)
 
     def _is_ready(self, job: _Job) -> bool:

@@ -12,7 +12,7 @@ from tf2_msgs.msg import TFMessage
 from tf2_py import BufferCore, TransformException
 
 from jsk_dl_perception.errors import DetectorError, did_you_mean, one_line
-from jsk_dl_perception.geometry3d.boxes3d import Pose
+from jsk_dl_perception.geometry3d.camera import Pose
 from jsk_dl_perception.ros.inputs.subscription import AdaptiveSubscription, Arrival
 from jsk_dl_perception.ros.inputs.timeline import Rewinds
 

@@ -24,7 +24,7 @@ def _serve(name: str, model: str) -> int:
             clean_up.callback(node.destroy_node)
             clean_up.callback(node.release)
         forward_logging(node)
-        if node.settings()["autostart"]:
+        if node.settings().autostart:
             for transition in (node.trigger_configure, node.trigger_activate):
                 if transition() != TransitionCallbackReturn.SUCCESS:
                     return exit_status(node.failure)

@@ -13,13 +13,12 @@ from rclpy.impl.implementation_singleton import rclpy_implementation
 from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
 
 from jsk_dl_perception.errors import DetectorError, InputError
-from jsk_dl_perception.models.names import class_ids
 from jsk_dl_perception.ros.detector import parameters
 from jsk_dl_perception.ros.detector.parameters import ParameterServices
-from jsk_dl_perception.ros.detector.stream import NodeDetector, Setup, Stream
+from jsk_dl_perception.ros.detector.stream import Setup, Stream, load_detector
 from jsk_dl_perception.ros.inputs.image import ImageInput
 from jsk_dl_perception.ros.process import reason_of
-from jsk_dl_perception.settings import DETECTOR, NODE, typo_warnings
+from jsk_dl_perception.settings import DETECTOR, NODE, NodeSettings, typo_warnings
 from jsk_dl_perception.tracking.tracker import Tracker
 
 _REPORT_SECONDS = 1.0
@@ -46,7 +45,7 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
         self._diagnostics = self.create_publisher(DiagnosticArray, "/diagnostics", 10)
         self.create_timer(_REPORT_SECONDS, self._report, clock=_STEADY)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> NodeSettings:
         """The parameters' checked values."""
         return parameters.read(self, self._default_model, {})
 
@@ -54,10 +53,10 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
         """Load the model and advertise the outputs."""
         try:
             settings = self.settings()
-            self.get_logger().info(f"loading {settings['model']}")
+            self.get_logger().info(f"loading {settings.model}")
             with ExitStack() as on_failure:
-                detector = on_failure.enter_context(NodeDetector(settings))
-                self._stream = Stream(self, Setup(detector, settings), self._tracker)
+                detector = on_failure.enter_context(load_detector(settings))
+                self._stream = Stream(self, Setup.of(detector, settings, self._tracker))
                 on_failure.pop_all()
         # rclpy would swallow it without a word.
         except Exception as error:
@@ -71,7 +70,7 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
         assert self._stream
         self._stream.set_active(True)
         depth = f", with depth from {self._stream.locator.inputs.depth.topic}" if self._stream.locator else ""
-        lazily = " while someone listens" * self._stream.setup.settings["lazy"]
+        lazily = " while someone listens" * self._stream.setup.settings.lazy
         self.get_logger().info(f"detecting on {self._stream.input.topic}{lazily}{depth}")
         return TransitionCallbackReturn.SUCCESS
 
@@ -119,21 +118,23 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
 
     async def _change_running(self, stream: Stream, changes: list[Any], values: Mapping[str, Any]) -> Any:
         old, settings = stream.setup, parameters.read(self, self._default_model, values)
-        slow = [name for name in values if not NODE[name].live and settings[name] != old.settings[name]]
+        slow = [
+            name for name in values if not NODE[name].live and getattr(settings, name) != getattr(old.settings, name)
+        ]
         for name in set(slow) - DETECTOR.keys():
             raise InputError(f"{name} is read when the node configures; deactivate and clean it up first")
         detector = old.detector
         # The same name may stand for new weights.
         if slow or "model" in values:
-            self.get_logger().info(f"loading {settings['model']}")
-            detector = await self._setting.in_background(partial(NodeDetector, settings, stream.last_frame))
+            self.get_logger().info(f"loading {settings.model}")
+            detector = await self._setting.in_background(partial(load_detector, settings, stream.last_frame))
         try:
             if stream is not self._stream:
                 raise DetectorError("the node was cleaned up while the model loaded")
-            class_ids(settings["classes"] or [], detector.label_names)
+            setup = Setup.of(detector, settings, self._tracker)
             result = self.set_parameters_atomically(changes)
             if result.successful:
-                done = stream.change(Setup(detector, settings))
+                done = stream.change(setup)
                 if not done.is_set():
                     await self._setting.in_background(done.wait)
             return result

@@ -8,7 +8,7 @@ from sensor_msgs.msg import CompressedImage, Image
 from std_msgs.msg import Header
 from vision_msgs.msg import Detection2DArray, LabelInfo, VisionInfo
 
-from jsk_dl_perception.detector import Detections
+from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.images.drawing import draw
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.ros.cdr import serialise_detections
@@ -41,15 +41,15 @@ class Outputs:
             self._labels.publish(labels_message(names, score_thresh, header))
             self._info.publish(VisionInfo(header=header, method=model, database_location=self._labels.topic_name))
 
-    def publish(self, found: Detections, ids: Sequence[int], header: Header) -> None:
+    def publish(self, found: Detections, header: Header) -> None:
         """Publish a frame's detections."""
-        self._detections.publish(serialise_detections(found, ids, header))
+        self._detections.publish(serialise_detections(found, header))
 
-    def publish_overlay(self, frame: Frame, found: Detections, ids: Sequence[int], header: Header) -> None:
+    def publish_overlay(self, frame: Frame, found: Detections, header: Header) -> None:
         """Draw the detections on their frame, if anyone is looking."""
         forms = (self._overlay, image_message), (self._jpeg, jpeg_message)
         if watched := [(publisher, form) for publisher, form in forms if publisher.get_subscription_count()]:
-            picture = draw(frame, found, ids)
+            picture = draw(frame, found)
             for publisher, form in watched:
                 publisher.publish(form(picture, header))
 

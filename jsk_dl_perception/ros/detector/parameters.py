@@ -14,7 +14,7 @@ from rclpy.parameter import Parameter
 from rclpy.task import Future
 
 from jsk_dl_perception.errors import InputError, did_you_mean
-from jsk_dl_perception.settings import NODE, TOPICS, Setting
+from jsk_dl_perception.settings import NODE, TOPICS, NodeSettings, Setting
 
 # Parameter services whose answer may take long, while the executor goes on with frames and other services.
 
@@ -78,7 +78,7 @@ def declare(node: Node, model: str) -> None:
             raise InputError(f"{name} must be {setting.constraint}: {error}") from None
 
 
-def read(node: Node, model: str, changes: Mapping[str, Any]) -> dict[str, Any]:
+def read(node: Node, model: str, changes: Mapping[str, Any]) -> NodeSettings:
     """Every setting's checked value, as it is after these changes."""
     given = {name: node.get_parameter_or(name).value for name in NODE} | dict(changes)
     given["model"] = given["model"] or model
@@ -86,7 +86,7 @@ def read(node: Node, model: str, changes: Mapping[str, Any]) -> dict[str, Any]:
         # `-r depth:=TOPIC` is the habit of many, and must not leave 3D off without a word.
         if not given[name] and node.resolve_topic_name(name) != node.resolve_topic_name(name, only_expand=True):
             given[name] = name
-    return {name: setting.parse(given[name]) for name, setting in NODE.items()}
+    return NodeSettings.parse(given)
 
 
 def checked(node: Node, changes: Iterable[Parameter]) -> dict[str, Any]:

@@ -2,14 +2,16 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from rclpy.node import Node
 
 from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.images.encodings import Frame
+from jsk_dl_perception.processor import FrameProcessor, TimedFrame
 from jsk_dl_perception.ros.depth.synchronizer import Claim
 from jsk_dl_perception.ros.detector.mailbox import Mailbox
 from jsk_dl_perception.ros.detector.outputs import Outputs
@@ -19,40 +21,38 @@ from jsk_dl_perception.ros.inputs.subscription import Arrival
 from jsk_dl_perception.ros.inputs.timeline import Moment, Timeline
 from jsk_dl_perception.ros.messages import read_serialised
 from jsk_dl_perception.ros.process import ThrottledLogger, reason_of
-from jsk_dl_perception.settings import DETECTOR
-from jsk_dl_perception.tracking.tracker import Tracker, detection_threshold
+from jsk_dl_perception.settings import NodeSettings
+from jsk_dl_perception.tracking.tracker import Tracker
 
 # A node's detector, with the settings under which it runs.
 
 
-class NodeDetector(Detector):
-    """Takes all its live settings at once, between two frames."""
-
-    def __init__(self, settings: Mapping[str, Any], trial: Frame | None = None) -> None:
-        """With a `trial` frame it has done all that such a frame needs, such as loading again for its shape."""
-        super().__init__(**{name: settings[name] for name in DETECTOR})
-        self._adopted: object = None
-        try:
-            if trial:
-                self.detect(trial.pixels, trial.layout)
-        except BaseException:
-            self.close()
-            raise
-
-    def adopt(self, settings: Mapping[str, Any]) -> None:
-        """Run the next frames with these."""
-        if settings is not self._adopted:
-            live = {name: settings[name] for name, setting in DETECTOR.items() if setting.live}
-            self._change(**live | {"score_thresh": detection_threshold(settings)})
-            self._query, self._adopted = replace(self._query, priority=settings["priority"]), settings
+def load_detector(settings: NodeSettings, trial: Frame | None = None) -> Detector:
+    """Load a model. With a `trial` frame, it has also done what such a frame needs, such as a load for its shape."""
+    with ExitStack() as on_failure:
+        detector = on_failure.enter_context(Detector.from_settings(settings))
+        if trial:
+            detector.detect(trial.pixels, trial.layout)
+        on_failure.pop_all()
+    return detector
 
 
 @dataclass(frozen=True)
 class Setup:
     """A change replaces it whole, so that no frame sees half of one."""
 
-    detector: NodeDetector
-    settings: Mapping[str, Any]
+    processor: FrameProcessor
+    settings: NodeSettings
+
+    @classmethod
+    def of(cls, detector: Detector, settings: NodeSettings, tracker: Tracker) -> "Setup":
+        """Raises InputError if the settings name a class that the model does not have."""
+        return cls(FrameProcessor(detector, settings, tracker, settings.priority), settings)
+
+    @property
+    def detector(self) -> Detector:
+        """The processor's detector."""
+        return self.processor.detector
 
 
 if TYPE_CHECKING:
@@ -64,18 +64,18 @@ _YIELD_SECONDS = 0.005
 class Stream:
     """Detection has a thread of its own, so that services and newer frames are taken while a frame runs."""
 
-    def __init__(self, node: Node, setup: Setup, tracker: Tracker) -> None:
+    def __init__(self, node: Node, setup: Setup) -> None:
         self.setup, self.active = setup, False
         #: The latest frame that got a result.
         self.last_frame: Frame | None = None
         self.locator: Locator | None = None
-        if setup.settings["depth"]:
+        if setup.settings.depth:
             # Imported here, since tf2 and the marker messages would slow the start of every node.
             from jsk_dl_perception.ros.depth import locator
 
             self.locator = locator.Locator(node, setup.settings, self._wanted)
         self.outputs, self.health = Outputs(node), Health()
-        self._tracker, self._timeline, self._arrived_at = tracker, Timeline(), 0.0
+        self._timeline, self._arrived_at = Timeline(), 0.0
         self._mailbox: Mailbox[tuple[Arrival, Moment, Claim | None]] = Mailbox(0)
         self._publishing, self._active_since, self._frame_done = threading.Lock(), 0.0, threading.Event()
         self._frame_done.set()
@@ -89,14 +89,14 @@ class Stream:
         return self._wanted(lambda: self.outputs.is_heard() or bool(self.locator and self.locator.outputs.is_heard()))
 
     def _wanted(self, is_heard: Callable[[], bool]) -> bool:
-        return self.active and (not self.setup.settings["lazy"] or is_heard())
+        return self.active and (not self.setup.settings.lazy or is_heard())
 
     def change(self, setup: Setup) -> threading.Event:
         """Run the next frames with this. The event is set once no frame uses the last setup."""
         self.setup, settings = setup, setup.settings
-        self.health.watch(settings["model"], setup.detector)
-        self.outputs.describe(settings["model"], setup.detector.label_names, settings["score_thresh"])
-        self._mailbox.limit(settings["max_rate"])
+        self.health.watch(settings.model, setup.detector)
+        self.outputs.describe(settings.model, setup.detector.label_names, settings.score_thresh)
+        self._mailbox.limit(settings.max_rate)
         self._follow()
         return self._frame_done
 
@@ -151,20 +151,16 @@ class Stream:
 
     def _process(self, arrival: Arrival, moment: Moment, claim: Claim | None, setup: Setup) -> None:
         frame, header = read_serialised(arrival.data, arrival.kind)
-        setup.detector.adopt(setup.settings)
-        found = setup.detector.detect(frame.pixels, frame.layout)
-        ids: Sequence[int] = ()
+        found = setup.processor.process(TimedFrame(frame, moment.seconds, moment.era))
         with self._publishing:
             if not self._is_current(arrival):
                 return
-            if setup.settings["track"]:
-                found, ids = self._tracker.follow(frame, found, moment.seconds, setup.settings, moment.era)
-            self.outputs.publish(found, ids, header)
+            self.outputs.publish(found, header)
             self.health.processed(time.monotonic() - arrival.at)
             self.last_frame = frame
             if self.locator and claim:
-                self.locator.submit(claim, header, frame.size, (found, ids), setup.settings)
-            self.outputs.publish_overlay(frame, found, ids, header)
+                self.locator.submit(claim, header, frame.size, found, setup.processor, setup.settings)
+            self.outputs.publish_overlay(frame, found, header)
 
     def _fail(self, arrival: Arrival, reason: str) -> None:
         with self._publishing:

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from jsk_dl_perception.datasets.labels.annotations import NORMAL
-from jsk_dl_perception.detector import Detections
+from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.images.drawing import draw
 from jsk_dl_perception.images.encodings import Frame, Pixels
 from jsk_dl_perception.images.preprocess import Canvas, fit_to_canvas, preprocess

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from jsk_dl_perception.engines.base import DetectionParams, Rows
+from jsk_dl_perception.engines.base import DetectionParams, Result
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.processes import child_environment
@@ -56,7 +56,7 @@ class Client:
             lane = self._idle.pop() if self._idle else None
         return self._submit(lane or self._open()[0], frame, query)
 
-    def collect(self, ticket: PendingRequest) -> Rows:
+    def collect(self, ticket: PendingRequest) -> Result:
         """Wait for a frame's detections."""
         try:
             return self._finish(ticket.lane)
@@ -124,7 +124,7 @@ class Client:
             self._discard(lane)
             raise
 
-    def _finish(self, lane: Connection) -> Rows:
+    def _finish(self, lane: Connection) -> Result:
         try:
             return lane.collect()
         except WorkerFaultError as fault:

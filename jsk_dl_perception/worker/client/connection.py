@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jsk_dl_perception.engines.base import DetectionParams, Rows
+from jsk_dl_perception.engines.base import DetectionParams, Result, result_dtype
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.processes import last_output_line, timeout_scale
 from jsk_dl_perception.settings import MAX_DETECTIONS
@@ -97,6 +97,7 @@ class Connection:
         self._connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 1, 0))
         # Whether the slot holds a frame that is unanswered or may be needed again. Such a lane cannot be used again.
         self.busy = False
+        self._dtype = result_dtype({})
         self._last: tuple[object, Frame, bytes] | None = None
         self._eager, self._waited, self._poll = False, 0.0, select.poll()
         self._poll.register(self._connection, select.POLLIN)
@@ -107,7 +108,9 @@ class Connection:
         self._slot.note = f"waiting for the {self._device} worker"
         self._send({"load": asdict(order), "client": client, "edition": CODE_CHECKSUM}, descriptor)
         with reading_reply():
-            return ModelInfo.decode(self._slot.answer(self._receive()["size"]).tobytes())
+            info = ModelInfo.decode(self._slot.answer(self._receive()["size"]).tobytes())
+            self._dtype = info.result_dtype
+        return info
 
     def submit(self, frame: Frame, query: DetectionParams, alone: bool = False) -> Frame:
         """Hand a frame over. Returns its copy in the slot, which lasts until the next one.
@@ -125,7 +128,7 @@ class Connection:
         self._eager = alone
         return copy
 
-    def collect(self) -> Rows:
+    def collect(self) -> Result:
         """Wait for the submitted frame's detections."""
         began = time.monotonic()
         # Waking up takes a tenth as long as a small model, so an answer that is due at once is awaited awake.
@@ -135,7 +138,7 @@ class Connection:
         with reading_reply():
             boxes = range(MAX_DETECTIONS + 1).index(self._receive()["count"])
         self._waited = time.monotonic() - began
-        return self._slot.rows(boxes).copy()
+        return self._slot.result(boxes).copy()
 
     def interrupt(self) -> None:
         """Make a thread that waits on this lane fail."""
@@ -148,8 +151,8 @@ class Connection:
 
     def _new_slot(self, capacity: int) -> int:
         self.busy = True
-        descriptor = SharedBuffer.create(capacity)
-        self._slot, self._last = SharedBuffer(descriptor), None
+        descriptor = SharedBuffer.create(capacity, self._dtype)
+        self._slot, self._last = SharedBuffer(descriptor, self._dtype), None
         return descriptor
 
     def _send(self, request: Message | bytes, descriptor: int | None) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from jsk_dl_perception.doctor.explain import explain_failure
-from jsk_dl_perception.engines.base import DetectionParams, EngineOptions, Rows
+from jsk_dl_perception.engines.base import DetectionParams, EngineOptions, Result
 from jsk_dl_perception.errors import BackendError, DetectorError, GpuUnavailableError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.worker.client.client import Client, PendingRequest
@@ -43,10 +43,10 @@ class _Rung:
 
 @dataclass(frozen=True)
 class ActiveBackend:
-    """The rung in use. `trouble` is why it is not the first, or None."""
+    """The rung in use. `fallback_reason` is why it is not the first, or None."""
 
-    loaded: ModelInfo
-    trouble: str | None
+    model_info: ModelInfo
+    fallback_reason: str | None
 
 
 @dataclass
@@ -78,7 +78,7 @@ class FallbackClient:
         self._climb_at, self._climbing, self._held = math.inf, False, False
         self._lock, self._process = threading.Lock(), os.getpid()
         self._explained: dict[tuple[str, ...], str] = {}
-        self.standing: ActiveBackend
+        self.active: ActiveBackend
         try:
             self._settle()
         except BaseException:
@@ -100,7 +100,7 @@ class FallbackClient:
             except BackendError as error:
                 rung = self._settle(rung.client, error)
 
-    def collect(self, ticket: PendingRequest) -> Rows:
+    def collect(self, ticket: PendingRequest) -> Result:
         """Wait for a frame's detections. A frame that fails on one rung is run again on the next."""
         while True:
             try:
@@ -112,7 +112,7 @@ class FallbackClient:
                 self._settle(ticket.client, error)
             ticket = self.submit(ticket.frame, ticket.query)
 
-    def hold(self) -> None:
+    def fix_backend(self) -> None:
         """Keep the rung that is in use: a frame that fails on it is an error. Call it before the first frame."""
         with self._lock:
             assert self._current
@@ -149,7 +149,7 @@ class FallbackClient:
         if backend.cpu_part:
             _LOG.log(logging.WARNING if backend.cpu_convolutions else logging.INFO, "%s", backend.cpu_part)
         rung.failure, rung.taken_at = None, time.monotonic()
-        self.standing, self._current = ActiveBackend(loaded, trouble), rung
+        self.active, self._current = ActiveBackend(loaded, trouble), rung
         self._plan_climb()
         return rung
 

@@ -152,7 +152,7 @@ class ModelCache:
         facts = canvas, model.class_count, model.nms_thresh, model.names, model.box_limit
         assert model.provenance
         origin = model.provenance.head, model.provenance.caution
-        return Ready(gate.engine, runner, ModelInfo(backend, *facts, *origin), subject)
+        return Ready(gate.engine, runner, ModelInfo(backend, *facts, *origin, model.extras), subject)
 
 
 _MOST = 4

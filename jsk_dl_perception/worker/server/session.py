@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from jsk_dl_perception.engines.base import DetectionParams, Job, Rows
+from jsk_dl_perception.engines.base import DetectionParams, Job, Result
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.images.encodings import LAYOUTS, Frame, check_size
 from jsk_dl_perception.images.preprocess import fit_to_canvas
@@ -45,7 +45,11 @@ class Session:
             if self._waiting or (self._order and not self._ready):
                 raise ValueError("a request came before the last was answered")
             if descriptor is not None:
-                self._swap_slot(SharedBuffer(descriptor))
+                self._swap_slot(
+                    SharedBuffer(descriptor, self._ready.loaded.result_dtype)
+                    if self._ready
+                    else SharedBuffer(descriptor)
+                )
         finally:
             if descriptor is not None:
                 os.close(descriptor)
@@ -83,13 +87,13 @@ class Session:
         job, self._waiting, self.chosen = self._waiting, None, None
         return job
 
-    def answer(self, outcome: Rows | DetectorError) -> None:
+    def answer(self, outcome: Result | DetectorError) -> None:
         """Send a frame's detections, or why it has none."""
         assert self._slot
         if isinstance(outcome, DetectorError):
             self._reply(error_reply(outcome))
         else:
-            self._slot.rows(len(outcome))[:] = outcome
+            self._slot.result(len(outcome))[:] = outcome
             self._reply(b'{"count": %d}' % len(outcome))
 
     def close(self) -> None:

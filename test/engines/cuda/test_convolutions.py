@@ -11,6 +11,7 @@ from jsk_dl_perception.engines.cuda.compiler.plan import Convolution
 from support.emulator import EmulatedRunner
 from support.layers import NEAREST, dense, products
 from support.networks import EVERYTHING, Network, assert_agrees, noise, prepare
+from support.oracle import table_of
 
 
 def neck():
@@ -64,10 +65,10 @@ def test_a_frame_gets_exactly_the_same_answer_in_a_batch(where, precision):
         (noise(33, 20, "mono8", 1), DetectionParams(0, 1, 7)),
         (noise(9, 40, "bgra8", 4), EVERYTHING),
     ]
-    alone = [runner.run(*job).tolist() for job in jobs]
+    alone = [table_of(runner.run(*job)).tolist() for job in jobs]
     assert [len(rows) for rows in alone] == [240, 7, 240] and alone[0] != alone[2]
     for count in range(2, runner.capacity + 1):
-        assert [rows.tolist() for rows in runner.run_batch((jobs * 3)[:count])] == (alone * 3)[:count]
+        assert [table_of(rows).tolist() for rows in runner.run_batch((jobs * 3)[:count])] == (alone * 3)[:count]
 
 
 def test_the_check_at_startup_tries_both_cudnn_and_a_tile():

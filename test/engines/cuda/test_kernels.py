@@ -10,6 +10,7 @@ from jsk_dl_perception.images.encodings import LAYOUTS
 from jsk_dl_perception.images.preprocess import preprocess
 from jsk_dl_perception.models.model import PIXELS, NmsRules
 from support.networks import EVERYTHING, Network, assert_agrees, noise, prepare
+from support.oracle import table_of
 
 
 @pytest.mark.parametrize(
@@ -22,7 +23,7 @@ def test_painting_gives_opencvs_pixels(where, resize, channels):
     sizes = [(20, 12), (40, 24), (1280, 720), (7, 5), (479, 641), (1, 1), (3, 900), (64, 9)]
     for size, (layout, (depth, _)) in zip(sizes, [*LAYOUTS.items()] * 2, strict=False):
         frame = noise(*size, layout, depth)
-        found = runner.run(frame, EVERYTHING)[:, :4].reshape(12, 20, 3)
+        found = table_of(runner.run(frame, EVERYTHING))[:, :4].reshape(12, 20, 3)
         # OpenCV itself differs by one level between processors.
         difference = np.abs(found - preprocess(frame, model.canvas))
         assert difference.max() <= 1 and difference.mean() < 0.01, (size, layout)
@@ -35,7 +36,9 @@ def test_fine_painting_gives_opencvs_floats(where):
     for frame in (noise(641, 479), noise(7, 5, "mono8", 1), noise(40, 24, "bgra8", 4)):
         expected = preprocess(frame, model.canvas)
         assert (expected % 1).any()
-        np.testing.assert_allclose(runner.run(frame, EVERYTHING)[:, :4].reshape(12, 20, 3), expected, atol=0.02)
+        np.testing.assert_allclose(
+            table_of(runner.run(frame, EVERYTHING))[:, :4].reshape(12, 20, 3), expected, atol=0.02
+        )
 
 
 def crowd(spoil=None):
@@ -62,7 +65,7 @@ def test_selection_keeps_the_same_boxes_as_the_cpu_engine(where, rules):
         DetectionParams(0.5, 0.6, 100, multi_label=True, classes=[3]),
     ]:
         assert_agrees(runner, model, query=query, tolerance=0)
-    assert runner.run(noise(), DetectionParams(1, 0.5, 100)).shape == (0, 6)
+    assert table_of(runner.run(noise(), DetectionParams(1, 0.5, 100))).shape == (0, 6)
 
 
 @pytest.mark.parametrize("part", ["boxes", "scores"])

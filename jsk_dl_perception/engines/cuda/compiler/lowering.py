@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
+from jsk_dl_perception.engines.base import result_dtype
 from jsk_dl_perception.engines.cuda.compiler.context import LoweringContext, UnsupportedError
 from jsk_dl_perception.engines.cuda.compiler.formulas import Code, Index, Tensor, constant, in_memory
 from jsk_dl_perception.engines.cuda.compiler.fusion import Fused, find_activation, fold_batch_norm, with_residual
@@ -20,7 +21,8 @@ from jsk_dl_perception.graph.folding import fold_constants
 from jsk_dl_perception.graph.ir import Graph, Readers
 from jsk_dl_perception.graph.traversal import ancestors, node_inputs
 from jsk_dl_perception.images.preprocess import fit_to_canvas
-from jsk_dl_perception.models.model import BOXES, EXTENT, PIXELS, SCORES, Model
+from jsk_dl_perception.models.model import BOXES, EXTENT, PIXELS, SCORES, Model, extra_output
+from jsk_dl_perception.settings import MAX_DETECTIONS
 
 _BYTE = np.dtype(np.uint8)
 _SUPPRESS_THREADS = 512
@@ -39,18 +41,29 @@ def compile_model(model: Model, precision: str, hardware: Hardware = _ANY_GPU) -
     tensors = {PIXELS: in_memory(canvas, shape, False), EXTENT: _extent(request)}
     rest = _lower(graph, program, tensors, hardware)
     if rest:
-        tail = CpuSubgraph(*_leave_to_cpu(graph, program, tensors, rest), rest[0].op_type, model.nms_rules)
-        return Plan(program.source(), program.steps, request, result, tail)
+        tail = CpuSubgraph(
+            *_leave_to_cpu(graph, program, tensors, rest), rest[0].op_type, model.nms_rules, tuple(model.extras)
+        )
+        return Plan(program.source(), program.steps, request, result, tail, result_dtype(model.extras), {})
 
-    outputs = [tensors.get(name) or constant(graph.constants[name]) for name in (BOXES, SCORES)]
-    boxes, scores = map(program.store_flat, outputs)
+    names = [BOXES, SCORES, *map(extra_output, model.extras)]
+    outputs = [tensors.get(name) or constant(graph.constants[name]) for name in names]
+    boxes, scores, *extras = map(program.store_flat, outputs)
     keys, (rows, classes) = Buffer(np.dtype(np.uint64), scores.count), outputs[1].shape
     blocks, power = -(-scores.count // BLOCK), float(model.nms_rules.distance_power)
     program.steps.append(Launch("collect", (keys, request, boxes, scores), blocks, (rows, classes)))
     if model.nms_rules.class_limit:
         program.steps.append(Launch("trim", (keys, request), blocks, (classes, model.nms_rules.class_limit)))
-    program.steps.append(Launch("suppress", (result, request, boxes, keys), 1, (classes, power), _SUPPRESS_THREADS))
-    return Plan(program.source(), program.steps, request, result, None)
+    # The number of detections, and then the place of each in the score matrix.
+    kept = Buffer(np.dtype(np.int32), 1 + min(MAX_DETECTIONS, scores.count))
+    program.steps.append(Launch("suppress", (kept, request, boxes, keys), 1, (classes, power), _SUPPRESS_THREADS))
+    program.steps.append(Launch("gather_detections", (result, request, kept, boxes, scores), 1, (classes,)))
+    gathered = {}
+    for (name, box_shape), values in zip(model.extras.items(), extras, strict=True):
+        width = math.prod(box_shape)
+        gathered[name] = Buffer(np.dtype(np.float32), (kept.count - 1) * width, on_host=True)
+        program.steps.append(Launch("gather_extra", (gathered[name], kept, values), 1, (classes, width)))
+    return Plan(program.source(), program.steps, request, result, None, result_dtype(model.extras), gathered)
 
 
 def only_size(model: Model) -> tuple[int, int] | None:

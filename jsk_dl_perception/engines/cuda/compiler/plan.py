@@ -127,6 +127,8 @@ class CpuSubgraph:
     # The first operator that could not be lowered.
     cause: str
     nms_rules: NmsRules
+    # The names of the outputs after boxes and scores.
+    extras: tuple[str, ...]
 
     @property
     def convolutions(self) -> int:
@@ -151,3 +153,6 @@ class Plan:
     request: Buffer
     result: Buffer
     tail: CpuSubgraph | None
+    # The fields of a result, and the host buffer into which each extra output is gathered.
+    result_dtype: np.dtype[np.void]
+    extras: dict[str, Buffer]

@@ -1,18 +1,21 @@
 """The host's side of the structs in kernels/request.cuh."""
 
 import struct
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.engines.base import COLUMNS, DetectionParams, NotFiniteError, Rows
+from jsk_dl_perception.engines.base import DetectionParams, NotFiniteError, Result, result_dtype
+from jsk_dl_perception.engines.cuda.compiler.plan import Buffer, Plan
 from jsk_dl_perception.images.encodings import LAYOUTS, Frame
 from jsk_dl_perception.images.preprocess import Canvas, fit_to_canvas
 from jsk_dl_perception.settings import MAX_DETECTIONS
 
 _REQUEST = struct.Struct("=Q2d11i2f2i12x")
 _RESULT = struct.Struct("=2i")
-RESULT_BYTES = _RESULT.size + MAX_DETECTIONS * COLUMNS * 4
+_DETECTION = result_dtype({})
+RESULT_BYTES = _RESULT.size + MAX_DETECTIONS * _DETECTION.itemsize
 
 
 def request_bytes(class_count: int) -> int:
@@ -46,9 +49,21 @@ def write_request(
     target[_REQUEST.size :] = query.wanted(len(target) - _REQUEST.size)
 
 
-def read_result(source: NDArray[np.uint8], precision: str) -> Rows:
-    """A copy of the detections that the kernels wrote."""
-    count, not_finite = _RESULT.unpack_from(source.data)
+def read_result(plan: Plan, host: Mapping[Buffer, NDArray[np.uint8]], frame: int, precision: str) -> Result:
+    """Return a copy of what the gather kernels wrote to host memory for one frame of a batch."""
+    memory = host[plan.result].data
+    start = frame * plan.result.step
+    count, not_finite = _RESULT.unpack_from(memory, start)
     if not_finite:
         raise NotFiniteError(precision)
-    return np.frombuffer(source.data, np.float32, count * COLUMNS, _RESULT.size).reshape(-1, COLUMNS).copy()
+    detections = np.frombuffer(memory, _DETECTION, count, start + _RESULT.size)
+    if not plan.extras:
+        return detections.copy()
+    result = np.empty(count, plan.result_dtype)
+    result[list(_DETECTION.names or ())] = detections
+    for name, buffer in plan.extras.items():
+        field = result[name]
+        field[:] = np.frombuffer(host[buffer].data, np.float32, field.size, frame * buffer.step).reshape(field.shape)
+        if not np.isfinite(field).all():
+            raise NotFiniteError(precision)
+    return result

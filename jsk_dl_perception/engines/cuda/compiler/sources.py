@@ -7,7 +7,7 @@ from jsk_dl_perception.engines.cuda.compiler.hardware import TILE_THREADS, Tile
 
 NVRTC_OPTIONS = ("--std=c++17",)
 C_TYPES = {"float16": "half_t", "float32": "float", "uint8": "unsigned char"}
-_OF_PLANS = ("map.cuh", "request.cuh", "paint.cu", "convolve.cu", "multiply.cu", "select.cu")
+_OF_PLANS = ("map.cuh", "request.cuh", "paint.cu", "convolve.cu", "multiply.cu", "nms.cu", "gather.cu")
 _OF_TILES = ("tensor_cores.cuh", "convolve_tile.cuh")
 
 

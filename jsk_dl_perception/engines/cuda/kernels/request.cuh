@@ -17,5 +17,11 @@ struct Request {
 
 struct Result {
   int count, not_finite;
-  // Six floats a detection follow.
+  // `count` times a Detection follows.
+};
+
+struct Detection {
+  float box[4];
+  float score;
+  int class_id;
 };

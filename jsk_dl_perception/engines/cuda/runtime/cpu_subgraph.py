@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from jsk_dl_perception.engines.base import DetectionParams, NotFiniteError, Rows
+from jsk_dl_perception.engines.base import DetectionParams, NotFiniteError, Result
 from jsk_dl_perception.engines.cuda.compiler.plan import Buffer, CpuSubgraph
-from jsk_dl_perception.engines.nms import select
+from jsk_dl_perception.engines.nms import postprocess
 from jsk_dl_perception.graph.sessions import open_session
 from jsk_dl_perception.graph.traversal import static_shape
 
@@ -18,6 +18,7 @@ class CpuSubgraphRunner:
 
     def __init__(self, tail: CpuSubgraph, precision: str, threads: int) -> None:
         self._precision, self._suppression = precision, tail.nms_rules
+        self._extras = tail.extras
         self._session = open_session(tail.graph, threads)
         self._inputs = [
             (
@@ -29,7 +30,7 @@ class CpuSubgraphRunner:
             for v in tail.graph.graph.input
         ]
 
-    def run(self, memory: Mapping[Buffer, NDArray[np.uint8]], query: DetectionParams) -> Rows:
+    def run(self, memory: Mapping[Buffer, NDArray[np.uint8]], query: DetectionParams) -> Result:
         """The frame's detections on the model's canvas, best first."""
         inputs = {}
         for name, buffer, shape, dtype in self._inputs:
@@ -38,5 +39,7 @@ class CpuSubgraphRunner:
             if np.isnan(values).any():
                 raise NotFiniteError(self._precision)
             inputs[name] = values.astype(dtype, copy=False)
-        boxes, scores = self._session.run(inputs)
-        return select(boxes, scores, query, self._suppression, self._precision)
+        boxes, scores, *extras = self._session.run(inputs)
+        return postprocess(
+            boxes, scores, query, self._suppression, self._precision, dict(zip(self._extras, extras, strict=True))
+        )

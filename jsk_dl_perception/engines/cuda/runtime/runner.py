@@ -16,7 +16,7 @@ from jsk_dl_perception.engines.base import (
     EngineOptions,
     Job,
     NotFiniteError,
-    Rows,
+    Result,
     sample_job,
 )
 from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
@@ -97,20 +97,20 @@ class CudaRunner:
     def _send_requests(self, frames: int) -> None:
         upload(self._addresses[self._plan.request], self._requests[:frames], self._gpu.loading)
 
-    def run(self, frame: Frame, query: DetectionParams) -> Rows:
+    def run(self, frame: Frame, query: DetectionParams) -> Result:
         """The frame's detections on the model's canvas, best first."""
         return self.run_batch([(frame, query)])[0]
 
-    def run_batch(self, jobs: Sequence[Job]) -> list[Rows]:
+    def run_batch(self, jobs: Sequence[Job]) -> list[Result]:
         """What `run` gives for each of up to `capacity` frames."""
-        gpu, result = self._gpu, self._plan.result
+        gpu = self._gpu
         gpu.device.use()
         self._hand_over(jobs, gpu.serving)
         self._graphs[len(jobs)].launch(gpu.serving)
         gpu.serving.synchronize()
         if self._tail:
             return [self._tail.run(self._host, jobs[0][1])]
-        return [read_result(self._host[result][index * result.step :], self._precision) for index in range(len(jobs))]
+        return [read_result(self._plan, self._host, index, self._precision) for index in range(len(jobs))]
 
     def _hand_over(self, jobs: Sequence[Job], stream: Any) -> None:
         needed = sum(frame.pixels.nbytes for frame, _ in jobs)

@@ -1,4 +1,4 @@
-// Thresholds and exact greedy per-class NMS. engines/selection.py keeps the same boxes.
+// Thresholds and exact greedy per-class NMS. engines/nms.py keeps the same boxes.
 
 // A candidate is its score's bits above its inverted place in the score matrix. Larger is better, equal scores keep
 // their order whichever thread came first, and zero is a candidate that has been dropped.
@@ -73,16 +73,16 @@ __device__ inline Key best_of_warp(Key key) {
 
 // One block. Each round drops what the last winner covers and finds the next winner, so nothing is sorted,
 // no candidate is cut off, and the work ends with the last box that is kept.
-extern "C" __global__ void suppress(Frames<Result> results, Frames<const Request> requests, Frames<const Box> all_boxes,
+// It writes the number of detections, and then the place of each in the score matrix.
+extern "C" __global__ void suppress(Frames<int> all_kept, Frames<const Request> requests, Frames<const Box> all_boxes,
                                     Frames<Key> all_keys, int classes, float distance_power) {
   __shared__ Key leaders[32];
-  Result* __restrict__ result = results;
+  int* __restrict__ kept_places = all_kept;
   const Request* __restrict__ request = requests;
   const Box* __restrict__ boxes = all_boxes;
   Key* __restrict__ keys = all_keys;
   const int candidates = request->candidates;
   const int lane = threadIdx.x % 32;
-  float* rows = reinterpret_cast<float*>(result + 1);
   Key winner = 0;
   Box kept = {};
   int kept_id = -1;
@@ -108,15 +108,7 @@ extern "C" __global__ void suppress(Frames<Result> results, Frames<const Request
     if (winner == 0) break;
     kept = boxes[place_of(winner) / classes];
     kept_id = place_of(winner) % classes;
-    if (threadIdx.x == 0) {
-      float* row = rows + count * 6;
-      row[0] = kept.left;
-      row[1] = kept.top;
-      row[2] = kept.right;
-      row[3] = kept.bottom;
-      row[4] = __uint_as_float(static_cast<unsigned>(winner >> 32));
-      row[5] = kept_id;
-    }
+    if (threadIdx.x == 0) kept_places[1 + count] = place_of(winner);
   }
-  if (threadIdx.x == 0) *result = {count, request->not_finite};
+  if (threadIdx.x == 0) kept_places[0] = count;
 }
