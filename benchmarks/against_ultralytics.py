@@ -45,7 +45,8 @@ def main():
     parser.add_argument("--frames", type=int, default=500)
     options = parser.parse_args()
 
-    frames, threads = frames_720p(options.video), options.cpu_threads
+    frames = frames_720p(options.video)
+    threads = options.cpu_threads
     settings = {"device": "cpu" if threads else "cuda", "cpu_fallback": False, "cpu_threads": threads}
     with ExitStack() as opened:
         calls = {}

@@ -24,8 +24,10 @@ def main():
     for model in options.models:
         began = time.perf_counter()
         with Detector(model, cpu_fallback=False) as gpu:
-            ready, (first,) = time.perf_counter() - began, milliseconds(gpu.detect, frames[:1])
-            on_gpu, rung = np.median(milliseconds(gpu.detect, frames)), gpu.rung
+            ready = time.perf_counter() - began
+            (first,) = milliseconds(gpu.detect, frames[:1])
+            on_gpu = np.median(milliseconds(gpu.detect, frames))
+            rung = gpu.rung
         with Detector(model, device="cpu") as cpu:
             on_cpu = np.median(milliseconds(cpu.detect, frames[:5]))
         print(f"{model}: ready {ready:.1f} s, first frame {first:.0f} ms, {rung} {on_gpu:.1f} ms, cpu {on_cpu:.0f} ms")

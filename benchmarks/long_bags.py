@@ -37,7 +37,8 @@ def write_bag(path, video, tracks, count):
     from jsk_dl_perception.images.files import Source, read_frames
     from support import bags
 
-    labels, clip = read_mot(tracks, None), []
+    labels = read_mot(tracks, None)
+    clip = []
     for picture, sheet in zip(read_frames(Source(video, video)), labels.sheets, strict=True):
         height, width, _ = picture.pixels.shape
         sheet.objects["box"] *= [SIZE[0] / width, SIZE[1] / height] * 2
@@ -46,20 +47,20 @@ def write_bag(path, video, tracks, count):
     with bag_writer(path) as write:
         for number, (data, objects) in enumerate(islice(cycle(clip), count)):
             at = bags.stamp(number)
-            image, truth = (
-                bags.compressed(data, at, form="jpeg"),
-                detections_message(objects, labels.names, at, "camera"),
-            )
+            image = bags.compressed(data, at, form="jpeg")
+            truth = detections_message(objects, labels.names, at, "camera")
             for topic, message in ((bags.CAMERA, image), ("/truth", truth)):
                 write(topic, message.__msgtype__, at, serialize(message))
 
 
 def measure(path, flags):
     """One whole command, with the report."""
-    result, saved = path.with_name("result.json"), path.with_name("found.json")
+    result = path.with_name("result.json")
+    saved = path.with_name("found.json")
     outputs = "--json", result, "--save-coco", saved, "--report", path.with_name("report.html")
     command = [sys.executable, "-m", "jsk_dl_perception", "eval", path, *outputs, *flags]
-    began, worker = time.monotonic(), 0
+    began = time.monotonic()
+    worker = 0
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
         with suppress(OSError, StopIteration, psutil.Error):
@@ -67,7 +68,8 @@ def measure(path, flags):
         time.sleep(0.25)
     if ended[1]:
         sys.exit(f"this failed: {' '.join(map(str, command))}")
-    seconds, content = time.monotonic() - began, json.loads(result.read_text())
+    seconds = time.monotonic() - began
+    content = json.loads(result.read_text())
     with saved.open() as file:
         # The keys that COCO's format lacks are not counted.
         sizes = [len(line.partition(', "image"')[0]) + 2 for line in file if "bbox" in line]
@@ -87,7 +89,8 @@ def main():
     parser.add_argument("--frames", type=int, nargs=3, default=[200, 2000, 20_000])
     parser.add_argument("--no-labels", action="store_true", help="so at the live settings, and with no metrics")
     options, flags = parser.parse_known_args()
-    flags, runs = flags + ["--labels", "/truth"] * (not options.no_labels), []
+    flags = flags + ["--labels", "/truth"] * (not options.no_labels)
+    runs = []
     with tempfile.TemporaryDirectory() as folder:
         os.environ["JSK_DL_RUNTIME_DIR"] = folder
         for count in options.frames:

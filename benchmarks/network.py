@@ -29,7 +29,9 @@ BATCHES = (1, 8)
 
 
 def milliseconds(launch):
-    start, end, times = cupy.cuda.Event(), cupy.cuda.Event(), []
+    start = cupy.cuda.Event()
+    end = cupy.cuda.Event()
+    times = []
     for _ in range(220):
         start.record()
         launch()
@@ -44,7 +46,9 @@ def ours(engine, path, frames):
     runner = engine.prepare(model, EngineOptions("fp16"))
     jobs = [(Frame(pixels, "bgr8"), DetectionParams(0.25, model.nms_thresh, 100)) for pixels in frames]
     print(f"{os.path.basename(path)}: {runner.backend.summary}; {len(runner.run(*jobs[0]))} boxes")
-    plan, nothing, times = runner._plan, cupy.RawKernel('extern "C" __global__ void nothing() {}', "nothing"), {}
+    plan = runner._plan
+    nothing = cupy.RawKernel('extern "C" __global__ void nothing() {}', "nothing")
+    times = {}
     nothing((1,), (1,), ())
     with patch.object(Binding, "_run", lambda *_: nothing((1,), (1,), ())):
         launches = milliseconds(runner._binding.capture(lambda: None, schedule(plan), 1).launch)
@@ -88,7 +92,8 @@ def peer(weights, frames, times):
         for name, way, count in ways:
             theirs = graphed(torch, way, pixels[:count].contiguous(memory_format=layout))
             print(f"{name}, {layout}, batch {count}: {theirs:.3f} ms; ours takes {times[count] / theirs:.2f} of that")
-    square, large = torch.randn(8192, 8192, device="cuda").half(), torch.randn(1 << 28, device="cuda")
+    square = torch.randn(8192, 8192, device="cuda").half()
+    large = torch.randn(1 << 28, device="cuda")
     print(f"ceilings: {2 * 8192**3 / milliseconds(partial(torch.mm, square, square)) / 1e9:.0f} TFLOP/s,", end=" ")
     print(f"{2 * large.nbytes / milliseconds(large.clone) / 1e9:.2f} TB/s")
 
@@ -102,7 +107,8 @@ def main():
     if options.peer:
         # The engine keeps it out of a process that has not imported it yet.
         import torch  # noqa: F401
-    engine, frames = CudaEngine(0), frames_720p(options.video, max(BATCHES))
+    engine = CudaEngine(0)
+    frames = frames_720p(options.video, max(BATCHES))
     times = [ours(engine, path, frames) for path in options.models]
     if options.peer:
         peer(options.peer, frames, times[0])

@@ -25,10 +25,14 @@ def detect(predict, image):
     found = Detection2DArray(header=image.header)
     for left, top, right, bottom, score, kind in result.boxes.data.tolist():
         detection = Detection2D(header=image.header, results=[ObjectHypothesisWithPose()])
-        hypothesis, box = detection.results[0].hypothesis, detection.bbox
-        hypothesis.class_id, hypothesis.score = result.names[int(kind)], score
-        box.center.position.x, box.center.position.y = (left + right) / 2, (top + bottom) / 2
-        box.size_x, box.size_y = right - left, bottom - top
+        hypothesis = detection.results[0].hypothesis
+        box = detection.bbox
+        hypothesis.class_id = result.names[int(kind)]
+        hypothesis.score = score
+        box.center.position.x = (left + right) / 2
+        box.center.position.y = (top + bottom) / 2
+        box.size_x = right - left
+        box.size_y = bottom - top
         found.detections.append(detection)
     return found
 

@@ -49,14 +49,16 @@ FAULTS = {
 
 def silence(fault, model, messages, folder):
     """The seconds from the fault until detections flow again, and the node's diagnostics then."""
-    saboteur, at_start = Saboteur(folder, real=True), isinstance(fault, dict)
+    saboteur = Saboteur(folder, real=True)
+    at_start = isinstance(fault, dict)
     variables = {
         "JSK_DL_RUNTIME_DIR": str(folder),
         "PYTHONPATH": f"{saboteur.path}:{os.environ['PYTHONPATH']}",
         "LD_LIBRARY_PATH": f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}",
     }
     with patch.dict(os.environ, variables | (fault if at_start else {})), closing(Peer(folder)) as peer:
-        times, camera = [], peer.create_publisher(Image, "image", 1)
+        times = []
+        camera = peer.create_publisher(Image, "image", 1)
         peer.create_subscription(Detection2DArray, "detector/detections", lambda _: times.append(time.monotonic()), 9)
         peer.create_timer(1 / 30, lambda: camera.publish(next(messages)))
         node = peer.run(model=model, device="cuda")

@@ -38,7 +38,8 @@ def main():
         time.sleep(2)
 
     with load(options.other, options.device)[0] as other, ThreadPoolExecutor(1) as pool:
-        loading, times = pool.submit(load, options.model, options.device), []
+        loading = pool.submit(load, options.model, options.device)
+        times = []
         while not loading.done():
             times += milliseconds(other.detect, frames[:1])
             time.sleep(1 / 30)

@@ -44,7 +44,8 @@ def main():
     parser.add_argument("--reloads", type=int, default=20)
     options = parser.parse_args()
     # Crops of a few large frames give every size without the cost of scaling.
-    pictures, sizes = [cv2.resize(frame, LARGEST) for frame in frames_720p(options.video, 4)], random.Random(0)
+    pictures = [cv2.resize(frame, LARGEST) for frame in frames_720p(options.video, 4)]
+    sizes = random.Random(0)
 
     def frames(count):
         for _ in range(count - 1):
@@ -52,12 +53,15 @@ def main():
         # So that each round ends with buffers of the same size.
         yield pictures[0]
 
-    settings, each, samples = {"device": options.device, "cpu_fallback": False}, options.frames // options.reloads, []
+    settings = {"device": options.device, "cpu_fallback": False}
+    each = options.frames // options.reloads
+    samples = []
     with tempfile.TemporaryDirectory() as folder:
         os.environ["JSK_DL_RUNTIME_DIR"] = folder
         with Detector(options.other, **settings) as other:
             watched = {"client": psutil.Process(), **{role: processes(role)[0] for role in ("supervisor", "server")}}
-            began, boxes = time.monotonic(), 0
+            began = time.monotonic()
+            boxes = 0
             for _ in range(WARM_UP_ROUNDS + options.reloads):
                 with Detector(options.model, **settings) as detector:
                     boxes += sum(map(len, detector.detect_many(frames(each))))

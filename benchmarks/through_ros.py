@@ -42,8 +42,11 @@ class Camera:
     """Frames and results stay serialised here, so that little of a latency is the benchmark's own."""
 
     def __init__(self, peer, name, clip):
-        self.namespace, self.sent, self.latencies = f"{peer.get_namespace()}/{name}", [], {}
-        self._clip, self._publisher = clip, peer.create_publisher(Image, f"{name}/image", 5)
+        self.namespace = f"{peer.get_namespace()}/{name}"
+        self.sent = []
+        self.latencies = {}
+        self._clip = clip
+        self._publisher = peer.create_publisher(Image, f"{name}/image", 5)
         peer.create_subscription(Detection2DArray, f"{name}/detector/detections", self._receive, 10, raw=True)
 
     def fire(self):
@@ -65,7 +68,8 @@ class DepthCamera(Camera):
 
     def __init__(self, peer, name, clip):
         super().__init__(peer, name, clip)
-        self.solid, metres = {}, np.random.default_rng(0).normal(2, 0.02, (480, 848)).astype("f4")
+        self.solid = {}
+        metres = np.random.default_rng(0).normal(2, 0.02, (480, 848)).astype("f4")
         self._depth = peer.create_publisher(Image, f"{name}/depth/image", 5)
         self._metres = memoryview(serialize_message(depth_at(metres, 0, frame_id="depth")))
         for topic, lens in (("", Lens((1280, 720), 910.0, BARREL.d)), ("/depth", Lens((848, 480), 425.0))):
@@ -84,7 +88,8 @@ def stamped(message, number):
 
 def film(peer, cameras, count):
     """For each camera, the latencies of those of these frames that were answered."""
-    firsts, began = [len(camera.sent) for camera in cameras], time.monotonic()
+    firsts = [len(camera.sent) for camera in cameras]
+    began = time.monotonic()
     for tick in range(1, count + 1):
         for camera in cameras:
             camera.fire()
@@ -125,7 +130,8 @@ def latency(peer, clip, options):
 
 
 def cameras(peer, clip, options):
-    eight, count = [Camera(peer, f"camera_{index}", clip) for index in range(8)], int(options.seconds * RATE)
+    eight = [Camera(peer, f"camera_{index}", clip) for index in range(8)]
+    count = int(options.seconds * RATE)
     start(peer, eight, options.models, options.device)
     warm_up(peer, eight)
     answered, rate = film(peer, eight, count)
@@ -142,7 +148,8 @@ def depth(peer, clip, options):
     start(peer, [full], options.models, options.device, track=True, depth="depth/image", target_frame="base")
     warm_up(peer, both)
     full.solid.clear()
-    times, count = {plain: [], full: []}, int(options.seconds * RATE / 8)
+    times = {plain: [], full: []}
+    count = int(options.seconds * RATE / 8)
     for camera in both * 4:
         times[camera] += film(peer, [camera], count)[0][0]
     for name, its in {"2D alone": times[plain], "2D with both": times[full], "3D": [*full.solid.values()]}.items():

@@ -48,7 +48,8 @@ def theirs():
 def crowd(video, count, frames):
     """People who cross each other's paths in a 720p frame. A tenth of their boxes are weak."""
     random = np.random.default_rng(0)
-    starts, speeds = random.uniform(0, 1, (count, 2)), random.normal(0, 0.05, (count, 2))
+    starts = random.uniform(0, 1, (count, 2))
+    speeds = random.normal(0, 0.05, (count, 2))
     pictures = cycle(Frame(pixels, "bgr8") for pixels in frames_720p(video))
     for seconds in np.arange(frames) / 30:
         corners = np.abs((starts + speeds * seconds) % 2 - 1) * (1220, 600) + 10

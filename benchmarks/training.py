@@ -30,7 +30,8 @@ def main():
     result = jsk_dl(
         "train", train, "--val", val, "--test", test, "-o", options.output, "--device", options.device, *flags
     )
-    best, figures = result["best"], {"the trainer": result["test"]}
+    best = result["best"]
+    figures = {"the trainer": result["test"]}
     print(f"{time.monotonic() - began:.0f} s for {result['steps']} steps on {result['rung']}, from start to exit")
     print(f"best on val: epoch {best['epoch']:.0f}, AP50 {best['AP50']:.4f}, AP {best['AP']:.4f}")
     images = [options.data / f"JPEGImages/{name}.jpg" for name in test.read_text().split()]

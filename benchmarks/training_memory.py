@@ -41,7 +41,9 @@ def main():
         sys.exit(__doc__)
     data, output, *flags = sys.argv[1:]
     command = [sys.executable, "-m", "jsk_dl_perception", "train", data, "-o", output, "--no-cpu-fallback", *flags]
-    run, samples, stretches = psutil.Popen(command, stderr=subprocess.PIPE, text=True), {"host": []}, []
+    run = psutil.Popen(command, stderr=subprocess.PIPE, text=True)
+    samples = {"host": []}
+    stretches = []
     follow(resident(run), samples["host"])
     gpu = None if "cpu" in flags else subprocess.Popen(GPU, stdout=subprocess.PIPE)
     try:
@@ -61,8 +63,10 @@ def main():
         sys.exit("the run failed, or was too short to tell")
     growths = []
     for name in stretches[0]:
-        values, quarter = [stretch[name] for stretch in stretches], len(stretches) // 4
-        first, later = max(values[:quarter]), max(values[quarter:])
+        values = [stretch[name] for stretch in stretches]
+        quarter = len(stretches) // 4
+        first = max(values[:quarter])
+        later = max(values[quarter:])
         growths.append(later / first - 1)
         print(f"{name}: at most {first:.0f} MiB in the first quarter, and {later:.0f} after it: {growths[-1]:+.2%}")
     sys.exit(max(growths) >= 0.02)

@@ -22,7 +22,8 @@ class BackendError(DetectorError):
 
     def __init__(self, text: str, *, stack: bool = False, lasting: bool = False) -> None:
         super().__init__(text)
-        self.stack, self.lasting = stack, lasting
+        self.stack = stack
+        self.lasting = lasting
 
 
 class GpuUnavailableError(BackendError):

@@ -68,7 +68,8 @@ class _TextLoader(yaml.BaseLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         # An alias counts as all that it stands for, since a few lines of them can stand for billions of values.
-        before, is_alias = self._values, self.check_event(yaml.AliasEvent)
+        before = self._values
+        is_alias = self.check_event(yaml.AliasEvent)
         self._depth += 1
         if self._depth > MAX_NESTING:
             raise yaml.YAMLError(f"it is nested more than {MAX_NESTING} deep")

@@ -29,7 +29,8 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def runtime_folder():
     """Each test has workers of its own, and any that it leaves are ended."""
-    folder, before = tempfile.mkdtemp(prefix="jsk_dl_test"), os.environ.get("JSK_DL_RUNTIME_DIR", "")
+    folder = tempfile.mkdtemp(prefix="jsk_dl_test")
+    before = os.environ.get("JSK_DL_RUNTIME_DIR", "")
     os.environ["JSK_DL_RUNTIME_DIR"] = folder
     yield Path(folder)
     for supervisor in processes("supervisor", folder):
@@ -41,7 +42,8 @@ def runtime_folder():
 @pytest.fixture
 def warned():
     """A function that gives the package's warnings so far. Once `launch` is imported, caplog misses them."""
-    handler, logger = BufferingHandler(1000), logging.getLogger("jsk_dl_perception")
+    handler = BufferingHandler(1000)
+    logger = logging.getLogger("jsk_dl_perception")
     logger.addHandler(handler)
     yield lambda: [record.getMessage() for record in handler.buffer if record.levelno >= logging.WARNING]
     logger.removeHandler(handler)

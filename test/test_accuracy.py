@@ -33,7 +33,8 @@ def photo(image):
 
 def average_precision(detector):
     truth = COCO(shared("data/coco_val/instances.json"))
-    images, ids = truth.dataset["images"], {category["name"]: key for key, category in truth.cats.items()}
+    images = truth.dataset["images"]
+    ids = {category["name"]: key for key, category in truth.cats.items()}
     results = [
         {"image_id": image["id"], "category_id": ids[label], "score": score, "bbox": [x1, y1, x2 - x1, y2 - y1]}
         for image, found in zip(images, detector.detect_many(map(photo, images)), strict=True)

@@ -43,7 +43,8 @@ def test_the_doctor_passes_the_cpu_and_finds_no_gpu():
 def test_detect_finds_the_same_objects(name):
     # The threshold is below that of the comparison, so that a score on the edge loses no box.
     arguments = "detect", shared("data/photos"), "--model", shared(f"models/{MODELS[name][0]}"), "--score-thresh", 0.2
-    there, here = emulated(*arguments, "--json", "-"), jsk_dl(*arguments, "--device", "cpu", "--json", "-")
+    there = emulated(*arguments, "--json", "-")
+    here = jsk_dl(*arguments, "--device", "cpu", "--json", "-")
     assert there.returncode == 0 and "Using the CPU" in there.stderr
     gaps = []
     for pair in zip(rows_by_frame(there), rows_by_frame(here), strict=True):

@@ -48,7 +48,8 @@ def test_a_models_files(tmp_path, name):
     darknet_files.write(tmp_path)
     for file, content in good_files().items():
         (tmp_path / file).write_bytes(content)
-    good, damage = (tmp_path / name).read_bytes(), damaged_text if name in ("m.cfg", "m.prototxt") else damaged_bytes
+    good = (tmp_path / name).read_bytes()
+    damage = damaged_text if name in ("m.cfg", "m.prototxt") else damaged_bytes
 
     def read(seed):
         (tmp_path / name).write_bytes(damage(good, seed))
@@ -106,7 +107,8 @@ def test_image_buffers():
         for key in random.choice(["width", "height", "step"], random.integers(3)):
             fields[key] = int(random.choice([0, 1, 2, 3, fields[key] + 1, max(0, fields[key] - 1), 8192, 2**32 - 1]))
         encoding = random.choice([encoding, encoding, *random.choice([*cameras.ENCODINGS, "", "32FC1"], 1)])
-        data, size = fields["data"][: random.choice([0, 99, 10**6, 10**6])], (fields["width"], fields["height"])
+        data = fields["data"][: random.choice([0, 99, 10**6, 10**6])]
+        size = (fields["width"], fields["height"])
         frame = to_frame(unpack(data, encoding, *size, fields["step"], seed % 2), encoding)
         assert to_colour(frame, "rgb").shape == (*size[::-1], 3)
 

@@ -62,7 +62,8 @@ def test_settings_change_while_running(spotter, on_device):
         with pytest.raises(InputError, match=r"none of the model's 3 classes is 'gren' \(did you mean 'green'"):
             detector.classes = ["gren"]
         assert detector.classes == ["blue", "0"]
-        detector.classes, detector.max_detections = [], 2
+        detector.classes = []
+        detector.max_detections = 2
         assert detector.detect(pixels).labels == ["red", "green"]
         detector.score_thresh = 1
         assert detector.detect(pixels).labels == []

@@ -17,7 +17,8 @@ OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_works_without_ros_or_the_checkout(route, tmp_path, spotter):
-    source, site = tmp_path / "source", tmp_path / "site"
+    source = tmp_path / "source"
+    site = tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "build", "install", "*.egg-info"))
     environment = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "AMENT_PREFIX_PATH")}
 

@@ -23,7 +23,8 @@ from jsk_dl_perception.settings import Setting
 FORMAT_VERSION = 1
 _SECONDS = Setting("seconds", "float", 3.0, "How long each of the two measurements takes.", limits=(0.01, 3600))
 # Enough frames that the processor's cache does not hold them all, as it would not hold a camera's.
-_MOST_FRAMES, _MOST_BYTES = 100, 300e6
+_MOST_FRAMES = 100
+_MOST_BYTES = 300e6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,14 +38,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     """Time the start, frames one at a time, and frames from many threads."""
-    seconds, sources = _SECONDS.parse(options.seconds), find_sources(options.inputs)
+    seconds = _SECONDS.parse(options.seconds)
+    sources = find_sources(options.inputs)
     check_writable([options.json], [source.path for source in sources], vars(options))
     pictures = (picture.pixels for source in sources for picture in read_frames(source))
     size = _size(options.size or ("" if sources else "1280x720"))
     frames = _held(pictures if sources else cycle([sample_job()[0].pixels]), size)
     began = time.perf_counter()
     with open_detector(options) as detector:
-        ready, state = time.perf_counter() - began, (detector.rung, detector.worker_faults)
+        ready = time.perf_counter() - began
+        state = (detector.rung, detector.worker_faults)
         # Each size of frame is seen once, since its first may need a load.
         for frame in {frame.shape: frame for frame in frames}.values():
             detector.detect(frame)
@@ -88,7 +91,8 @@ def _held(pictures: Iterator[Pixels], size: tuple[int, int] | None) -> list[Pixe
 
 def _run_for(detector: Detector, frames: Sequence[Pixels], seconds: float) -> list[tuple[float, int]]:
     """Each frame's milliseconds and boxes."""
-    results, end = [], time.perf_counter() + seconds
+    results = []
+    end = time.perf_counter() + seconds
     for frame in cycle(frames):
         began = time.perf_counter()
         found = detector.detect(frame)
@@ -99,7 +103,8 @@ def _run_for(detector: Detector, frames: Sequence[Pixels], seconds: float) -> li
 
 
 def _throughput(detector: Detector, frames: Sequence[Pixels], seconds: float) -> float:
-    pool, began = ThreadPoolExecutor(MAX_BATCH_SIZE), time.perf_counter()
+    pool = ThreadPoolExecutor(MAX_BATCH_SIZE)
+    began = time.perf_counter()
     try:
         runs = [pool.submit(_run_for, detector, frames, seconds) for _ in range(MAX_BATCH_SIZE)]
         return sum(len(each.result()) for each in runs) / (time.perf_counter() - began)
@@ -109,7 +114,8 @@ def _throughput(detector: Detector, frames: Sequence[Pixels], seconds: float) ->
 
 
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
-    sizes, latency = summary["frame_sizes"], summary["latency_ms"]
+    sizes = summary["frame_sizes"]
+    latency = summary["latency_ms"]
     size = "{}x{}".format(*sizes[0]) if len(sizes) == 1 else f"{len(sizes)} sizes"
     kind = "frames" if summary["real_frames"] else "patches of colour"
     yield f"rung {summary['rung']}; {kind} of {size}, with {summary['boxes_per_frame']:g} boxes each"

@@ -31,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     """Compare. The status says nothing of which is better."""
-    plan, given = plan_of(options), _sides(options)
+    plan = plan_of(options)
+    given = _sides(options)
     detectors = [detector_of(each, for_ap=bool(plan.labels)) for each in given]
     check_outputs([options.json, options.report], plan, [detector for detector, _ in detectors])
     with ExitStack() as opened:
@@ -54,7 +55,8 @@ def _sides(options: argparse.Namespace) -> list[dict[str, Any]]:
         values = getattr(options, name) or [None]
         if len(values) > 2:
             raise InputError(f"{flag_name(name)} is given {len(values)} times; there are only A and B")
-        sides[0][name], sides[1][name] = None if name == "detections" and len(values) == 1 else values[0], values[-1]
+        sides[0][name] = None if name == "detections" and len(values) == 1 else values[0]
+        sides[1][name] = values[-1]
     if sides[0] == sides[1]:
         raise InputError("A and B are the same; give a flag twice, as in --model a.onnx --model b.onnx")
     return sides

@@ -43,7 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     """The status is 2 if a recording could not be scored, and else 1 if AP is below the gate."""
-    plan, least = plan_of(options), _MIN_AP.parse(options.min_ap)
+    plan = plan_of(options)
+    least = _MIN_AP.parse(options.min_ap)
     if least is not None and not plan.labels:
         raise InputError("--min-ap needs --labels, since there is no AP without them")
     if options.detections and (unused := model_flags(vars(options))):

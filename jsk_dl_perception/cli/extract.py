@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     """Write the images and their labels."""
-    recording, folder = find_recording(options.sources[0]), expand_path(options.output)
+    recording = find_recording(options.sources[0])
+    folder = expand_path(options.output)
     if options.every < 1:
         raise InputError(f"--every must be 1 or more, not {options.every}")
     with naming_write_errors(folder):

@@ -51,7 +51,8 @@ def run(options: argparse.Namespace) -> int:
     given, origin = _names(DETECTOR["label_names"].parse(options.label_names), descriptor, model)
     assert model.provenance
     names = check_names(given, model.class_count, model.provenance.head)
-    facts, tail = _facts(descriptor, model, names, origin), compile_model(model, "fp32").tail
+    facts = _facts(descriptor, model, names, origin)
+    tail = compile_model(model, "fp32").tail
     if new_descriptor:
         write_atomically(new_descriptor, _descriptor_text(new_descriptor, descriptor, facts).encode())
     if new_onnx:

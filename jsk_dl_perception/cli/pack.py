@@ -27,14 +27,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     """Write the bag."""
-    plan, path = plan_of(options), expand_path(options.output)
-    recording, topic = plan.recordings[0], options.topic or "/camera/image_raw" + "/compressed" * (not options.raw)
+    plan = plan_of(options)
+    path = expand_path(options.output)
+    recording = plan.recordings[0]
+    topic = options.topic or "/camera/image_raw" + "/compressed" * (not options.raw)
     if recording.kind == "bag":
         raise InputError(f"{recording.path} is a bag already; `pack` takes a folder of images or a video")
     if not re.fullmatch(r"(/[A-Za-z_]\w*)+", topic := "/" + topic.removeprefix("/"), re.ASCII):
         raise InputError(f"--topic {topic} is no name that ROS takes, such as /camera/image_raw")
     refuse_existing(path)
-    labels, truth = plan.read_labels(LocalExecutor()).get(recording), None
+    labels = plan.read_labels(LocalExecutor()).get(recording)
+    truth = None
     if isinstance(labels, InputError):
         raise labels
     run = detect_in(recording, None, None)

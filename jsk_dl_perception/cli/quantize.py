@@ -40,7 +40,8 @@ def run(options: argparse.Namespace) -> int:
     """Write the model, and try it beside the original."""
     settings = {name: DETECTOR[name].parse(getattr(options, name)) for name in _SETTINGS}
     settings["device"] = "cpu"
-    recordings, output = find_recordings(options.sources), new_file(options.output, ".onnx")
+    recordings = find_recordings(options.sources)
+    output = new_file(options.output, ".onnx")
     descriptor = resolve_model(settings["model"])
     inputs = [*descriptor.files, *(file for recording in recordings for file in recording.files)]
     check_writable([options.output, options.json], inputs, settings)
@@ -70,7 +71,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
-    times, boxes, frames = summary["latency_ms"], summary["boxes"], summary["frames"]
+    times = summary["latency_ms"]
+    boxes = summary["boxes"]
+    frames = summary["frames"]
     yield f"Wrote {summary['output']}, calibrated on {frames['calibration']} frames. On {frames['trial']} others:"
     yield f"speed: {summary['speedup']:.2f} times as fast, {times['quantized']:.1f} ms for {times['original']:.1f} ms"
     yield (

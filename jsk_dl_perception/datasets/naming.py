@@ -22,7 +22,8 @@ class FrameNamer:
     """Takes a recording's frames in order."""
 
     def __init__(self, recording: Recording, topic: str | None) -> None:
-        self._recording, self._seen = recording, Counter[int]()
+        self._recording = recording
+        self._seen = Counter[int]()
         self._start = re.sub(r"\W+", "_", topic or recording.name).strip("_")[-80:] or "frame"
 
     def names(self, index: int, stamp: int, tag: str) -> list[str]:

@@ -18,7 +18,8 @@ from jsk_dl_perception.images.encodings import Frame, refuse_depth, to_colour, t
 from jsk_dl_perception.images.files import Source, SourceFrame, read_frames
 
 # Videos and images have no stamps of their own. Theirs do not start at 0, which to ROS means "unset".
-_FIRST_STAMP, _BETWEEN_IMAGES = 10**9, 10**8
+_FIRST_STAMP = 10**9
+_BETWEEN_IMAGES = 10**8
 #: The stamp of a message that cannot be read. No header can hold it.
 NO_STAMP = np.iinfo(np.int64).min
 
@@ -54,7 +55,8 @@ class RecordedFrame:
 
     def as_file(self, frame: Frame) -> tuple[str, bytes]:
         """`jpeg` or `png`, and a file that every reader decodes to this frame. A stored one is kept if it will do."""
-        held, stored = self.content, b""
+        held = self.content
+        stored = b""
         if isinstance(held, Source):
             stored = held.path.read_bytes()
         elif getattr(held, "__msgtype__", "") == COMPRESSED_IMAGE and "bayer" not in held.format:
@@ -89,7 +91,8 @@ class Playback:
             yield RecordedFrame(stamp, stamp, image.name.as_posix(), image)
 
     def _of_video(self) -> Iterator[RecordedFrame]:
-        path, picture = self.recording.path, None
+        path = self.recording.path
+        picture = None
         try:
             for picture in read_frames(Source(path, path)):
                 stamp = _FIRST_STAMP + round(picture.index * 1e9 / picture.rate)
@@ -156,6 +159,7 @@ def _is_depth(bag: Bag, topic: Topic) -> bool:
 
 
 def _summary(bag: Bag, topic: Topic) -> str:
-    first, count = _first(bag, topic), bag.counts[topic]
+    first = _first(bag, topic)
+    count = bag.counts[topic]
     form = f"{first.encoding} {first.width}x{first.height}" if hasattr(first, "step") else getattr(first, "format", "")
     return f"{form or topic.type}, {count} message{'s' * (count != 1)}"

@@ -34,7 +34,8 @@ class Recording:
 
 def find_recordings(given: Sequence[str]) -> list[Recording]:
     """Each recording once. A folder of bags stands for those bags, and single images make one set together."""
-    found, loose = list[Recording](), list[Path]()
+    found = list[Recording]()
+    loose = list[Path]()
     for text in given:
         path = expand_path(text)
         if not os.path.exists(path):
@@ -65,7 +66,9 @@ def find_recording(given: str) -> Recording:
 
 
 def _in_folder(folder: Path) -> list[Recording]:
-    bags, images, seen = list[Path](), 0, set[str]()
+    bags = list[Path]()
+    images = 0
+    seen = set[str]()
     for name, folders, names in os.walk(folder, onerror=_unreadable, followlinks=True):
         # A link may lead to a folder that has been visited, or back up.
         if (real := os.path.realpath(name)) in seen:

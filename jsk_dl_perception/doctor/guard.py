@@ -12,7 +12,8 @@ from jsk_dl_perception.errors import BackendError, DetectorError, GpuUnavailable
 from jsk_dl_perception.images.encodings import Frame
 
 # An audit takes a hundredth of the GPU's time at most.
-_AUDIT_SECONDS, _AUDIT_SHARE = 1.0, 0.01
+_AUDIT_SECONDS = 1.0
+_AUDIT_SHARE = 0.01
 
 
 class BrokenGpuError(BaseException):
@@ -45,7 +46,9 @@ class Watched:
     """A runner that has passed a first frame, which also does the allocating that a real frame should not wait for."""
 
     def __init__(self, runner: Runner) -> None:
-        self.backend, self._runner, self._sample = runner.backend, runner, sample_job()
+        self.backend = runner.backend
+        self._runner = runner
+        self._sample = sample_job()
         self.capacity = runner.capacity
         #: The longest that a frame has taken, in seconds.
         self.slowest = 0.0
@@ -94,7 +97,8 @@ class WatchedOnGpu(Watched):
 
     def __init__(self, engine: GpuEngine, runner: Runner) -> None:
         super().__init__(runner)
-        self._engine, self._failed = engine, f"a frame failed on {runner.backend.rung}"
+        self._engine = engine
+        self._failed = f"a frame failed on {runner.backend.rung}"
         self._audit_at = time.monotonic() + _AUDIT_SECONDS
 
     def _run_batch(self, jobs: Sequence[Job]) -> list[Result]:

@@ -85,7 +85,8 @@ def _two_runtimes(facts: Facts) -> Problem | None:
 
 def _toolkit(facts: Facts) -> Problem | None:
     """Whether the CUDA that is there suits the GPU and CuPy."""
-    found, first = in_use(facts.nvrtc) or in_use(facts.runtimes), _first(_FIRST_CUDA, facts)
+    found = in_use(facts.nvrtc) or in_use(facts.runtimes)
+    first = _first(_FIRST_CUDA, facts)
     needed = f"CUDA {max(first, '12.0', key=version)} or later"
     if found and version(found) < version(first):
         return _repair(facts, "cuda_older_than_gpu", f"CUDA {found} is older than {_gpu(facts)}", needed)
@@ -98,7 +99,8 @@ def _toolkit(facts: Facts) -> Problem | None:
 
 def cudnn(facts: Facts) -> Problem | None:
     """cuDNN and its frontend."""
-    found, error = in_use(facts.cudnn), facts.errors.get("cudnn", "")
+    found = in_use(facts.cudnn)
+    error = facts.errors.get("cudnn", "")
     if problem := _from_pip(facts, "cuDNN", facts.cudnn) or (found and _cudnn_version(facts, found)):
         return problem
     parts = {*facts.cudnn, *(path for path in facts.libraries if os.path.basename(path).startswith("libcudnn"))}
@@ -118,7 +120,8 @@ def cudnn(facts: Facts) -> Problem | None:
 
 
 def _cudnn_version(facts: Facts, found: str) -> Problem | None:
-    first, toolkit = _first(_FIRST_CUDNN, facts), in_use(facts.runtimes)
+    first = _first(_FIRST_CUDNN, facts)
+    toolkit = in_use(facts.runtimes)
     needed = f"cuDNN {max(first, '9.0', key=version)} or later"
     if version(found) < version(first):
         return _repair(facts, "cudnn_older_than_gpu", f"cuDNN {found} is older than {_gpu(facts)}", needed)

@@ -148,7 +148,8 @@ def _driver_trouble(facts: Facts) -> Problem | None:
 
 def device(facts: Facts) -> Problem | None:
     """The GPU that is asked for."""
-    error, visible = facts.errors.get("device", ""), facts.visible_devices
+    error = facts.errors.get("device", "")
+    visible = facts.visible_devices
     if facts.driver_error and _driver_trouble(facts):
         return None
     if not facts.gpu and not error:

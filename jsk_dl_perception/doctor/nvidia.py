@@ -47,7 +47,9 @@ def device(facts: Facts) -> Iterator[Update]:
     """Describe the GPU, and make a context on it to see its free memory."""
     if facts.driver_error:
         return
-    count, handle, name = c_int(), c_int(), ctypes.create_string_buffer(256)
+    count = c_int()
+    handle = c_int()
+    name = ctypes.create_string_buffer(256)
     _call("cuInit", 0)
     _call("cuDeviceGetCount", byref(count))
     yield {"gpu_count": count.value}
@@ -59,7 +61,9 @@ def device(facts: Facts) -> Iterator[Update]:
     for part, attribute in zip(parts, _COMPUTE_CAPABILITY, strict=True):
         _call("cuDeviceGetAttribute", byref(part), attribute, handle)
     yield {"gpu": name.value.decode(errors="replace"), "capability": ".".join(str(part.value) for part in parts)}
-    context, free, total = c_void_p(), c_size_t(), c_size_t()
+    context = c_void_p()
+    free = c_size_t()
+    total = c_size_t()
     _call("cuDevicePrimaryCtxRetain", byref(context), handle)
     _call("cuCtxSetCurrent", context)
     _call("cuMemGetInfo_v2", byref(free), byref(total))
@@ -68,7 +72,8 @@ def device(facts: Facts) -> Iterator[Update]:
 
 def cuda(facts: Facts) -> Iterator[Update]:
     """Find the runtime and NVRTC as the engine does, and import CuPy."""
-    runtimes, compilers = _load("cudart"), _load("nvrtc")
+    runtimes = _load("cudart")
+    compilers = _load("nvrtc")
     # The cuDNN frontend tries both by name.
     for major in (12, 13):
         with suppress(OSError):
@@ -128,7 +133,8 @@ def _runtime_version(path: str) -> str:
 
 
 def _nvrtc_version(path: str) -> str:
-    major, minor = c_int(), c_int()
+    major = c_int()
+    minor = c_int()
     ctypes.CDLL(path).nvrtcVersion(byref(major), byref(minor))
     return f"{major.value}.{minor.value}"
 

@@ -10,7 +10,8 @@ from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.models.descriptor import InputSpec
 from jsk_dl_perception.models.model import Model, finish_graph, make_canvas, normalise
 
-_SIDE, _FILTERS = 8, 16
+_SIDE = 8
+_FILTERS = 16
 # The second convolution's sums are so long that it goes to cuDNN, while in FP16 the first takes our own kernel.
 _BETWEEN = 512
 _ROWS = _SIDE * _SIDE * _FILTERS // 4
@@ -19,11 +20,13 @@ _TOLERANCE = 0.01
 
 
 def _probe_model() -> Model:
-    builder, random = Builder(), np.random.default_rng(0)
+    builder = Builder()
+    random = np.random.default_rng(0)
     form = InputSpec(size=(_SIDE, _SIDE), std=(255,) * 3)
     tensor = normalise(builder, form)
     for channels, filters in ((3, _BETWEEN), (_BETWEEN, _FILTERS)):
-        weights, bias = random.normal(0, channels**-0.5 / 2, (filters, channels, 3, 3)), random.normal(0, 0.3, filters)
+        weights = random.normal(0, channels**-0.5 / 2, (filters, channels, 3, 3))
+        bias = random.normal(0, 0.3, filters)
         tensor = builder.op("Relu", builder.op("Conv", tensor, weights, bias, pads=[1] * 4))
     # The convolutions' values come out as boxes, and fixed scores keep them in order.
     boxes = builder.op("Reshape", tensor, [_ROWS, 4])
@@ -33,7 +36,8 @@ def _probe_model() -> Model:
 
 def check_convolution(engine: Engine, options: EngineOptions) -> None:
     """Run real convolutions on the engine, and raise ArithmeticError unless the CPU agrees with them."""
-    model, query = _probe_model(), DetectionParams(0, 1, _ROWS)
+    model = _probe_model()
+    query = DetectionParams(0, 1, _ROWS)
     frame = Frame(np.random.default_rng(1).integers(0, 256, (_SIDE, _SIDE, 3), np.uint8), "bgr8")
     found, expected = (each.prepare(model, options).run(frame, query) for each in (engine, CpuEngine()))
     if found.shape != expected.shape:

@@ -36,7 +36,8 @@ class GpuGate:
     """Lets models onto a rung once a real convolution has come out right on it."""
 
     def __init__(self, device: str, begin: Begin) -> None:
-        self._index, self._begin = int(device.partition(":")[2]), begin
+        self._index = int(device.partition(":")[2])
+        self._begin = begin
         self.engine: GpuEngine = self._start_cuda()
         self._passed: set[str] = set()
 

@@ -22,7 +22,8 @@ from jsk_dl_perception.processes import child_environment, describe_exit, last_o
 
 _PACKAGES = re.compile(r"numpy|onnx|onnxruntime.*|opencv-.*|cupy.*|nvidia-(cuda-(runtime|nvrtc)|cudnn).*")
 _DEVICE_FILES = ("dev/nvidiactl", "dev/nvidia-uvm", "dev/nvmap", "dev/nvhost-ctrl", "dev/dxg")
-_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+_NVIDIA = "0x10de"
+_DISPLAY_CLASS = "0x03"
 
 
 def host_facts(root: Path = Path("/")) -> Update:
@@ -73,7 +74,8 @@ def _packages() -> dict[str, str]:
 
 
 # How long a trial and a model may take before they count as hung. A small board needs minutes for a large model.
-TRIAL_SECONDS, MODEL_SECONDS = 60.0, 600.0
+TRIAL_SECONDS = 60.0
+MODEL_SECONDS = 600.0
 
 
 def gather_facts(
@@ -87,7 +89,8 @@ def gather_facts(
             # The model has brought its process down on one rung, and the lower ones are still to be tried.
             errors = dict(facts.errors)
             failures = {**facts.model_failures, facts.model_trying: errors.pop("model")}
-            facts, stages = replace(facts, errors=errors, model_failures=failures, model_trying=""), ["model", *stages]
+            facts = replace(facts, errors=errors, model_failures=failures, model_trying="")
+            stages = ["model", *stages]
     return facts
 
 
@@ -95,7 +98,8 @@ def _run_until_failure(
     facts: Facts, stages: Sequence[str], on_stage: Callable[[str], None]
 ) -> tuple[Facts, Sequence[str]]:
     """What one process learns, and the stages that are left for the next."""
-    stage, (reader, writer) = stages[0], os.pipe()
+    stage = stages[0]
+    reader, writer = os.pipe()
     arguments = os.getpid(), writer, json.dumps(asdict(facts)), *stages
     with tempfile.TemporaryFile() as printed, open(reader, "rb", buffering=0):
         with open(writer, "wb"):
@@ -132,9 +136,11 @@ def _run_until_failure(
 
 def _messages(reader: int) -> Iterator[Update]:
     """The process's messages until it ends. Raises TimeoutError if a stage outlasts its limit."""
-    poll, data = select.poll(), b""
+    poll = select.poll()
+    data = b""
     poll.register(reader, select.POLLIN)
-    limit, began = TRIAL_SECONDS * timeout_scale(), time.monotonic()
+    limit = TRIAL_SECONDS * timeout_scale()
+    began = time.monotonic()
     while True:
         left = began + limit - time.monotonic()
         if left <= 0:

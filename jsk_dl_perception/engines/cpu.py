@@ -18,7 +18,8 @@ from jsk_dl_perception.models.model import PIXELS, Model
 
 def _with_faster_softmax(model: onnx.ModelProto) -> onnx.ModelProto:
     """ONNX Runtime takes a softmax over channels one cell at a time, which is a tenth of YOLOv8n's time."""
-    builder, nodes = Builder(model), model.graph.node
+    builder = Builder(model)
+    nodes = model.graph.node
     convolved = {name for node in nodes if node.op_type == "Conv" for name in node.input[:1]}
     slow = {n.output[0] for n in nodes if n.op_type == "Softmax" and attributes(n).get("axis") == 1} & convolved
     if not slow or builder.opset < 13:
@@ -40,7 +41,8 @@ class CpuRunner:
 
     def __init__(self, model: Model, threads: int) -> None:
         self.backend = BackendInfo("cpu", "fp32", "cpu", f"ONNX Runtime with {threads} thread{'s' * (threads > 1)}")
-        self._canvas, self._suppression = model.canvas, model.nms_rules
+        self._canvas = model.canvas
+        self._suppression = model.nms_rules
         self._extras = list(model.extras)
         self._session = open_session(_with_faster_softmax(model.graph), threads)
 

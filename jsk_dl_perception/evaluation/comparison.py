@@ -101,7 +101,8 @@ def _disagreements(plan: Plan, sides: Sequence[DetectionSource]) -> list[Disagre
     # A class that a model cannot report is no disagreement, but one that a node never reported is.
     listing = [set(keys(side.names)) for side in sides if all(run.lists_classes for run in side.runs)]
     everything = sorted({key for side in sides for key in keys(side.names) if all(key in its for its in listing)})
-    numbers, found = {key: number for number, key in enumerate(everything)}, []
+    numbers = {key: number for number, key in enumerate(everything)}
+    found = []
     for place, pair in enumerate(zip(*(side.runs for side in sides), strict=True)):
         lookups = [np.array([numbers.get(key, -1) for key in keys(run.names)], np.int64) for run in pair]
         for index in np.flatnonzero(pair[0].frames["done"]).tolist():

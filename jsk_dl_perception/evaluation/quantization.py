@@ -55,7 +55,9 @@ class Sample:
 
 def trial(original: Detector, quantized: Detector, frames: Iterator[Frame]) -> dict[str, Any]:
     """Run both on each frame, taking turns, and compare their times and their boxes."""
-    times, counts, pairs = list[list[float]](), np.zeros(2, int), list[tuple[float, float]]()
+    times = list[list[float]]()
+    counts = np.zeros(2, int)
+    pairs = list[tuple[float, float]]()
     size = None
     for frame in frames:
         if frame.size != size:
@@ -63,7 +65,8 @@ def trial(original: Detector, quantized: Detector, frames: Iterator[Frame]) -> d
             size = frame.size
             for detector in (original, quantized):
                 detector.detect(frame.pixels, frame.layout)
-        (before, first), (after, second) = _timed(original, frame), _timed(quantized, frame)
+        before, first = _timed(original, frame)
+        after, second = _timed(quantized, frame)
         times.append([first, second])
         counts += len(before), len(after)
         overlap = pairwise_iou(before.boxes, after.boxes) * (before.class_ids[:, None] == after.class_ids)

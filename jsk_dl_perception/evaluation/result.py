@@ -34,7 +34,8 @@ class Result:
 
     def score(self, truth: GroundTruth, classes: ClassMapping) -> None:
         """Work out the figures."""
-        self.truth, self.classes = truth, classes
+        self.truth = truth
+        self.classes = classes
         if not len(truth.frames):
             self.error = why_nothing_is_labelled(truth, self.side.runs)
             return

@@ -58,7 +58,9 @@ class Recorded:
                 objects = sheets[index].objects
                 rows = np.empty(len(objects), DETECTION_DTYPE)
                 with np.errstate(over="ignore"):
-                    rows["box"], rows["score"], rows["name"] = objects["box"], objects["score"], objects["name"]
+                    rows["box"] = objects["box"]
+                    rows["score"] = objects["score"]
+                    rows["name"] = objects["name"]
                 if np.isfinite(rows["box"]).all() and np.isfinite(rows["score"]).all():
                     detections += rows[np.argsort(-rows["score"], kind="stable")].tobytes()
                 else:
@@ -66,8 +68,10 @@ class Recorded:
             elif run.frames["done"][index] and not self.unanswered_is_empty:
                 run.skip(index, f"{labels.origin} has no message for it")
             run.frames["end"][index] = len(detections) // DETECTION_DTYPE.itemsize
-        run.names, run.detections = labels.names, np.frombuffer(detections, DETECTION_DTYPE)
-        run.notes, run.lists_classes = labels.problems, labels.lists_classes
+        run.names = labels.names
+        run.detections = np.frombuffer(detections, DETECTION_DTYPE)
+        run.notes = labels.problems
+        run.lists_classes = labels.lists_classes
         if strays := len(labels.sheets) - len(sheets):
             run.notes.append(f"{labels.origin}: {strays} of {len(labels.sheets)} messages belong to no frame")
         return run
@@ -113,7 +117,8 @@ class DetectionSource:
         self, recordings: Sequence[Recording], topic: str | None, keep_in: Path | None = None
     ) -> dict[Recording, InputError]:
         """Fill `runs`, and give what is wrong with the other recordings. A model's runs are kept in `keep_in`."""
-        runs, failures = dict[Recording, Run](), dict[Recording, InputError]()
+        runs = dict[Recording, Run]()
+        failures = dict[Recording, InputError]()
         if isinstance(self.detector, Recorded):
             read = partial(self.detector.read, topic=topic, quietly=not isinstance(self.crew, LocalExecutor))
             outcomes = self.crew.each(read, recordings)
@@ -156,7 +161,8 @@ class DetectionSource:
 def _name_numbers(labels: Labels, names: Sequence[str]) -> None:
     """YOLO's labels often come without names, and then mean the classes of the model that was trained on them."""
     if labels.format == "yolo" and not labels.lists_classes:
-        numbers, labels.lists_classes = list(map(int, labels.names)), True
+        numbers = list(map(int, labels.names))
+        labels.lists_classes = True
         if max(numbers, default=0) >= len(names):
             raise InputError(
                 f"{labels.origin} has class {max(numbers)}, but the model has {len(names)}; give --truth-names"

@@ -17,7 +17,8 @@ FORMAT_VERSION = 1
 
 def summarise(result: Result) -> dict[str, Any]:
     """Two evaluations of the same things differ only under `timing`."""
-    side, labelled = result.side, len(result.truth.frames) if result.truth else 0
+    side = result.side
+    labelled = len(result.truth.frames) if result.truth else 0
     return {
         "format_version": FORMAT_VERSION,
         "partial": bool(result.failures) or any(run.losses for run in side.runs),
@@ -42,7 +43,8 @@ def _detector(side: DetectionSource) -> dict[str, Any]:
 
 
 def _protocol(result: Result) -> dict[str, Any]:
-    side, plan = result.side, result.plan
+    side = result.side
+    plan = result.plan
     identity = side.detector.identity if isinstance(side.detector, Description) else {}
     return {
         "evaluator": f"pycocotools {version('pycocotools')}" if result.figures else None,
@@ -58,12 +60,14 @@ def _protocol(result: Result) -> dict[str, Any]:
 
 
 def _frames(runs: Sequence[Run]) -> dict[str, int]:
-    read, done = sum(len(run.frames) for run in runs), sum(int(run.frames["done"].sum()) for run in runs)
+    read = sum(len(run.frames) for run in runs)
+    done = sum(int(run.frames["done"].sum()) for run in runs)
     return {"read": read, "processed": done, "skipped": read - done}
 
 
 def _counts(side: DetectionSource) -> dict[str, int]:
-    counts, wanted = Counter[str](), set(side.names)
+    counts = Counter[str]()
+    wanted = set(side.names)
     for run in side.runs:
         above = run.detections["name"][run.detections["score"] > np.float32(side.working)]
         for name, count in zip(*np.unique(above, return_counts=True), strict=True):
@@ -73,7 +77,8 @@ def _counts(side: DetectionSource) -> dict[str, int]:
 
 def _timing(result: Result) -> dict[str, Any]:
     times = np.concatenate([run.frames["ms"] for run in result.side.runs])
-    times, latency = times[np.isfinite(times)], None
+    times = times[np.isfinite(times)]
+    latency = None
     if len(times):
         values = times.mean(), *np.percentile(times, [50, 90, 99, 100])
         keys = "mean", "median", "p90", "p99", "max"
@@ -95,9 +100,11 @@ def _labels(result: Result) -> dict[str, Any] | None:
 
 
 def _sources(result: Result) -> list[dict[str, Any]]:
-    runs, sources = {run.recording: run for run in result.side.runs}, []
+    runs = {run.recording: run for run in result.side.runs}
+    sources = []
     for recording in result.plan.recordings:
-        run, error = runs.get(recording), result.failures.get(recording)
+        run = runs.get(recording)
+        error = result.failures.get(recording)
         sources.append(
             {
                 "path": str(recording.path),

@@ -28,7 +28,8 @@ def fold_constants(graph: Graph, keep: Collection[str] = ()) -> Graph:
 class _Folder:
     def __init__(self, graph: Graph, before_convolutions: set[str], keep: Collection[str]) -> None:
         self.graph = replace(graph, nodes=[], constants=dict(graph.constants), types=dict(graph.types))
-        self._before_convolutions, self._keep = before_convolutions, keep
+        self._before_convolutions = before_convolutions
+        self._keep = keep
 
     def add_all(self, nodes: Iterable[NodeProto]) -> None:
         graph = self.graph
@@ -49,7 +50,8 @@ class _Folder:
 
     def _infer(self, node: NodeProto) -> None:
         graph = self.graph
-        types, values = {}, {}
+        types = {}
+        values = {}
         for name in filter(None, node.input):
             if name in graph.constants:
                 value = graph.constants[name]
@@ -70,7 +72,8 @@ class _Folder:
 
     def _unroll(self, loop: NodeProto) -> bool:
         """Put a Loop's iterations in its place, if their number is known. TensorFlow resizes its input in one."""
-        graph, (body,) = self.graph, subgraphs(loop)
+        graph = self.graph
+        (body,) = subgraphs(loop)
         limit, condition, *carried = loop.input
         if any(map(subgraphs, body.node)) or limit not in graph.constants:
             return False

@@ -39,7 +39,8 @@ def node_inputs(node: NodeProto) -> list[str]:
 
 def ancestors(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
     """The nodes that the outputs depend on, in their order."""
-    needed, kept = set(outputs), []
+    needed = set(outputs)
+    kept = []
     for node in reversed(nodes):
         if needed.intersection(node.output):
             needed.update(node_inputs(node))

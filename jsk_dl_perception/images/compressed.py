@@ -38,7 +38,8 @@ def decode(data: Any, what: str, flags: int = cv2.IMREAD_COLOR) -> Pixels:
 
 def decode_message(data: Any, form: str) -> Frame:
     """The pixels of a CompressedImage. Its format may start with the camera's encoding, before a semicolon."""
-    encoding, what = form.partition(";")[0].strip(), f"the compressed frame of format {form!r}"
+    encoding = form.partition(";")[0].strip()
+    what = f"the compressed frame of format {form!r}"
     refuse_depth("compressedDepth" if "compressedDepth" in form else encoding)
     # Boxes belong to the pixels as other subscribers see them, and those do not turn a frame by its EXIF tag.
     if not encoding.startswith("bayer_") or "compressed bgr" in form:
@@ -60,7 +61,8 @@ def upright_format(data: bytes) -> str | None:
 
 def _check_header(data: Any) -> None:
     """OpenCV takes the memory for whatever size a header states, so Pillow reads the header first."""
-    known, data = _checked[0], memoryview(data)
+    known = _checked[0]
+    data = memoryview(data)
     # A camera's JPEGs start alike, and Pillow would take most of the time for which a frame holds the GIL.
     if known and data[: len(known)] == known and data[len(known) :][-2:] == _END_OF_JPEG.pattern:
         return

@@ -42,7 +42,8 @@ def _numbers(words: NDArray[Any]) -> NDArray[np.int32]:
     nibbles = np.stack([octets >> 4, octets & 15], axis=1).ravel()
     # The high bit says that more follows. A number's last nibble has its highest bits.
     last = np.flatnonzero(nibbles < 8)
-    numbers, longer = nibbles[last].astype(np.int32), np.arange(len(last))
+    numbers = nibbles[last].astype(np.int32)
+    longer = np.arange(len(last))
     for back in range(1, _MOST_NIBBLES + 1):
         longer = longer[last[longer] >= back]
         longer = longer[nibbles[last[longer] - back] >= 8]
@@ -54,7 +55,8 @@ def _numbers(words: NDArray[Any]) -> NDArray[np.int32]:
 
 def _runs(numbers: memoryview, pixels: int) -> tuple[NDArray[np.intp], int]:
     """Where each pair of counts stands, and where the list ends."""
-    starts, at = [], 0
+    starts = []
+    at = 0
     while pixels > 0 and at + 1 < len(numbers):
         starts.append(at)
         pixels -= numbers[at] + numbers[at + 1]
@@ -81,7 +83,8 @@ def unpack_depth(data: Any, encoding: str, width: int, height: int, step: int, b
 def decode_depth(data: Any, form: str) -> Depth:
     """The depth in a sensor_msgs/CompressedImage: compressedDepth, or a plain 16-bit PNG."""
     encoding, _, rest = (part.strip() for part in form.partition(";"))
-    what, data = f"the depth image of format {form!r}", memoryview(data)
+    what = f"the depth image of format {form!r}"
+    data = memoryview(data)
     if data[:4] == b"\x89PNG" and not _TYPES.get(encoding, "").startswith("f"):
         return _metres(_png(data, what))
     # Before there was a choice of codec, the format did not name one.

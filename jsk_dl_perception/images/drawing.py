@@ -29,7 +29,8 @@ def can_write(text: str) -> bool:
 @lru_cache(maxsize=1024)
 def letters(text: str, height: int) -> Pixels:
     """How much ink each pixel has, with a margin at each end. The text must be one that `can_write`."""
-    margin, baseline = height // 6, round(0.74 * height)
+    margin = height // 6
+    baseline = round(0.74 * height)
     if text.isascii():
         stroke = max(1, round(height / 14))
         scale = 0.6 * height / cv2.getTextSize("H", _FONT, 1, 1)[0][1]
@@ -60,7 +61,8 @@ def _font_file(text: str) -> str | None:
 
 
 # A caption's height: the least that can be read, and its share of a frame that is shown whole on a screen.
-_LEAST_HEIGHT, _SHARE = 14, 1 / 30
+_LEAST_HEIGHT = 14
+_SHARE = 1 / 30
 
 
 def class_colour(class_id: int) -> tuple[int, ...]:
@@ -78,7 +80,8 @@ def draw(frame: Frame, found: Detections, scores: bool = True) -> Pixels:
     """A bgr8 copy of the frame with the detections on it."""
     picture = to_colour(frame, "bgr").copy()
     height = max(_LEAST_HEIGHT, round(_SHARE * math.sqrt(math.prod(frame.size))))
-    stroke, corners = round(height / 9), np.rint(found.boxes).astype(int).tolist()
+    stroke = round(height / 9)
+    corners = np.rint(found.boxes).astype(int).tolist()
     colours = [class_colour(class_id) for class_id in found.class_ids.tolist()]
     for (left, top, right, bottom), colour in zip(corners[::-1], colours[::-1], strict=True):
         # The dark edge shows a box on a background of its own colour.
@@ -112,10 +115,12 @@ def _caption(words: list[str], height: int, size: tuple[int, int]) -> Pixels:
 
 def _free_spot(taken: NDArray[np.bool_], box: Sequence[int], shape: tuple[int, ...]) -> tuple[slice, slice] | None:
     """A place at a corner of the box, inside the frame."""
-    (left, top, right, bottom), (height, width) = box, shape
+    left, top, right, bottom = box
+    height, width = shape
     for x in (left, right - width):
         for y in (top - height, top, bottom, bottom - height):
-            column, row = max(0, min(x, taken.shape[1] - width)), max(0, min(y, taken.shape[0] - height))
+            column = max(0, min(x, taken.shape[1] - width))
+            row = max(0, min(y, taken.shape[0] - height))
             spot = slice(row, row + height), slice(column, column + width)
             if not taken[spot].any():
                 return spot

@@ -38,7 +38,8 @@ class VideoWriter:
     """A video file of one frame size. Frames of another size are scaled to it."""
 
     def __init__(self, path: Path, size: tuple[int, int], rate: float) -> None:
-        self._size, self._lock = size, threading.Lock()
+        self._size = size
+        self._lock = threading.Lock()
         with naming_write_errors(path):
             path.touch()
         self._writer = cv2.VideoWriter(
@@ -132,7 +133,8 @@ def read_frames(source: Source) -> Iterator[SourceFrame]:
         yield SourceFrame(source, 0, pixels)
         return
     with _capture(source) as capture:
-        rate, stated = capture.get(cv2.CAP_PROP_FPS), capture.get(cv2.CAP_PROP_FRAME_COUNT)
+        rate = capture.get(cv2.CAP_PROP_FPS)
+        stated = capture.get(cv2.CAP_PROP_FRAME_COUNT)
         for index in count():
             got, frame = capture.read()
             if not got:

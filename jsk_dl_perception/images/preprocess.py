@@ -52,7 +52,8 @@ class ResizeTransform:
 @lru_cache(maxsize=64)
 def fit_to_canvas(source: tuple[int, int], canvas: Canvas) -> ResizeTransform:
     """Fit a frame of the given width and height to the canvas."""
-    (width, height), (full_width, full_height) = source, canvas.size
+    width, height = source
+    full_width, full_height = canvas.size
     if canvas.step:
         scale = min(full_width / width, full_height / height)
         across, down = (
@@ -81,7 +82,8 @@ def fit_to_canvas(source: tuple[int, int], canvas: Canvas) -> ResizeTransform:
 def preprocess(frame: Frame, canvas: Canvas) -> NDArray[Any]:
     """The canvas with the frame on it, of shape [height, width, 3]."""
     placement = fit_to_canvas(frame.size, canvas)
-    (left, top), (width, height) = placement.offset, placement.size
+    left, top = placement.offset
+    width, height = placement.size
     if canvas.float_resize:
         resized = _resize(frame.pixels.astype(np.float32), placement.size)
     else:

@@ -10,7 +10,8 @@ from jsk_dl_perception.evaluation.scoring.matching import Matches
 from jsk_dl_perception.metrics import coco, voc
 from jsk_dl_perception.progress import with_progress
 
-RESAMPLES, CONFIDENCE = 1000, 0.95
+RESAMPLES = 1000
+CONFIDENCE = 0.95
 # With fewer blocks the resamples hardly differ, and their interval would look far surer than it is.
 FEWEST_BLOCKS = 5
 _CELLS = 1 << 20
@@ -20,7 +21,8 @@ def blocks_of(marks: Matches) -> Array:
     """The block of each frame. An image is a block; a stream of n frames has √n, since neighbours look alike."""
     marker = marks.marker
     runs, indices = marker.truth.frames[marks.frames].T
-    blocks, count = np.zeros(len(runs), np.int64), 0
+    blocks = np.zeros(len(runs), np.int64)
+    count = 0
     for run in np.unique(runs):
         own = np.flatnonzero(runs == run)
         parts = len(own) if marker.runs[run].recording.kind == "images" else round(len(own) ** 0.5)
@@ -46,16 +48,21 @@ def intervals(sides: Sequence[Matches], blocks: Array) -> Array | None:
 
 def weighted_ap(marks: Matches, blocks: Array, weights: Array) -> Array:
     """COCO's AP at each IoU, for each row of `weights`, which says how often each block counts."""
-    rows, owners = marks.detections, np.repeat(blocks, np.diff(marks.ends, prepend=0))
+    rows = marks.detections
+    owners = np.repeat(blocks, np.diff(marks.ends, prepend=0))
     objects = [each["name"][each["kind"] == NORMAL] for each in map(marks.marker.objects_in, marks.frames)]
-    names, homes = np.concatenate(objects), np.repeat(blocks, list(map(len, objects)))
-    sums, classes = np.zeros((len(weights), len(coco.BITS))), np.zeros((len(weights), 1))
+    names = np.concatenate(objects)
+    homes = np.repeat(blocks, list(map(len, objects)))
+    sums = np.zeros((len(weights), len(coco.BITS)))
+    classes = np.zeros((len(weights), 1))
     present = np.unique(names)
     for name in with_progress(present, "resampling", len(present)):
         own = np.flatnonzero((rows["name"] == name) & (rows["rank"] < coco.PARAMS.maxDets[-1]))
         own = own[np.argsort(-rows["score"][own], kind="stable")]
         own = own[: np.flatnonzero(rows["matched"][own, 0]).max(initial=-1) + 1]
-        matched, ignored, where = rows["matched"][own, 0], rows["ignored"][own, 0], homes[names == name]
+        matched = rows["matched"][own, 0]
+        ignored = rows["ignored"][own, 0]
+        where = homes[names == name]
         step = max(1, _CELLS // (len(own) + len(where)))
         for some in (slice(first, first + step) for first in range(0, len(weights), step)):
             total = weights[some][:, where].sum(axis=1, keepdims=True)
@@ -67,8 +74,12 @@ def weighted_ap(marks: Matches, blocks: Array, weights: Array) -> Array:
 
 def _ap(weights: Array, matched: Array, ignored: Array, objects: Array) -> Array:
     # Most detections are false alarms at every IoU, so those are summed once.
-    near, aps = np.flatnonzero(matched | ignored), []
-    ranks, weights, matched, ignored = weights.cumsum(axis=1)[:, near], weights[:, near], matched[near], ignored[near]
+    near = np.flatnonzero(matched | ignored)
+    aps = []
+    ranks = weights.cumsum(axis=1)[:, near]
+    weights = weights[:, near]
+    matched = matched[near]
+    ignored = ignored[near]
     for bit in coco.BITS:
         hits = np.flatnonzero(matched & ~ignored & bit)
         found = weights[:, hits].cumsum(axis=1)

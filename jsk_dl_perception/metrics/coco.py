@@ -25,7 +25,8 @@ BITS = 1 << np.arange(len(PARAMS.iouThrs), dtype=np.uint16)
 _RANGES = np.array(PARAMS.areaRng)
 # A box that overlaps no object this much is matched at no IoU, so pycocotools need not try it.
 _NEAR = 0.49
-_BATCH, _LARGE = 2000, 20_000
+_BATCH = 2000
+_LARGE = 20_000
 # The ranges of area and the limits on detections that the twelve use.
 _CASES = ((0, 0), (0, 1), (0, 2), (1, 2), (2, 2), (3, 2))
 
@@ -35,16 +36,16 @@ class Matcher:
 
     def __init__(self, marks: Table, class_count: int) -> None:
         self.objects = np.zeros((class_count, len(_RANGES)), np.int64)
-        self._marks, self._classes = marks, list[int]()
-        self._truth, self._found = list[dict[str, Any]](), list[dict[str, Any]]()
+        self._marks = marks
+        self._classes = list[int]()
+        self._truth = list[dict[str, Any]]()
+        self._found = list[dict[str, Any]]()
 
     def add(self, start: int, found: Table, objects: Table, overlap: Array) -> None:
         """Take a frame, whose marks begin at `start`. `overlap` is 0 between classes."""
-        marks, names, sizes = (
-            self._marks[start : start + len(found)],
-            found["name"],
-            box_area(found["box"].astype(np.float64))[:, None],
-        )
+        marks = self._marks[start : start + len(found)]
+        names = found["name"]
+        sizes = box_area(found["box"].astype(np.float64))[:, None]
         order = np.argsort(names, kind="stable")
         ranks = np.arange(len(found)) - np.searchsorted(names[order], names[order])
         marks["rank"][order] = ranks.clip(max=PARAMS.maxDets[-1])
@@ -70,11 +71,14 @@ class Matcher:
             evaluation = COCOeval(self._dataset(self._truth), self._dataset(self._found), "bbox")
             evaluation.evaluate()
         for image in evaluation.evalImgs:
-            size, rows = PARAMS.areaRng.index(image["aRng"]), np.array(image["dtIds"], np.int64) - 1
+            size = PARAMS.areaRng.index(image["aRng"])
+            rows = np.array(image["dtIds"], np.int64) - 1
             self.objects[self._classes[image["image_id"]], size] += np.count_nonzero(image["gtIgnore"] == 0)
             self._marks["matched"][rows, size] = BITS @ (image["dtMatches"] > 0)
             self._marks["ignored"][rows, size] = BITS @ image["dtIgnore"]
-        self._classes, self._truth, self._found = [], [], []
+        self._classes = []
+        self._truth = []
+        self._found = []
 
     def _dataset(self, entries: list[dict[str, Any]]) -> Any:
         dataset: Any = COCO()
@@ -138,8 +142,11 @@ def _accumulate(matched: Array, ignored: Array, objects: int) -> Iterator[tuple[
         rows = np.flatnonzero(counts)
         evaluation: Any = COCOeval(iouType="bbox")
         params = evaluation._paramsEval = evaluation.params
-        params.imgIds, params.catIds, params.areaRng = [0], [1], params.areaRng[:1]
-        params.iouThrs, params.maxDets = params.iouThrs[ious], [len(rows)]
+        params.imgIds = [0]
+        params.catIds = [1]
+        params.areaRng = params.areaRng[:1]
+        params.iouThrs = params.iouThrs[ious]
+        params.maxDets = [len(rows)]
         image = {"dtMatches": matched[rows] & bits[:, None], "dtIgnore": ignored[rows] & bits[:, None]}
         evaluation.evalImgs = [image | {"dtScores": -rows, "gtIgnore": np.zeros(objects, bool)}]
         with redirect_stdout(io.StringIO()):

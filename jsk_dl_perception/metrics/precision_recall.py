@@ -12,10 +12,8 @@ class PrecisionRecall:
     """The marked detections of one class, or of all together."""
 
     def __init__(self, scores: Array, outcomes: Array, objects: int) -> None:
-        self._hits, self._alarms = (
-            np.sort(scores[outcomes == voc.TRUE_POSITIVE]),
-            np.sort(scores[outcomes == voc.FALSE_POSITIVE]),
-        )
+        self._hits = np.sort(scores[outcomes == voc.TRUE_POSITIVE])
+        self._alarms = np.sort(scores[outcomes == voc.FALSE_POSITIVE])
         self._objects = objects
 
     def at(self, threshold: float) -> dict[str, Any]:

@@ -16,11 +16,13 @@ def match(overlap: Array, objects: Table, least: float) -> tuple[Array, Array]:
 
     A detection goes for the object that it overlaps most. If a better one has found that, it is a false alarm.
     """
-    outcomes, kinds = np.full(len(overlap), FALSE_POSITIVE, np.uint8), objects["kind"]
+    outcomes = np.full(len(overlap), FALSE_POSITIVE, np.uint8)
+    kinds = objects["kind"]
     if not overlap.size:
         return outcomes, np.zeros(len(overlap), np.intp)
     single = overlap * (kinds != CROWD)
-    nearest, close = single.argmax(axis=1), single.max(axis=1) >= least
+    nearest = single.argmax(axis=1)
+    close = single.max(axis=1) >= least
     in_crowd = (overlap[:, kinds == CROWD] >= least).any(axis=1)
     outcomes[in_crowd | (close & (kinds[nearest] == DIFFICULT))] = IGNORED
     finders = np.flatnonzero(close & (kinds[nearest] == NORMAL))

@@ -41,7 +41,9 @@ def following_aspect(model: Model) -> Canvas:
     """A canvas for the model that shrinks round each frame. Raises InputError if it cannot run on a smaller one."""
     if model.canvas.resize == "short_side":
         return model.canvas
-    graph, (width, height), cause = _folded(model), model.canvas.size, "its input is too small"
+    graph = _folded(model)
+    width, height = model.canvas.size
+    cause = "its input is too small"
     for step in (step for step in _STEPS if step < min(width, height)):
         try:
             _Cropper(graph).crop((width - step, height - step))
@@ -89,7 +91,8 @@ class _Cropper:
     """Each rule gets a copy of a node, which it may change, and gives what is left of its first output."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._constants = graph, dict(graph.constants)
+        self._graph = graph
+        self._constants = dict(graph.constants)
         self._kept: dict[str, Kept] = {}
         self._rules: dict[str, Callable[[NodeProto], Kept]] = {
             **dict.fromkeys(_BROADCASTING, self._broadcast),
@@ -106,7 +109,8 @@ class _Cropper:
         }
 
     def crop(self, size: tuple[int, int]) -> Graph:
-        graph, nodes = self._graph, []
+        graph = self._graph
+        nodes = []
         batch, rows, columns, depth = self._of(PIXELS)
         self._kept[PIXELS] = [batch, _first(size[1], len(rows)), _first(size[0], len(columns)), depth]
         for original in graph.nodes:
@@ -157,7 +161,8 @@ class _Cropper:
 
     def _common(self, node: NodeProto, free: int | None = None) -> Kept:
         """What is left of the inputs on all axes but `free`. They must agree, and constants are cut to fit."""
-        kept, fixed = self._of(node.output[0]), self._graph.constants
+        kept = self._of(node.output[0])
+        fixed = self._graph.constants
         for axis in (axis for axis in range(-len(kept), 0) if axis != free):
             inputs = (self._of(name) for name in node.input if name not in fixed)
             kept[axis] = _agreed(
@@ -183,7 +188,8 @@ class _Cropper:
         return kept
 
     def _slide(self, node: NodeProto) -> Kept:
-        before, after = self._of(node.input[0]), self._shape(node.output[0])
+        before = self._of(node.input[0])
+        after = self._shape(node.output[0])
         strides = attributes(node).get("strides", (1, 1))
         if len(before) != 4 or not self._kept.keys().isdisjoint(node.input[1:]):
             raise _FixedSizeError
@@ -209,10 +215,12 @@ class _Cropper:
         return kept
 
     def _reshape(self, node: NodeProto) -> Kept:
-        shape, before = self._shape(node.output[0]), self._of(node.input[0])
+        shape = self._shape(node.output[0])
+        before = self._of(node.input[0])
         left = np.zeros(self._shape(node.input[0]), bool)
         left[np.ix_(*before)] = True
-        left, axes = left.reshape(shape), range(len(shape))
+        left = left.reshape(shape)
+        axes = range(len(shape))
         kept = [np.asarray(left.any(axis=tuple(other for other in axes if other != axis))) for axis in axes]
         sizes = [int(axis.sum()) for axis in kept]
         if math.prod(sizes) != left.sum():
@@ -226,11 +234,11 @@ class _Cropper:
         return [before[axis] for axis in attributes(node).get("perm", reversed(range(len(before))))]
 
     def _slice(self, node: NodeProto) -> Kept:
-        kept, starts, ends = self._of(node.input[0]), self._option(node, "starts", 1), self._option(node, "ends", 2)
-        axes, steps = (
-            self._option(node, "axes", 3, range(len(starts))),
-            self._option(node, "steps", 4, [1] * len(starts)),
-        )
+        kept = self._of(node.input[0])
+        starts = self._option(node, "starts", 1)
+        ends = self._option(node, "ends", 2)
+        axes = self._option(node, "axes", 3, range(len(starts)))
+        steps = self._option(node, "steps", 4, [1] * len(starts))
         for axis, span in zip(axes, map(slice, starts, ends, steps), strict=True):
             # The same bounds must pick, of what is left, just what is left of their old pick.
             indices = np.arange(len(kept[axis]))

@@ -27,7 +27,8 @@ _IMPORTERS = {
 
 def import_model(descriptor: Descriptor) -> Model:
     """Read a model. An error names its file."""
-    path, config = Path(descriptor.weights), Path(descriptor.config or "").suffix.lower()
+    path = Path(descriptor.weights)
+    config = Path(descriptor.config or "").suffix.lower()
     # Darknet also writes its weights as .backup, and people rename them; the config settles it.
     suffix = next((weights for weights, its in CONFIGS.items() if its == config), path.suffix.lower())
     try:

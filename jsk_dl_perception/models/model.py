@@ -15,7 +15,9 @@ from jsk_dl_perception.models.descriptor import Descriptor, InputSpec
 
 # What was settled about a model, and on whose word.
 
-FILE, DESCRIPTOR, ASSUMPTION = "file", "descriptor", "assumption"
+FILE = "file"
+DESCRIPTOR = "descriptor"
+ASSUMPTION = "assumption"
 _PLAIN = InputSpec(channels="rgb", mean=(0,) * 3, std=(1,) * 3, resize="stretch", pad=114)
 
 
@@ -56,7 +58,9 @@ def settle(
     )
 
 
-PIXELS, BOXES, SCORES = "jsk_dl/pixels", "jsk_dl/boxes", "jsk_dl/scores"
+PIXELS = "jsk_dl/pixels"
+BOXES = "jsk_dl/boxes"
+SCORES = "jsk_dl/scores"
 # A second input of `Model.padded`: float32 [2], the width and the height that the frame takes of the canvas.
 EXTENT = "jsk_dl/extent"
 # ITU-R BT.601 in OpenCV's fixed point, which float32 holds exactly.

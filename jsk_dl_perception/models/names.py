@@ -119,7 +119,8 @@ def check_names(names: Sequence[str] | None, class_count: int, head: str = "") -
 
 def _renumbered(names: list[str], class_count: int) -> list[str]:
     """COCO's two numberings name the same objects, so either stands for the one that the model uses."""
-    short, long = BUILT_IN["coco"], BUILT_IN["coco91"]
+    short = BUILT_IN["coco"]
+    long = BUILT_IN["coco91"]
     ids = [long.index(name) for name in short]
     if {len(names), class_count} != {len(short), len(long)}:
         return names

@@ -126,7 +126,9 @@ def _tokens(line: str) -> Iterator[str]:
 
 class _Parser:
     def __init__(self, path: Path, tokens: Iterator[tuple[str, int]]) -> None:
-        self._path, self._tokens, self._line = path, tokens, 1
+        self._path = path
+        self._tokens = tokens
+        self._line = 1
 
     def block(self, closer: str, line: int, depth: int) -> Block:
         block = Block(self._path, line)
@@ -135,7 +137,9 @@ class _Parser:
         while (key := self._next()) != closer:
             if not key.isidentifier():
                 raise self._unexpected(key, f"a field's name{closer and f' or the {closer} of line {line}'}")
-            at, token, values = self._line, self._next(), block.fields.setdefault(key, [])
+            at = self._line
+            token = self._next()
+            values = block.fields.setdefault(key, [])
             if token == ":":
                 token = self._next()
             elif token not in _CLOSERS:

@@ -96,7 +96,8 @@ def _in_order(graph: onnx.ModelProto) -> onnx.ModelProto:
 
 def _body(graph: onnx.ModelProto) -> list[str]:
     """The nodes between the first and the last convolutions. One with a single filter is box arithmetic."""
-    nodes, filters = list(graph.graph.node), {tensor.name: tensor.dims[:1] for tensor in graph.graph.initializer}
+    nodes = list(graph.graph.node)
+    filters = {tensor.name: tensor.dims[:1] for tensor in graph.graph.initializer}
     convolutions = [node for node in nodes if node.op_type == "Conv" and filters.get(node.input[1], [1]) != [1]]
     if not convolutions:
         raise InputError("it has no convolution with fixed weights")

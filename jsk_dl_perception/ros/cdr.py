@@ -14,10 +14,13 @@ from std_msgs.msg import Header
 from jsk_dl_perception.detections import Detections
 
 # Four bytes name the byte order. After them, each number is aligned to its size.
-_LITTLE_ENDIAN, _BIG_ENDIAN, _START = b"\0\1\0\0", b"\0\0\0\0", 4
+_LITTLE_ENDIAN = b"\0\1\0\0"
+_BIG_ENDIAN = b"\0\0\0\0"
+_START = 4
 _NUMBER, _SCORE, _BOX, _POSE, _SIZE = (struct.Struct(f"<{form}") for form in ("I", "d", "5d", "7d", "3d"))
 # The origin with no rotation, and the covariance that stands for "unknown".
-_NO_POSE, _NO_COVARIANCE = _POSE.pack(0, 0, 0, 0, 0, 0, 1), bytes(36 * 8)
+_NO_POSE = _POSE.pack(0, 0, 0, 0, 0, 0, 1)
+_NO_COVARIANCE = bytes(36 * 8)
 
 
 def split_image(data: bytes) -> tuple[Image, memoryview]:
@@ -57,7 +60,9 @@ def serialise_detections_3d(found: Detections, header: Header) -> bytes:
 def _array(found: Detections, boxes: Sequence[tuple[int, bytes, bytes]], header: Header) -> bytes:
     """Each box comes with its detection's index and its pose. The array and each detection carry the header."""
     stamped = struct.pack("<iI", header.stamp.sec, header.stamp.nanosec) + _text(header.frame_id)
-    body, no_id, scores = bytearray(stamped + _NUMBER.pack(len(boxes))), _text(""), found.scores.tolist()
+    body = bytearray(stamped + _NUMBER.pack(len(boxes)))
+    no_id = _text("")
+    scores = found.scores.tolist()
     ids = found.track_id_list()
     for index, pose, box in boxes:
         body += stamped + _NUMBER.pack(1) + _text(found.labels[index])

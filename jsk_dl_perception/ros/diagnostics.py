@@ -27,18 +27,21 @@ class _Counts:
         """Count a frame that got no result."""
         with self._lock:
             self._counts["frames_failed"] += 1
-            self._failure, self._failing = reason, True
+            self._failure = reason
+            self._failing = True
 
     def _status(
         self, name: str, idle_because: str | None, otherwise: tuple[bytes, str], values: Mapping[str, str]
     ) -> DiagnosticStatus:
         with self._lock:
             # A failure is reported at least once, and for as long as no frame has succeeded after it.
-            failure, self._failure = self._failure, self._failure if self._failing else None
+            failure = self._failure
+            self._failure = self._failure if self._failing else None
             pairs = [KeyValue(key=key, value=str(value)) for key, value in {**values, **self._counts}.items()]
         level, message = (DiagnosticStatus.WARN, idle_because) if idle_because else otherwise
         if failure:
-            level, message = DiagnosticStatus.ERROR, failure
+            level = DiagnosticStatus.ERROR
+            message = failure
         device = values.get("device", "")
         return DiagnosticStatus(level=level, name=name, message=message, hardware_id=device, values=pairs)
 
@@ -60,7 +63,8 @@ class Health(_Counts):
         with self._lock:
             if self._detector and self._detector is not detector:
                 self._earlier_faults += self._detector.worker_faults
-            self._model, self._detector = model, detector
+            self._model = model
+            self._detector = detector
 
     def _faults(self) -> int:
         return self._earlier_faults + (self._detector.worker_faults if self._detector else 0)
@@ -76,15 +80,21 @@ class Health(_Counts):
         with self._lock:
             self._counts["frames_processed"] += 1
             self._latencies.append(latency)
-            self._survived_faults, self._failing = self._faults(), False
+            self._survived_faults = self._faults()
+            self._failing = False
 
     def report(self, name: str, idle_because: str | None, awake: bool) -> DiagnosticStatus:
         """The status, and the start of the next period."""
-        detector, now = self._detector, time.monotonic()
+        detector = self._detector
+        now = time.monotonic()
         assert detector
         with self._lock:
-            latencies, seconds, self._latencies, self._since = self._latencies, now - self._since, [], now
-        faults, earlier = self._faults(), self._reported_faults
+            latencies = self._latencies
+            seconds = now - self._since
+            self._latencies = []
+            self._since = now
+        faults = self._faults()
+        earlier = self._reported_faults
         self._reported_faults = faults
         if faults > self._survived_faults:
             state = DiagnosticStatus.WARN, "the worker has had a fault, and the model is being loaded again"
@@ -121,7 +131,8 @@ class DepthHealth(_Counts):
         with self._lock:
             self._counts["frames_processed"] += 1
             self._counts["boxes_without_depth"] += boxes_without_depth
-            self._processed_at, self._failing = time.monotonic(), False
+            self._processed_at = time.monotonic()
+            self._failing = False
 
     def dropped(self, frames: int) -> None:
         """Count frames that were passed over, through no fault."""

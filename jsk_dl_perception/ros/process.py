@@ -22,12 +22,14 @@ class ThrottledLogger:
     """Each kind of failure is throttled apart, so that a frequent one cannot hide another."""
 
     def __init__(self, logger: Any, opening: str) -> None:
-        self._logger, self._opening = logger, opening
+        self._logger = logger
+        self._opening = opening
         self._logged: dict[str, float] = {}
 
     def add(self, reason: str) -> None:
         """Log it, unless the like of it has just been."""
-        kind, now = "".join(filter(str.isalpha, reason)), time.monotonic()
+        kind = "".join(filter(str.isalpha, reason))
+        now = time.monotonic()
         self._logged = {other: at for other, at in self._logged.items() if now - at < _REPEAT_SECONDS}
         if kind not in self._logged:
             self._logged[kind] = now

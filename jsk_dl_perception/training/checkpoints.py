@@ -17,7 +17,8 @@ from jsk_dl_perception.files import atomic_file
 
 # How far a run has come, and what it has measured.
 
-_LOSS_POINTS, _VALIDATIONS = 200, 20
+_LOSS_POINTS = 200
+_VALIDATIONS = 20
 
 
 @dataclass
@@ -47,12 +48,16 @@ class History:
 
     def add_step(self, loss: float, images: int, epochs: int) -> None:
         """Count a step."""
-        before, span = self.seen, -(-epochs * self.images // _LOSS_POINTS)
-        self.seen, self.step = before + images, self.step + 1
-        self.loss_sum, self.loss_count = self.loss_sum + loss, self.loss_count + 1
+        before = self.seen
+        span = -(-epochs * self.images // _LOSS_POINTS)
+        self.seen = before + images
+        self.step = self.step + 1
+        self.loss_sum = self.loss_sum + loss
+        self.loss_count = self.loss_count + 1
         if self.seen // span > before // span or self.is_done(epochs):
             self.losses.append(self.position | {"loss": self.loss_sum / self.loss_count})
-            self.loss_sum, self.loss_count = 0, 0
+            self.loss_sum = 0
+            self.loss_count = 0
 
     def wants_validation(self, epochs: int) -> bool:
         """Every few epochs, and at the end."""
@@ -94,13 +99,16 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, arrays: Mapping[str, An
 
 def _write(file: BinaryIO, metadata: Mapping[str, str], arrays: Mapping[str, Any]) -> None:
     # The library's `save` holds two more copies of all arrays, and its `save_file` ignores the umask.
-    header, start = dict[str, Any](__metadata__=metadata), 0
+    header = dict[str, Any](__metadata__=metadata)
+    start = 0
     # The widest come first, so that each is aligned.
     names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))
     for name in names:
         array = arrays[name]
-        kind, end = f"{array.dtype.kind.upper()}{8 * array.itemsize}", start + array.nbytes
-        header[name], start = {"dtype": kind, "shape": array.shape, "data_offsets": (start, end)}, end
+        kind = f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        end = start + array.nbytes
+        header[name] = {"dtype": kind, "shape": array.shape, "data_offsets": (start, end)}
+        start = end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)

@@ -36,16 +36,15 @@ def judge(facts: Facts, build: Mapping[str, Any], rung: str) -> Problem:
     facts = replace(facts, packages={name: found for name, found in facts.packages.items() if name not in facts.cupy})
     if problem := machine_rules.driver(facts) or machine_rules.device(facts):
         return problem
-    torch, cuda = f"PyTorch {build.get('version', '')}".strip(), version(build.get("cuda", ""))[:1]
+    torch = f"PyTorch {build.get('version', '')}".strip()
+    cuda = version(build.get("cuda", ""))[:1]
     where = "NVIDIA's build for this JetPack" if facts.jetpack else f"one from {_CHOOSER}"
     if build and not cuda:
         return Problem("torch_without_cuda", f"{torch} is built for the CPU only", "a CUDA build", f"install {where}")
     if cuda > version(facts.driver_cuda)[:1]:
         found = f"{torch} is built for CUDA {build['cuda']}, but the driver supports CUDA up to {facts.driver_cuda}"
-        needed, remedy = (
-            f"a build for CUDA {version(facts.driver_cuda)[0]}",
-            f"install {where}, or {newer_driver(facts)}",
-        )
+        needed = f"a build for CUDA {version(facts.driver_cuda)[0]}"
+        remedy = f"install {where}, or {newer_driver(facts)}"
         return Problem("torch_newer_than_driver", found, needed, remedy)
     if build.get("architectures") and not any(_runs(each, facts.capability) for each in build["architectures"]):
         found = f"{torch} has no kernels for {facts.gpu}, only for {', '.join(build['architectures'])}"
@@ -54,10 +53,8 @@ def judge(facts: Facts, build: Mapping[str, Any], rung: str) -> Problem:
         )
     copies = [name for name in facts.packages if name.startswith("nvidia-cudnn-cu")]
     if rung.startswith("cudnn") and len(copies) > 1:
-        found, remedy = (
-            f"{' and '.join(copies)} overwrite each other's files",
-            "train in a virtual environment of its own",
-        )
+        found = f"{' and '.join(copies)} overwrite each other's files"
+        remedy = "train in a virtual environment of its own"
         return Problem("two_cudnns", found, f"only the cuDNN of {torch}", remedy)
     remedy = "unset LD_LIBRARY_PATH, which may hide them; failing that, " * bool(facts.library_path)
     remedy += f"install {where}" if facts.jetpack else pip(facts, (), ["torch"], "--force-reinstall")
@@ -67,5 +64,6 @@ def judge(facts: Facts, build: Mapping[str, Any], rung: str) -> Problem:
 
 def _runs(architecture: str, capability: str) -> bool:
     """Machine code runs within its major version, and PTX on anything later."""
-    built, has = divmod(next(iter(version(architecture)), 0), 10), version(capability)
+    built = divmod(next(iter(version(architecture)), 0), 10)
+    has = version(capability)
     return built <= has and (architecture.startswith("compute") or built[:1] == has[:1])

@@ -20,7 +20,8 @@ from jsk_dl_perception.training.diagnosis import explain, less_memory
 from jsk_dl_perception.training.folder import RunFolder
 
 _LOG = logging.getLogger(__name__)
-_TICK_SECONDS, _STOP_SECONDS = 0.25, 12.0
+_TICK_SECONDS = 0.25
+_STOP_SECONDS = 12.0
 
 
 def train(recipe: TrainingConfig, folder: RunFolder, resume: bool, lock: int) -> dict[str, Any]:
@@ -28,7 +29,9 @@ def train(recipe: TrainingConfig, folder: RunFolder, resume: bool, lock: int) ->
     device = device_name(recipe.device)
     # Without cuDNN, PyTorch gains little from FP16.
     first = EngineOptions(recipe.precision if recipe.use_cudnn else "fp32", recipe.use_cudnn)
-    rungs, failed, cause = [(device, each) for each in first.downward() if device != "cpu"], set[str](), ""
+    rungs = [(device, each) for each in first.downward() if device != "cpu"]
+    failed = set[str]()
+    cause = ""
     rungs += [("cpu", EngineOptions())] * (device == "cpu" or recipe.cpu_fallback)
     while True:
         where, options = rungs.pop(0)
@@ -98,7 +101,11 @@ def _attempt(order: dict[str, Any], lock: int) -> dict[str, Any]:
 
 
 def _listen(reader: int, watch: bool) -> dict[str, Any]:
-    poll, data, news, silent, scale = select.poll(), b"", dict[str, Any](), 0.0, timeout_scale()
+    poll = select.poll()
+    data = b""
+    news = dict[str, Any]()
+    silent = 0.0
+    scale = timeout_scale()
     poll.register(reader, select.POLLIN)
     # Ticks are counted, and not the clock, so that a run that was suspended has not hung.
     while not (watch and news.get("limit") and silent > news["limit"] * scale):
@@ -107,7 +114,8 @@ def _listen(reader: int, watch: bool) -> dict[str, Any]:
             continue
         if not (more := os.read(reader, 1 << 16)):
             return news
-        (*lines, data), silent = (data + more).split(b"\n"), 0
+        *lines, data = (data + more).split(b"\n")
+        silent = 0
         for line in lines:
             news |= json.loads(line)
     return news | {"hung": True, "error": f"the training process hung for {silent:g} s", "kind": "RungError"}

@@ -35,7 +35,9 @@ from jsk_dl_perception.training.scoring import Scorer
 from jsk_dl_perception.training.trainer import DivergedError, Trainer
 
 _LOG = logging.getLogger(__name__)
-_WARM_SHARE, _MOST_WARM_STEPS, _LAST_RATE = 0.1, 500, 0.01
+_WARM_SHARE = 0.1
+_MOST_WARM_STEPS = 500
+_LAST_RATE = 0.01
 # The most work that a kill can lose.
 _SAVE_SECONDS = 60.0
 # The threads that read the validation set.
@@ -54,8 +56,14 @@ class Training:
         resume: bool,
         beat: Callable[[bool], None],
     ) -> None:
-        self._recipe, self._folder, self._dataset, self._rung, self._beat = recipe, folder, dataset, rung, beat
-        fingerprint, last, moments = dataset.fingerprint(), folder.checkpoint("last"), dict[str, Any]()
+        self._recipe = recipe
+        self._folder = folder
+        self._dataset = dataset
+        self._rung = rung
+        self._beat = beat
+        fingerprint = dataset.fingerprint()
+        last = folder.checkpoint("last")
+        moments = dict[str, Any]()
         if resume:
             earlier = read_checkpoint(last)
             if earlier.fingerprint != fingerprint:
@@ -63,14 +71,16 @@ class Training:
                     "the images, the labels or their split have changed since the run began, so it cannot be resumed; "
                     f"start a new one with --weights {last}"
                 )
-            (arrays, moments), self.journal = read_arrays(last), earlier.journal
+            arrays, moments = read_arrays(last)
+            self.journal = earlier.journal
             self._family = starting.resume(recipe, earlier, arrays)
         else:
             self._family, arrays = starting.begin(recipe, len(dataset.names))
             self.journal = History(len(dataset.train))
         self._checkpoint = Checkpoint(asdict(recipe), dataset.names, self._family.cfg, fingerprint, self.journal)
         self._learner = Trainer(self._family, arrays, moments, rung)
-        self._pool, self._lock = ThreadPoolExecutor(min(recipe.threads, _MOST_READERS)), threading.Lock()
+        self._pool = ThreadPoolExecutor(min(recipe.threads, _MOST_READERS))
+        self._lock = threading.Lock()
         self._scorer = Scorer(dataset.names, recipe.batch_size, self._pool, beat)
         self._save_last()
 
@@ -88,13 +98,15 @@ class Training:
             self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _batches(self) -> Generator[Batch, None, None]:
-        recipe, family = self._recipe, self._family
+        recipe = self._recipe
+        family = self._family
         batches = Batches(self._dataset.train, family.augmentation, family.sizes, recipe.seed, recipe.batch_size)
         # On the CPU a step takes far longer than its batch, and needs every core.
         return stream(batches, self.journal.seen, 0 if self._rung is CPU else loaders_for(batches, recipe.threads))
 
     def _train(self, batches: Iterator[Batch]) -> None:
-        recipe, journal = self._recipe, self.journal
+        recipe = self._recipe
+        journal = self.journal
         columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
         bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
         task = bar.add_task("", total=recipe.max_epoch * journal.images, completed=journal.seen)
@@ -112,7 +124,8 @@ class Training:
 
     def _steps(self, batches: Iterator[Batch]) -> Iterator[float]:
         """Up to the next validation."""
-        recipe, journal = self._recipe, self.journal
+        recipe = self._recipe
+        journal = self.journal
         while not journal.wants_validation(recipe.max_epoch):
             loss = self._learner.attempt(next(batches))
             with defer_stop(), self._lock:
@@ -129,19 +142,22 @@ class Training:
 
     def _rate(self) -> float:
         """It rises in a straight line, and falls as a cosine."""
-        recipe, journal = self._recipe, self.journal
+        recipe = self._recipe
+        journal = self.journal
         total = recipe.max_epoch * journal.images
         warm = (journal.seen + recipe.batch_size) / min(_WARM_SHARE * total, _MOST_WARM_STEPS * recipe.batch_size)
         falling = (1 + math.cos(math.pi * journal.seen / total)) / 2
         return recipe.learning_rate * min(warm, 1) * (_LAST_RATE + (1 - _LAST_RATE) * falling)
 
     def _validate(self) -> None:
-        journal, best = self.journal, self._folder.checkpoint("best")
+        journal = self.journal
+        best = self._folder.checkpoint("best")
         figures = self._scorer.score(self._learner, self._dataset.val)
         # The file is asked, since after a kill it may be ahead of the last checkpoint.
         is_best = not best.exists() or figures["AP"] >= read_checkpoint(best).journal.validations[-1]["AP"]
         if is_best:
-            arrays, noted = self._learner.arrays(), replace(journal, validations=[journal.position | figures])
+            arrays = self._learner.arrays()
+            noted = replace(journal, validations=[journal.position | figures])
             write_checkpoint(best, replace(self._checkpoint, journal=noted), arrays)
             outputs.export(self._folder, self._family, arrays, self._dataset.names)
         with defer_stop(), self._lock:
@@ -154,10 +170,12 @@ class Training:
         _LOG.info("epoch %d of %d: %s%s", journal.position["epoch"], self._recipe.max_epoch, loss, scores)
 
     def _finish(self) -> dict[str, Any]:
-        best, test = self._folder.checkpoint("best"), self._dataset.test
+        best = self._folder.checkpoint("best")
+        test = self._dataset.test
         if not best.exists():
             self._validate()
-        (arrays, _), (figures,) = read_arrays(best), read_checkpoint(best).journal.validations
+        arrays, _ = read_arrays(best)
+        (figures,) = read_checkpoint(best).journal.validations
         # A kill may have come between the checkpoint and its export.
         outputs.export(self._folder, self._family, arrays, self._dataset.names)
         if not test:
@@ -182,7 +200,8 @@ class Training:
                 CLEANUP_CALLBACKS.discard(self._save_on_stop)
 
     def _advice(self, error: DivergedError) -> DetectorError:
-        what, rate = f"{error} after step {self.journal.step}", self._recipe.learning_rate
+        what = f"{error} after step {self.journal.step}"
+        rate = self._recipe.learning_rate
         if self._rung.is_mixed:
             return BackendError(f"{what} in mixed precision, which --precision fp32 avoids")
         if not self.journal.step:

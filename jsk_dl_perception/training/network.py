@@ -36,7 +36,8 @@ class Network:
     """From PIXELS to `outputs`, at one size. `stored` are the constants that it is given at each call."""
 
     def __init__(self, model: onnx.ModelProto, outputs: Sequence[str], stored: set[str], device: torch.device) -> None:
-        nodes, self._outputs = ancestors(_with_activations(model.graph.node), outputs), list(outputs)
+        nodes = ancestors(_with_activations(model.graph.node), outputs)
+        self._outputs = list(outputs)
         last = {name: index for index, node in enumerate(nodes) for name in node.input if name not in outputs}
         self._steps = [
             _Step(n.op_type, list(n.input), n.output[0], attributes(n), [x for x in n.input if last.get(x) == index])
@@ -67,18 +68,21 @@ class Network:
 
 
 def _normalise(step: _Step, inputs: Sequence[Tensor], measured: dict[str, Tensor] | None) -> Tensor:
-    (x, scale, bias, mean, variance), epsilon = inputs, step.attributes["epsilon"]
+    x, scale, bias, mean, variance = inputs
+    epsilon = step.attributes["epsilon"]
     # One value has no variance.
     if measured is None or x.numel() == x.shape[1]:
         return functional.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
-    mean, variance = mean.clone(), variance.clone()
+    mean = mean.clone()
+    variance = variance.clone()
     measured.update(zip(step.inputs[3:], (mean, variance), strict=True))
     return functional.batch_norm(x, mean, variance, scale, bias, training=True, momentum=_MOMENTUM, eps=epsilon)
 
 
 def _with_activations(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
     """Swish and Mish as one node each, since their parts would each keep a map for the backward pass."""
-    makers, result = {node.output[0]: node for node in nodes}, []
+    makers = {node.output[0]: node for node in nodes}
+    result = []
 
     def source(name: str, kind: str) -> str:
         return makers[name].input[0] if name in makers and makers[name].op_type == kind else ""

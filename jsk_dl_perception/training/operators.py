@@ -20,15 +20,19 @@ def _axis(tensor: Tensor, axis: int) -> int:
 
 
 def _convolve(x: Tensor, kernel: Tensor, bias: Tensor | None = None, **given: Any) -> Tensor:
-    strides, pads = given.get("strides", [1, 1]), given.get("pads", [0] * 4)
+    strides = given.get("strides", [1, 1])
+    pads = given.get("pads", [0] * 4)
     if x.is_cpu and kernel.shape[2:] == (1, 1) and not any(pads) and strides != [1, 1]:
         # With few channels, the gradient of such a strided one corrupts the heap in PyTorch 2.13's oneDNN.
-        x, strides = x[:, :, :: strides[0], :: strides[1]], [1, 1]
+        x = x[:, :, :: strides[0], :: strides[1]]
+        strides = [1, 1]
     return functional.conv2d(x, kernel, bias, strides, pads[:2], groups=given.get("group", 1))
 
 
 def _max_pool(x: Tensor, kernel_shape: list[int], strides: list[int], pads: list[int]) -> Tensor:
-    (near, _, far, _), size, stride = pads, kernel_shape[0], strides[0]
+    near, _, far, _ = pads
+    size = kernel_shape[0]
+    stride = strides[0]
     # PyTorch pads both ends alike. Darknet pads the far end more, though a window seldom reaches that.
     alike = all((side + near + far - size) // stride == (side + 2 * near - size) // stride for side in x.shape[2:])
     if alike and near <= size // 2:

@@ -22,7 +22,10 @@ _SHOWN = 5
 
 def describe_data(folder: RunFolder, dataset: Dataset) -> None:
     """Say what was read and what is wrong with it, and write that down with a preview."""
-    train, val, problems, report = dataset.train, dataset.val, dataset.problems, folder.path / "label_check.txt"
+    train = dataset.train
+    val = dataset.val
+    problems = dataset.problems
+    report = folder.path / "label_check.txt"
     counts = zip(dataset.names, dataset.counts(train), dataset.counts(val), strict=True)
     classes = [f"{name}: {ours} and {theirs} objects" for name, ours, theirs in counts]
     title = f"{len(train)} images for training, and {len(val)} for validation ({dataset.split})"

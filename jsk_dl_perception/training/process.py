@@ -27,11 +27,9 @@ def _run(pipe: int, order: dict[str, Any]) -> int:
     except Exception as error:
         tell(error=f"the `train` extra cannot be imported: {one_line(error)}; install it again", kind="DetectorError")
         return 1
-    recipe, folder, options = (
-        TrainingConfig(**order["recipe"]),
-        RunFolder(Path(order["folder"])),
-        EngineOptions(**order["options"]),
-    )
+    recipe = TrainingConfig(**order["recipe"])
+    folder = RunFolder(Path(order["folder"]))
+    options = EngineOptions(**order["options"])
     try:
         tell(result=work(recipe, folder, order["device"], options, order["resume"], tell))
     except DetectorError as error:

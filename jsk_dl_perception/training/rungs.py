@@ -52,7 +52,8 @@ def choose(device: str, options: EngineOptions) -> Rung:
     except Exception as error:
         raise GpuUnavailableError(f"PyTorch cannot start CUDA: {one_line(error)}", stack=True) from None
     # Timing each new size would cost seconds, and could choose differently when a run is resumed.
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True
+    torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.deterministic = True
     torch.backends.cudnn.enabled = options.use_cudnn
     mixed = options.precision == "fp16" or (options.precision == "auto" and capability >= _TENSOR_CORES)
     return Rung(EngineOptions("fp16" if mixed else "fp32", options.use_cudnn).rung, torch.device(device))
@@ -70,7 +71,8 @@ def check(rung: Rung) -> None:
 
 
 def _convolve(rung: Rung) -> list[Tensor]:
-    random, shapes = torch.Generator().manual_seed(0), [(2, 8, 16, 16), (32, 8, 3, 3), (32,), (32,), (16, 32, 3, 3)]
+    random = torch.Generator().manual_seed(0)
+    shapes = [(2, 8, 16, 16), (32, 8, 3, 3), (32,), (32,), (16, 32, 3, 3)]
     inputs = [torch.randn(shape, generator=random).to(rung.device).requires_grad_() for shape in shapes]
     x, first, scale, bias, second = inputs
     with rung.autocast():

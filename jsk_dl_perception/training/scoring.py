@@ -38,8 +38,10 @@ class Scorer:
     def score(self, learner: Trainer, examples: Sequence[Example]) -> dict[str, Any]:
         """COCO's AP and AP50, in all and for each class."""
         run = as_run([each.path for each in examples], [each.size for each in examples], self.names)
-        found, objects = list(self._detect(learner, examples)), [each.objects for each in examples]
-        run.detections, run.frames["end"] = np.concatenate(found), np.cumsum(list(map(len, found)))
+        found = list(self._detect(learner, examples))
+        objects = [each.objects for each in examples]
+        run.detections = np.concatenate(found)
+        run.frames["end"] = np.cumsum(list(map(len, found)))
         numbers = np.arange(len(examples))
         frames = np.stack([np.zeros_like(numbers), numbers], axis=1)
         truth = GroundTruth(frames, np.cumsum(list(map(len, objects))), np.concatenate(objects), self.names)
@@ -59,16 +61,15 @@ class Scorer:
                 rows = _select(boxes, scores, model)
                 table = np.empty(len(rows), DETECTION_DTYPE)
                 table["box"] = fit_to_canvas(example.size, model.canvas).to_source(rows["box"])
-                table["score"], table["name"] = rows["score"], rows["class_id"]
+                table["score"] = rows["score"]
+                table["name"] = rows["class_id"]
                 yield table[(table["box"][:, 2:] > table["box"][:, :2]).all(axis=1)]
             self.beat(start + self.batch_size < len(examples))
 
 
 def _select(boxes: Array, scores: Array, model: Model) -> Result:
-    query, flat = (
-        DetectionParams(AP_SCORE_THRESH, model.nms_thresh, AP_MAX_DETECTIONS, multi_label=True),
-        scores.ravel(),
-    )
+    query = DetectionParams(AP_SCORE_THRESH, model.nms_thresh, AP_MAX_DETECTIONS, multi_label=True)
+    flat = scores.ravel()
     # A young network scores most of its boxes above the floor. If the best fill the list, the rest cannot count.
     if len(flat) > _LIKELY_ENOUGH and (floor := np.partition(flat, -_LIKELY_ENOUGH)[-_LIKELY_ENOUGH]) > AP_SCORE_THRESH:
         rows = postprocess(boxes, scores, replace(query, score_thresh=floor), model.nms_rules)

@@ -60,7 +60,8 @@ def _yolo(recipe: TrainingConfig, class_count: int) -> tuple[Architecture, Array
         )
     files = resolve_model(recipe.model) if model.suffix.lower() == ".weights" else None
     design = Design(read_cfg(Path(files.config or "") if files else model), class_count)
-    weights, known = Path(recipe.weights or model.with_suffix(".weights")), Arrays()
+    weights = Path(recipe.weights or model.with_suffix(".weights"))
+    known = Arrays()
     if recipe.weights in BACKBONES:
         raise InputError(f"--weights {recipe.weights} is a backbone for SSD; a cfg takes Darknet's weights")
     if not recipe.weights and not weights.exists():

@@ -17,7 +17,9 @@ from jsk_dl_perception.training.data.batches import Batch
 from jsk_dl_perception.training.network import Network, statistics_of
 from jsk_dl_perception.training.rungs import Rung
 
-_DECAY, _LONGEST_GRADIENT, _FIRST_SCALE = 0.05, 10.0, 1024.0
+_DECAY = 0.05
+_LONGEST_GRADIENT = 10.0
+_FIRST_SCALE = 1024.0
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 _SCALER = ("scale", "_growth_tracker")
 
@@ -43,7 +45,8 @@ class Trainer:
         self._scaler = torch.amp.GradScaler(rung.device.type, _FIRST_SCALE, enabled=rung.is_mixed)
         self._restore(moments)
         self._detector = Network(self.model.graph, [BOXES, SCORES], set(arrays), rung.device)
-        self._networks, self._measured = dict[tuple[int, int], Network](), dict[str, Tensor]()
+        self._networks = dict[tuple[int, int], Network]()
+        self._measured = dict[str, Tensor]()
 
     def attempt(self, batch: Batch) -> float:
         """Work out a step, and give its loss."""

@@ -23,7 +23,8 @@ _LONGEST_SOCKET_PATH = 107
 
 
 def _read_edition() -> str:
-    digest, package = hashlib.sha256(), Path(__file__).parents[1]
+    digest = hashlib.sha256()
+    package = Path(__file__).parents[1]
     for path in sorted(path for path in package.rglob("*") if path.suffix in (".py", ".cu", ".cuh")):
         with suppress(OSError):
             digest.update(path.read_bytes())

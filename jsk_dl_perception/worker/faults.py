@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 STRIKES = 3
 FORGET_SECONDS = 600.0
-_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 15.0, 3600.0
+_FIRST_WAIT_SECONDS = 15.0
+_LONGEST_WAIT_SECONDS = 3600.0
 
 # For each subject: until when, on the monotonic clock, and why.
 Bars = dict[str, tuple[float, str]]

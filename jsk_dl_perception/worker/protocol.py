@@ -14,7 +14,8 @@ from typing import Any
 from jsk_dl_perception.errors import BackendError, DetectorError, GpuUnavailableError, InputError, one_line
 
 Message = dict[str, Any]
-_SHORT, _LARGEST = 1 << 10, 1 << 16
+_SHORT = 1 << 10
+_LARGEST = 1 << 16
 _AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 

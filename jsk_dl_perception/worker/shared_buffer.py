@@ -19,8 +19,11 @@ _MIN_ANSWER_BYTES = 1 << 20
 _BOXES_ONLY = result_dtype({})
 _NOTE = struct.Struct("128p")
 # Linux's numbers, which a Python that was built for an old system does not name.
-_ADD_SEALS, _GET_SEALS = 1033, 1034
-_SEAL, _SHRINK, _GROW = 1, 2, 4
+_ADD_SEALS = 1033
+_GET_SEALS = 1034
+_SEAL = 1
+_SHRINK = 2
+_GROW = 4
 
 
 def _whole_pages(size: int) -> int:

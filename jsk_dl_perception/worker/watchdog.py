@@ -11,7 +11,8 @@ from jsk_dl_perception.processes import timeout_scale
 
 _RECORD = struct.Struct("=Qd?239p")
 PAGE_BYTES = 2 * _RECORD.size
-SERVING, LOADING = 0, 1
+SERVING = 0
+LOADING = 1
 STARTING = "starting up"
 _STARTING_SECONDS = 120.0
 # The serving thread checks in every second, but may have a large frame's memory to pin.
@@ -37,8 +38,10 @@ class Activity:
     """One thread's record."""
 
     def __init__(self, page: mmap.mmap, thread: int) -> None:
-        self._page, self._offset = page, thread * _RECORD.size
-        self._serial, self._subject = 0, b""
+        self._page = page
+        self._offset = thread * _RECORD.size
+        self._serial = 0
+        self._subject = b""
 
     def begin(self, subject: str | None, seconds: float) -> None:
         """Say that the thread is at a `clipped` subject, or at none, and is hung if it still is after `seconds`."""
@@ -58,7 +61,8 @@ class Watchdog:
     """The supervisor's side. It is made before the worker starts."""
 
     def __init__(self, page: mmap.mmap) -> None:
-        self._page, self._scale = page, timeout_scale()
+        self._page = page
+        self._scale = timeout_scale()
         _RECORD.pack_into(page, LOADING * _RECORD.size, 0, _STARTING_SECONDS, True, STARTING.encode())
         self._seen = self._read()
         self._still = [0.0, 0.0]

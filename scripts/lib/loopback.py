@@ -6,7 +6,8 @@ import socket
 import struct
 import sys
 
-SIOCSIFFLAGS, UP_LOOPBACK_RUNNING = 0x8914, 0x49
+SIOCSIFFLAGS = 0x8914
+UP_LOOPBACK_RUNNING = 0x49
 
 with socket.socket() as control:
     fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", UP_LOOPBACK_RUNNING))

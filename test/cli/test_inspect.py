@@ -55,13 +55,15 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_the_written_descriptor_and_the_export_are_the_same_model(tmp_path, name):
     original = load(path := MODELS[name](tmp_path))
-    names, query = ["no", "big: 猫", "007"][: original.class_count], DetectionParams(0.001, original.nms_thresh, 50)
+    names = ["no", "big: 猫", "007"][: original.class_count]
+    query = DetectionParams(0.001, original.nms_thresh, 50)
     (tmp_path / "names.txt").write_text("\n".join(names))
     flags = {"--label-names": "names.txt", "--write-descriptor": "new.yaml", "--export-onnx": "new.onnx"}
     assert main(["inspect", str(path), *(f"{flag}={tmp_path / file}" for flag, file in flags.items())]) == 0
     moved = tmp_path.rename(tmp_path.with_name(f"moved {name}"))
     onnx.checker.check_model(moved / "new.onnx", full_check=True)
-    described, exported = load(moved / "new.yaml"), load(moved / "new.onnx")
+    described = load(moved / "new.yaml")
+    exported = load(moved / "new.onnx")
     assert resolve_model(str(moved / "new.yaml")).label_names == exported.names == names
     expected = CpuRunner(original, 1).run(noise(90, 70), query)
     for model in (described, exported):

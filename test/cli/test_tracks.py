@@ -38,7 +38,8 @@ def test_a_folder_is_one_sequence_in_which_a_broken_image_keeps_its_number(detec
 
 def test_each_sequence_has_new_ids_and_the_frame_rate_sets_the_time(detect, tmp_path):
     red = scene(("red", 80, 120))
-    first, second = folder_of(tmp_path / "a", red, red, scene(), scene(), red), folder_of(tmp_path / "b", red)
+    first = folder_of(tmp_path / "a", red, red, scene(), scene(), red)
+    second = folder_of(tmp_path / "b", red)
     assert ids_in(detect(first, second, "--track", "--json", "-")) == [[1], [1], [], [], [1], [2]]
     assert ids_in(detect(first, "--track", "--json", "-", "--frame-rate", 1)) == [[1], [1], [], [], [2]]
     assert ids_in(detect(second, "--track", "--json", "-", "--track-thresh", 0.95)) == [[None]]
@@ -75,9 +76,11 @@ def test_mistakes(detect, tmp_path, arguments, message):
 def test_pedestrians_are_tracked_no_worse_than_by_bytetrack(tmp_path, step, least_idf1, least_mota):
     """The figures are those of `trackers` 2.6.1 on the same detections, which benchmarks/tracking.py runs."""
     pytest.importorskip("motmetrics")
-    source, flags = shared("data/video/vtest.avi"), ["--model", shared("models/onnx/yolox_nano.onnx")]
+    source = shared("data/video/vtest.avi")
+    flags = ["--model", shared("models/onnx/yolox_nano.onnx")]
     if step > 1:
-        capture, source = cv2.VideoCapture(str(source)), tmp_path
+        capture = cv2.VideoCapture(str(source))
+        source = tmp_path
         for index in range(795):
             if (pixels := capture.read()[1]) is not None and index % step == 0:
                 cv2.imwrite(str(source / f"{index}.bmp"), pixels)

@@ -109,8 +109,10 @@ def test_a_part_that_is_missing_or_empty_is_a_loss(tmp_path):
 
 @pytest.mark.parametrize("kind", ["humble", "ros1 None", "ros1 BZ2", "mcap chunks NONE", "mcap chunks LZ4"])
 def test_damage_anywhere_gives_frames_or_a_clear_error(kind, tmp_path):
-    path, chance = KINDS[kind](tmp_path / "run", frames(range(4))), random.Random(1)
-    whole, outcomes = path.read_bytes(), set()
+    path = KINDS[kind](tmp_path / "run", frames(range(4)))
+    chance = random.Random(1)
+    whole = path.read_bytes()
+    outcomes = set()
     for _ in range(60):
         at = chance.randrange(len(whole))
         path.write_bytes(whole[:at] + chance.choice([b"", chance.randbytes(8) + whole[at + 8 :]]))
@@ -166,7 +168,8 @@ def test_labels_from_a_bag_that_was_cut_off_make_the_result_partial(tmp_path, mo
 
 @pytest.mark.parametrize("name", ["single_depth_color_640x480.bag", "realsense_converted_mcap"])
 def test_a_realsense_recording_opens_as_it_is(name, model):
-    path, colour = shared(f"data/bags/{name}"), "/device_0/sensor_1/Color_0/image/data"
+    path = shared(f"data/bags/{name}")
+    colour = "/device_0/sensor_1/Color_0/image/data"
     assert f"{colour}  (rgb8 640x480, 1 message)" in refusal("eval", path, *model)
     result = result_of("eval", path, "--topic", colour, *model)
     assert (result["frames"]["processed"], result["partial"]) == (1, False)

@@ -14,7 +14,8 @@ from support.labels import coco, folder_of, mot, voc, write, yolo
 from support.scoring import command, refusal, result_of
 from support.spotter import scene
 
-RED, GREEN = [0, 0, 40, 40], [80, 40, 120, 80]
+RED = [0, 0, 40, 40]
+GREEN = [80, 40, 120, 80]
 PICTURES = {"a.png": scene(("red", 0, 0), ("green", 80, 40)), "b.png": scene(("red", 0, 0), ("blue", 200, 200))}
 # The blue square is not labelled, and the second green one is not there.
 SHEETS = {"a.png": [("red", RED), ("green", GREEN)], "b.png": [("red", RED), ("green", GREEN), ("blue", GREEN)]}
@@ -142,12 +143,15 @@ def test_difficult_objects_and_crowds_are_neither_asked_for_nor_punished(form, b
 
 
 def test_a_photo_is_turned_upright_and_labels_of_another_size_are_not_used(tmp_path, model):
-    upright, exif, stored = scene(("red", 0, 0), size=(320, 160)), Image.Exif(), io.BytesIO()
+    upright = scene(("red", 0, 0), size=(320, 160))
+    exif = Image.Exif()
+    stored = io.BytesIO()
     exif[0x0112] = 6
     Image.fromarray(np.rot90(upright)[..., ::-1]).save(stored, "JPEG", exif=exif, quality=98)
     (path := tmp_path / "IMG_1.JPG").write_bytes(stored.getvalue())
     sheets = {"IMG_1.jpg": [("red", RED)]}
-    right, turned = coco(tmp_path / "a", sheets, size=(320, 160)), coco(tmp_path / "b", sheets, size=(160, 320))
+    right = coco(tmp_path / "a", sheets, size=(320, 160))
+    turned = coco(tmp_path / "b", sheets, size=(160, 320))
     assert tally(result_of("eval", path, "--labels", right, *model)) == [1, 0, 0]
     error = result_of("eval", path, "--labels", turned, *model, status=2)["error"]
     assert "labelled as 160x320, but the frame is 320x160 (was it labelled without its EXIF rotation?)" in error

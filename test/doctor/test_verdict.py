@@ -11,7 +11,8 @@ from jsk_dl_perception.doctor.remedies import EXTRAS
 from jsk_dl_perception.doctor.verdict import judge
 from support.machine import ROOT
 
-PIP, TOOLKIT = "/robot/.venv/lib/python3.10/site-packages/nvidia", "/usr/local/cuda/lib64"
+PIP = "/robot/.venv/lib/python3.10/site-packages/nvidia"
+TOOLKIT = "/usr/local/cuda/lib64"
 BASE = {"numpy": "2.2.6", "onnx": "1.19.0", "onnxruntime": "1.23.0", "opencv-python-headless": "4.12.0"}
 FRONTEND = {"nvidia-cudnn-frontend": "1.26.0"}
 WHEELS = {

@@ -12,11 +12,9 @@ TWINS = np.float32([[0, 0, 10, 10], [1, 0, 11, 10]])
 @pytest.mark.parametrize("threshold", [0.1, 0.45, 0.7])
 def test_nms_agrees_with_opencv(threshold):
     random = np.random.default_rng(0)
-    corners, sizes, scores = (
-        random.uniform(0, 99, (400, 2)),
-        random.uniform(5, 60, (400, 2)),
-        random.random((400, 5), "f4"),
-    )
+    corners = random.uniform(0, 99, (400, 2))
+    sizes = random.uniform(5, 60, (400, 2))
+    scores = random.random((400, 5), "f4")
     found = postprocess(
         np.float32(np.hstack([corners, corners + sizes])), scores, DetectionParams(0.6, threshold, 1000)
     )
@@ -47,7 +45,8 @@ def test_a_box_whose_best_class_is_filtered_out_is_not_given_its_second():
 
 def test_diou_nms_spares_a_box_whose_centre_is_far_enough():
     # IoU 0.5385, less (9 / 269) ** 0.6, which is 0.1302.
-    boxes, scores = np.float32([[0, 0, 10, 10], [3, 0, 13, 10]]), np.float32([[0.9], [0.8]])
+    boxes = np.float32([[0, 0, 10, 10], [3, 0, 13, 10]])
+    scores = np.float32([[0.9], [0.8]])
     kept = [len(postprocess(boxes, scores, DetectionParams(0.5, limit, 10), NmsRules(0.6))) for limit in (0.407, 0.409)]
     assert kept == [1, 2]
 

@@ -116,7 +116,9 @@ def test_frames_that_another_node_dropped_are_skipped_unless_it_is_silent_on_emp
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.links, self.texts = [], [], []
+        self.tags = []
+        self.links = []
+        self.texts = []
         self.feed(path.read_text())
 
     def handle_starttag(self, tag, attributes):
@@ -136,11 +138,13 @@ def test_the_report_is_one_file_that_shows_the_mistakes(bag, model, tmp_path):
 
 
 def test_odd_names_stay_text_in_reports_tables_and_paths(tmp_path, model):
-    names, file = ["<script>alert(1)</script>", "=cmd|' /C calc'!A0", "../../up"], '"><script>{0}.png'
+    names = ["<script>alert(1)</script>", "=cmd|' /C calc'!A0", "../../up"]
+    file = '"><script>{0}.png'
     (tmp_path / "names.txt").write_text("\n".join(names))
     images = folder_of(tmp_path / "images", {file: scene(("red", 0, 0), ("green", 80, 0), ("blue", 160, 0))})
     labels = coco(tmp_path / "l", {file: [(name, square(20)) for name in names], "../../<script>.png": []}, names)
-    model, out = (*model, "--label-names", tmp_path / "names.txt"), tmp_path / "a/b/out"
+    model = (*model, "--label-names", tmp_path / "names.txt")
+    out = tmp_path / "a/b/out"
     command("eval", images, "--labels", labels, *model, "--report", out / "eval.html", "--csv", out / "classes.csv")
     command("compare", images, *model, "--score-thresh", 0.99, "--score-thresh", 0.5, "--report", out / "compare.html")
     for page in map(Page, (out / "eval.html", out / "compare.html")):

@@ -53,7 +53,8 @@ def test_two_images_that_would_share_a_label_file_are_refused(tmp_path, model):
 
 
 def test_after_ctrl_c_each_image_has_its_labels(tmp_path, model):
-    path, out = bags.humble(tmp_path / "run", frames([0]) * 3000), tmp_path / "out"
+    path = bags.humble(tmp_path / "run", frames([0]) * 3000)
+    out = tmp_path / "out"
     process = start_python("-m", "jsk_dl_perception", "extract", path, "-o", out, *model)
     wait_for(lambda: len(list(out.glob("images/*.png"))) > 1)
     process.send_signal(signal.SIGINT)
@@ -82,7 +83,8 @@ def test_a_packed_folder_scores_as_the_folder_does(name, form, tmp_path, model):
 
 
 def test_pack_refuses_what_would_give_a_wrong_bag(tmp_path):
-    images, path = folder_of(tmp_path / "images", {"a.png": picture(0)}), tmp_path / "run.mcap"
+    images = folder_of(tmp_path / "images", {"a.png": picture(0)})
+    path = tmp_path / "run.mcap"
     assert "no frame has labels" in refusal("pack", images, "--labels", coco(tmp_path / "l", {"b.png": []}), "-o", path)
     assert "no name that ROS takes" in refusal("pack", images, "-o", path, "--topic", "my camera")
     command("pack", images, "-o", path)

@@ -45,7 +45,8 @@ def test_a_bad_bag_does_not_end_the_run_and_the_good_ones_are_kept(tmp_path, mod
 
 
 def test_a_checkpoint_is_not_used_for_anything_else_or_when_it_is_damaged(tmp_path, model):
-    path, kept = bags.mcap_file(tmp_path / "run", frames(range(2))), tmp_path / "kept"
+    path = bags.mcap_file(tmp_path / "run", frames(range(2)))
+    kept = tmp_path / "kept"
     arguments = "eval", path, *model, "--checkpoints", kept
     command(*arguments)
     (file,) = kept.iterdir()
@@ -60,9 +61,11 @@ def test_a_checkpoint_is_not_used_for_anything_else_or_when_it_is_damaged(tmp_pa
 
 
 def test_new_weights_in_an_exports_external_data_are_another_model(tmp_path):
-    model, data = tmp_path / "m.onnx", tmp_path / "m.data"
+    model = tmp_path / "m.onnx"
+    data = tmp_path / "m.data"
     onnx.save(spotters.build(), model, save_as_external_data=True, location=data.name, size_threshold=0)
-    path, kept = bags.mcap_file(tmp_path / "run", frames([0])), tmp_path / "kept"
+    path = bags.mcap_file(tmp_path / "run", frames([0]))
+    kept = tmp_path / "kept"
     for _ in range(2):
         result = result_of("eval", path, "--model", model, "--device", "cpu", "--checkpoints", kept)
         assert result["model"]["sha256"] == hashlib.sha256(model.read_bytes() + data.read_bytes()).hexdigest()
@@ -107,7 +110,8 @@ def test_a_checkpoint_of_format_version_1_is_found_and_opens(tmp_path, spotter, 
 
 class Dask:
     def __init__(self, folder, stack):
-        self._folder, self._stack = folder, stack
+        self._folder = folder
+        self._stack = stack
         self.scheduler = self._start("scheduler", "--port", 0)
         self.address = wait_for(self._address, 60)
 
@@ -146,7 +150,8 @@ def start_eval(*arguments):
 
 
 def test_two_workers_give_the_result_of_one_process_whatever_dies(dask, on_device, spotter, tmp_path):
-    workers, folder = [dask.worker(), dask.worker()], fleet(tmp_path / "fleet", count=5, length=16)
+    workers = [dask.worker(), dask.worker()]
+    folder = fleet(tmp_path / "fleet", count=5, length=16)
     (folder / "broken.mcap").write_text("not a bag")
     arguments = (
         "eval",

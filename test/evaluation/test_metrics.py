@@ -15,7 +15,9 @@ NAMES = ["a", "b", "c", "never seen"]
 
 def random_case(folder, seed, count=30):
     """Crowds, every size, equal scores, and more than 100 detections of a class in one frame."""
-    chance, sheets, records = np.random.default_rng(seed), {}, []
+    chance = np.random.default_rng(seed)
+    sheets = {}
+    records = []
 
     def box():
         corner = chance.integers(0, 150, 2)
@@ -37,7 +39,8 @@ def test_the_twelve_are_those_of_pycocotools_on_the_saved_detections(seed, tmp_p
         # The ways for a long recording.
         monkeypatch.setattr("jsk_dl_perception.metrics.coco._BATCH", 20)
         monkeypatch.setattr("jsk_dl_perception.metrics.coco._LARGE", 20)
-    (path, labels), saved = random_case(tmp_path, seed), tmp_path / "found.json"
+    path, labels = random_case(tmp_path, seed)
+    saved = tmp_path / "found.json"
     result = result_of("eval", path, "--detections", FOUND, "--labels", labels, "--save-coco", saved)
     assert twelve(result) == pytest.approx(by_pycocotools(labels, saved), abs=1e-12)
     assert 0.02 < result["metrics"]["AP"] < result["metrics"]["AP50"] < 0.9
@@ -62,7 +65,8 @@ def test_a_resample_has_the_ap_of_a_data_set_with_those_frames_repeated(tmp_path
     result.score(result.truth, result.classes)
     save_coco(tmp_path / "found.json", result)
     weights = np.random.default_rng(0).integers(0, 4, 30).astype(np.uint8)
-    times, content = dict(zip(result.truth.image_ids, weights.tolist(), strict=True)), json.loads(labels.read_text())
+    times = dict(zip(result.truth.image_ids, weights.tolist(), strict=True))
+    content = json.loads(labels.read_text())
 
     def repeated(entries, key):
         return [entry | {key: 10 * entry[key] + copy} for entry in entries for copy in range(times[entry[key]])]

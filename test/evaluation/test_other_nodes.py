@@ -102,7 +102,8 @@ def recorded(path, case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_its_boxes_are_read_exactly(case, tmp_path):
-    path, found = bags.humble(tmp_path / "run", bags.frames([1]) + truth([1])), recorded(tmp_path / "found", case)
+    path = bags.humble(tmp_path / "run", bags.frames([1]) + truth([1]))
+    found = recorded(tmp_path / "found", case)
     flags = "--label-names", "blue,red", "--iou-thresh", 1
     for source, labels, where in ((path, TRUTH, found), (found, f"{path}:{TRUTH}", FOUND)):
         assert (

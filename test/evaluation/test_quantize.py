@@ -66,7 +66,8 @@ def test_a_loop_survives_and_darknets_batch_norm_does_not(name, kind, stays, mod
 
 @pytest.mark.slow
 def test_yolov8n_loses_little_on_other_images(tmp_path):
-    coco, output = shared("data/coco_val"), tmp_path / "int8.onnx"
+    coco = shared("data/coco_val")
+    output = tmp_path / "int8.onnx"
     command("quantize", shared("data/voc100"), "--model", shared("models/onnx/yolov8n.onnx"), "-o", output)
     result = result_of(
         "eval", coco, "--labels", coco / "instances.json", "--model", output, "--device", "cpu", "--match-aspect"

@@ -17,8 +17,10 @@ def flags(name, device="cpu"):
 
 
 def test_coco_val_scores_as_in_pycocotools_and_as_the_reference(on_device, tmp_path):
-    images, labels = shared("data/coco_val/images"), shared("data/coco_val/instances.json")
-    model, saved = flags("yolo-fastest-1.1", on_device["device"]), tmp_path / "found.json"
+    images = shared("data/coco_val/images")
+    labels = shared("data/coco_val/instances.json")
+    model = flags("yolo-fastest-1.1", on_device["device"])
+    saved = tmp_path / "found.json"
     result = result_of("eval", images, "--labels", labels, *model, "--save-coco", saved)
     assert twelve(result) == pytest.approx(by_pycocotools(labels, saved), abs=1e-9)
     assert result["metrics"]["AP"] == pytest.approx(MODELS["yolo-fastest-1.1"][2], abs=0.01)
@@ -29,7 +31,8 @@ def test_coco_val_scores_alike_as_a_folder_and_as_each_kind_of_bag(every, on_dev
     (images := tmp_path / "images").mkdir()
     for file in sorted(shared("data/coco_val/images").iterdir())[::every]:
         (images / file.name).symlink_to(file)
-    labels, model = shared("data/coco_val/instances.json"), flags("yolox_nano", on_device["device"])
+    labels = shared("data/coco_val/instances.json")
+    model = flags("yolox_nano", on_device["device"])
     expected = result_of("eval", images, "--labels", labels, *model)["metrics"]
     for name, truth, *raw in (("a.mcap", labels), ("b.db3", "/ground_truth/detections"), ("c.bag", labels, "--raw")):
         command("pack", images, "--labels", labels, "-o", tmp_path / name, *raw)
@@ -39,7 +42,9 @@ def test_coco_val_scores_alike_as_a_folder_and_as_each_kind_of_bag(every, on_dev
 
 def test_voc_figures_are_those_of_the_mean_average_precision_package(tmp_path):
     builder = pytest.importorskip("mean_average_precision", reason="scripts/env installs it").MetricBuilder
-    folder, saved, labels = shared("data/voc100"), tmp_path / "found.json", tmp_path / "labels"
+    folder = shared("data/voc100")
+    saved = tmp_path / "found.json"
+    labels = tmp_path / "labels"
     # The package mixes up which objects are difficult. test/peers has those, beside ChainerCV.
     for file in (folder / "Annotations").iterdir():
         write(labels / file.name, file.read_text().replace("<difficult>1", "<difficult>0"))

@@ -8,7 +8,8 @@ from jsk_dl_perception.geometry3d.boxes3d import DepthImage, DepthView, locate_b
 from jsk_dl_perception.geometry3d.camera import Calibration, Pose
 from support.scenes import BARREL, FISHEYE, RATIONAL, Board, Lens, box_round, render
 
-PLAIN, BOARD = Lens(), Board((0.8, -0.5, 2.0))
+PLAIN = Lens()
+BOARD = Board((0.8, -0.5, 2.0))
 
 
 def calibration(lens):
@@ -44,7 +45,8 @@ def test_a_board_has_its_place_and_size_through_any_lens(lens):
 @pytest.mark.parametrize("depth_lens", [Lens((424, 240), 210.0), FISHEYE], ids=["small", "fisheye"])
 @pytest.mark.parametrize("board", [Board((0.5, 0.2, 2.0), (0.05, 0.3)), Board((-0.1, 0, 0.5), (0.05, 0.05))])
 def test_depth_from_another_place_is_registered(colour_lens, depth_lens, board):
-    place, angle = (0.1, 0.02, -0.05), 0.05
+    place = (0.1, 0.02, -0.05)
+    angle = 0.05
     metres = render(depth_lens, board, place=place, angle=angle)[1]
     depth = DepthImage(metres, camera(depth_lens), Pose((0, np.sin(angle / 2), 0, np.cos(angle / 2)), place))
     pixels = render(colour_lens, board)[0]
@@ -54,7 +56,8 @@ def test_depth_from_another_place_is_registered(colour_lens, depth_lens, board):
 
 @pytest.mark.parametrize("lens", [PLAIN, BARREL], ids=["plain", "barrel"])
 def test_aligned_depth_is_registered_if_the_camera_has_turned_since(lens):
-    pole, angle = Board((0.5, 0.2, 2.0), (0.06, 0.3)), 0.05
+    pole = Board((0.5, 0.2, 2.0), (0.06, 0.3))
+    angle = 0.05
     depth = DepthImage(render(lens, pole, angle=angle)[1][1::2, 1::2], None, Pose((0, np.sin(angle / 2), 0, 1)))
     assert centre(render(lens, pole)[0], depth, camera(lens)) == pytest.approx(pole.centre, abs=0.005)
 

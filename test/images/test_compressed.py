@@ -28,7 +28,8 @@ def test_a_compressed_mosaic_gets_its_colours(encoding):
 
 
 def test_an_exif_tag_turns_a_file_but_not_a_message():
-    file, exif = io.BytesIO(), Image.Exif()
+    file = io.BytesIO()
+    exif = Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(NOISE).save(file, "JPEG", exif=exif)
     assert decode(file.getvalue(), "photo").shape == (14, 10, 3)
@@ -48,7 +49,8 @@ def test_a_broken_image_is_named(data):
 
 
 def test_a_png_chunk_that_states_gigabytes_never_reaches_the_decoder(monkeypatch):
-    data, decoded = bytearray(encoded(".png")), []
+    data = bytearray(encoded(".png"))
+    decoded = []
     data[data.index(b"IDAT") - 4] = 0x7F
     monkeypatch.setattr(cv2, "imdecode", lambda *_: decoded.append(True))
     with pytest.raises(InputError, match="is not an image"):

@@ -76,9 +76,12 @@ def test_a_colour_image_or_short_data_is_refused():
 
 def test_damaged_rvl_is_refused_or_keeps_its_size():
     pixels = np.uint16(np.arange(600).reshape(20, 30) % 7 * 300)
-    good, generator, refused = rvl(pixels), random.Random(0), 0
+    good = rvl(pixels)
+    generator = random.Random(0)
+    refused = 0
     for _ in range(500):
-        data, at = bytearray(good), generator.randrange(8, len(good))
+        data = bytearray(good)
+        at = generator.randrange(8, len(good))
         data[at : at + generator.randrange(9)] = generator.choice([generator.randbytes(4), b"\xff" * 8, b""])
         refused += 1
         with suppress(InputError):

@@ -42,7 +42,8 @@ def test_captions_do_not_cover_each_other():
 
 
 def test_a_class_keeps_its_colour_whatever_its_track_and_score():
-    first, second = drawn((99, 99), (9, 9, 90, 90), ids=[1]), drawn((99, 99), (9, 9, 90, 90), ids=[0], score=0.9)
+    first = drawn((99, 99), (9, 9, 90, 90), ids=[1])
+    second = drawn((99, 99), (9, 9, 90, 90), ids=[0], score=0.9)
     assert tuple(first[90, 50]) == tuple(second[90, 50]) == class_colour(0)
     assert len({class_colour(class_id) for class_id in range(80)}) == 80
 

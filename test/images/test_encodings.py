@@ -5,9 +5,13 @@ from jsk_dl_perception import InputError
 from jsk_dl_perception.images.encodings import to_colour, to_frame, unpack
 from support.cameras import ENCODINGS, NOISE, by_cv_bridge, in_encoding, message_fields
 
-RED, GREEN, BLUE = 200, 90, 30
+RED = 200
+GREEN = 90
+BLUE = 30
 # That colour in BT.601 video range.
-Y, U, V = 116, 85, 181
+Y = 116
+U = 85
+V = 181
 
 
 def tiled(*rows):

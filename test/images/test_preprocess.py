@@ -34,7 +34,8 @@ def test_where_each_mode_puts_a_720p_frame():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="x86's OpenCV is the reference")
 @pytest.mark.parametrize(("layout", "channels"), [("mono8", 1), ("rgb8", 3), ("bgra8", 4)])
 def test_the_resize_for_arm_gives_a_pcs_pixels(monkeypatch, layout, channels):
-    canvas, random = Canvas((96, 64), "rgb", "letterbox", 114), np.random.default_rng(0)
+    canvas = Canvas((96, 64), "rgb", "letterbox", 114)
+    random = np.random.default_rng(0)
     shapes = [(128, 192), (64, 96), (479, 641), (7, 5)]
     frames = [Frame(random.integers(0, 256, (*shape, channels), np.uint8), layout) for shape in shapes]
     expected = [preprocess(frame, canvas) for frame in frames]

@@ -32,7 +32,9 @@ def test_the_canvas_is_the_smallest_that_holds_the_frame(frame, canvas, offset):
 
 def exported_at(width, height):
     """A network with its size built in wherever an export has it."""
-    net, columns, rows = Network(size=(width, height)), width // 16, height // 16
+    net = Network(size=(width, height))
+    columns = width // 16
+    rows = height // 16
     halves = [net.op("Slice", net.image, [start] * 2, [10**9] * 2, [2, 3], [2, 2]) for start in (0, 1)]
     x = net.conv(net.op("Pad", net.op("Concat", *halves, axis=1), [0] * 6 + [1, 1]), 6, 8, (3, 3), strides=[2, 2])
     fine = net.op("MaxPool", x, kernel_shape=[4, 4], strides=[4, 4])
@@ -55,7 +57,8 @@ def test_a_cropped_network_is_the_one_exported_at_that_size(size):
 
 
 def test_a_darknet_model_gives_the_boxes_of_a_cfg_with_that_size(on_device, tmp_path):
-    weights, settings = shared("models/darknet/yolo-fastest-1.1.weights"), {"precision": "fp32", "score_thresh": 0.1}
+    weights = shared("models/darknet/yolo-fastest-1.1.weights")
+    settings = {"precision": "fp32", "score_thresh": 0.1}
     (tmp_path / "wide.cfg").write_text(weights.with_suffix(".cfg").read_text().replace("height=320", "height=192"))
     (tmp_path / "wide.yaml").write_text(f"{{weights: {weights}, config: wide.cfg}}")
     photo = cv2.imread(str(shared("data/photos/faces.jpg")))

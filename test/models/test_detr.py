@@ -14,7 +14,9 @@ from support.seeding import kernel, photo
 
 
 def write_seeded(path, blocks, width, layers, queries):
-    random, tensors, body = np.random.default_rng(0), {}, "model.backbone.conv_encoder.model"
+    random = np.random.default_rng(0)
+    tensors = {}
+    body = "model.backbone.conv_encoder.model"
 
     def linear(name, *shape, gain=1.0):
         tensors[f"{name}.weight"] = kernel(random, *shape, gain=gain)
@@ -31,7 +33,8 @@ def write_seeded(path, blocks, width, layers, queries):
     conv(f"{body}.conv1", f"{body}.bn1", depth := width, 3, 7, 7)
     for stage, count in enumerate(blocks):
         for index in range(count):
-            block, inner = f"{body}.layer{stage + 1}.{index}", width << stage
+            block = f"{body}.layer{stage + 1}.{index}"
+            inner = width << stage
             for number, shape in enumerate([(inner, depth, 1, 1), (inner, inner, 3, 3), (4 * inner, inner, 1, 1)], 1):
                 conv(f"{block}.conv{number}", f"{block}.bn{number}", *shape, gain=2 if number < 3 else 0.2)
             if index == 0:

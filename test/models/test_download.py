@@ -38,7 +38,8 @@ def served(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        url, checksum = f"http://127.0.0.1:{server.server_port}/moved", hashlib.sha256(MODEL).hexdigest()
+        url = f"http://127.0.0.1:{server.server_port}/moved"
+        checksum = hashlib.sha256(MODEL).hexdigest()
         yield (
             Entry("spotter", "", "Tests", "CC0-1.0", url, checksum, {"weights": "s.onnx", "label_names": list("abc")}),
             asked,

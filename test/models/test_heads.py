@@ -37,7 +37,8 @@ def own_rows(model, folder, layout, classes, pixels=FRAME.pixels):
         return table[table[:, 4] > 0.2]
     table = table.T if layout == "yolov8" else np.hstack([table[:, :4], table[:, 5:] * table[:, 4:5]])
     rows, ids = np.nonzero(table[:, 4 : 4 + classes] > 0.2)
-    centres, sizes = table[rows, :2], table[rows, 2:4]
+    centres = table[rows, :2]
+    sizes = table[rows, 2:4]
     return np.column_stack([centres - sizes / 2, centres + sizes / 2, table[rows, 4 + ids], ids])
 
 
@@ -97,7 +98,8 @@ def test_yolox_with_its_decoding_inside_gives_the_same_boxes(tmp_path, on_device
     builder = Builder(base := onnx.load(path))
     builder.nodes += base.graph.node
     grid = np.float32([(x, y, step) for step in (8, 16, 32) for y in range(416 // step) for x in range(416 // step)])
-    op, parts = builder.op, [builder.cut(base.graph.output[0].name, *span, 2) for span in ((0, 2), (2, 4), (4, 85))]
+    op = builder.op
+    parts = [builder.cut(base.graph.output[0].name, *span, 2) for span in ((0, 2), (2, 4), (4, 85))]
     boxes = op("Mul", op("Add", parts[0], grid[:, :2]), grid[:, 2:]), op("Mul", op("Exp", parts[1]), grid[:, 2:])
     op("Concat", *boxes, parts[2], axis=2, output="decoded")
     model = builder.finish(base.graph.input, [helper.make_tensor_value_info("decoded", TensorProto.FLOAT, None)])
@@ -109,7 +111,8 @@ def test_yolox_with_its_decoding_inside_gives_the_same_boxes(tmp_path, on_device
 
 @pytest.mark.parametrize(("name", "first"), [("ssdlite_pedestrian", 1), ("ssd_mobilenet_v1", 0)])
 def test_tensorflows_exports_give_their_own_outputs(on_device, name, first):
-    session, bgr = oracle.session(path := shared(f"models/onnx/{name}.onnx")), photo("faces")
+    session = oracle.session(path := shared(f"models/onnx/{name}.onnx"))
+    bgr = photo("faces")
     values = session.run(None, {session.get_inputs()[0].name: cv2.resize(bgr[..., ::-1], (300, 300))[None]})
     named = dict(zip((output.name.split(":")[0] for output in session.get_outputs()), values, strict=True))
     boxes, ids, scores = (
@@ -179,7 +182,8 @@ def test_finished_rows_are_settled_by_metadata_or_by_a_descriptor(tmp_path):
 
 @pytest.mark.parametrize("sigmoid", [False, True])
 def test_detrs_heads(tmp_path, sigmoid):
-    proto, frame = queries(sigmoid), noise(64, 48)
+    proto = queries(sigmoid)
+    frame = noise(64, 48)
     if sigmoid:
         with pytest.raises(InputError, match=r"detr, rt_detr, set `head`"):
             load(saved(proto, tmp_path))
@@ -211,7 +215,8 @@ def test_the_older_rt_detr_export_has_two_classes_in_its_six_columns(tmp_path):
 def test_torchvisions_outputs_count_from_one_and_may_be_empty(tmp_path):
     model = load(saved(self_contained(0.5), tmp_path))
     assert (model.provenance.head, model.canvas.size, model.class_count) == ("torchvision", (8, 8), 2)
-    runner, frame = CpuRunner(model, 1), noise()
+    runner = CpuRunner(model, 1)
+    frame = noise()
     assert table_of(runner.run(frame, ALL)).shape == (0, 6)
     frame.pixels[:] = 0, 0, 255
     np.testing.assert_allclose(table_of(runner.run(frame, ALL)), [[8, 9, 10, 11, 1, 1]], atol=1e-3)
@@ -219,7 +224,8 @@ def test_torchvisions_outputs_count_from_one_and_may_be_empty(tmp_path):
 
 def detection_api(ids):
     """Its first and last box are the same one."""
-    boxes, scores = [[0, 0.25, 0.5, 1], [0, 0, 1, 1], [0, 0.25, 0.5, 1]], [0.9, 0.8, 0.7]
+    boxes = [[0, 0.25, 0.5, 1], [0, 0, 1, 1], [0, 0.25, 0.5, 1]]
+    scores = [0.9, 0.8, 0.7]
     classes = (helper.make_node("NonMaxSuppression", ["b", "s"], [f"kept{index}"]) for index in range(2))
     return constant_model(
         {"detection_boxes": [boxes], "detection_scores": [scores], "detection_classes": [ids]}, *classes

@@ -44,7 +44,8 @@ def made_by(tmp_path_factory):
     root = Path(os.environ.get("JSK_DL_TEST_EXPORTS") or tmp_path_factory.mktemp("peers"))
 
     def make(tool, case):
-        python, folder = os.environ.get(f"JSK_DL_TEST_{tool.upper()}"), root / tool / case
+        python = os.environ.get(f"JSK_DL_TEST_{tool.upper()}")
+        folder = root / tool / case
         if not (folder / "rows.npz").exists():
             if not python:
                 pytest.skip(f"needs JSK_DL_TEST_{tool.upper()}, a Python with that tool")

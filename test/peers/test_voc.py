@@ -17,7 +17,8 @@ def test_voc100_scores_as_in_chainercv(iou, tmp_path):
         pytest.skip("needs ChainerCV: run scripts/test --peers")
     from support.scoring import read_voc_pairs, result_of
 
-    folder, saved = shared("data/voc100"), tmp_path / "found.json"
+    folder = shared("data/voc100")
+    saved = tmp_path / "found.json"
     model = "--model", shared("models/onnx/yolox_nano.onnx"), "--label-names", "coco", "--device", "cpu"
     result = result_of(
         "eval", folder / "JPEGImages", "--labels", folder, *model, "--iou-thresh", iou, "--save-coco", saved

@@ -46,7 +46,9 @@ def video():
 def rows_of(message):
     rows = []
     for found in message.detections:
-        centre, half_x, half_y = found.bbox.center.position, found.bbox.size_x / 2, found.bbox.size_y / 2
+        centre = found.bbox.center.position
+        half_x = found.bbox.size_x / 2
+        half_y = found.bbox.size_y / 2
         best = found.results[0].hypothesis
         # With no names given, a class's name is its number.
         rows.append(
@@ -76,7 +78,9 @@ class WhileRunning(unittest.TestCase):
         self.assertEqual(with_cuda, [] if DEVICE == "cpu" else [server])
 
         for family, (path, reference) in NODES.items():
-            session, ours, theirs = oracle.session(path), [], []
+            session = oracle.session(path)
+            ours = []
+            theirs = []
             for result in results[family]:
                 expected = reference(session, np.reshape(frames[result.header.stamp.sec].data, (720, 1280, 3)))
                 ours += oracle.matched(rows_of(result), expected)

@@ -118,12 +118,14 @@ def test_boxes_are_in_the_pixels_of_each_frame_as_its_size_changes(peer, spotter
         ((641, 479), 80, 160),
         ((1280, 720), 0, 40),
     ]:
-        found, side = ask(peer, camera, results, image(scene(("green", left, top), size=size))), max(size) // 8
+        found = ask(peer, camera, results, image(scene(("green", left, top), size=size)))
+        side = max(size) // 8
         np.testing.assert_allclose(boxes(found), [[left, top, left + side, top + side]], atol=1)
 
 
 def test_a_thin_pole_is_kept_and_nms_is_per_class(peer, tmp_path):
-    table, builder = np.zeros((1, 6, 8400)), Builder()
+    table = np.zeros((1, 6, 8400))
+    builder = Builder()
     table[0, :, :3] = np.transpose([[101, 230, 2, 60, 0.9, 0], [101, 231, 2, 60, 0.8, 0], [101, 230, 2, 60, 0, 0.7]])
     builder.op("Identity", table, output="out")
     model = saved(finish(builder, ["out"], (1, 3, 640, 640)), tmp_path, "label_names: [pole, post]")

@@ -19,13 +19,19 @@ NAMES = ["", "猫", *("abcdefgh"[:length] for length in range(1, 9))]
 
 @pytest.mark.parametrize("frame_id", NAMES)
 def test_detections_are_what_rclpy_would_send(frame_id):
-    stamped, expected = header(-5, frame_id), []
+    stamped = header(-5, frame_id)
+    expected = []
     stamped.stamp.nanosec = 999_999_999
     for index, name in enumerate(NAMES):
         expected.append(Detection2D(header=stamped, results=[ObjectHypothesisWithPose()], id=str(index or "")))
-        hypothesis, box = expected[-1].results[0].hypothesis, expected[-1].bbox
-        hypothesis.class_id, hypothesis.score = name, index / 16
-        box.center.position.x, box.center.position.y, box.size_x, box.size_y = index + 2.0, 4.5, 4.0, 7.0
+        hypothesis = expected[-1].results[0].hypothesis
+        box = expected[-1].bbox
+        hypothesis.class_id = name
+        hypothesis.score = index / 16
+        box.center.position.x = index + 2.0
+        box.center.position.y = 4.5
+        box.size_x = 4.0
+        box.size_y = 7.0
     boxes = np.float32([[index, 1, index + 4, 8] for index in range(len(NAMES))])
     for count in (0, len(NAMES)):
         found = Detections(boxes[:count], np.arange(count, dtype="f4") / 16, np.zeros(count, "i4"), NAMES[:count])
@@ -36,15 +42,21 @@ def test_detections_are_what_rclpy_would_send(frame_id):
 
 @pytest.mark.parametrize("frame_id", NAMES)
 def test_boxes_in_space_are_what_rclpy_would_send(frame_id):
-    stamped, expected, placed = header(5, frame_id), [], [0, 1, 2, 4, 5, 6, 7, 9]
+    stamped = header(5, frame_id)
+    expected = []
+    placed = [0, 1, 2, 4, 5, 6, 7, 9]
     centres, sizes = np.random.default_rng(0).random((2, len(placed), 3))
     for index, centre, size in zip(placed, centres, sizes, strict=True):
         expected.append(Detection3D(header=stamped, results=[ObjectHypothesisWithPose()], id=str(11**index)))
-        (result,), box = expected[-1].results, expected[-1].bbox
-        place, turn = box.center.position, box.center.orientation
+        (result,) = expected[-1].results
+        box = expected[-1].bbox
+        place = box.center.position
+        turn = box.center.orientation
         place.x, place.y, place.z, box.size.x, box.size.y, box.size.z = *centre.tolist(), *size.tolist()
         turn.x, turn.y, turn.z, turn.w = rotation = 0.1, 0.3, 0.5, 0.8
-        result.hypothesis.class_id, result.hypothesis.score, result.pose.pose = NAMES[index], index / 16, box.center
+        result.hypothesis.class_id = NAMES[index]
+        result.hypothesis.score = index / 16
+        result.pose.pose = box.center
     found = Detections(np.zeros((10, 4), "f4"), np.arange(10, dtype="f4") / 16, np.zeros(10, "i4"), NAMES)
     arrays = {"centres_3d": centres, "sizes_3d": sizes, "rotations_3d": np.array([rotation])}
     padded = {name: np.full((10, array.shape[1]), np.nan) for name, array in arrays.items()}

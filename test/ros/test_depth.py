@@ -14,7 +14,9 @@ from support.machine import shared
 from support.ros import boxes, header_at, ids, labels
 from support.scenes import BARREL, FISHEYE, Board, Lens, box_round, render
 
-PLAIN, BOARD, CLOSE = Lens(), Board((0.8, -0.5, 2.0)), 0.02
+PLAIN = Lens()
+BOARD = Board((0.8, -0.5, 2.0))
+CLOSE = 0.02
 PIXELS, METRES = SCENE = render(PLAIN, BOARD)
 # From a body's axes (forward, left, up) to a camera's (right, down, forward).
 OPTICAL = (-0.5, 0.5, -0.5, 0.5)
@@ -86,7 +88,9 @@ def test_a_rectified_topic_is_not_undistorted_again(peer, outliner):
 
 
 def test_depth_of_another_size_in_another_frame_with_the_shipped_realsense_file(peer, outliner):
-    colour, depth, pole = Lens((1280, 720), 910.0), Lens((848, 480), 425.0), Board((0.6, 0.2, 2.0), (0.05, 0.5))
+    colour = Lens((1280, 720), 910.0)
+    depth = Lens((848, 480), 425.0)
+    pole = Board((0.6, 0.2, 2.0), (0.05, 0.5))
     launch = peer.launch("pipeline.launch.py", config="realsense", model=outliner, device="cpu")
     topics = {"image": "/camera/camera/color/image_raw", "node": "realsense/detector"}
     camera = DepthCamera(peer, "/camera/camera/depth/image_rect_raw", **topics)
@@ -120,7 +124,8 @@ def turning(seconds, since, speed=1.0):
 
 
 def test_a_turning_camera_is_placed_by_tf_at_the_images_stamp(peer, outliner):
-    node, camera = peer.run(model=outliner, depth="depth/image"), DepthCamera(peer)
+    node = peer.run(model=outliner, depth="depth/image")
+    camera = DepthCamera(peer)
     camera.latch("camera_info", info_of(PLAIN))
     assert camera.connect(*SCENE).header.frame_id == "camera"
     assert not peer.count_subscribers("/tf")
@@ -133,7 +138,8 @@ def test_a_turning_camera_is_placed_by_tf_at_the_images_stamp(peer, outliner):
     assert "TF does not lead from 'camera' to 'odom'" in status.message and status.message in node.output
     assert camera.solid == []
 
-    tf, pole = peer.create_publisher(TFMessage, "/tf", 100), Board((0.0, 0.1, 2.0), (0.06, 0.4))
+    tf = peer.create_publisher(TFMessage, "/tf", 100)
+    pole = Board((0.0, 0.1, 2.0), (0.06, 0.4))
     camera.repeat(lambda: tf.publish(TFMessage(transforms=turning(camera.now + 1, 0))) or camera.solid, *SCENE)
     for since, after, speed, tf_first in [
         (5000, 0.113, 1, False),
@@ -144,10 +150,8 @@ def test_a_turning_camera_is_placed_by_tf_at_the_images_stamp(peer, outliner):
         (4990, 0.113, -1, True),
     ]:
         # The depth is taken 40 ms later, in which the pole moves by more than its width.
-        pixels, metres = (
-            render(PLAIN, pole, angle=-speed * after)[0],
-            render(PLAIN, pole, angle=-speed * (after + 0.04))[1],
-        )
+        pixels = render(PLAIN, pole, angle=-speed * after)[0]
+        metres = render(PLAIN, pole, angle=-speed * (after + 0.04))[1]
         moves = TFMessage(transforms=turning(since + after, since, speed)[20 if after == 0.347 else 0 :])
         if tf_first:
             tf.publish(moves)
@@ -163,7 +167,8 @@ def test_a_turning_camera_is_placed_by_tf_at_the_images_stamp(peer, outliner):
 
 
 def test_each_image_gets_its_own_depth_however_they_come(peer, outliner):
-    node, camera = peer.run(model=outliner, depth="depth/image"), DepthCamera(peer)
+    node = peer.run(model=outliner, depth="depth/image")
+    camera = DepthCamera(peer)
     camera.latch("camera_info", info_of(PLAIN))
     camera.connect(*SCENE)
 
@@ -204,8 +209,10 @@ def test_each_image_gets_its_own_depth_however_they_come(peer, outliner):
 
 
 def test_bad_depth_calibration_and_tf_are_named_and_outlived(peer, outliner):
-    node, camera = peer.run(model=outliner, depth="depth/image", target_frame="base"), DepthCamera(peer)
-    info, tf = camera.latch("camera_info", info_of(PLAIN)), peer.create_publisher(TFMessage, "/tf", 10)
+    node = peer.run(model=outliner, depth="depth/image", target_frame="base")
+    camera = DepthCamera(peer)
+    info = camera.latch("camera_info", info_of(PLAIN))
+    tf = peer.create_publisher(TFMessage, "/tf", 10)
     static = camera.fix(link("base", "camera"))
     camera.connect(*SCENE)
     peer.until(tf.get_subscription_count)
@@ -243,7 +250,8 @@ def test_bad_depth_calibration_and_tf_are_named_and_outlived(peer, outliner):
 def test_a_real_motorcycle_is_at_the_depth_of_its_own_pixels(peer):
     from skimage.data import stereo_motorcycle
 
-    (photo, _, disparity), focus = stereo_motorcycle(), 994.978
+    photo, _, disparity = stereo_motorcycle()
+    focus = 994.978
     metres = np.where(np.isfinite(disparity), focus * 0.193001 / (disparity + 31.086), np.nan).astype("f4")
     model = shared("models/onnx/yolox_nano.onnx")
     peer.run(model=model, label_names="coco", classes="motorcycle", depth="depth/image")
@@ -254,10 +262,14 @@ def test_a_real_motorcycle_is_at_the_depth_of_its_own_pixels(peer):
     left, top, right, bottom = map(round, boxes(camera.answer(camera.flat, found.header))[0])
 
     # Its own pixels are those that stand clear of the floor's plane, and in front of the bench and the shelves.
-    grid, known = np.dstack([*np.indices(metres.shape), np.ones(metres.shape)]), np.isfinite(disparity)
+    grid = np.dstack([*np.indices(metres.shape), np.ones(metres.shape)])
+    known = np.isfinite(disparity)
     floor = np.linalg.lstsq(grid[460:][known[460:]], disparity[460:][known[460:]], rcond=None)[0]
-    own, inside = known & (disparity > grid @ floor + 2) & (metres < 3), np.s_[top:bottom, left:right]
-    its, others = np.median(metres[own]), np.nanmedian(metres[inside][~own[inside]])
-    z, whole = found.detections[0].bbox.center.position.z, np.nanmedian(metres[inside])
+    own = known & (disparity > grid @ floor + 2) & (metres < 3)
+    inside = np.s_[top:bottom, left:right]
+    its = np.median(metres[own])
+    others = np.nanmedian(metres[inside][~own[inside]])
+    z = found.detections[0].bbox.center.position.z
+    whole = np.nanmedian(metres[inside])
     print(f"measured: {z:.3f} m; own {its:.3f}, rest of the box {others:.3f}, whole box {whole:.3f}")
     assert labels(found) == ["motorcycle"] and abs(z - its) < 0.03 and others - z > 1

@@ -45,10 +45,8 @@ def test_each_frame_gets_one_result_with_its_header(peer, spotter):
     )
     assert found.results[0].hypothesis.score == pytest.approx(0.924, abs=0.001)
 
-    names, info = (
-        peer.listen(LabelInfo, "detector/label_info", LATCHED),
-        peer.listen(VisionInfo, "detector/vision_info", LATCHED),
-    )
+    names = peer.listen(LabelInfo, "detector/label_info", LATCHED)
+    info = peer.listen(VisionInfo, "detector/vision_info", LATCHED)
     peer.until(lambda: names and info)
     assert [(entry.class_id, entry.class_name) for entry in names[0].class_map] == [
         (0, "red"),
@@ -77,7 +75,8 @@ def test_the_overlay_is_drawn_only_for_a_subscriber(peer, monkeypatch):
 
 
 def test_the_subscription_follows_the_cameras_reliability_and_type(peer, spotter):
-    node, results = peer.run(model=spotter), peer.listen(Detection2DArray, "detector/detections")
+    node = peer.run(model=spotter)
+    results = peer.listen(Detection2DArray, "detector/detections")
     peer.until(lambda: "detecting on" in node.output)
     jpeg = CompressedImage(format="", data=array("B", cv2.imencode(".jpg", RED)[1].tobytes()))
     for message, qos, reliability in [
@@ -125,7 +124,8 @@ def test_max_rate_caps_the_rate_that_diagnostics_reports(peer, spotter):
 
 def test_a_missing_camera_is_explained(peer, spotter):
     peer.create_publisher(Image, "other/image_raw", 1)
-    node, topic = peer.run(model=spotter), f"{peer.get_namespace()}/image"
+    node = peer.run(model=spotter)
+    topic = f"{peer.get_namespace()}/image"
     peer.until(
         lambda: f"nothing publishes {topic}; image topics: {peer.get_namespace()}/other/image_raw\n" in node.output
     )
@@ -170,7 +170,8 @@ def test_parameters_are_described_checked_and_live(peer, spotter):
 def test_a_lifecycle_manager_can_drive_it_and_cannot_crash_it(peer, spotter):
     change = partial(transit, peer)
     node = peer.run(model="absent.onnx", autostart="false")
-    camera, results = peer.create_publisher(Image, "image", 10), peer.listen(Detection2DArray, "detector/detections")
+    camera = peer.create_publisher(Image, "image", 10)
+    results = peer.listen(Detection2DArray, "detector/detections")
     assert change("activate") == (False, "unconfigured")
     assert change("configure")[1] == "unconfigured" and "cannot read the model" in node.output
     assert set_parameters(peer, model=str(spotter)).successful

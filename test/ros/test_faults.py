@@ -44,9 +44,11 @@ def test_ctrl_c_on_the_launch_that_started_the_worker_costs_another_no_frame(pee
     peer.until(lambda: "detecting on" in first.output)
     worker = worker_of("cpu")
     peer.launch("detect.launch.py", model=spotter, device="cpu")
-    camera, results = peer.create_publisher(Image, "image", 10), peer.listen(Detection2DArray, "detector/detections")
+    camera = peer.create_publisher(Image, "image", 10)
+    results = peer.listen(Detection2DArray, "detector/detections")
     peer.connect(camera, results, image(RED))
-    sent, ended = 0, None
+    sent = 0
+    ended = None
     # It goes on for longer than a worker without clients would stay.
     while ended is None or time.monotonic() < ended + 1.5:
         if sent == 5:
@@ -73,7 +75,8 @@ def test_a_signal_ends_it_within_2_s_with_nothing_left(peer, slow_spotter, signa
     node = peer.run(model=slow_spotter)
     wait_for(lambda: processes("server"))
     if stage == "busy":
-        camera, overlays = peer.create_publisher(Image, "image", 10), peer.listen(Image, "detector/image")
+        camera = peer.create_publisher(Image, "image", 10)
+        overlays = peer.listen(Image, "detector/image")
         peer.until(lambda: camera.publish(image(RED)) or overlays)
     # Fast DDS keeps a lock file open beside each segment that is the process's own.
     own = [file.path for file in psutil.Process(node.process.pid).open_files() if file.path.endswith("_el")]

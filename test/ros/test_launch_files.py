@@ -38,7 +38,8 @@ def test_detect_forwards_only_what_is_given_and_applies_the_profile(peer, spotte
     (tmp_path / "p.yaml").write_text("/**: {ros__parameters: {score_thresh: 0.1, max_detections: 2, device: cpu}}")
     arguments = {"label_names": "[no, 2, traffic light]", "score_thresh": 0.5, "params_file": tmp_path / "p.yaml"}
     launch = peer.launch("detect.launch.py", model=spotter, name="front", image="camera/raw", **arguments)
-    camera, results = peer.create_publisher(Image, "camera/raw", 1), peer.listen(Detection2DArray, "front/detections")
+    camera = peer.create_publisher(Image, "camera/raw", 1)
+    results = peer.listen(Detection2DArray, "front/detections")
     message = image(scene(("red", 0, 0), ("green", 40, 0), ("blue", 80, 0)))
     peer.until(lambda: camera.publish(message) or peer.spin(0.2) or results)
     assert labels(results[0]) == ["no", "2"]

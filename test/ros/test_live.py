@@ -33,7 +33,8 @@ def test_ten_swaps_under_load_lose_no_frame(peer, spotter, on_device, tmp_path):
     models[7] = tmp_path / "held.yaml"
     os.mkfifo(models[7])
     _, camera, results = connected(peer, model=spotter, **on_device)
-    names, before = peer.listen(LabelInfo, "detector/label_info", LATCHED), next_status(peer)[1]
+    names = peer.listen(LabelInfo, "detector/label_info", LATCHED)
+    before = next_status(peer)[1]
     # Each result brings the next frame, so the node is never idle, and none may be dropped.
     flow = peer.create_subscription(
         Detection2DArray, "detector/detections", lambda found: camera.publish(image(RED, found.header.stamp.sec + 1)), 9
@@ -53,7 +54,8 @@ def test_ten_swaps_under_load_lose_no_frame(peer, spotter, on_device, tmp_path):
                 assert not answer.done() and next_status(peer)[1]["model"] == str(models[6])
                 held.write("weights: 7.onnx")
         peer.until(answer.done)
-        result, running = answer.result().result, 3 if number == 4 else number
+        result = answer.result().result
+        running = 3 if number == 4 else number
         assert result.successful == (number != 4) and (result.successful or "4.onnx" in result.reason)
         assert peer.call(GetParameters, "detector/get_parameters", names=["model"]).values[0].string_value == str(
             models[running]

@@ -29,7 +29,8 @@ def quoted(text):
 
 def topics_of(peer, name):
     """Each as its name relative to the node, its direction and its type."""
-    space, found = peer.get_namespace(), set()
+    space = peer.get_namespace()
+    found = set()
     if (name, space) not in peer.get_node_names_and_namespaces():
         return found
     ways = {"in": peer.get_subscriber_names_and_types_by_node, "out": peer.get_publisher_names_and_types_by_node}
@@ -63,7 +64,8 @@ def test_it_lists_every_executable():
 def test_the_detectors_parameters_and_defaults(peer, row):
     (name,), (model,) = map(quoted, row)
     peer.start(*peer.command(name)[:4], "-p", "autostart:=false")
-    declared, listed = parameters_of(peer, name), {quoted(row[0])[0]: row for row in rows("settings.md", "Settings")}
+    declared = parameters_of(peer, name)
+    listed = {quoted(row[0])[0]: row for row in rows("settings.md", "Settings")}
     assert declared.keys() == listed.keys() and declared.pop("model") == model and declared.pop("autostart") is False
     for key, value in declared.items():
         _, default, _, live, _ = listed[key]
@@ -87,7 +89,8 @@ def test_the_detectors_topics_and_diagnostics(peer, spotter, solid):
 
 @pytest.mark.parametrize("row", rows("nodes.md", "Feeders"), ids=lambda row: quoted(row[0])[0])
 def test_the_feeders(peer, tmp_path, row):
-    (name,), parameters = quoted(row[0]), quoted(row[1])
+    (name,) = quoted(row[0])
+    parameters = quoted(row[1])
     # Both wait for a detector.
     peer.run(name, source=video(tmp_path / "clip.avi", 2))
     hold_topics(peer, name, rows("nodes.md", f"{name}'s topics"))

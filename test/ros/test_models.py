@@ -14,7 +14,8 @@ from support.spotter import scene
 
 def test_a_caffe_ssd_with_its_label_map_never_publishes_the_background(peer, tmp_path):
     (tmp_path / "labelmap.prototxt").write_text("item { name: 'background' label: 0 }\nitem { name: '顔' label: 1 }")
-    model, names = shared("models/caffe/yuface-v1.caffemodel"), tmp_path / "labelmap.prototxt"
+    model = shared("models/caffe/yuface-v1.caffemodel")
+    names = tmp_path / "labelmap.prototxt"
     node, camera, results = connected(peer, model=model, label_names=names, multi_label="true")
     found = ask(peer, camera, results, image(photo("faces")))
     assert labels(found) == ["顔"] * 3 and boxes(found)[0] == pytest.approx([308.8, 124.1, 334, 162.5], abs=0.1)

@@ -46,7 +46,8 @@ def test_a_fast_and_a_slow_camera_share_the_worker(peer, spotter, on_device, tmp
     nodes = {"fast/quick": "red", "fast/heavy": "rot", "slow/detector": "bleu"}
     results = {node: peer.listen(Detection2DArray, f"{node}/detections") for node in nodes}
     # Equal stamps and frames, so only a frame's content can tell whose a result is. The square moves with the stamp.
-    looks, ticks = {"fast": ("red", 40), "slow": ("blue", 64)}, count()
+    looks = {"fast": ("red", 40), "slow": ("blue", 64)}
+    ticks = count()
 
     def box(camera, tick):
         side = looks[camera][1]
@@ -71,7 +72,8 @@ def test_a_fast_and_a_slow_camera_share_the_worker(peer, spotter, on_device, tmp
     assert len(processes("server")) == 1
 
     for stopped, going in (("fast", "slow"), ("slow", "fast")):
-        topic, began = cameras[stopped].topic_name, film([going])
+        topic = cameras[stopped].topic_name
+        began = film([going])
         peer.destroy_publisher(cameras[stopped])
         peer.until(lambda going=going, topic=topic: film([going]) and f"nothing publishes {topic}" in launch.output)
         assert all(its[-1].header.stamp.sec > began for node, its in results.items() if node.startswith(going))

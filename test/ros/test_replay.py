@@ -33,10 +33,8 @@ def test_the_live_node_gives_what_the_direct_read_gives(peer, on_device, tmp_pat
         bags.compressed(b"no" if n == 5 else each, bags.stamp(n // 2), form="jpeg") for n, each in enumerate(shots)
     ]
     messages[5].header = bags.header(1, "camera")
-    path, saved = (
-        bags.ros1(tmp_path / "run", [(bags.CAMERA, 1000 * n + 1, m) for n, m in enumerate(messages)]),
-        tmp_path / "live.mcap",
-    )
+    path = bags.ros1(tmp_path / "run", [(bags.CAMERA, 1000 * n + 1, m) for n, m in enumerate(messages)])
+    saved = tmp_path / "live.mcap"
     settings = {"model": shared("models/onnx/yolox_nano.onnx"), "label_names": "coco", "score_thresh": 0.1}
     launch = peer.launch("replay.launch.py", source=path, output=saved, rate=1, **settings, **on_device)
     flags = [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", value)]
@@ -48,7 +46,8 @@ def test_the_live_node_gives_what_the_direct_read_gives(peer, on_device, tmp_pat
 
 
 def test_a_stopped_replay_keeps_its_answers(peer, spotter, tmp_path):
-    results, clip = peer.listen(Detection2DArray, "detector/detections"), video(tmp_path / "clip.avi", 400)
+    results = peer.listen(Detection2DArray, "detector/detections")
+    clip = video(tmp_path / "clip.avi", 400)
     launch = peer.launch("replay.launch.py", source=clip, output=tmp_path / "live", rate=1, model=spotter, device="cpu")
     peer.until(lambda: len(results) >= 3)
     launch.stop(signal.SIGINT)

@@ -42,7 +42,8 @@ def test_a_rewind_resets_the_rate_limit_and_a_late_frame_does_not(peer, spotter)
 
 
 def test_a_rewind_is_judged_against_the_newest_stamp_since_the_last_one():
-    rewinds, stamps = Rewinds(), [(0, 0), (9, 0), (8, 600_000_000), (8, 400_000_000), (8, 0), (1, 0), (2, 0)]
+    rewinds = Rewinds()
+    stamps = [(0, 0), (9, 0), (8, 600_000_000), (8, 400_000_000), (8, 0), (1, 0), (2, 0)]
     found = [rewinds.is_rewind(stamp_of(serialize_message(stamped(*stamp)))) for stamp in stamps]
     assert found == [False, False, False, True, False, True, False]
 

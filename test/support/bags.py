@@ -14,9 +14,13 @@ from jsk_dl_perception.datasets.labels.annotations import NORMAL, table
 from jsk_dl_perception.datasets.labels.topic import detections_message
 from support.spotter import scene
 
-CAMERA, TRUTH, FOUND = "/camera/image", "/truth", "/node/detections"
+CAMERA = "/camera/image"
+TRUTH = "/truth"
+FOUND = "/node/detections"
 # Recording lags behind the header's stamp by more than a frame, as it does over a slow link.
-START, PERIOD, LAG = 1_700_000_000 * 10**9, 10**8, 350_000_000
+START = 1_700_000_000 * 10**9
+PERIOD = 10**8
+LAG = 350_000_000
 STRANGER = "fleet_msgs/msg/Battery"
 
 
@@ -26,7 +30,8 @@ def stamp(number):
 
 def square(number):
     """Where frame `number` has its red square."""
-    x, y = number % 8 * 40, number // 8 % 8 * 40
+    x = number % 8 * 40
+    y = number // 8 % 8 * 40
     return [x, y, x + 40, y + 40]
 
 
@@ -72,11 +77,13 @@ def _stranger(ros1):
 
 def _through(writer, records, ros1):
     """Each bag also has a topic of a type that the reader cannot know."""
-    connections, (store, data) = {}, _stranger(ros1)
+    connections = {}
+    store, data = _stranger(ros1)
     with writer:
         writer.write(writer.add_connection("/battery", STRANGER, typestore=store), 1, data)
         for topic, time, message in _in_order(records):
-            kind, data = message.__msgtype__, serialize(message)
+            kind = message.__msgtype__
+            data = serialize(message)
             if topic not in connections:
                 connections[topic] = writer.add_connection(topic, kind, typestore=typestore(ros1))
             writer.write(connections[topic], time, typestore().cdr_to_ros1(data, kind) if ros1 else data)
@@ -102,7 +109,8 @@ def ros1(path, records, compression=None):
 
 def mcap_file(path, records, compression="ZSTD", **options):
     """The records are written in the order given."""
-    path, channels = path.with_suffix(".mcap"), {}
+    path = path.with_suffix(".mcap")
+    channels = {}
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         writer = mcap.writer.Writer(file, 4000, mcap.writer.CompressionType[compression], **options)

@@ -8,7 +8,8 @@ import numpy as np
 from support.oracle import clipped
 from support.seeding import kernel, rescale
 
-VGG_PIXELS, MOBILENET_PIXELS = (1, (104, 117, 123)), (1 / 127.5, (127.5,) * 3)
+VGG_PIXELS = (1, (104, 117, 123))
+MOBILENET_PIXELS = (1 / 127.5, (127.5,) * 3)
 
 
 def layer(kind, name, bottoms, options="", top=None):
@@ -48,25 +49,27 @@ def multibox(sources, classes, output=""):
 
 def vgg_ssd(side, classes=3):
     """SSD300 or SSD512, as the paper's authors deploy it."""
-    text, last = f'input: "data"\ninput_shape {{ dim: 1 dim: 3 dim: {side} dim: {side} }}\n', "data"
+    text = f'input: "data"\ninput_shape {{ dim: 1 dim: 3 dim: {side} dim: {side} }}\n'
+    last = "data"
     for block, filters in enumerate((64, 128, 256, 512, 512), 1):
         for index in range(1, 3 + (block > 2)):
-            text, last = text + conv(f"conv{block}_{index}", last, filters), f"conv{block}_{index}"
+            text = text + conv(f"conv{block}_{index}", last, filters)
+            last = f"conv{block}_{index}"
         window = "kernel_size: 2 stride: 2" if block < 5 else "kernel_size: 3 stride: 1 pad: 1"
-        text, last = (
-            text + layer("Pooling", f"pool{block}", last, f"pooling_param {{ pool: MAX {window} }}"),
-            f"pool{block}",
-        )
+        text = text + layer("Pooling", f"pool{block}", last, f"pooling_param {{ pool: MAX {window} }}")
+        last = f"pool{block}"
     text += conv("conv6", last, 1024, 3, 6, "dilation: 6") + conv("conv7", "conv6", 1024, 1, 0)
     text += layer("Normalize", "norm4", "conv4_3", "norm_param { across_spatial: false channel_shared: false }")
-    sources, halving = ["norm4", "conv7"], (3, 1, "stride: 2")
+    sources = ["norm4", "conv7"]
+    halving = (3, 1, "stride: 2")
     for block, shape in enumerate([halving] * 2 + ([(3, 0)] * 2 if side == 300 else [halving, halving, (4, 1)]), 8):
         filters = 512 if block == 8 else 256
         text += conv(f"conv{block}_1", sources[-1], filters // 2, 1, 0)
         text += conv(f"conv{block}_2", f"conv{block}_1", filters, *shape)
         sources.append(f"conv{block}_2")
     sizes = (30, 60, 111, 162, 213, 264, 315) if side == 300 else (35.84, 76.8, 153.6, 230.4, 307.2, 384, 460.8, 537.6)
-    steps, heads = (8, 16, 32, 64, 100, 300) if side == 300 else (8, 16, 32, 64, 128, 256, 512), []
+    steps = (8, 16, 32, 64, 100, 300) if side == 300 else (8, 16, 32, 64, 128, 256, 512)
+    heads = []
     for level, (source, step) in enumerate(zip(sources, steps, strict=True)):
         wide = 0 < level < len(sources) - 2
         priors = f"min_size: {sizes[level]} max_size: {sizes[level + 1]} aspect_ratio: 2 {'aspect_ratio: 3' * wide}"
@@ -130,16 +133,20 @@ def caffemodel(blobs):
 
 
 def seeded_blobs(text):
-    random, blobs = np.random.default_rng(0), {}
+    random = np.random.default_rng(0)
+    blobs = {}
     depths = {"data": int(re.findall(r"dim: *(\d+)", text)[1])}
     for body in re.split(r"(?m)^layer \{", text)[1:]:
 
         def value(key, default=None, body=body):
             return next(iter(re.findall(rf'\b{key}: *"?([^\s"]+)', body)), default)
 
-        kind, name, depth = value("type"), value("name"), depths.get(value("bottom"), depths["data"])
+        kind = value("type")
+        name = value("name")
+        depth = depths.get(value("bottom"), depths["data"])
         if kind == "Convolution":
-            filters, sides = int(value("num_output")), [int(value(f"kernel_{a}", value("kernel_size"))) for a in "hw"]
+            filters = int(value("num_output"))
+            sides = [int(value(f"kernel_{a}", value("kernel_size"))) for a in "hw"]
             weights = kernel(random, filters, depth // int(value("group", 1)), *sides)
             blobs[name] = [weights, random.normal(0, 0.05, filters)][: 1 + (value("bias_term") != "false")]
             depth = filters
@@ -171,10 +178,12 @@ def _network(weights, bgr, pixels):
 
 def write_seeded(folder, text, bgr, pixels=VGG_PIXELS):
     """Write m.prototxt and m.caffemodel, with heads that find some objects in the photo. Gives the blobs too."""
-    path, blobs = folder / "m.caffemodel", seeded_blobs(text)
+    path = folder / "m.caffemodel"
+    blobs = seeded_blobs(text)
     path.with_suffix(".prototxt").write_text(text)
     path.write_bytes(caffemodel(blobs))
-    heads, columns = [name for name in blobs if "_mbox_" in name], int(re.findall(r"num_classes: (\d+)", text)[0])
+    heads = [name for name in blobs if "_mbox_" in name]
+    columns = int(re.findall(r"num_classes: (\d+)", text)[0])
     for name, output in zip(heads, _network(path, bgr, pixels).forward(heads), strict=True):
         background = 2.2 + np.log10(output.size / columns) / 1.4
         rescale(*blobs[name], output, 0 if name.endswith("loc") else [background, *[0] * (columns - 1)], 1)

@@ -42,7 +42,8 @@ def in_encoding(bgr, encoding):
     if name in ("mono", "rgb", "bgr", "rgba", "bgra") or encoding.endswith("UC3"):
         return np.dstack([channel[c] for c in {"mono": "r", "8UC3": "bgr", "16UC3": "bgr"}.get(name, name)])
     planes = cv2.cvtColor(bgr, cv2.COLOR_BGR2YUV_I420)
-    luma, (u, v) = planes[: len(bgr)], planes[len(bgr) :].reshape(2, len(bgr) // 2, -1)
+    luma = planes[: len(bgr)]
+    u, v = planes[len(bgr) :].reshape(2, len(bgr) // 2, -1)
     chroma = np.dstack([v, u] if encoding == "nv21" else [u, v]).reshape(len(u), -1)
     if encoding.startswith("nv"):
         return np.vstack([luma, chroma])

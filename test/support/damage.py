@@ -44,7 +44,8 @@ VALUES += [[0, 0], [-1, 5], [10**6, 10**6], {"a": 1}]
 
 
 def damaged_bytes(data, seed):
-    rng, data = random.Random(seed), bytearray(data)
+    rng = random.Random(seed)
+    data = bytearray(data)
     for _ in range(rng.choice([1, 1, 2, 5])):
         # Headers and tables lie at the two ends.
         at = rng.choice([rng.randrange(len(data) + 1), rng.randrange(200), max(0, len(data) - rng.randrange(200))])
@@ -58,10 +59,12 @@ def damaged_bytes(data, seed):
 
 
 def damaged_text(data, seed):
-    rng, tokens = random.Random(seed), re.findall(rb"[\w.]+|[^\w.]", data)
+    rng = random.Random(seed)
+    tokens = re.findall(rb"[\w.]+|[^\w.]", data)
     for _ in range(rng.choice([1, 1, 2, 4])):
         numbers = [index for index, token in enumerate(tokens) if token[:1].isdigit()]
-        at, how = rng.randrange(len(tokens)), rng.randrange(7)
+        at = rng.randrange(len(tokens))
+        how = rng.randrange(7)
         if how < 3 and numbers:
             tokens[rng.choice(numbers)] = rng.choice(NUMBERS)
         elif how < 5:
@@ -75,7 +78,8 @@ def damaged_text(data, seed):
 
 def damaged_fields(fields, seed):
     """A copy of nested dicts and lists in which one value is another, or is gone."""
-    rng, fields = random.Random(seed), copy.deepcopy(fields)
+    rng = random.Random(seed)
+    fields = copy.deepcopy(fields)
 
     def places(parent):
         for key in parent if isinstance(parent, dict) else range(len(parent)):
@@ -96,14 +100,18 @@ def assert_withstands(read, seeds, mebibytes=64):
     Memory is what Python and NumPy ask for, or the growth of the process's peak if that is more. The limit on
     processor time only tells a parser that has run away.
     """
-    outcomes, worst, ours = Counter(), (0, 0), psutil.Process()
+    outcomes = Counter()
+    worst = (0, 0)
+    ours = psutil.Process()
     tracemalloc.start()
     try:
         for seed in range(seeds * SCALE):
             tracemalloc.reset_peak()
             with suppress(OSError):
                 Path("/proc/self/clear_refs").write_text("5")
-            began, held, resident = time.process_time(), tracemalloc.get_traced_memory()[0], peak_memory(ours)
+            began = time.process_time()
+            held = tracemalloc.get_traced_memory()[0]
+            resident = peak_memory(ours)
             try:
                 read(seed)
                 outcomes["read"] += 1

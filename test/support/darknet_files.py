@@ -9,7 +9,8 @@ import numpy as np
 from support.oracle import clipped
 from support.seeding import kernel, rescale
 
-NEW_HEADER, OLD_HEADER = struct.pack("<3iq", 0, 2, 0, 99), struct.pack("<4i", 0, 1, 0, 99)
+NEW_HEADER = struct.pack("<3iq", 0, 2, 0, 99)
+OLD_HEADER = struct.pack("<4i", 0, 1, 0, 99)
 HEAD = "[convolutional]\nfilters=14\nsize=1\nactivation=linear\n[yolo]\nanchors=4,6, 9,7, 20,12\nclasses=2\nnum=3\n"
 CFG = f"""[net]
 width=32
@@ -102,12 +103,15 @@ def sections(text):
 
 def _seeded_layers(text):
     """By each convolution's index: bias, the three statistics if it has them, and kernel."""
-    random, ((_, net), *layers) = np.random.default_rng(0), sections(text)
-    depths, blobs = [], {}
+    random = np.random.default_rng(0)
+    (_, net), *layers = sections(text)
+    depths = []
+    blobs = {}
     for index, (kind, options) in enumerate(layers):
         depth = depths[-1] if depths else int(net["channels"])
         if kind == "convolutional":
-            filters, size = int(options["filters"]), int(options["size"])
+            filters = int(options["filters"])
+            size = int(options["size"])
             # A residual branch is kept weak, or the sum would grow with every block.
             gain = 0.2 if layers[index + 1][0] == "shortcut" else 1 + (options["activation"] != "linear")
             statistics = [random.uniform(*span, filters) for span in ((0.8, 1.2), (-0.1, 0.1), (0.8, 1.2))]
@@ -136,12 +140,14 @@ def _save(path, blobs, header):
 def _network(text, weights, bgr):
     """OpenCV's network with the photo at its input, and where the photo lies in that, from 0 to 1."""
     (_, options), *_ = sections(text)
-    size, place = np.array([int(options["width"]), int(options["height"])]), np.array([[0.0, 0], [1, 1]])
+    size = np.array([int(options["width"]), int(options["height"])])
+    place = np.array([[0.0, 0], [1, 1]])
     fitted = size
     if options.get("letter_box") == "1":
         fitted = np.round(np.array(bgr.shape[1::-1]) * size.min() / max(bgr.shape[:2])).astype(int)
         place = np.array([(size - fitted) // 2, fitted]) / size
-    canvas, (left, top) = np.full((*size[::-1], 3), 127, np.uint8), (size - fitted) // 2
+    canvas = np.full((*size[::-1], 3), 127, np.uint8)
+    left, top = (size - fitted) // 2
     canvas[top : top + fitted[1], left : left + fitted[0]] = cv2.resize(bgr, fitted)
     pixels = cv2.cvtColor(canvas, cv2.COLOR_BGR2GRAY if options["channels"] == "1" else cv2.COLOR_BGR2RGB)
     # OpenCV zeroes the scores under `thresh`.
@@ -153,7 +159,9 @@ def _network(text, weights, bgr):
 
 def write_seeded(folder, text, bgr, header=NEW_HEADER):
     """Write m.cfg and m.weights, with heads that find some objects in the photo."""
-    path, blobs, layers = folder / "m.weights", _seeded_layers(text), sections(text)[1:]
+    path = folder / "m.weights"
+    blobs = _seeded_layers(text)
+    layers = sections(text)[1:]
     path.with_suffix(".cfg").write_text(text)
     _save(path, blobs, header)
     heads = {index - 1: options for index, (kind, options) in enumerate(layers) if kind in ("yolo", "region")}
@@ -170,6 +178,7 @@ def opencv_candidates(weights, bgr, least=0.2):
     net, (origin, extent) = _network(weights.with_suffix(".cfg").read_text(), weights, bgr)
     table = np.vstack(net.forward(net.getUnconnectedOutLayersNames()))
     rows, ids = np.nonzero(table[:, 5:] > least)
-    centres, sizes = (table[rows, :2] - origin) / extent, table[rows, 2:4] / extent
+    centres = (table[rows, :2] - origin) / extent
+    sizes = table[rows, 2:4] / extent
     boxes = np.hstack([centres - sizes / 2, centres + sizes / 2]) * (bgr.shape[1::-1] * 2)
     return clipped(np.column_stack([boxes, table[rows, 5 + ids], ids]), bgr)

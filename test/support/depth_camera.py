@@ -25,14 +25,16 @@ def depth_at(metres, seconds, form="16UC1", frame_id="camera"):
     header = header_at(seconds, frame_id)
     if form not in RAW:
         return CompressedImage(header=header, format=form, data=array("B", compressed_depth(metres, form)))
-    data, (height, width) = values(metres, form), metres.shape
+    data = values(metres, form)
+    height, width = metres.shape
     shape = {"height": height, "width": width, "step": width * data.itemsize}
     return Image(header=header, encoding=form, data=array("B", data.tobytes()), **shape)
 
 
 def link(parent, child, place=(0, 0, 0), turn=(0, 0, 0, 1), seconds=0):
     found = TransformStamped(header=header_at(seconds, parent), child_frame_id=child)
-    move, rotation = found.transform.translation, found.transform.rotation
+    move = found.transform.translation
+    rotation = found.transform.rotation
     move.x, move.y, move.z = map(float, place)
     rotation.x, rotation.y, rotation.z, rotation.w = map(float, turn)
     return found
@@ -52,8 +54,10 @@ def miss(message, truth):
 
 class DepthCamera:
     def __init__(self, peer, depth="depth/image", kind=Image, image="image", node="detector"):
-        self.peer, self.now = peer, 1000
-        self.colour, self.depth = peer.create_publisher(Image, image, 10), peer.create_publisher(kind, depth, 10)
+        self.peer = peer
+        self.now = 1000
+        self.colour = peer.create_publisher(Image, image, 10)
+        self.depth = peer.create_publisher(kind, depth, 10)
         self.flat = peer.listen(Detection2DArray, f"{node}/detections")
         self.solid = peer.listen(Detection3DArray, f"{node}/detections_3d")
 

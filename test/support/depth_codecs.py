@@ -20,7 +20,8 @@ def values(metres, encoding):
 
 def rvl(pixels):
     """One value at a time, unlike the package's decoder."""
-    numbers, previous = [], 0
+    numbers = []
+    previous = 0
     runs = [list(run) for _, run in groupby([0, *pixels.ravel().tolist()], bool)]
     del runs[0][0]
     for zeros, others in zip(runs[::2], [*runs[1::2], []], strict=False):
@@ -41,12 +42,15 @@ def rvl(pixels):
 
 def compressed_depth(metres, form):
     """With image_transport's defaults: floats as inverse depth, up to 10 m."""
-    scale, offset = 100 * 101, 1 - 100 * 101 / 10
+    scale = 100 * 101
+    offset = 1 - 100 * 101 / 10
     if form.startswith("32FC1"):
         valid = (metres > 0.2) & (metres < 10)
         pixels = np.where(valid, scale / np.where(valid, metres, 1) + offset, 0).astype(np.uint16)
     else:
         # For integers the two numbers are whatever was in memory.
-        pixels, scale, offset = values(metres, "16UC1"), float("nan"), 7e30
+        pixels = values(metres, "16UC1")
+        scale = float("nan")
+        offset = 7e30
     body = rvl(pixels) if form.endswith("rvl") else cv2.imencode(".png", pixels)[1].tobytes()
     return struct.pack("<iff", 0, scale, offset) + body

@@ -14,11 +14,10 @@ RED = scene(("red", 80, 40))
 
 
 def connected(peer, first=None, node=None, **parameters):
-    node, first = node or peer.run(**parameters), first or image(RED)
-    camera, results = (
-        peer.create_publisher(type(first), "image", 10),
-        peer.listen(Detection2DArray, "detector/detections"),
-    )
+    node = node or peer.run(**parameters)
+    first = first or image(RED)
+    camera = peer.create_publisher(type(first), "image", 10)
+    results = peer.listen(Detection2DArray, "detector/detections")
     peer.connect(camera, results, first)
     return node, camera, results
 

@@ -30,7 +30,8 @@ def aligned(size):
 
 def latest_first(turns):
     """The order that is furthest from the plan's among those that its streams and waits allow."""
-    order, queues = [], {}
+    order = []
+    queues = {}
     for index, turn in enumerate(turns):
         queues.setdefault(turn.stream, []).append(index)
     while len(order) < len(turns):
@@ -60,7 +61,9 @@ class EmulatedRunner:
     def __init__(self, model, precision="fp32", use_cudnn=True, convolutions="numpy", capacity=1):
         if not shutil.which("g++"):
             pytest.skip("g++ is needed to run kernels without a GPU")
-        self.canvas, self.precision, self.capacity = model.canvas, precision, capacity
+        self.canvas = model.canvas
+        self.precision = precision
+        self.capacity = capacity
         self.plan = plan = compile_model(model, precision, Hardware(use_cudnn, tiles=precision == "fp16"))
         turns = schedule(plan)
         self.steps = [plan.steps[index] for index in latest_first(turns)]
@@ -116,7 +119,8 @@ class EmulatedRunner:
 
         shape = step.shape
         weights, bias, target = (self.of(buffer, frame) for buffer in (step.weights, step.bias, step.target))
-        (channels, height, width), (top, left, bottom, right) = shape.source, shape.pads
+        channels, height, width = shape.source
+        top, left, bottom, right = shape.pads
         image = np.dstack([read(part, height, width) for part in step.source])
         image = np.pad(image, ((top, bottom), (left, right), (0, 0)))
         reach = [(taps - 1) * gap + 1 for taps, gap in zip(shape.taps, shape.dilations, strict=True)]

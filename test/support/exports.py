@@ -40,7 +40,8 @@ def constant_model(outputs, *extra_nodes, **metadata):
 
 def _levels(builder, size, columns, anchors=1, depth=3):
     """For each stride: seeded logits [1, rows, columns] from the image, and each row's cell and stride."""
-    random, image = np.random.default_rng(0), builder.op("Sub", builder.to_float("image"), 0.45)
+    random = np.random.default_rng(0)
+    image = builder.op("Sub", builder.to_float("image"), 0.45)
     for stride in (8, 16, 32):
         weights = random.normal(0, 5.2 / stride / depth**0.5, (anchors * columns, depth, stride, stride))
         means = np.resize([0] * 4 + [-2.0 if anchors > 1 else -3.5] * (columns - 4), anchors * columns)
@@ -52,8 +53,13 @@ def _levels(builder, size, columns, anchors=1, depth=3):
 
 def yolo(layout, classes, size=(416, 256), extras=0, half=False, depth=3, **metadata):
     """A seeded detector whose output `out` has the layout `yolov5`, `yolov8`, `topk` or `nms`."""
-    builder, lead = Builder(), 5 if layout == "yolov5" else 4
-    op, cut, boxes, scores, more = builder.op, builder.cut, [], [], []
+    builder = Builder()
+    lead = 5 if layout == "yolov5" else 4
+    op = builder.op
+    cut = builder.cut
+    boxes = []
+    scores = []
+    more = []
     for rows, cells, stride in _levels(builder, size, lead + classes + extras, 3 if lead == 5 else 1, depth):
         squashed = op("Sigmoid", rows)
         centres = op("Mul", op("Add", cut(squashed, 0, 2, 2), cells), stride)
@@ -75,7 +81,8 @@ def yolo(layout, classes, size=(416, 256), extras=0, half=False, depth=3, **meta
 
 
 def _best_rows(builder, boxes, scores, classes):
-    op, flat = builder.op, builder.op("Flatten", scores)
+    op = builder.op
+    flat = builder.op("Flatten", scores)
     builder.nodes.append(helper.make_node("TopK", [flat, builder.constant([300])], ["best", "places"]))
     chosen = op("Gather", boxes, op("Reshape", op("Div", "places", classes), [-1]), axis=1)
     ids = builder.to_float(op("Unsqueeze", op("Mod", "places", classes), [2]))
@@ -83,7 +90,8 @@ def _best_rows(builder, boxes, scores, classes):
 
 
 def _suppressed_rows(builder, boxes, scores, _):
-    op, best = builder.op, builder.reduce("Max", scores, 2)
+    op = builder.op
+    best = builder.reduce("Max", scores, 2)
     kept = op("NonMaxSuppression", boxes, op("Transpose", best, perm=[0, 2, 1]), [300], [0.5], [0.1])
     rows = op("Concat", boxes, best, builder.to_float(op("ArgMax", scores, axis=2)), axis=2)
     chosen = op("Gather", rows, op("Gather", kept, 2, axis=1), axis=1)
@@ -92,7 +100,8 @@ def _suppressed_rows(builder, boxes, scores, _):
 
 def queries(sigmoid=False, dynamic=False):
     """A seeded detector in DETR's manner: three classes, and a query for each cell of a 4x4 grid."""
-    builder, random = Builder(), np.random.default_rng(0)
+    builder = Builder()
+    random = np.random.default_rng(0)
     op = builder.op
     cells = op("Resize", op("Conv", "image", random.normal(0, 0.1, (8, 3, 5, 5))), "", "", [1, 8, 4, 4], mode="linear")
     rows = op("Transpose", op("Reshape", cells, [1, 8, 16]), perm=[0, 2, 1])
@@ -105,7 +114,8 @@ def queries(sigmoid=False, dynamic=False):
 def self_contained(least):
     """In torchvision's manner. It finds green and blue, where their share of the frame passes `least`."""
     builder = Builder()
-    op, sides = builder.op, [1, 3, 8, 8]
+    op = builder.op
+    sides = [1, 3, 8, 8]
     small = op("Resize", op("Unsqueeze", op("Div", op("Sub", "image", 0.0), 1.0), [0]), "", "", sides, mode="linear")
     logits = op("GlobalAveragePool", op("Conv", small, np.eye(3)[:, :, None, None] * 9))
     shares = op("Reshape", op("Softmax", op("Reshape", logits, [1, 3])), [3])

@@ -23,7 +23,9 @@ def folder_of(path, pictures):
 
 def coco(path, sheets, names=NAMES, size=(320, 320)):
     """Its ids are neither dense nor in order."""
-    ids, images, annotations = {name: 90 - 7 * index for index, name in enumerate(names)}, [], []
+    ids = {name: 90 - 7 * index for index, name in enumerate(names)}
+    images = []
+    annotations = []
     for number, (file, objects) in enumerate(sheets.items()):
         images.append({"id": 5000 - 3 * number, "file_name": file, "width": size[0], "height": size[1]})
         for name, (x, y, right, bottom), *flag in objects:

@@ -146,7 +146,8 @@ LAYERS = (
 
 def with_layer(layer):
     """A model that uses the layer with 16 channels and with 10, each once before a convolution and once at the end."""
-    net, outputs = Network(opset=20), []
+    net = Network(opset=20)
+    outputs = []
     for channels in (16, 10):
         x = net.conv(net.image, 3, channels)
         outputs += [net.conv(layer(net, x, channels), channels, 4), layer(net, x, channels)]

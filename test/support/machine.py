@@ -43,7 +43,8 @@ def why_no_gpu():
 
 def processes(role="", folder=None):
     """The live processes that inherited this test's runtime folder. `role` is `supervisor` or `server`."""
-    folder, found = str(folder or os.environ["JSK_DL_RUNTIME_DIR"]), []
+    folder = str(folder or os.environ["JSK_DL_RUNTIME_DIR"])
+    found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             named = not role or f"jsk_dl_perception.worker.{role}.main" in process.cmdline()

@@ -11,7 +11,8 @@ def read_rows(path):
 def score(truth, tracks, frames):
     import motmetrics
 
-    truth, tally = truth[truth[:, 6] != 0], motmetrics.MOTAccumulator(auto_id=True)
+    truth = truth[truth[:, 6] != 0]
+    tally = motmetrics.MOTAccumulator(auto_id=True)
     for frame in frames:
         wanted, found = (rows[rows[:, 0] == frame] for rows in (truth, tracks))
         # Its own iou_matrix fails under NumPy 2.

@@ -22,7 +22,8 @@ class Network(Builder):
     def __init__(self, opset=17, float_resize=False, **form):
         super().__init__()
         self.float_resize = float_resize
-        self.opset, self.opsets = opset, [helper.make_opsetid("", opset)]
+        self.opset = opset
+        self.opsets = [helper.make_opsetid("", opset)]
         self.random = np.random.default_rng(0)
         self.form = InputSpec(**{"size": (8, 6), "mean": (120, 127, 130), "std": (60, 64, 70), **form})
         self.image = normalise(self, self.form)

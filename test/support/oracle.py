@@ -28,7 +28,8 @@ def yolox(model, bgr):
     grid = np.array([(x, y, step) for step in (8, 16, 32) for y in range(416 // step) for x in range(416 // step)])
     sizes = np.exp(rows[:, 2:4]) * grid[:, 2:] / ratio
     origins = (rows[:, :2] + grid[:, :2]) * grid[:, 2:] / ratio - sizes / 2
-    ids, scores = rows[:, 5:].argmax(1), rows[:, 5:].max(1) * rows[:, 4]
+    ids = rows[:, 5:].argmax(1)
+    scores = rows[:, 5:].max(1) * rows[:, 4]
     kept = list(
         cv2.dnn.NMSBoxesBatched(np.hstack([origins, sizes]).tolist(), scores.tolist(), ids.tolist(), 0.25, 0.65)
     )

@@ -11,9 +11,11 @@ SIDE = 640
 
 
 def write(folder):
-    builder, count = Builder(), np.arange(1.0, SIDE + 1)
+    builder = Builder()
+    count = np.arange(1.0, SIDE + 1)
     bright = builder.op("Round", "images")
-    centres, sizes = [], []
+    centres = []
+    sizes = []
     for window in ([SIDE, 1], [1, SIDE]):
         lit = builder.op("Reshape", builder.op("MaxPool", bright, kernel_shape=window), [1, 3, 1, SIDE])
         end, from_end = (

@@ -110,7 +110,8 @@ class Peer(Node):
             super().__init__("peer", namespace=namespace or f"test_{secrets.token_hex(4)}", context=context)
         self._spinner = SingleThreadedExecutor(context=context)
         self._spinner.add_node(self)
-        self._folder, self.started = folder, []
+        self._folder = folder
+        self.started = []
 
     def start(self, *command):
         self.started.append(Started(command, self._folder / f"{len(self.started)}.log"))
@@ -163,7 +164,8 @@ class Peer(Node):
         last = copy.copy(message)
         # A best-effort camera may lose it.
         for seconds in (2, 8, 50):
-            last.header, deadline = header(0, secrets.token_hex(4)), time.monotonic() + seconds
+            last.header = header(0, secrets.token_hex(4))
+            deadline = time.monotonic() + seconds
             camera.publish(last)
             while time.monotonic() < deadline:
                 self._spinner.spin_once(0.02)
@@ -187,7 +189,8 @@ class Peer(Node):
 
         Clients are announced in order, so an answer to a later one, whose request is safe to repeat, ends that risk.
         """
-        probe, asked = self.create_client(ListParameters, f"{node}/list_parameters"), []
+        probe = self.create_client(ListParameters, f"{node}/list_parameters")
+        asked = []
 
         def answered():
             asked.append(probe.call_async(ListParameters.Request()))

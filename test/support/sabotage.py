@@ -25,7 +25,8 @@ class Saboteur:
     """The test's side. Workers started with `path` on PYTHONPATH obey it."""
 
     def __init__(self, folder, real):
-        self.folder, self.real = Path(folder), real
+        self.folder = Path(folder)
+        self.real = real
         self.path = f"{folder}{os.pathsep}{Path(__file__).parents[1]}"
         (self.folder / "sitecustomize.py").write_text(HOOK.format(folder=str(folder), real=real))
         if not real:
@@ -82,7 +83,8 @@ def install(folder, real):
             pass
 
         def prepare(self, model, options):
-            runner, options = super().prepare(model, options), self.settle(options)
+            runner = super().prepare(model, options)
+            options = self.settle(options)
             runner.backend = replace(runner.backend, device="cuda:0", precision=options.precision, rung=options.rung)
             runner.backend = replace(runner.backend, only_size=only_size(model))
             runner.capacity = 8
@@ -109,8 +111,12 @@ def install(folder, real):
 
 class Runner:
     def __init__(self, runner, engine, order, model):
-        self.backend, self._runner, self._engine, self._order = runner.backend, runner, engine, order
-        self._classes, self._when = model.class_count, "test" if model.canvas.size == (8, 8) else "load"
+        self.backend = runner.backend
+        self._runner = runner
+        self._engine = engine
+        self._order = order
+        self._classes = model.class_count
+        self._when = "test" if model.canvas.size == (8, 8) else "load"
         self.capacity = runner.capacity
 
     def run(self, frame, query):
@@ -141,7 +147,8 @@ class Runner:
             self._poison()
         if fault == "slow":
             time.sleep(1.2)
-        results, self._when = self._runner.run_batch(jobs), "frame"
+        results = self._runner.run_batch(jobs)
+        self._when = "frame"
         for rows in results:
             rows["box"] *= 0.5 if fault == "nonsense" else 1
         return results

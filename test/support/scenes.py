@@ -57,7 +57,8 @@ def turned(angle):
 def render(lens, *boards, place=(0, 0, 0), angle=0.0, wall=5.0):
     """The bgr8 pixels and the metres that a camera sees from this place. The wall is black."""
     rays = rays_of(lens) @ turned(angle).T
-    pixels, depth = np.zeros(rays.shape, np.uint8), (wall - place[2]) / rays[..., 2]
+    pixels = np.zeros(rays.shape, np.uint8)
+    depth = (wall - place[2]) / rays[..., 2]
     for board in boards:
         far = (board.centre[2] - place[2]) / rays[..., 2]
         off = np.abs(rays[..., :2] * far[..., None] + place[:2] - board.centre[:2])

@@ -79,7 +79,8 @@ def read_voc_pairs(annotations, detections):
             box = [float(each.findtext(f"bndbox/{edge}")) for edge in ("xmin", "ymin", "xmax", "ymax")]
             pairs[stem][0].append([*box, names.index(each.findtext("name")), int(each.findtext("difficult"))])
     for entry in json.loads(detections.read_text()):
-        (x, y, width, height), name = entry["bbox"], _VOC_SPELLINGS.get(entry["category"], entry["category"])
+        x, y, width, height = entry["bbox"]
+        name = _VOC_SPELLINGS.get(entry["category"], entry["category"])
         if name in names:
             row = [x + 1, y + 1, x + width, y + height, names.index(name), entry["score"]]
             pairs[entry["image"].rpartition(".")[0]][1].append(row)

@@ -9,7 +9,8 @@ from safetensors.numpy import save_file
 
 from support.darknet_files import conv
 
-NAMES, SIZE = ["disc", "block"], (160, 120)
+NAMES = ["disc", "block"]
+SIZE = (160, 120)
 _HEAD = "[convolutional]\nfilters=255\nsize=1\nstride=1\nactivation=linear\n[yolo]\nmask={}\n{}\n"
 _YOLO = "anchors=14,14, 20,28, 28,20, 24,32, 32,24, 36,44\nclasses=80\nnum=6\njitter=.2\nignore_thresh=.6\nrandom=1"
 
@@ -37,10 +38,14 @@ CFG = "".join(
 def picture(seed):
     """The pixels, a map of instances, and rows of x1, y1, x2, y2 and class. Every seventh picture is empty."""
     random = np.random.default_rng(seed)
-    bgr, ids, rows = random.integers(70, 110, (*SIZE[::-1], 3), np.uint8), np.zeros(SIZE[::-1], np.uint8), []
+    bgr = random.integers(70, 110, (*SIZE[::-1], 3), np.uint8)
+    ids = np.zeros(SIZE[::-1], np.uint8)
+    rows = []
     for half in range(2 * (seed % 7 != 6)):
-        kind, (width, height) = int(random.integers(2)), random.integers(32, 60, 2).tolist()
-        left, top = int(80 * half + random.integers(1, 79 - width)), int(random.integers(1, 119 - height))
+        kind = int(random.integers(2))
+        width, height = random.integers(32, 60, 2).tolist()
+        left = int(80 * half + random.integers(1, 79 - width))
+        top = int(random.integers(1, 119 - height))
         if kind:
             ids[top : top + height, left : left + width] = half + 1
         else:
@@ -75,7 +80,8 @@ def write(root, form="voc", seeds=range(10)):
         "annotations": [],
     }
     for seed in seeds:
-        (bgr, ids, rows), stem = picture(seed), f"picture{seed}"
+        bgr, ids, rows = picture(seed)
+        stem = f"picture{seed}"
         # A format whose bytes no library's version changes.
         (images / f"{stem}.ppm").write_bytes(b"P6 %d %d 255\n" % SIZE + bgr[..., ::-1].tobytes())
         coco["images"].append({"id": seed, "file_name": f"{stem}.ppm", "width": SIZE[0], "height": SIZE[1]})
@@ -117,7 +123,8 @@ def write_maps(root, stem, ids, classes, form):
 
 def resnet(path, widths=(4, 12, 16, 16), bottleneck=False):
     """A seeded ResNet with one block in each stage."""
-    random, arrays = np.random.default_rng(0), {}
+    random = np.random.default_rng(0)
+    arrays = {}
 
     def add(name, norm, filters, depth, size):
         arrays[f"{name}.weight"] = random.normal(0, 0.1, (filters, depth, size, size))

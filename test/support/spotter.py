@@ -46,7 +46,8 @@ def write(path, **options):
 
 def scene(*squares, size=(320, 320)):
     """A black bgr8 frame with squares (colour, left, top) that are an eighth of its longer side wide."""
-    pixels, side = np.zeros((size[1], size[0], 3), np.uint8), max(size) // 8
+    pixels = np.zeros((size[1], size[0], 3), np.uint8)
+    side = max(size) // 8
     for colour, left, top in squares:
         pixels[top : top + side, left : left + side] = BGR[colour]
     return pixels

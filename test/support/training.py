@@ -57,7 +57,8 @@ def stop_after(run, file, number):
 
 
 def assert_same_arrays(path, other):
-    ours, theirs = load_file(path), load_file(other)
+    ours = load_file(path)
+    theirs = load_file(other)
     assert ours.keys() == theirs.keys()
     assert [name for name in ours if not np.array_equal(ours[name], theirs[name])] == []
 
@@ -75,7 +76,10 @@ def install(faults, real):
     from jsk_dl_perception.training import rungs
     from jsk_dl_perception.training import trainer as learner
 
-    faults, convolve, attempt, steps = json.loads(faults), rungs._convolve, learner.Trainer.attempt, [0]
+    faults = json.loads(faults)
+    convolve = rungs._convolve
+    attempt = learner.Trainer.attempt
+    steps = [0]
 
     def choose(device, options):
         return rungs.CPU if device == "cpu" else rungs.Rung(options.rung.replace("auto", "fp16"), rungs.CPU.device)
@@ -91,7 +95,8 @@ def install(faults, real):
         return attempt(self, batch)
 
     rungs.choose = rungs.choose if real else choose
-    rungs._convolve, learner.Trainer.attempt = spoilt_trial, spoilt_attempt
+    rungs._convolve = spoilt_trial
+    learner.Trainer.attempt = spoilt_attempt
 
 
 def _strike(fault, learner, torch):
@@ -120,11 +125,13 @@ def train_ssd(*arguments):
 
 def write_checkpoint_v1(path):
     """A checkpoint as format version 1 has it, with seeded arrays. Users have such files, so never change its form."""
-    random, metadata = np.random.default_rng(0), (ROOT / "test/training/checkpoint_v1.json").read_text()
+    random = np.random.default_rng(0)
+    metadata = (ROOT / "test/training/checkpoint_v1.json").read_text()
     learnt = {"0.bias": 2, "0.scale": 2, "0.kernel": (2, 3, 3, 3), "1.bias": 14, "1.kernel": (14, 2, 1, 1)}
     arrays = {"0.mean": np.zeros(2), "0.variance": np.ones(2)}
     for name, shape in learnt.items():
-        arrays[name], gradient = random.normal(0, 0.1, shape), random.normal(0, 0.1, shape)
+        arrays[name] = random.normal(0, 0.1, shape)
+        gradient = random.normal(0, 0.1, shape)
         moments = {"step": 4, "exp_avg": gradient, "exp_avg_sq": gradient**2}
         arrays |= {f"optimiser/{key}/{name}": value for key, value in moments.items()}
     path.parent.mkdir()

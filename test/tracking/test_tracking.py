@@ -35,7 +35,8 @@ def test_tracks_age_in_seconds_and_not_in_frames(rate):
 
 
 def test_a_moving_object_is_found_again_after_dropped_frames():
-    tracker, times = Tracker(), [*np.arange(15) / 30, 1.5, 1.53, 2.5]
+    tracker = Tracker()
+    times = [*np.arange(15) / 30, 1.5, 1.53, 2.5]
     assert [show(tracker, seconds, thing(200 * seconds)) for seconds in times] == [[1]] * len(times)
 
 
@@ -47,7 +48,8 @@ def test_a_late_frame_keeps_the_tracks_and_a_new_sequence_or_size_ends_them():
 
 
 def test_a_weak_box_carries_a_track_but_starts_none_and_is_not_reported():
-    tracker, slow = Tracker(), {"track_timeout": 0.25}
+    tracker = Tracker()
+    slow = {"track_timeout": 0.25}
     assert show(tracker, 0, thing(100), thing(400, 0.5)) == show(tracker, 0.1, thing(100), thing(400, 0.5)) == [1, -1]
     assert [show(tracker, step / 10, thing(100, 0.15), **slow) for step in range(2, 9)] == [[]] * 7
     assert show(tracker, 0.9, thing(100, 0.3), **slow) == [1]
@@ -82,7 +84,9 @@ def test_two_that_change_places_unseen_are_told_apart_by_colour():
 
 
 def test_a_crowd_keeps_its_ids_in_any_order():
-    tracker, generator, known = Tracker(), np.random.default_rng(0), {}
+    tracker = Tracker()
+    generator = np.random.default_rng(0)
+    known = {}
     for step in range(30):
         order = generator.permutation(50).tolist()
         things = [thing(n % 10 * 45 + 4 * step + generator.normal() + 9, top=n // 10 * 90) for n in order]
@@ -91,9 +95,12 @@ def test_a_crowd_keeps_its_ids_in_any_order():
 
 
 def test_the_filter_is_opencvs_kalman_filter():
-    ours, theirs, generator = KalmanFilter(), cv2.KalmanFilter(2, 1, type=cv2.CV_64F), np.random.default_rng(0)
+    ours = KalmanFilter()
+    theirs = cv2.KalmanFilter(2, 1, type=cv2.CV_64F)
+    generator = np.random.default_rng(0)
     ours.add(np.array([[-5.0, 0, 5, 10]]))
-    theirs.measurementMatrix, theirs.measurementNoiseCov = np.array([[1.0, 0]]), np.array([[0.25]])
+    theirs.measurementMatrix = np.array([[1.0, 0]])
+    theirs.measurementNoiseCov = np.array([[0.25]])
     theirs.errorCovPost = np.diag([1, 18.75**2])
     for step, x in zip(generator.uniform(0.01, 0.5, 20), generator.normal(0, 9, 20), strict=True):
         theirs.transitionMatrix = np.array([[1, step], [0, 1]])

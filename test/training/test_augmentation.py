@@ -16,7 +16,8 @@ WINDOWS = {
 
 def view(window, seed, flip=False, size=(200, 300), kind=NORMAL):
     """Of a black frame with a red square to the left of its middle."""
-    bgr, canvas = np.zeros((240, 320, 3), np.uint8), np.full((*size[::-1], 3), 255, np.uint8)
+    bgr = np.zeros((240, 320, 3), np.uint8)
+    canvas = np.full((*size[::-1], 3), 255, np.uint8)
     bgr[90:150, 70:130, 2] = 255
     augmentation = views.Augmentation(window, lambda _: views.Colours(0, 1, 1), (0, 0, 99), flip)
     objects = table([((70, 90, 130, 150), 1, kind, np.nan, 1)])
@@ -25,7 +26,9 @@ def view(window, seed, flip=False, size=(200, 300), kind=NORMAL):
 
 @pytest.mark.parametrize("name", WINDOWS)
 def test_boxes_follow_their_pixels(name):
-    widths, aspects, filled = [], [], 0
+    widths = []
+    aspects = []
+    filled = 0
     for seed in range(150):
         canvas, rows = view(WINDOWS[name], seed, flip=True)
         assert canvas[..., 1].max() == 0

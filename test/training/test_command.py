@@ -41,7 +41,8 @@ UNSEEN = range(1000, 1014)
     params=["ssd-cpu", "yolo-cpu", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("ssd-cuda", "yolo-cuda"))],
 )
 def trained(request, tmp_path_factory):
-    folder, (family, device) = tmp_path_factory.mktemp("run"), request.param.split("-")
+    folder = tmp_path_factory.mktemp("run")
+    family, device = request.param.split("-")
     data = shapes.write(folder / "data", "voc" if family == "ssd" else "darknet", range(200))
     sets = {
         name: shapes.write(folder / name, seeds=seeds) for name, seeds in (("val", range(500, 508)), ("test", UNSEEN))
@@ -55,14 +56,16 @@ def trained(request, tmp_path_factory):
     ]
     outcome = jsk_dl("train", *flags, "-o", folder / "out", "--json", "-")
     assert outcome.returncode == 0, outcome.stderr
-    result, out = json.loads(outcome.stdout), folder / "out"
+    result = json.loads(outcome.stdout)
+    out = folder / "out"
     return SimpleNamespace(
         family=family, device=device, flags=flags, out=out, result=result, log=outcome.stderr, **sets
     )
 
 
 def test_the_exported_model_finds_the_shapes_and_scores_what_the_trainer_said(trained):
-    model, result = trained.out / "model.yaml", trained.result
+    model = trained.out / "model.yaml"
+    result = trained.result
     assert (result["model"], result["names"], result["steps"]) == (str(model), shapes.NAMES, 150)
     assert result["rung"] == ("cpu" if trained.device == "cpu" else "cudnn-fp16")
     for device in {"cpu", trained.device}:
@@ -83,7 +86,8 @@ def test_the_exported_model_finds_the_shapes_and_scores_what_the_trainer_said(tr
 
 
 def test_a_run_leaves_its_plot_its_preview_and_its_checkpoints(trained):
-    out, result = trained.out, trained.result
+    out = trained.out
+    result = trained.result
     kept = {"best", "last", *(f"step_{step:06d}" for step in range(20, 150, 20))}
     assert {path.name for path in (out / "checkpoints").iterdir()} == {f"{name}.safetensors" for name in kept}
     assert json.loads((out / "result.json").read_text()) == result
@@ -100,7 +104,8 @@ def test_a_run_leaves_its_plot_its_preview_and_its_checkpoints(trained):
 
 
 def test_a_run_that_is_killed_and_interrupted_ends_with_the_same_weights(trained, tmp_path):
-    out, last = tmp_path / "out", tmp_path / "out/checkpoints/last.safetensors"
+    out = tmp_path / "out"
+    last = tmp_path / "out/checkpoints/last.safetensors"
     # The same command starts a run and goes on with it.
     run = start(*trained.flags, "-o", out, "--resume")
     wait_for(lambda: last.exists() or run.poll() is not None, 200)
@@ -137,7 +142,8 @@ def test_opencv_finds_the_same_boxes_with_the_darknet_files(trained):
 
 def test_train_ssd_takes_the_flags_and_the_defaults_of_jsk_perception(tmp_path, monkeypatch):
     monkeypatch.setenv("ROS_HOME", str(tmp_path / "ros"))
-    train, val = shapes.write(tmp_path / "train", "npy", range(4)), shapes.write(tmp_path / "val", "png", [9])
+    train = shapes.write(tmp_path / "train", "npy", range(4))
+    val = shapes.write(tmp_path / "val", "png", [9])
     flags = (
         "--train-dataset-dir",
         train,

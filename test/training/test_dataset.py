@@ -68,7 +68,8 @@ def test_a_folder_that_is_already_split_keeps_its_split(layout, tmp_path):
 
 
 def test_bad_labels_are_listed_and_the_rest_is_used(tmp_path):
-    images, labels = shapes.write(tmp_path) / "JPEGImages", tmp_path / "Annotations"
+    images = shapes.write(tmp_path) / "JPEGImages"
+    labels = tmp_path / "Annotations"
     bad = [[9, 9, 10, 10, 0], [200, 0, 220, 9, 0], [100, 100, 170, 110, 1]]
     (labels / "picture0.xml").write_text(shapes.voc_text(bad))
     (labels / "picture1.xml").unlink()
@@ -93,7 +94,8 @@ def test_bad_labels_are_listed_and_the_rest_is_used(tmp_path):
 
 
 def test_classes_are_matched_by_name(tmp_path):
-    train, val = shapes.write(tmp_path / "train"), shapes.write(tmp_path / "val", "coco", [0])
+    train = shapes.write(tmp_path / "train")
+    val = shapes.write(tmp_path / "val", "coco", [0])
     labels = json.loads((val / "instances.json").read_text())
     labels["categories"] = [{"id": 1, "name": "Block"}, {"id": 2, "name": "cone"}]
     labels["annotations"] = [{"image_id": 0, "category_id": kind, "bbox": [1, 2, 30, 40]} for kind in (2, 1)]

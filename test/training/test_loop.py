@@ -40,7 +40,8 @@ def test_a_nan_loss_names_the_learning_rate_and_spares_the_checkpoint(brief, tmp
 def test_a_step_that_is_abandoned_changes_nothing(brief, tmp_path, monkeypatch):
     training(brief, tmp_path / "whole").run()
     monkeypatch.setattr(loop, "_SAVE_SECONDS", 0)
-    stopped, attempt = training(brief, tmp_path / "cut"), learner.Trainer.attempt
+    stopped = training(brief, tmp_path / "cut")
+    attempt = learner.Trainer.attempt
 
     def interrupted(self, batch):
         loss = attempt(self, batch)
@@ -58,7 +59,8 @@ def test_a_step_that_is_abandoned_changes_nothing(brief, tmp_path, monkeypatch):
 
 
 def test_changed_data_is_not_resumed_but_its_checkpoint_starts_a_new_run(brief, tmp_path):
-    first, last = training(brief, tmp_path), RunFolder(tmp_path).checkpoint("last")
+    first = training(brief, tmp_path)
+    last = RunFolder(tmp_path).checkpoint("last")
     image = tmp_path / "data/JPEGImages/picture3.ppm"
     shutil.copy(image.with_stem("picture4"), image)
     with pytest.raises(InputError, match=r"picture3\.ppm has changed since the run began"):
@@ -66,7 +68,8 @@ def test_changed_data_is_not_resumed_but_its_checkpoint_starts_a_new_run(brief, 
     with pytest.raises(InputError, match=f"have changed since the run began.*--weights {last}"):
         training(brief, tmp_path, resume=True)
     training(replace(brief, weights=str(last), max_epoch=0, seed=1), tmp_path / "new").run()
-    ours, theirs = read_arrays(last)[0], read_arrays(RunFolder(tmp_path / "new").checkpoint("best"))[0]
+    ours = read_arrays(last)[0]
+    theirs = read_arrays(RunFolder(tmp_path / "new").checkpoint("best"))[0]
     assert all((ours[name] == theirs[name]).all() for name in ours) and (tmp_path / "new/model.onnx").exists()
 
 

@@ -33,11 +33,14 @@ def by_the_paper(offsets, logits, priors, objects):
     table = np.array([[iou(prior, each) for each in objects] for prior in priors])
     matches = {index: row.argmax() for index, row in enumerate(table) if row.max() >= 0.5}
     matches |= {column.argmax(): number for number, column in enumerate(table.T)}
-    surprise, total = np.log(np.exp(logits).sum(axis=1, keepdims=True)) - logits, 0
+    surprise = np.log(np.exp(logits).sum(axis=1, keepdims=True)) - logits
+    total = 0
     for index, number in matches.items():
-        box, prior = objects[number], priors[index]
+        box = objects[number]
+        prior = priors[index]
         for axis in (0, 1):
-            side, own = prior[axis + 2] - prior[axis], box[axis + 2] - box[axis]
+            side = prior[axis + 2] - prior[axis]
+            own = box[axis + 2] - box[axis]
             shift = (box[axis] + own / 2 - prior[axis] - side / 2) / side
             for miss in (offsets[index, axis] - shift / 0.1, offsets[index, axis + 2] - math.log(own / side) / 0.2):
                 total += miss**2 / 2 if abs(miss) < 1 else abs(miss) - 0.5
@@ -57,7 +60,8 @@ def test_the_multibox_loss_is_the_papers(priors):
     priors = priors[::3] + random.uniform(-1, 1, priors[::3].shape)
     corners = random.uniform(0, 180, (13, 2))
     objects = np.column_stack([corners, corners + random.uniform(5, 120, (13, 2)), random.integers(0, 3, 13)])
-    objects, (offsets, logits) = [rows(*objects[:10]), rows(*objects[10:])], random.normal(0, 2, (2, 2, len(priors), 4))
+    objects = [rows(*objects[:10]), rows(*objects[10:])]
+    offsets, logits = random.normal(0, 2, (2, 2, len(priors), 4))
     total, count = np.sum([by_the_paper(offsets[n], logits[n], priors, objects[n]) for n in (0, 1)], axis=0)
     tensors = (torch.tensor(each, dtype=torch.float32) for each in (offsets, logits, priors))
     assert multibox_loss(*tensors, objects).item() == pytest.approx(total / count, rel=1e-4)
@@ -79,7 +83,8 @@ def grids_of(text=shapes.CFG):
 
 def test_an_object_goes_to_its_cell_and_its_likest_anchor():
     # The heads have 6 x 4 and 12 x 8 cells of three anchors: 72 and 288 boxes.
-    large, small = [50, 10, 86, 54, 1], [82, 50, 96, 64, 0]
+    large = [50, 10, 86, 54, 1]
+    small = [82, 50, 96, 64, 0]
     batch = Batch(np.empty((3, 64, 96, 3)), [rows(large), rows([0, 0, 9, 9, IGNORED]), rows(small)])
     places, objects = assign(grids_of(), batch)
     assert places.tolist() == [(2 * 6 + 4) * 3 + 2, 2 * 360 + 72 + (7 * 12 + 11) * 3]
@@ -90,7 +95,8 @@ def test_an_object_goes_to_its_cell_and_its_likest_anchor():
 
 
 def test_yolo_punishes_every_box_but_those_on_an_object_or_a_crowd():
-    boxes, logits = torch.tensor([0.0, 0, 9, 9]).repeat(1, 360, 1), torch.zeros(1, 360, 7, requires_grad=True)
+    boxes = torch.tensor([0.0, 0, 9, 9]).repeat(1, 360, 1)
+    logits = torch.zeros(1, 360, 7, requires_grad=True)
     boxes[0, 50], boxes[0, 100], boxes[0, 200] = torch.tensor([[50, 10, 68, 54], [50, 12, 86, 54], [2, 42, 12, 52]])
     batch = Batch(np.empty((1, 64, 96, 3)), [rows([50, 10, 86, 54, 1], [0, 40, 30, 64, IGNORED])])
     loss = yolo_loss(boxes, logits.split([72, 288], dim=1), grids_of(), batch)

@@ -36,7 +36,8 @@ def noise(size, count=2):
 
 
 def assert_agrees(model, arrays):
-    pixels, session = noise(model.canvas.size), open_session(model.graph, 1)
+    pixels = noise(model.canvas.size)
+    session = open_session(model.graph, 1)
     network = Network(model.graph, [BOXES, SCORES], set(arrays), rungs.CPU.device)
     found = network(torch.from_numpy(pixels), {name: torch.tensor(array) for name, array in arrays.items()})
     for index, each in enumerate(pixels):
@@ -47,7 +48,8 @@ def assert_agrees(model, arrays):
 
 def seeded(design):
     """Each array different from what it would be if it were left out, and heads that differ from cell to cell."""
-    random, arrays = np.random.default_rng(0), start_arrays(design, {}, 0)
+    random = np.random.default_rng(0)
+    arrays = start_arrays(design, {}, 0)
     for name, array in arrays.items():
         if int(name.partition(".")[0]) in design.slots:
             arrays[name] = array * 10 * (array.ndim > 1)
@@ -62,7 +64,8 @@ def test_every_kind_of_layer_runs_at_any_size_and_learns(name):
     arrays = seeded(design)
     for size in ((96, 64), (64, 160)):
         assert_agrees(design.build(size, arrays)[0], arrays)
-    learner, losses = Trainer(Yolo(design, flip=True), arrays, {}, rungs.CPU), []
+    learner = Trainer(Yolo(design, flip=True), arrays, {}, rungs.CPU)
+    losses = []
     # One image, so that a pooled map has a single value.
     batch = Batch(noise((64, 96), 1), [np.array([[10, 20, 30, 50, 2]], np.float32)])
     for _ in range(12):
@@ -78,7 +81,8 @@ def test_every_kind_of_layer_runs_at_any_size_and_learns(name):
 def test_published_cfgs_take_a_step_at_their_smallest_size(name):
     path = shared(f"models/darknet/{name}.cfg")
     design = Design(parse_cfg(path.read_text().replace("[yolo]", "[yolo]\nrandom=1"), path), 2)
-    family, arrays = Yolo(design, flip=True), start_arrays(design, {}, 0)
+    family = Yolo(design, flip=True)
+    arrays = start_arrays(design, {}, 0)
     batch = Batch(noise(min(family.sizes), 1), [np.array([[10, 20, 90, 50, 1]], np.float32)])
     assert len(family.sizes) > 5 and 1 < Trainer(family, arrays, {}, rungs.CPU).attempt(batch) < 1000
 

@@ -18,7 +18,8 @@ from support.machine import shared
 @pytest.fixture
 def seeded(tmp_path):
     """A file for 80 classes, and its arrays by layer, from a writer that shares no code with the package."""
-    layers, path = darknet._seeded_layers(shapes.CFG), tmp_path / "m.weights"
+    layers = darknet._seeded_layers(shapes.CFG)
+    path = tmp_path / "m.weights"
     darknet._save(path, layers, darknet.OLD_HEADER)
     return path, layers
 
@@ -28,22 +29,26 @@ def design_for(count, text=shapes.CFG):
 
 
 def test_new_heads_keep_their_boxes_and_objectness(seeded):
-    (path, layers), design = seeded, design_for(2)
+    path, layers = seeded
+    design = design_for(2)
     arrays = start_arrays(design, read_weights(path, design), 0)
     assert list(design.slots) == [6, 12] and np.allclose(arrays["11.kernel"], layers[11][-1])
     assert np.allclose(arrays["11.variance"], layers[11][3])
     for head in design.slots:
-        ours, theirs = arrays[f"{head}.kernel"].reshape(3, 7, 32), layers[head][-1].reshape(3, 85, 32)
+        ours = arrays[f"{head}.kernel"].reshape(3, 7, 32)
+        theirs = layers[head][-1].reshape(3, 85, 32)
         assert np.allclose(ours[:, :5], theirs[:, :5]) and not np.allclose(ours[:, 5:], theirs[:, 5:7])
 
 
 def test_the_same_classes_are_written_back_unchanged(seeded):
-    (path, _), design = seeded, design_for(80)
+    path, _ = seeded
+    design = design_for(80)
     assert as_weights(start_arrays(design, read_weights(path, design), 0).values())[20:] == path.read_bytes()[16:]
 
 
 def test_a_partial_file_fills_the_first_layers(seeded):
-    (path, layers), design = seeded, design_for(2)
+    path, layers = seeded
+    design = design_for(2)
     darknet._save(path, {number: layers[number] for number in (0, 1, 3)}, darknet.NEW_HEADER)
     arrays = start_arrays(design, read_weights(path, design), 0)
     assert np.allclose(arrays["3.kernel"], layers[3][-1]) and (arrays["4.variance"] == 1).all()
@@ -54,7 +59,8 @@ def test_yolov3_tiny_conv_15_is_the_start_of_the_whole_file(tmp_path):
     # The size of what `darknet partial` writes for it.
     (tmp_path / "yolov3-tiny.conv.15").write_bytes(whole.read_bytes()[:30_973_396])
     design = Design(read_cfg(whole.with_suffix(".cfg")), 3)
-    part, full = read_weights(tmp_path / "yolov3-tiny.conv.15", design), read_weights(whole, design)
+    part = read_weights(tmp_path / "yolov3-tiny.conv.15", design)
+    full = read_weights(whole, design)
     assert list(part)[-1] == "14.kernel" and all((part[name] == full[name]).all() for name in part)
 
 

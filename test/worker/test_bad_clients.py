@@ -98,7 +98,8 @@ def damaged_message(message, seed):
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("kind", ["load", "frame"])
 def test_a_damaged_request_is_answered_or_ends_only_its_own_connection(bystander, spotter, kind):
-    order, before = order_for(spotter), peak_memory(worker_of("cpu"))
+    order = order_for(spotter)
+    before = peak_memory(worker_of("cpu"))
     requests = {
         "load": {"load": asdict(order), "client": "", "edition": CODE_CHECKSUM},
         "frame": {"size": [320, 320], "layout": "bgr8", "query": vars(QUERY)},

@@ -5,7 +5,8 @@ from jsk_dl_perception.worker.watchdog import LOADING, PAGE_BYTES, SERVING, Acti
 
 
 def test_the_third_fault_bars_a_subject_and_each_later_one_doubles_the_wait():
-    faults, until = Faults(), []
+    faults = Faults()
+    until = []
     faults.record("other", "why", 0)
     for now in (0, 10, 20, 40, 80):
         faults.record("model", "why", now)
@@ -23,7 +24,9 @@ def test_faults_far_apart_are_forgotten():
 
 def test_a_long_load_is_no_hang_of_the_serving_thread():
     page = mmap.mmap(-1, PAGE_BYTES)
-    watchdog, serving, loading = Watchdog(page), Activity(page, SERVING), Activity(page, LOADING)
+    watchdog = Watchdog(page)
+    serving = Activity(page, SERVING)
+    loading = Activity(page, LOADING)
     assert watchdog.suspects() == ["starting up"]
     serving.rest()
     loading.begin("large", 600)
@@ -38,6 +41,7 @@ def test_a_long_load_is_no_hang_of_the_serving_thread():
 
 def test_a_long_subject_comes_back_as_it_was_written():
     page = mmap.mmap(-1, PAGE_BYTES)
-    watchdog, subject = Watchdog(page), clipped(f"running /{'猫' * 300}/\udcff.onnx on cudnn-fp16")
+    watchdog = Watchdog(page)
+    subject = clipped(f"running /{'猫' * 300}/\udcff.onnx on cudnn-fp16")
     Activity(page, LOADING).begin(subject, 1)
     assert watchdog.suspects() == [subject] and subject.endswith(".onnx on cudnn-fp16")

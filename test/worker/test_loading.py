@@ -12,7 +12,8 @@ from support.spotter import scene
 
 @pytest.fixture
 def told():
-    handler, logger = BufferingHandler(1000), logging.getLogger("jsk_dl_perception")
+    handler = BufferingHandler(1000)
+    logger = logging.getLogger("jsk_dl_perception")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     yield lambda: "\n".join(record.getMessage() for record in handler.buffer)

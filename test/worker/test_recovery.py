@@ -42,7 +42,8 @@ for found in Detector(sys.argv[1], device="cpu").detect_many(frames):
 )
 def test_detect_goes_on_after_a_signal(spotter, on_device, warned, roles, number, cause):
     with Detector(spotter, **on_device) as detector:
-        (old,), rung = processes("server"), detector.rung
+        (old,) = processes("server")
+        rung = detector.rung
         results = detector.detect_many([RED] * 6)
         next(results)
         for role in roles:
@@ -106,12 +107,15 @@ def test_a_bad_timeout_scale_is_named(spotter, monkeypatch):
 
 def test_fifty_kills_give_no_wrong_result_and_leave_nothing(spotter, tmp_path, runtime_folder):
     other = spotters.write(tmp_path / "other.onnx", names=["R", "G", "B"])
-    moments, stop = random.Random(3), threading.Event()
+    moments = random.Random(3)
+    stop = threading.Event()
     descriptors = len(os.listdir("/proc/self/fd"))
 
     def ask(detector, colour, label, row):
         """Each thread has a colour and a row, and each frame a column and a size, so any crossing shows."""
-        numbers, right, lost = count(), 0, 0
+        numbers = count()
+        right = 0
+        lost = 0
         while not stop.is_set():
             cases = [(number % 8, 8 + number % 5 * 16) for number in islice(numbers, 1 + row)]
             frames = [scene((colour, column * cell, row * cell), size=(8 * cell,) * 2) for column, cell in cases]
@@ -183,14 +187,17 @@ def test_a_model_over_the_memory_limit_fails_alone(spotter, monkeypatch):
 @pytest.mark.gpu
 def test_cuda_contexts_of_the_clients_own_move_no_box():
     video = cv2.VideoCapture(str(shared("data/video/vtest.avi")))
-    frames, stop = [video.read()[1] for _ in range(50)], threading.Event()
+    frames = [video.read()[1] for _ in range(50)]
+    stop = threading.Event()
 
     made = 0
 
     def camera_sdk():
         nonlocal made
         cuda = ctypes.CDLL("libcuda.so.1")
-        context, memory, last = ctypes.c_void_p(), ctypes.c_uint64(), ctypes.c_uint8()
+        context = ctypes.c_void_p()
+        memory = ctypes.c_uint64()
+        last = ctypes.c_uint8()
         assert cuda.cuInit(0) == 0
         while not stop.is_set():
             made += 1
@@ -208,7 +215,8 @@ def test_cuda_contexts_of_the_clients_own_move_no_box():
             distances = []
             while not contexts.done() and (len(distances) < 1250 or made < 20):
                 number = (first + 4 * len(distances)) % 50
-                found, before = detector.detect(frames[number]), expected[number]
+                found = detector.detect(frames[number])
+                before = expected[number]
                 assert found.labels == before.labels and len(found)
                 distances.append(np.abs(found.boxes - before.boxes).max())
             return distances

@@ -30,7 +30,8 @@ def test_a_batch_is_filled_from_every_client_and_leaves_the_others_their_turn():
 
 
 def test_a_higher_priority_goes_first_and_a_lower_one_is_not_starved():
-    scheduler, priorities = Scheduler(), {"low": -1, "plain": 0, "high": 3}
+    scheduler = Scheduler()
+    priorities = {"low": -1, "plain": 0, "high": 3}
     for client, priority in priorities.items():
         for _ in range(99):
             scheduler.add(client, client, priority)
@@ -41,7 +42,9 @@ def test_a_higher_priority_goes_first_and_a_lower_one_is_not_starved():
 
 
 def test_a_nodes_priority_decides_its_share_of_a_busy_worker(tmp_path):
-    model, priorities, served = spotters.write(tmp_path / "busy.onnx", busywork=4), (10, 10, 10, -10), []
+    model = spotters.write(tmp_path / "busy.onnx", busywork=4)
+    priorities = (10, 10, 10, -10)
+    served = []
     settings = ProcessorSettings(model=str(model), device="cpu")
 
     def run(detector, priority):

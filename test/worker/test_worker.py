@@ -39,7 +39,8 @@ def test_clients_that_start_together_share_a_worker_that_leaves_with_the_last(sp
     before = set(os.listdir("/dev/shm"))
     clients = [start_client(spotter, on_device["device"]) for _ in range(8)]
     assert [client.stdout.readline() for client in clients] == ["blue\n"] * 8
-    (server,), (_,) = processes("server"), processes("supervisor")
+    (server,) = processes("server")
+    (_,) = processes("supervisor")
     assert [p for p in processes() if has_mapped(p, "libcuda.so")] == [server] * (on_device["device"] == "cuda")
     assert not has_mapped(server, "libtorch")
     for client in clients[:-1]:
@@ -113,7 +114,8 @@ def test_the_thread_limit_is_kept(spotter):
 
 
 def test_a_greedy_client_does_not_starve_another(tmp_path):
-    model, served = spotters.write(tmp_path / "busy.onnx", busywork=15), []
+    model = spotters.write(tmp_path / "busy.onnx", busywork=15)
+    served = []
 
     def ask(name, detector):
         detector.detect(RED)
@@ -135,7 +137,8 @@ def test_a_greedy_client_does_not_starve_another(tmp_path):
 
 def test_frames_are_served_while_another_model_loads(spotter, slow_spotter, on_device):
     with Detector(spotter, **on_device) as detector, ThreadPoolExecutor(1) as pool:
-        loading, served = pool.submit(Detector, slow_spotter, **on_device), 0
+        loading = pool.submit(Detector, slow_spotter, **on_device)
+        served = 0
         while not loading.done():
             served += detector.detect(RED).labels == ["red"]
         loading.result().close()

@@ -29,7 +29,8 @@ class Annotated:
 
     def add(self, picture: SourceFrame, found: Detections) -> None:
         """Draw and write one frame."""
-        frame, target = Frame(picture.pixels, "bgr8"), self.targets[picture.source]
+        frame = Frame(picture.pixels, "bgr8")
+        target = self.targets[picture.source]
         if target.suffix.lower() not in VIDEO_CODECS:
             save_image(target, draw(frame, found))
             return
@@ -46,9 +47,11 @@ class Annotated:
 
 
 def _in_folder(folder: Path, sources: Sequence[Source]) -> dict[Source, Path]:
-    targets, uses = {}, Counter[Path]()
+    targets = {}
+    uses = Counter[Path]()
     for source in dict.fromkeys(sources):
-        name, suffix = source.name, source.name.suffix.lower()
+        name = source.name
+        suffix = source.name.suffix.lower()
         if suffix == ".pgm" or not (source.is_image or suffix in VIDEO_CODECS):
             name = name.with_suffix(".png" if source.is_image else ".mp4")
         # Sources of one name from different folders must not overwrite each other.

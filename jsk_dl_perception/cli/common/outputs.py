@@ -28,8 +28,10 @@ class _Document:
         with self._naming_errors():
             flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
             self._file = os.open(self._path, flags, 0o666) if self._path else os.dup(sys.stdout.fileno())
-        self._is_file, self._length = bool(self._path and self._path.is_file()), 0
-        self._lock, self._open = threading.Lock(), True
+        self._is_file = bool(self._path and self._path.is_file())
+        self._length = 0
+        self._lock = threading.Lock()
+        self._open = True
 
     def append(self, text: str) -> None:
         data = text.encode()
@@ -78,7 +80,8 @@ def json_stream(target: str, head: dict[str, Any], key: str) -> Iterator[Callabl
 
     def add(item: Any) -> None:
         nonlocal separator
-        text, separator = separator + json.dumps(item), ",\n"
+        text = separator + json.dumps(item)
+        separator = ",\n"
         document.append(text)
 
     try:

@@ -124,7 +124,8 @@ def detector_of(given: Mapping[str, Any], for_ap: bool) -> tuple[Setup | Recorde
     if not (place := LabelSource.parse(given["detections"])).is_topic:
         raise InputError(f"--detections takes /TOPIC, BAG or BAG:/TOPIC, but {place.path} is no bag")
     classes = DETECTOR["classes"].parse(given["classes"])
-    names, classes = _names(given["label_names"], "--label-names"), [classes] if isinstance(classes, str) else classes
+    names = _names(given["label_names"], "--label-names")
+    classes = [classes] if isinstance(classes, str) else classes
     return Recorded(place, names, given["unanswered_is_empty"], classes), working
 
 

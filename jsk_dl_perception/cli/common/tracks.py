@@ -69,7 +69,8 @@ class Tracks:
 
     def timed(self, position: int, picture: SourceFrame) -> TimedFrame:
         """A frame of the source at this position, with its time and its sequence."""
-        (sequence, place), rate = self._places[position], self._frame_rate
+        sequence, place = self._places[position]
+        rate = self._frame_rate
         index = place + picture.index
         seconds = index / (rate or picture.rate or _IMAGES_A_SECOND)
         if picture.source.is_camera and not rate:

@@ -55,7 +55,8 @@ class Bag:
     """`losses` grows as parts of the bag turn out to be missing or damaged."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.losses = path, list[str]()
+        self.path = path
+        self.losses = list[str]()
         self.counts: dict[Topic, int] = {}
         self._storages: list[Storage] = []
         with ExitStack() as self._open:

@@ -29,7 +29,9 @@ class McapFile:
     """Read through its index if it has one, and else from the start for as long as it makes sense."""
 
     def __init__(self, path: Path, lose: Loss) -> None:
-        self._file, self._size, self._lose = path.open("rb"), path.stat().st_size, lose
+        self._file = path.open("rb")
+        self._size = path.stat().st_size
+        self._lose = lose
         self._topics: dict[int, Topic] = {}
         self._schemas: dict[int, Schema] = {}
         self._summary = 0
@@ -59,7 +61,9 @@ class McapFile:
         footer = self._file.read()
         if footer[0] != Opcode.FOOTER or not footer.endswith(MAGIC):
             return None
-        self._summary, statistics, chunks = Footer.read(_stream(footer[_FRAMING.size :])).summary_start, None, 0
+        self._summary = Footer.read(_stream(footer[_FRAMING.size :])).summary_start
+        statistics = None
+        chunks = 0
         for opcode, body in _walk(self._file, self._summary, self._size) if self._summary else ():
             self._learn(opcode, body)
             chunks += opcode == Opcode.CHUNK_INDEX
@@ -75,7 +79,8 @@ class McapFile:
             self._schemas[schema.id] = schema
         elif opcode == Opcode.CHANNEL and (channel := Channel.read(_stream(body))).id not in self._topics:
             schema = self._schemas[channel.schema_id] if channel.schema_id else Schema(0, b"", "", "")
-            ros1, kind = channel.message_encoding == "ros1", schema.name
+            ros1 = channel.message_encoding == "ros1"
+            kind = schema.name
             if ros1:
                 kind = kind.replace("/", "/msg/", 1)
             elif channel.message_encoding != "cdr":
@@ -92,7 +97,8 @@ class McapFile:
                     places.extend((index.message_start_time, index.chunk_start_offset))
         chunks = np.array(places, np.uint64).reshape(-1, 2)
         # Chunks may overlap in time, so a message waits until no later chunk can hold an earlier one.
-        waiting, arrival = list[tuple[int, int, Message]](), count()
+        waiting = list[tuple[int, int, Message]]()
+        arrival = count()
         for start, offset in chunks[np.lexsort(chunks.T[::-1])]:
             while waiting and waiting[0][0] <= start:
                 yield heapq.heappop(waiting)[2]

@@ -9,8 +9,10 @@ from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 from jsk_dl_perception.datasets.bags.storage import Topic
 from jsk_dl_perception.errors import InputError, one_line
 
-IMAGE, COMPRESSED_IMAGE = "sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage"
-DETECTIONS, LABEL_INFO = "vision_msgs/msg/Detection2DArray", "vision_msgs/msg/LabelInfo"
+IMAGE = "sensor_msgs/msg/Image"
+COMPRESSED_IMAGE = "sensor_msgs/msg/CompressedImage"
+DETECTIONS = "vision_msgs/msg/Detection2DArray"
+LABEL_INFO = "vision_msgs/msg/LabelInfo"
 DARKNET_BOXES = "darknet_ros_msgs/msg/BoundingBoxes"
 #: The types that are read as detections: vision_msgs', yolo_ros' under its two names, and darknet_ros'.
 DETECTION_TYPES = (DETECTIONS, "yolo_msgs/msg/DetectionArray", "yolov8_msgs/msg/DetectionArray", DARKNET_BOXES)
@@ -31,7 +33,8 @@ _VISION_MSGS = {
 @cache
 def typestore(ros1: bool = False) -> Any:
     """The standard types, with vision_msgs."""
-    store, types = get_typestore(Stores.ROS1_NOETIC if ros1 else Stores.ROS2_HUMBLE), {}
+    store = get_typestore(Stores.ROS1_NOETIC if ros1 else Stores.ROS2_HUMBLE)
+    types = {}
     for name, fields in _VISION_MSGS.items():
         types.update(get_types_from_msg(fields.replace("; ", "\n"), f"vision_msgs/msg/{name}"))
     store.register(types)
@@ -43,7 +46,8 @@ def _own_typestore(kind: str, definition: str, ros1: bool) -> Any:
     """vision_msgs has changed between distributions, so a bag's own definition wins if it can be used."""
     if definition and kind in (*DETECTION_TYPES, LABEL_INFO):
         with suppress(Exception):
-            store, time = get_typestore(Stores.EMPTY), "builtin_interfaces/msg/Time"
+            store = get_typestore(Stores.EMPTY)
+            time = "builtin_interfaces/msg/Time"
             store.register({time: typestore().fielddefs[time], **get_types_from_msg(definition, kind)})
             store.get_msgdef(kind)
             return store

@@ -26,7 +26,8 @@ def open_ros1(path: Path, lose: Loss) -> Storage:
 
 class _Indexed:
     def __init__(self, path: Path, lose: Loss) -> None:
-        self._reader, self._lose = Reader(path), lose
+        self._reader = Reader(path)
+        self._lose = lose
         self._reader.open()
         self._topics = [(Topic(c.topic, c.msgtype, True, c.msgdef.data), c) for c in self._reader.connections]
         self.counts: dict[Topic, int] = {}
@@ -48,7 +49,8 @@ class _Indexed:
 
 class _Scanned:
     def __init__(self, path: Path, lose: Loss) -> None:
-        self._path, self._topics = path, dict[int, Topic]()
+        self._path = path
+        self._topics = dict[int, Topic]()
         with path.open("rb") as file:
             file.seek(len(MAGIC))
             if Header.read(file, RecordType.BAGHEADER).get("encryptor"):
@@ -71,8 +73,10 @@ class _Scanned:
     def _messages(self, file: BinaryIO, end: int) -> Iterator[tuple[Topic, Record]]:
         while (start := file.tell()) < end and read_uint32(file) < end - start:
             file.seek(start)
-            header, length = Header.read(file), read_uint32(file)
-            kind, left = header.get_uint8("op"), min(end - file.tell(), LARGEST_RECORD)
+            header = Header.read(file)
+            length = read_uint32(file)
+            kind = header.get_uint8("op")
+            left = min(end - file.tell(), LARGEST_RECORD)
             if kind == RecordType.CHUNK:
                 # The chunk that was being written still has the length 0.
                 data = inflate(header.get_string("compression"), file.read(min(length or left, left)))
@@ -83,5 +87,6 @@ class _Scanned:
                 yield self._topics[header.get_uint32("conn")], (header.get_time("time"), data)
             elif kind == RecordType.CONNECTION:
                 fields = Header.read(io.BytesIO(length.to_bytes(4, "little") + data))
-                name, text = fields.get_string("type").replace("/", "/msg/", 1), fields.get_string("message_definition")
+                name = fields.get_string("type").replace("/", "/msg/", 1)
+                text = fields.get_string("message_definition")
                 self._topics[header.get_uint32("conn")] = Topic(header.get_string("topic"), name, True, text)

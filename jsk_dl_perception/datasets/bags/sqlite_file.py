@@ -19,7 +19,9 @@ class SqliteFile:
     """The user's files are never written to."""
 
     def __init__(self, path: Path, lose: Loss) -> None:
-        self._lose, self._copy, mode = lose, None, "immutable=1"
+        self._lose = lose
+        self._copy = None
+        mode = "immutable=1"
         logs = [path.with_name(path.name + end) for end in ("-wal", "-journal")]
         if logs := [log for log in logs if log.is_file() and log.stat().st_size]:
             # SQLite brings the log in by writing to the database.
@@ -27,7 +29,8 @@ class SqliteFile:
             self._copy = TemporaryDirectory(prefix="jsk_dl")
             for file in (path, *logs):
                 shutil.copyfile(file, Path(self._copy.name, file.name))
-            path, mode = Path(self._copy.name, path.name), "mode=rw"
+            path = Path(self._copy.name, path.name)
+            mode = "mode=rw"
         self._database = sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True)
         try:
             self._is_cut = not logs and _is_cut(path)

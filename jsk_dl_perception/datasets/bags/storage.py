@@ -49,7 +49,8 @@ def inflate(compression: str, data: bytes) -> bytes:
     if compression not in ("lz4", "zstd"):
         raise ValueError(f"compression {compression[:20]!r} is unknown")
     # Both libraries take all the memory that is asked for at once, so they are asked for a little at a time.
-    pieces, step = list[bytes](), 1 << 20
+    pieces = list[bytes]()
+    step = 1 << 20
     if compression == "lz4":
         frame = lz4.frame.LZ4FrameDecompressor()
         pieces.append(frame.decompress(data, step))

@@ -33,7 +33,8 @@ def bag_writer(path: Path) -> Iterator[Write]:
     The bag appears only if the block ends without an error.
     """
     refuse_existing(path)
-    suffix, connections = path.suffix.lower(), dict[str, Any]()
+    suffix = path.suffix.lower()
+    connections = dict[str, Any]()
     ros1 = suffix == ".bag"
 
     def write(topic: str, kind: str, time: int, data: bytes) -> None:

@@ -132,7 +132,8 @@ def check_annotations(sheet: Annotations, labels: Labels, size: tuple[int, int],
     if labels.relative and not all(size):
         raise InputError(f"{sheet.title}: its boxes are fractions of the frame, but the bag has no images")
     objects = sheet.objects.copy()
-    boxes, limits = objects["box"], np.array(size * 2 if all(size) else [np.inf] * 4)
+    boxes = objects["box"]
+    limits = np.array(size * 2 if all(size) else [np.inf] * 4)
     with np.errstate(invalid="ignore", over="ignore"):
         if labels.relative:
             boxes *= limits
@@ -142,7 +143,8 @@ def check_annotations(sheet: Annotations, labels: Labels, size: tuple[int, int],
         beyond = ~empty & ~outside & (np.abs(boxes - inside) > _SLACK).any(axis=1)
     for index in np.flatnonzero(empty | outside | beyond):
         fault = "has no area" if empty[index] else "lies outside the frame" if outside[index] else "reaches outside"
-        corners, name = ", ".join(f"{edge:g}" for edge in boxes[index]), labels.names[objects["name"][index]]
+        corners = ", ".join(f"{edge:g}" for edge in boxes[index])
+        name = labels.names[objects["name"][index]]
         problems.append(f"{sheet.title}: {name} at {corners} {fault}; {'clipped' if beyond[index] else 'left out'}")
     boxes[beyond] = inside[beyond]
     return np.asarray(objects[~(empty | outside)])

@@ -68,7 +68,10 @@ def match_classes(
     """Match by name, after `renames` on both sides. `score_unmatched` also scores the classes that no detection has."""
     renamed = renamer(renames)
     find = finder(map(renamed, detected))
-    names, indices, of_labels, unmatched = list[str](), dict[str, int](), dict[str, int](), list[str]()
+    names = list[str]()
+    indices = dict[str, int]()
+    of_labels = dict[str, int]()
+    unmatched = list[str]()
     for name in labelled:
         ours = renamed(name)
         if (found := find(ours)) is None:

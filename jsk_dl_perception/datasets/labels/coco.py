@@ -32,15 +32,19 @@ def read_coco(path: Path) -> Labels:
     keys = ("images", "annotations", "categories")
     if missing := [key for key in keys if not isinstance(content, dict) or not isinstance(content.get(key), list)]:
         raise InputError(f"{path} is not a COCO label file: it has no list {missing[0]!r}")
-    labels, where = Labels(str(path), "coco", lists_classes=True), ""
-    classes, rows, sheets = dict[str, int](), defaultdict[str, list[Any]](list), dict[str, Annotations]()
+    labels = Labels(str(path), "coco", lists_classes=True)
+    where = ""
+    classes = dict[str, int]()
+    rows = defaultdict[str, list[Any]](list)
+    sheets = dict[str, Annotations]()
     try:
         for place, category in enumerate(content["categories"]):
             where = f"categories[{place}]"
             _add(classes, category["id"], labels.index(_name(category["name"])))
             labels.category_ids.setdefault(labels.names[classes[str(category["id"])]], category["id"])
         for place, image in enumerate(content["images"]):
-            where, size = f"images[{place}]", (int(image.get("width") or 0), int(image.get("height") or 0))
+            where = f"images[{place}]"
+            size = (int(image.get("width") or 0), int(image.get("height") or 0))
             sheet = Annotations(table([]), image["file_name"].strip(), size=size if all(size) else None, id=image["id"])
             _add(sheets, image["id"], sheet)
         for place, annotation in enumerate(content["annotations"]):

@@ -20,7 +20,8 @@ from jsk_dl_perception.datasets.labels.annotations import (
 from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.images.encodings import check_size
 
-CLASSES, INSTANCES = "SegmentationClass", "SegmentationObject"
+CLASSES = "SegmentationClass"
+INSTANCES = "SegmentationObject"
 _SUFFIXES = (".npy", ".png")
 # What an 8-bit map has for -1: the pixels that are left unlabelled, such as outlines.
 _VOID = 255
@@ -39,18 +40,21 @@ def _maps(folder: Path) -> dict[Path, Path]:
 
 def read_instances(root: Path, names: Sequence[str] | None) -> Labels:
     """Class 0 is the background, and the first line of class_names.txt. Given names may leave it out."""
-    given, listed = bool(names), list(names or names_near([root], ["class_names.txt"]) or ())
+    given = bool(names)
+    listed = list(names or names_near([root], ["class_names.txt"]) or ())
     if not listed:
         raise InputError(f"{root} needs class_names.txt, with the background on its first line")
     # labelme's own list has this line for class -1.
     listed = listed[listed[0] == "__ignore__" :]
     foreground = listed[not given or "background" in "".join(listed[:1]).lower() :]
-    labels, partners = Labels(str(root), "instances"), _maps(root / CLASSES)
+    labels = Labels(str(root), "instances")
+    partners = _maps(root / CLASSES)
     labels.list_classes(foreground)
     for stem, path in _maps(root / INSTANCES).items():
         if stem not in partners:
             raise InputError(f"{path} has no class map of its name in {root / CLASSES}")
-        ids, kinds = _read_map(path), _read_map(partners[stem])
+        ids = _read_map(path)
+        kinds = _read_map(partners[stem])
         if ids.shape != kinds.shape:
             raise InputError(f"{path} and {partners[stem]} differ in size")
         objects = _objects(ids, kinds, foreground, labels, str(partners[stem]))
@@ -77,7 +81,8 @@ def _read_map(path: Path) -> Table:
 
 def _objects(ids: Table, kinds: Table, names: Sequence[str], labels: Labels, where: str) -> Table:
     rows, columns = np.nonzero(ids > 0)
-    order, found = np.argsort(ids[rows, columns], kind="stable"), []
+    order = np.argsort(ids[rows, columns], kind="stable")
+    found = []
     numbers, starts = np.unique(ids[rows, columns][order], return_index=True)
     for number, own in zip(numbers, np.split(order, starts[1:]), strict=False):
         votes = kinds[rows[own], columns[own]]

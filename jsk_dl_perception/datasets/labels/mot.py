@@ -26,11 +26,13 @@ _PERSON_LIKE = (2, 7, 8, 12)
 
 def read_mot(path: Path, names: Sequence[str] | None) -> Labels:
     """Frames and pixels count from 1. The frames that have a row are the labelled ones."""
-    labels, rows = Labels(str(path), "mot"), defaultdict[int, list[tuple[object, ...]]](list)
+    labels = Labels(str(path), "mot")
+    rows = defaultdict[int, list[tuple[object, ...]]](list)
     names = names or names_near([path.parent], ["labels.txt"])
     labels.list_classes(names or ["person"])
     for number, line in enumerate(read_text(path, MAX_FILE_BYTES).split("\n"), 1):
-        where, words = f"{path}, line {number}", _cells(line)
+        where = f"{path}, line {number}"
+        words = _cells(line)
         # A blank line, a comment, or the columns' titles.
         if not words or words[0].startswith("#") or (not rows and not re.search(r"\d", line)):
             continue
@@ -45,7 +47,8 @@ def read_mot(path: Path, names: Sequence[str] | None) -> Labels:
             raise InputError(f"{where}: expected `{expected}`, but found {line.strip()[:60]!r}") from None
         if frame < 1:
             raise InputError(f"{where}: MOT counts frames from 1, but this is frame {frame:g}")
-        objects, ignored = rows[int(frame) - 1], rest[:1] == [0]
+        objects = rows[int(frame) - 1]
+        ignored = rest[:1] == [0]
         if not names and (kind == _PEDESTRIAN or (ignored and kind in _PERSON_LIKE)):
             name = "person"
         elif names or not ignored:

@@ -85,7 +85,8 @@ def _read_files(path: Path, names: Sequence[str] | None) -> Labels:
     files = _label_files(path) or ([path] if path.suffix.lower() == ".csv" else [])
     if not files:
         raise InputError(f"{path} holds no labels: COCO .json, Pascal VOC .xml, YOLO or MOT .txt, or a bag")
-    suffix, root = files[0].suffix.lower(), path if path.is_dir() else path.parent
+    suffix = files[0].suffix.lower()
+    root = path if path.is_dir() else path.parent
     if suffix == ".xml":
         return read_voc(root, files, names)
     if suffix in (".npy", ".png"):

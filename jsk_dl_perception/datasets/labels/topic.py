@@ -81,19 +81,27 @@ def _class_map(bag: Bag, topic: Topic) -> dict[str, str]:
 def _object(detection: Any) -> tuple[Any, ...]:
     box = detection.bbox
     if hasattr(detection, "class_name"):
-        name, score, width, height = detection.class_name, detection.score, box.size.x, box.size.y
+        name = detection.class_name
+        score = detection.score
+        width = box.size.x
+        height = box.size.y
     else:
         # Before vision_msgs 3 a result was its own hypothesis, and before 4 the centre had no `position`.
         guesses = [getattr(result, "hypothesis", result) for result in detection.results]
         best = max(guesses, key=lambda guess: guess.score, default=None)
         name = str(getattr(best, "class_id", getattr(best, "id", "(no class)")))
-        score, width, height = best.score if best else 1, box.size_x, box.size_y
+        score = best.score if best else 1
+        width = box.size_x
+        height = box.size_y
     centre = getattr(box.center, "position", box.center)
     # A turned box counts as the upright one round it.
-    cos, sin = abs(math.cos(box.center.theta)), abs(math.sin(box.center.theta))
-    across, down = (cos * width + sin * height) / 2, (sin * width + cos * height) / 2
+    cos = abs(math.cos(box.center.theta))
+    sin = abs(math.sin(box.center.theta))
+    across = (cos * width + sin * height) / 2
+    down = (sin * width + cos * height) / 2
     words = str(getattr(detection, "id", ""))
-    kind, area = next((kind for word, kind in _KINDS.items() if word in words.split()), NORMAL), _AREA.search(words)
+    kind = next((kind for word, kind in _KINDS.items() if word in words.split()), NORMAL)
+    area = _AREA.search(words)
     corners = centre.x - across, centre.y - down, centre.x + across, centre.y + down
     return corners, name, kind, float(area[1]) if area else math.nan, score
 
@@ -107,11 +115,13 @@ def _darknet_objects(message: Any) -> Iterator[tuple[Any, ...]]:
 
 def detections_message(objects: Table, names: Sequence[str], stamp: int, frame_id: str, marked: bool = False) -> Any:
     """A Detection2DArray of detections or of ground truth, which may be `marked` as model-labelled."""
-    head, detections = header(stamp, frame_id), []
+    head = header(stamp, frame_id)
+    detections = []
     origin = make("geometry_msgs/Point", 0.0, 0.0, 0.0), make("geometry_msgs/Quaternion", 0.0, 0.0, 0.0, 1.0)
     pose = make("geometry_msgs/PoseWithCovariance", make("geometry_msgs/Pose", *origin), np.zeros(36))
     for row in objects:
-        (left, top, right, bottom), words = row["box"].tolist(), [MODEL_LABELLED] * marked
+        left, top, right, bottom = row["box"].tolist()
+        words = [MODEL_LABELLED] * marked
         if "kind" in (objects.dtype.names or ()):
             words += [word for word, kind in _KINDS.items() if kind == row["kind"]]
             words += [f"area={float(row['area'])!r}"] * (not math.isnan(row["area"]))

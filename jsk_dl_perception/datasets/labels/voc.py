@@ -21,7 +21,8 @@ from jsk_dl_perception.files import read_text
 
 def read_voc(root: Path, files: Sequence[Path], names: Sequence[str] | None) -> Labels:
     """A file is about the image of its own name. Its `filename` is not used, since it outlives a renaming."""
-    labels, folders = Labels(str(root), "voc"), [root, *[root.parent] * (root.name == "Annotations")]
+    labels = Labels(str(root), "voc")
+    folders = [root, *[root.parent] * (root.name == "Annotations")]
     listed = names or names_near(folders, ["class_names.txt"]) or []
     labels.list_classes(name for name in listed if name.strip("_") not in ("background", "ignore"))
     for path in files:

@@ -17,7 +17,8 @@ def read_yolo(root: Path, files: Sequence[Path], names: Sequence[str] | None) ->
     """An empty file is a frame without objects."""
     # Ultralytics keeps data.yaml above labels/val, and Roboflow above valid/labels.
     above = root.parents[:2] if "labels" in root.parts[-2:] else root.parents[: root.name.startswith("obj")]
-    labels, names = Labels(str(root), "yolo", relative=True), names or names_near([root, *above], _NAMES)
+    labels = Labels(str(root), "yolo", relative=True)
+    names = names or names_near([root, *above], _NAMES)
     labels.list_classes(names or [])
     for path in (file for file in files if file.name not in _NAMES):
         lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]

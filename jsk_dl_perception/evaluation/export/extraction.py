@@ -59,7 +59,8 @@ class CocoPrelabels:
 
     def add(self, image: str, size: tuple[int, int], found: Detections, origin: dict[str, Any]) -> None:
         """Label an image."""
-        images, annotations = self._content["images"], self._content["annotations"]
+        images = self._content["images"]
+        annotations = self._content["annotations"]
         images.append({"id": len(images) + 1, "file_name": image, "width": size[0], "height": size[1], **origin})
         for (x, y, right, bottom), score, label in zip(
             found.boxes.tolist(), found.scores.tolist(), found.labels, strict=True
@@ -82,7 +83,8 @@ class VocPrelabels:
     images = "JPEGImages"
 
     def __init__(self, folder: Path, detector: Description) -> None:
-        self._folder, self._mark = folder, _mark(detector)
+        self._folder = folder
+        self._mark = _mark(detector)
         self._names: Sequence[str] = list(dict.fromkeys(detector.wanted))
 
     def add(self, image: str, size: tuple[int, int], found: Detections, origin: dict[str, Any]) -> None:
@@ -151,8 +153,10 @@ def extract(playback: Playback, folder: Path, detector: SteadyDetector | None, f
 def _extract(
     playback: Playback, folder: Path, detector: SteadyDetector | None, labels: Prelabels | None, every: int
 ) -> Extracted:
-    topic, counts = playback.topic.name if playback.topic else None, Extracted()
-    namer, stems = FrameNamer(playback.recording, topic), set[PurePosixPath]()
+    topic = playback.topic.name if playback.topic else None
+    counts = Extracted()
+    namer = FrameNamer(playback.recording, topic)
+    stems = set[PurePosixPath]()
     for index, shot in enumerate(with_progress(playback.shots(), playback.recording.path.name, playback.length)):
         name = namer.names(index, shot.stamp, shot.tag)[0]
         if index % every:
@@ -163,7 +167,8 @@ def _extract(
             _LOG.warning("frame %d is skipped: %s", index, error)
             counts.skipped += 1
             continue
-        (form, data), found = shot.as_file(frame), detector.detect(frame.pixels, frame.layout) if detector else None
+        form, data = shot.as_file(frame)
+        found = detector.detect(frame.pixels, frame.layout) if detector else None
         if (stem := PurePosixPath(name).with_suffix("")) in stems:
             raise InputError(f"two images are named {stem}, so their labels could not be told apart; rename one")
         stems.add(stem)

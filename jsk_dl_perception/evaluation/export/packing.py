@@ -37,15 +37,18 @@ def pack(path: Path, run: Run, truth: GroundTruth | None, topic: str, raw: bool)
             if truth and index == first:
                 write(info_topic(TRUTH_TOPIC), LABEL_INFO, shot.time, serialize(info_message(truth.names, shot.stamp)))
             if truth and index in numbers:
-                objects, marked = truth.objects_in(numbers[index]), truth.model_labelled > 0
+                objects = truth.objects_in(numbers[index])
+                marked = truth.model_labelled > 0
                 message = detections_message(objects, truth.names, shot.stamp, shot.tag, marked)
                 write(TRUTH_TOPIC, DETECTIONS, shot.time, serialize(message))
 
 
 def _message(shot: RecordedFrame, raw: bool) -> Any:
-    frame, head = shot.frame(), header(shot.stamp, shot.tag)
+    frame = shot.frame()
+    head = header(shot.stamp, shot.tag)
     if raw:
-        (width, height), pixels = frame.size, np.ascontiguousarray(to_colour(frame, "bgr"))
+        width, height = frame.size
+        pixels = np.ascontiguousarray(to_colour(frame, "bgr"))
         return make(IMAGE, head, height, width, "bgr8", 0, 3 * width, pixels.reshape(-1))
     form, data = shot.as_file(frame)
     return make(COMPRESSED_IMAGE, head, form, np.frombuffer(data, np.uint8))

@@ -46,7 +46,8 @@ def _entries(run: Run, index: int) -> Iterator[tuple[int, dict[str, Any]]]:
 
 def _by_labels_ids(result: Result) -> Iterator[dict[str, Any]]:
     """pycocotools refuses results for an image that its labels lack, so only what was scored is written."""
-    truth, classes = result.truth, result.classes
+    truth = result.truth
+    classes = result.classes
     assert truth and truth.image_ids and classes
     ids = {index: truth.category_ids[name] for name, index in reversed(classes.of_labels.items())}
     for (place, index), image_id in zip(truth.frames, truth.image_ids, strict=True):
@@ -57,12 +58,14 @@ def _by_labels_ids(result: Result) -> Iterator[dict[str, Any]]:
 
 
 def _by_order(result: Result) -> Iterator[dict[str, Any]]:
-    runs, image_id = result.side.runs, 0
+    runs = result.side.runs
+    image_id = 0
     ids = {name: index for index, name in enumerate(dict.fromkeys(name for run in runs for name in run.names), 1)}
     for run in runs:
         namer = FrameNamer(run.recording, run.topic)
         for index, stamp in enumerate(run.frames["stamp"]):
-            image_id, image = image_id + 1, namer.names(index, int(stamp), run.tag(index))[0]
+            image_id = image_id + 1
+            image = namer.names(index, int(stamp), run.tag(index))[0]
             for name, entry in _entries(run, index):
                 words = {"image": image, "category": run.names[name]}
                 yield {"image_id": image_id, "category_id": ids[run.names[name]]} | entry | words
@@ -81,7 +84,8 @@ def _save_bag(path: Path, run: Run, threshold: float) -> None:
     done = np.flatnonzero(run.frames["done"]).tolist()
     with bag_writer(path) as write:
         for index in with_progress(done, path.name, len(done)):
-            stamp, time = int(run.frames["stamp"][index]), int(run.frames["time"][index])
+            stamp = int(run.frames["stamp"][index])
+            time = int(run.frames["time"][index])
             if index == done[0] and run.lists_classes:
                 write(
                     info_topic(DETECTIONS_TOPIC), LABEL_INFO, time, serialize(info_message(run.names, stamp, threshold))

@@ -24,7 +24,8 @@ class Checkpoints:
     """A file is named by all that decides its content, so a changed bag, model or setting finds none."""
 
     def __init__(self, folder: Path, description: Description, topic: str | None) -> None:
-        self._folder, self._identity = folder, [description.identity, topic]
+        self._folder = folder
+        self._identity = [description.identity, topic]
         self._paths: dict[Recording, Path] = {}
 
     def load(self, recording: Recording) -> Run | None:
@@ -38,10 +39,8 @@ class Checkpoints:
                 texts = json.loads(stored["texts"].tobytes())
                 if texts["format_version"] != FORMAT_VERSION:
                     raise ValueError(f"it has format version {texts['format_version']}")
-                frames, rows = (
-                    stored["frames"].astype(FRAME_DTYPE),
-                    stored["detections"].astype(DETECTION_DTYPE, copy=False),
-                )
+                frames = stored["frames"].astype(FRAME_DTYPE)
+                rows = stored["detections"].astype(DETECTION_DTYPE, copy=False)
             return Run(recording, frames=frames, detections=rows, **{key: texts[key] for key in _TEXTS})
         # The errors of NumPy and of zipfile have no common base.
         except Exception as error:

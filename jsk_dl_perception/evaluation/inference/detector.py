@@ -17,7 +17,8 @@ from jsk_dl_perception.processor import FrameProcessor, TimedFrame
 from jsk_dl_perception.settings import ProcessorSettings
 
 # COCO's protocol: precision is followed down to scores that no robot would act on.
-AP_SCORE_THRESH, AP_MAX_DETECTIONS = 0.001, 100
+AP_SCORE_THRESH = 0.001
+AP_MAX_DETECTIONS = 100
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,15 @@ class SteadyDetector:
         settings = ProcessorSettings.parse(setup.arguments)
         self._detector = detector = Detector.from_settings(settings, resize=setup.resize, fixed_backend=True)
         self._processor = FrameProcessor(detector, settings)
-        self._loaded, self.label_names, params = detector.model_info, detector.label_names, self._processor.params
-        self.device, self.precision, self.rung = detector.device, detector.precision, detector.rung
-        descriptor, canvas, names = detector.descriptor, self._loaded.canvas, list(self.label_names)
+        self._loaded = detector.model_info
+        self.label_names = detector.label_names
+        params = self._processor.params
+        self.device = detector.device
+        self.precision = detector.precision
+        self.rung = detector.rung
+        descriptor = detector.descriptor
+        canvas = self._loaded.canvas
+        names = list(self.label_names)
         identity = {
             "sha256": _checksum_of_weights(descriptor),
             "config_sha256": checksum(Path(descriptor.config)) if descriptor.config else None,

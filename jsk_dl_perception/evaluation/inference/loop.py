@@ -15,9 +15,12 @@ from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.inference.detector import SteadyDetector
 
 # The first frames run alone, and then one after each stretch.
-_FIRST_ALONE, _STRETCH = 20, 256
+_FIRST_ALONE = 20
+_STRETCH = 256
 # A thread takes a handful at once, since each hand-over between threads costs as much as a frame's Python.
-_MOST_THREADS, _HANDFUL, _PIXELS_IN_FLIGHT = 8, 4, 20e6
+_MOST_THREADS = 8
+_HANDFUL = 4
+_PIXELS_IN_FLIGHT = 20e6
 
 
 class Outcome(NamedTuple):
@@ -32,7 +35,8 @@ class Outcome(NamedTuple):
 
 def outcomes(shots: Iterable[RecordedFrame], detector: SteadyDetector | None) -> Generator[Outcome, None, None]:
     """Each shot's outcome, in order."""
-    rest, largest = iter(shots), 1
+    rest = iter(shots)
+    largest = 1
     # The CPU engine's threads are busy as it is.
     for shot in islice(rest, _FIRST_ALONE if detector and detector.device != "cpu" else None):
         yield (outcome := _outcome(shot, detector, alone=True))
@@ -40,7 +44,8 @@ def outcomes(shots: Iterable[RecordedFrame], detector: SteadyDetector | None) ->
     room = max(1, int(_PIXELS_IN_FLIGHT / largest / 2))
     threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)), room)
     handful = min(_HANDFUL, room // threads)
-    pool, running = ThreadPoolExecutor(threads), deque[Future[list[Outcome]]]()
+    pool = ThreadPoolExecutor(threads)
+    running = deque[Future[list[Outcome]]]()
     try:
         while True:
             stretch = islice(rest, _STRETCH)

@@ -73,14 +73,20 @@ class Run:
 def as_table(found: Detections) -> Table:
     """A detector's result as rows of DETECTION."""
     rows = np.empty(len(found), DETECTION_DTYPE)
-    rows["box"], rows["score"], rows["name"] = found.boxes, found.scores, found.class_ids
+    rows["box"] = found.boxes
+    rows["score"] = found.scores
+    rows["name"] = found.class_ids
     return rows
 
 
 def read_through(playback: Playback, detector: SteadyDetector | None, quietly: bool = False) -> Run:
     """Decode every frame and detect in it. Raises InputError if no frame can be read."""
-    frames, detections, tags, reasons = bytearray(), bytearray(), dict[str, int](), dict[int, str]()
-    recording, shots = playback.recording, playback.shots()
+    frames = bytearray()
+    detections = bytearray()
+    tags = dict[str, int]()
+    reasons = dict[int, str]()
+    recording = playback.recording
+    shots = playback.shots()
     with closing(
         outcomes(shots if quietly else with_progress(shots, recording.path.name, playback.length), detector)
     ) as flow:
@@ -89,9 +95,11 @@ def read_through(playback: Playback, detector: SteadyDetector | None, quietly: b
                 reasons[index] = trouble
             if found:
                 detections += as_table(found).tobytes()
-            tag, end = tags.setdefault(shot.tag, len(tags)), len(detections) // DETECTION_DTYPE.itemsize
+            tag = tags.setdefault(shot.tag, len(tags))
+            end = len(detections) // DETECTION_DTYPE.itemsize
             frames += np.array((shot.stamp, shot.time, tag, size, end, spent, trouble is None), FRAME_DTYPE).tobytes()
-    topic, names = playback.topic.name if playback.topic else None, list(detector.label_names if detector else ())
+    topic = playback.topic.name if playback.topic else None
+    names = list(detector.label_names if detector else ())
     run = Run(
         recording,
         topic,

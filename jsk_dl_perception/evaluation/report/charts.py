@@ -10,7 +10,8 @@ import numpy as np
 from jsk_dl_perception.boxes import Array
 from jsk_dl_perception.evaluation.result import Result
 
-_BARS, _CONFUSED = 160, 16
+_BARS = 160
+_CONFUSED = 16
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ def timeline(title: str, layers: dict[tuple[str, str], Array]) -> Timeline:
 
 def timelines(result: Result) -> list[Timeline]:
     """Over all frames in the order of their recordings."""
-    runs, found = result.side.runs, []
+    runs = result.side.runs
+    found = []
     frames = np.concatenate([run.frames for run in runs])
     if result.marks and result.truth:
         starts = np.cumsum([0, *(len(run.frames) for run in runs)])
@@ -77,7 +79,8 @@ def timelines(result: Result) -> list[Timeline]:
 
 def confusion(content: dict[str, Any]) -> tuple[Sequence[str], list[list[int]]]:
     """The matrix with its busiest classes. The others are summed into one."""
-    names, matrix = content["classes"], np.array(content["matrix"])
+    names = content["classes"]
+    matrix = np.array(content["matrix"])
     if len(names) <= _CONFUSED + 1:
         return [*names, "(nothing)"], matrix.tolist()
     busiest = np.argsort(-(matrix.sum(axis=0) + matrix.sum(axis=1))[:-1], kind="stable")

@@ -38,7 +38,8 @@ def write_report(path: Path, result: Result, summary: wording.Summary) -> None:
 
 def write_comparison(path: Path, comparison: Comparison) -> None:
     """The page of `jsk-dl compare`."""
-    sides, pictures = [result.side for result in comparison.results], []
+    sides = [result.side for result in comparison.results]
+    pictures = []
     for place in spread(((each.run, each.index) for each in comparison.disagreements), sides[0].runs):
         frame = comparison.disagreements[place]
         pictures.append(picture := Picture(sides[0].runs[frame.run], frame.index))
@@ -55,10 +56,14 @@ def write_comparison(path: Path, comparison: Comparison) -> None:
 
 
 def _worst(marks: Matches, key: str) -> list[Picture]:
-    marker, badness, pictures = marks.marker, marks.tallies[key], []
+    marker = marks.marker
+    badness = marks.tallies[key]
+    pictures = []
     order = marks.frames[np.argsort(-badness, kind="stable")[: np.count_nonzero(badness)]]
     for place in spread(marker.truth.frames[order], marker.runs):
-        (run, index), frame, names = marker.truth.frames[order[place]], marker.frame(order[place]), marker.classes.names
+        run, index = marker.truth.frames[order[place]]
+        frame = marker.frame(order[place])
+        names = marker.classes.names
         pictures.append(picture := Picture(marker.runs[run], int(index)))
         picture.add(frame.objects[frame.objects["kind"] != NORMAL], names, "ignored", "")
         picture.add(frame.found[frame.hits], names, "hits", "")

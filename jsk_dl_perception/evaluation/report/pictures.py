@@ -18,7 +18,8 @@ from jsk_dl_perception.images.encodings import to_colour
 from jsk_dl_perception.progress import with_progress
 
 _LOG = logging.getLogger(__name__)
-_LONGEST_SIDE, _QUALITY = 720, 80
+_LONGEST_SIDE = 720
+_QUALITY = 80
 # A letter's width over its height, in a wide bold font.
 _WIDE = 0.66
 MOST = 6
@@ -59,10 +60,12 @@ class Picture:
 
     def captions(self) -> list[tuple[Box, float, float]]:
         """Where each starts. The boxes on top choose first, and a caption that finds no free place is left out."""
-        (width, height), letter = self.size, self.letter
+        width, height = self.size
+        letter = self.letter
         placed: list[tuple[Box, float, float]] = []
         for box in (box for box in reversed(self.boxes) if box.caption):
-            (left, top, _, bottom), length = box.corners, _WIDE * letter * len(box.caption)
+            left, top, _, bottom = box.corners
+            length = _WIDE * letter * len(box.caption)
             x = max(0, min(left, width - length)) + letter / 4
             taken = [y for its, at, y in placed if at < x + length and x < at + _WIDE * letter * len(its.caption)]
             places = (top - letter / 3, top + letter, bottom - letter / 3, top + 2.2 * letter)
@@ -92,7 +95,8 @@ def spread(frames: Iterable[tuple[int, int]], runs: Sequence[Run]) -> list[int]:
 
 def develop(pictures: Iterable[Picture]) -> None:
     """Read the recordings again for the pictures' pixels."""
-    wanted, runs = defaultdict[int, list[Picture]](list), {}
+    wanted = defaultdict[int, list[Picture]](list)
+    runs = {}
     for picture in pictures:
         wanted[id(picture.run)].append(picture)
         runs[id(picture.run)] = picture.run

@@ -28,7 +28,9 @@ def cautions(*summaries: Summary) -> list[tuple[str, list[str]]]:
 
 
 def _cautions(summary: Summary) -> list[tuple[str, list[str]]]:
-    sources, frames, labels = summary["sources"], summary["frames"], summary["labels"]
+    sources = summary["sources"]
+    frames = summary["frames"]
+    labels = summary["labels"]
 
     def of_all(key: str) -> list[str]:
         return [text for source in sources for text in source[key]]
@@ -54,7 +56,9 @@ def _cautions(summary: Summary) -> list[tuple[str, list[str]]]:
 
 def lines(summary: Summary) -> list[str]:
     """The main figures."""
-    frames, metrics, protocol = summary["frames"], summary["metrics"], summary["protocol"]
+    frames = summary["frames"]
+    metrics = summary["metrics"]
+    protocol = summary["protocol"]
     text = [detector_title(summary), "frames: " + ", ".join(f"{count} {key}" for key, count in frames.items())]
     if latency := summary["timing"]["latency_ms"]:
         times = f"median {latency['median']:.2f} ms, p99 {latency['p99']:.2f} ms"

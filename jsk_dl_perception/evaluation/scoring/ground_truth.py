@@ -49,7 +49,9 @@ def gather_ground_truth(
 ) -> GroundTruth:
     """`labels` has one entry for each run, and several runs may share one. Skipped frames are left out."""
     distinct = list({id(each): each for each in labels}.values())
-    names, unmatched, problems = class_names(distinct), list[str](), list[str]()
+    names = class_names(distinct)
+    unmatched = list[str]()
+    problems = list[str]()
     found: dict[Where, tuple[Annotations, Labels]] = {}
     for each in distinct:
         places = [place for place, its in enumerate(labels) if its is each]
@@ -67,10 +69,13 @@ def gather_ground_truth(
         order.sort(key=lambda where: (isinstance(key := found[where][0].id, str), key))
     numbers = {name: number for number, name in enumerate(names)}
     renumbered = {id(each): np.array([numbers[name] for name in each.names], np.uint32) for each in distinct}
-    kept, ends, objects = list[Where](), list[int](), bytearray()
+    kept = list[Where]()
+    ends = list[int]()
+    objects = bytearray()
     for where in order:
         if where in found:
-            (sheet, each), (width, height) = found[where], runs[where[0]].frames["size"][where[1]].tolist()
+            sheet, each = found[where]
+            width, height = runs[where[0]].frames["size"][where[1]].tolist()
             try:
                 own = check_annotations(sheet, each, (width, height), problems)
             except InputError as error:
@@ -82,7 +87,8 @@ def gather_ground_truth(
         ends.append(len(objects) // ANNOTATION_DTYPE.itemsize)
     frames = np.array(kept, np.int64).reshape(-1, 2)
     truth = GroundTruth(frames, np.array(ends, np.int64), np.frombuffer(objects, ANNOTATION_DTYPE), names)
-    truth.unmatched, truth.problems = unmatched, problems
+    truth.unmatched = unmatched
+    truth.problems = problems
     truth.model_labelled = sum(each.model_labelled for each in distinct)
     if has_ids:
         truth.image_ids = [key for where in kept if (key := found[where][0].id) is not None]

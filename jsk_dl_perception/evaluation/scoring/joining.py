@@ -63,11 +63,13 @@ def _by_key(sheets: Sequence[Annotations], runs: Sequence[Run], key: _Key) -> di
 
 
 def _by_name(sheets: Sequence[Annotations], runs: Sequence[Run], notes: list[str]) -> dict[int, Where]:
-    numbers, frames = defaultdict[str, list[int]](list), defaultdict[str, list[tuple[Where, str]]](list)
+    numbers = defaultdict[str, list[int]](list)
+    frames = defaultdict[str, list[tuple[Where, str]]](list)
     for number, sheet in enumerate(sheets):
         numbers[split(sheet.path or "")[1]].append(number)
     for place, run in enumerate(runs):
-        namer, folder = FrameNamer(run.recording, run.topic), run.recording.path.parent / run.recording.name
+        namer = FrameNamer(run.recording, run.topic)
+        folder = run.recording.path.parent / run.recording.name
         for index, stamp, tag in _frames(run):
             for name in namer.names(index, stamp, tag):
                 if (stem := split(name)[1]) in numbers:

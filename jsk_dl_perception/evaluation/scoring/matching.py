@@ -41,7 +41,11 @@ class FrameMatcher:
     def __init__(
         self, runs: Sequence[Run], truth: GroundTruth, classes: ClassMapping, working: float, iou: float
     ) -> None:
-        self.runs, self.truth, self.classes, self.working, self.iou = runs, truth, classes, working, iou
+        self.runs = runs
+        self.truth = truth
+        self.classes = classes
+        self.working = working
+        self.iou = iou
         self._of_labels = _lookup(truth.names, classes.of_labels)
         self._of_runs = [_lookup(run.names, classes.of_detector) for run in runs]
 
@@ -52,11 +56,13 @@ class FrameMatcher:
     def frame(self, number: int) -> FrameMatches:
         """Match a frame's detections by VOC's rule."""
         run, index = self.truth.frames[number]
-        objects, found = self.objects_in(number), _scored(self.runs[run].found_in(index), self._of_runs[run])
+        objects = self.objects_in(number)
+        found = _scored(self.runs[run].found_in(index), self._of_runs[run])
         overlap = pairwise_iou(found["box"], objects["box"], objects["kind"] == CROWD)
         overlap *= found["name"][:, None] == objects["name"]
         outcomes, nearest = voc.match(overlap, objects, self.iou)
-        above, missed = found["score"] > np.float32(self.working), objects["kind"] == NORMAL
+        above = found["score"] > np.float32(self.working)
+        missed = objects["kind"] == NORMAL
         hits = above & (outcomes == voc.TRUE_POSITIVE)
         missed[nearest[hits]] = False
         return FrameMatches(objects, found, overlap, outcomes, missed, hits, above & (outcomes == voc.FALSE_POSITIVE))
@@ -81,13 +87,20 @@ class Matches:
 def match_frames(marker: FrameMatcher, frames: Array) -> Matches:
     """Mark these frames of the marker's truth."""
     most = sum(len(marker.runs[run].found_in(index)) for run, index in marker.truth.frames[frames])
-    detections, ends, tallies = np.zeros(most, MARK), np.zeros(len(frames), np.int64), np.zeros(len(frames), TALLY)
-    counts, confusion = np.zeros(len(marker.classes.names), np.int64), Counter[tuple[int, int]]()
-    matcher, start = coco.Matcher(detections, len(counts)), 0
+    detections = np.zeros(most, MARK)
+    ends = np.zeros(len(frames), np.int64)
+    tallies = np.zeros(len(frames), TALLY)
+    counts = np.zeros(len(marker.classes.names), np.int64)
+    confusion = Counter[tuple[int, int]]()
+    matcher = coco.Matcher(detections, len(counts))
+    start = 0
     for place, number in enumerate(with_progress(frames, "scoring", len(frames))):
-        frame, (run, index) = marker.frame(number), marker.truth.frames[number]
+        frame = marker.frame(number)
+        run, index = marker.truth.frames[number]
         own = detections[start : start + len(frame.found)]
-        own["score"], own["name"], own["outcome"] = frame.found["score"], frame.found["name"], frame.outcomes
+        own["score"] = frame.found["score"]
+        own["name"] = frame.found["name"]
+        own["outcome"] = frame.outcomes
         matcher.add(start, frame.found, frame.objects, frame.overlap)
         start = ends[place] = start + len(own)
         np.add.at(counts, frame.objects["name"][frame.objects["kind"] == NORMAL], 1)
@@ -116,8 +129,10 @@ def _tally(frame: FrameMatches, pixels: float) -> tuple[float, ...]:
 
 def _confusions(frame: FrameMatches, iou: float) -> list[tuple[int, int]]:
     """Hits come first, so that the diagonal agrees with recall. Then a false alarm may explain another class's miss."""
-    missed, alarms = frame.objects[frame.missed], frame.found[frame.alarms]
-    labelled, detected = missed["name"].tolist(), alarms["name"].tolist()
+    missed = frame.objects[frame.missed]
+    alarms = frame.found[frame.alarms]
+    labelled = missed["name"].tolist()
+    detected = alarms["name"].tolist()
     overlap = pairwise_iou(alarms["box"], missed["box"]) * (alarms["name"][:, None] != missed["name"])
     taken = dict(greedy_match(overlap, iou))
     cells = [(name, name) for name in frame.found["name"][frame.hits].tolist()]

@@ -26,14 +26,19 @@ class Scores:
 
 def compute_scores(marks: Matches, floor: float) -> Scores:
     """`floor` is the score above which the detections were kept."""
-    marker, rows = marks.marker, marks.detections
+    marker = marks.marker
+    rows = marks.detections
     accumulated = coco.accumulate(rows, marks.objects_by_area)
     precision = accumulated.precision[:, :, :, 0, -1]
-    per_class, curves = list[dict[str, Any]](), {}
+    per_class = list[dict[str, Any]]()
+    curves = {}
     for index, name in enumerate(marker.classes.names):
-        own, objects = rows["name"] == index, int(marks.objects[index])
-        scores, outcomes = rows["score"][own], rows["outcome"][own]
-        sweep, curve = PrecisionRecall(scores, outcomes, objects), voc.curve(scores, outcomes, max(objects, 1))
+        own = rows["name"] == index
+        objects = int(marks.objects[index])
+        scores = rows["score"][own]
+        outcomes = rows["outcome"][own]
+        sweep = PrecisionRecall(scores, outcomes, objects)
+        curve = voc.curve(scores, outcomes, max(objects, 1))
         aps = {key: float(voc.average_precision(*curve, at)) if objects else None for key, at in voc.POINTS.items()}
         entry = {
             "name": name,
@@ -44,10 +49,8 @@ def compute_scores(marks: Matches, floor: float) -> Scores:
         per_class.append(entry | {"voc": aps, "working": sweep.at(marker.working), "best_f1": sweep.best(floor)})
         if objects:
             curves[name] = voc.precision_at(STEPS, *curve)
-    sweep, labelled = (
-        PrecisionRecall(rows["score"], rows["outcome"], int(marks.objects.sum())),
-        [c for c in per_class if c["objects"]],
-    )
+    sweep = PrecisionRecall(rows["score"], rows["outcome"], int(marks.objects.sum()))
+    labelled = [c for c in per_class if c["objects"]]
     metrics = accumulated.figures() | {
         "voc": {key: _mean(np.array([each["voc"][key] for each in labelled])) for key in voc.POINTS},
         "working": sweep.at(marker.working),

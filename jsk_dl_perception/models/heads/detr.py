@@ -27,7 +27,8 @@ def _outputs(export: Export) -> tuple[str, str] | None:
     """Boxes and logits. An export from transformers may give hidden states too."""
     shapes = export.outputs
     if {"pred_boxes", "logits"} <= shapes.keys():
-        boxes, logits = "pred_boxes", "logits"
+        boxes = "pred_boxes"
+        logits = "logits"
     elif len(shapes) == 2 and all(len(shape) == 3 for shape in shapes.values()):
         boxes, logits = sorted(
             shapes,
@@ -41,7 +42,8 @@ def _outputs(export: Export) -> tuple[str, str] | None:
 def _decode(builder: Builder, export: Export, softmax: bool) -> Decoded:
     boxes, logits = _outputs(export) or ("", "")
     _, queries, columns = export.outputs[logits]
-    rows, classes = rows_of(builder, logits, columns), foreground(columns - softmax, export.class_count)
+    rows = rows_of(builder, logits, columns)
+    classes = foreground(columns - softmax, export.class_count)
     if softmax:
         scores = softmax_scores(builder, rows, classes)
     else:

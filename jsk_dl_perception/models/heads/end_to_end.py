@@ -70,9 +70,11 @@ def _decode(builder: Builder, export: Export) -> Decoded:
     if found := _candidates(export):
         # The graph is cut before its choice, which ours then makes on the GPU.
         count = found[2]
-        boxes, scores = rows_of(builder, found[0], 4), rows_of(builder, found[1], count)
+        boxes = rows_of(builder, found[0], 4)
+        scores = rows_of(builder, found[1], count)
     else:
-        rows, count = rows_of(builder, name, columns), _class_count(export)
+        rows = rows_of(builder, name, columns)
+        count = _class_count(export)
         boxes = builder.cut(rows, 0, 4)
         scores = by_class(builder, builder.cut(rows, 5, 6), builder.cut(rows, 4, 5), range(count))
     if _is_rt_detr(export):

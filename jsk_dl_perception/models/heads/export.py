@@ -57,7 +57,8 @@ def _shape_in_words(value: onnx.ValueInfoProto) -> str:
 
 def probe(proto: onnx.ModelProto, image: ImageInput, size: tuple[int, int], names: Sequence[str]) -> list[NDArray[Any]]:
     """The values of some tensors for a frame of noise. Only the nodes that they need are run."""
-    builder, shape = Builder(proto), image.shape(size)
+    builder = Builder(proto)
+    shape = image.shape(size)
     builder.nodes += proto.graph.node
     outputs = [helper.make_empty_tensor_value_info(builder.op("Identity", name)) for name in names]
     part = builder.finish([helper.make_tensor_value_info(image.name, image.elem_type, shape)], outputs)

@@ -52,7 +52,8 @@ def _decode_raw(builder: Builder, export: Export) -> Decoded:
     name, cells, columns = export.table()
     grid = _grid(export.size, cells)
     assert grid is not None
-    rows, strides = rows_of(builder, name, columns), grid[:, 2:]
+    rows = rows_of(builder, name, columns)
+    strides = grid[:, 2:]
     centres = builder.op("Mul", builder.op("Add", builder.cut(rows, 0, 2), grid[:, :2]), strides)
     sizes = builder.op("Mul", builder.op("Exp", builder.cut(rows, 2, 4)), strides)
     return _with_objectness(builder, rows, centres, sizes, columns - 5, 0.65)
@@ -66,7 +67,8 @@ def _decode_applied(builder: Builder, export: Export, nms_thresh: float) -> Deco
 
 
 def _decode_yolov8(builder: Builder, export: Export) -> Decoded:
-    (name, columns, _), count = export.table(), _class_count(export, 1, 4)
+    name, columns, _ = export.table()
+    count = _class_count(export, 1, 4)
     rows = rows_of(builder, builder.op("Transpose", name, perm=[0, 2, 1]), columns)
     boxes = corners_of(builder, rows)
     return Decoded(boxes, builder.cut(rows, 4, 4 + count), count, 0.7)

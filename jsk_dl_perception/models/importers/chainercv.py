@@ -103,7 +103,9 @@ _SSD512 = _Variant(
 class _Ssd:
     def __init__(self, archive: Npz, prefix: str) -> None:
         self.builder = Builder()
-        self._op, self._archive, self._prefix = self.builder.op, archive, prefix
+        self._op = self.builder.op
+        self._archive = archive
+        self._prefix = prefix
 
     def _conv(
         self, x: FeatureMap, name: str, filters: int, size: int = 3, stride: int = 1, pad: int = 1, gap: int = 1
@@ -175,7 +177,8 @@ def _build(descriptor: Descriptor, archive: Npz) -> Model:
     if not 2 <= columns <= _MOST_COLUMNS:
         raise InputError(f"it has {columns - 1} classes, but must have from 1 to {_MOST_COLUMNS - 1}")
     provenance = settle(descriptor, "chainercv_ssd", InputSpec(size=(variant.side,) * 2), _ASSUMED)
-    network, canvas = _Ssd(archive, prefix), make_canvas(provenance.input, float_resize=True)
+    network = _Ssd(archive, prefix)
+    canvas = make_canvas(provenance.input, float_resize=True)
     if canvas.size != (variant.side,) * 2:
         raise InputError(f"its input size is fixed at {variant.side}, but input.size is {list(canvas.size)}")
     builder = network.builder

@@ -21,7 +21,9 @@ from jsk_dl_perception.models.heads.detr import IMAGENET, SHORT_SIDE, foreground
 from jsk_dl_perception.models.model import EXTENT, Model, finish_graph, make_canvas, normalise, settle
 
 _BACKBONE = "model.backbone.conv_encoder.model"
-_WIDTH, _HEADS, _STRIDE = 256, 8, 32
+_WIDTH = 256
+_HEADS = 8
+_STRIDE = 32
 
 
 class _Detr:
@@ -34,7 +36,8 @@ class _Detr:
     def __init__(self, weights: dict[str, NDArray[Any]], side: int | None) -> None:
         self.builder = Builder()
         self._op = self.builder.op
-        self._weights, self._side = weights, side
+        self._weights = weights
+        self._side = side
 
     def _inside(self, stride: int, axis: int) -> str:
         """1 for each row (axis 2) or column (axis 3) of a map that starts inside the frame, and 0 for the others."""
@@ -118,7 +121,8 @@ class _Detr:
     def transformer(self, features: str) -> str:
         cells = self._op("Shape", self.builder.cut(features, 0, 1))
         ones = self._op("ConstantOfShape", cells, value=helper.make_tensor("", TensorProto.FLOAT, [1], [1]))
-        positions, outside = self._positions(ones), None
+        positions = self._positions(ones)
+        outside = None
         if self._side:
             outside = self._op("Reshape", self._op("Mul", self._op("Sub", self._masked(ones, _STRIDE), 1.0), 1e9), [-1])
         memory = self._op("Transpose", self._op("Reshape", features, [_WIDTH, -1]))
@@ -126,7 +130,8 @@ class _Detr:
             memory = self._feed_forward(self._self_attend(memory, layer, positions, outside), layer)
         keys = self._op("Add", memory, positions)
         embeddings = self.weight("model.query_position_embeddings.weight")
-        queries, x = self.builder.constant(embeddings), self.builder.constant(np.zeros_like(embeddings))
+        queries = self.builder.constant(embeddings)
+        x = self.builder.constant(np.zeros_like(embeddings))
         for layer in self._numbered("model.decoder.layers"):
             x = self._self_attend(x, layer, queries)
             x = self._attend(x, f"{layer}.encoder_attn", self._op("Add", x, queries), keys, memory, outside)
@@ -136,12 +141,14 @@ class _Detr:
 
 def _graph(weights: dict[str, NDArray[Any]], form: InputSpec, classes: range, side: int | None) -> onnx.ModelProto:
     network = _Detr(weights, side)
-    builder, op = network.builder, network.builder.op
+    builder = network.builder
+    op = network.builder.op
     decoded = network.transformer(network.backbone(normalise(builder, form)))
     scores = softmax_scores(builder, network.linear(decoded, "class_labels_classifier"), classes)
     for index in range(3):
         decoded = op("Relu" if index < 2 else "Sigmoid", network.linear(decoded, f"bbox_predictor.layers.{index}"))
-    boxes, canvas = corners_of(builder, decoded), make_canvas(form)
+    boxes = corners_of(builder, decoded)
+    canvas = make_canvas(form)
     if side is None:
         return finish_graph(builder, canvas, in_pixels(builder, boxes), scores)
     square = Canvas((side, side), canvas.channels, "stretch", canvas.pad)
@@ -158,7 +165,8 @@ def import_detr(descriptor: Descriptor) -> Model:
     except (SafetensorError, TypeError) as error:
         raise InputError(f"it is cut off or no safetensors file ({error}); download it again") from None
     columns = _Detr(weights, None).weight("class_labels_classifier.bias").size
-    classes, canvas = foreground(columns - 1, descriptor.class_count), make_canvas(provenance.input)
+    classes = foreground(columns - 1, descriptor.class_count)
+    canvas = make_canvas(provenance.input)
     build = partial(_graph, weights, provenance.input, classes)
     padded = partial(build, max(canvas.size)) if canvas.resize == "short_side" else None
     provenance = provenance.with_from_file(["nms_thresh"])

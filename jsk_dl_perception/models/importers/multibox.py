@@ -19,7 +19,8 @@ def tile_priors(sides: tuple[int, ...], steps: tuple[float, ...], offset: float,
 
 def apply_offsets(builder: Builder, shifts: str, growths: str, priors: Table, variances: Table) -> str:
     """Corner boxes from the network's changes [N, 2] to the priors' centres and to their sizes."""
-    centres, sizes = (priors[:, :2] + priors[:, 2:]) / 2, priors[:, 2:] - priors[:, :2]
+    centres = (priors[:, :2] + priors[:, 2:]) / 2
+    sizes = priors[:, 2:] - priors[:, :2]
     moved = builder.op("Add", builder.op("Mul", shifts, variances[:, :2] * sizes), centres)
     grown = builder.op("Mul", builder.op("Exp", builder.op("Mul", growths, variances[:, 2:])), sizes)
     return corners(builder, moved, grown)
@@ -34,7 +35,8 @@ def pooled_sides(
     source: FeatureMap, kernel: list[int], strides: list[int], pads: list[int]
 ) -> tuple[list[int], list[int]]:
     """The sides after a pooling that rounds up, as Caffe's and Chainer's do, and the padding at the far edges."""
-    sides, far = [], []
+    sides = []
+    far = []
     for side, size, stride, pad in zip(source.sides, kernel, strides, pads, strict=True):
         count = -(-(side + 2 * pad - size) // stride) + 1
         # The last window must start inside the map.

@@ -39,10 +39,8 @@ def import_onnx(descriptor: Descriptor) -> Model:
     provenance = settle(
         descriptor, name, in_file, assumed.over(head.input(export)), flexible=head.flexible and not image.size
     )
-    builder, canvas = (
-        Builder(proto),
-        make_canvas(provenance.input, head.float_resize and image.elem_type != TensorProto.UINT8),
-    )
+    builder = Builder(proto)
+    canvas = make_canvas(provenance.input, head.float_resize and image.elem_type != TensorProto.UINT8)
     _feed(builder, image, provenance.input)
     builder.nodes += proto.graph.node
     decoded = head.decode(builder, export)
@@ -101,7 +99,8 @@ def _fill_mask(proto: onnx.ModelProto) -> None:
     inputs = list(proto.graph.input)
     if len(inputs) != 2 or inputs[1].name != _MASK:
         return
-    builder, kind = Builder(proto), inputs[1].type
+    builder = Builder(proto)
+    kind = inputs[1].type
     known = len(builder.constants)
     sides = [dim.dim_value for dim in kind.tensor_type.shape.dim[1:]]
     own = builder.cut(builder.op("Shape", inputs[0].name), 2, 4, axis=0)

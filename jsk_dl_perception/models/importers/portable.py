@@ -69,7 +69,8 @@ def _read_facts(text: str) -> tuple[InputSpec, dict[str, Any]]:
         if facts["format_version"] != FORMAT_VERSION:
             raise InputError(f"it has format version {facts['format_version']}; a newer release wrote it, so upgrade")
         form = parse_descriptor({"weights": _KEY, "input": facts["input"]}, Path()).input
-        threshold, limit = float(facts["nms_thresh"]), int(facts["box_limit"] or 0)
+        threshold = float(facts["nms_thresh"])
+        limit = int(facts["box_limit"] or 0)
         suppression = NmsRules(float(facts["distance_power"]), int(facts["class_limit"]))
         extras = {name: tuple(map(int, shape)) for name, shape in dict(facts.get("extras", {})).items()}
         if not (

@@ -14,7 +14,8 @@ from jsk_dl_perception.ros.inputs.subscription import AdaptiveSubscription, Arri
 
 _TYPE = "sensor_msgs/msg/CameraInfo"
 # The four bytes of CDR's byte order, and the eight of the stamp.
-_ORDER, _AFTER_STAMP = 4, 12
+_ORDER = 4
+_AFTER_STAMP = 12
 
 
 def beside(image_topic: str) -> str:
@@ -31,10 +32,12 @@ class InfoInput(AdaptiveSubscription):
     """It listens until it has a message, even while the node rests, since there may be only one."""
 
     TYPES = {_TYPE: CameraInfo}  # noqa: RUF012
-    DEPTH, LATCHED = 1, True
+    DEPTH = 1
+    LATCHED = True
 
     def __init__(self, node: Node, topic: str, awake: Callable[[], bool], on_news: Callable[[], None]) -> None:
-        self._data, self._on_news = b"", on_news
+        self._data = b""
+        self._on_news = on_news
         super().__init__(node, topic, self._keep, lambda: not self._data or awake())
 
     @property

@@ -32,12 +32,15 @@ class DepthInputs:
     def __init__(
         self, node: Node, settings: NodeSettings, awake: Callable[[], bool], on_news: Callable[[], None]
     ) -> None:
-        self._logger, self._on_news, self.pairing = node.get_logger(), on_news, DepthPairing()
+        self._logger = node.get_logger()
+        self._on_news = on_news
+        self.pairing = DepthPairing()
         self._decoded: tuple[Arrival, Depth, str] | None = None
         assert settings.depth
         self.depth = ImageInput(node, settings.depth, self._take, awake)
         self.transforms = Transforms(node, awake, on_news)
-        image, said = node.resolve_topic_name("image"), settings.rectified
+        image = node.resolve_topic_name("image")
+        said = settings.rectified
         self._rectified = {
             name: named_rectified(topic) if said == "auto" else said in (name, "both")
             for name, topic in (("image", image), ("depth", self.depth.topic))
@@ -63,7 +66,8 @@ class DepthInputs:
     def gather(self, claim: Claim, header: Header, size: tuple[int, int], settings: NodeSettings) -> DepthView:
         """Raises NotYetError for what is worth waiting for."""
         camera, calibrated_frame = self._info.camera(size, self._rectified["image"], "camera_info")
-        colour, target = (header.frame_id or calibrated_frame, claim.stamp), settings.target_frame
+        colour = (header.frame_id or calibrated_frame, claim.stamp)
+        target = settings.target_frame
         to_target = self.transforms.pose((target, claim.stamp), colour) if target else Pose()
         arrival, stamp = self._paired(claim, settings.depth_tolerance)
         if not self._decoded or self._decoded[0] is not arrival:
@@ -87,7 +91,10 @@ class DepthInputs:
 
     def _paired(self, claim: Claim, tolerance: float) -> tuple[Arrival, int]:
         with self.pairing.lock:
-            depth, stamp, gap, settled = claim.depth, claim.depth_stamp, claim.gap, claim.settled
+            depth = claim.depth
+            stamp = claim.depth_stamp
+            gap = claim.gap
+            settled = claim.settled
         if depth is None:
             raise NotYetError(f"no depth image has come on {self.depth.topic}")
         if gap > tolerance:

@@ -23,7 +23,8 @@ from jsk_dl_perception.ros.process import ThrottledLogger, reason_of
 from jsk_dl_perception.settings import NodeSettings
 
 # How long a frame's boxes wait for their depth and transforms, and how often they look when nothing comes.
-_PATIENCE_SECONDS, _LOOK_SECONDS = 1.0, 0.05
+_PATIENCE_SECONDS = 1.0
+_LOOK_SECONDS = 0.05
 # A frame is dropped once so many newer ones are ready too, so that a slow machine does not fall behind.
 _BACKLOG = 3
 
@@ -43,10 +44,14 @@ class Locator:
     """It takes depth while `wanted`, which is given whether a 3D topic has a subscriber."""
 
     def __init__(self, node: Node, settings: NodeSettings, wanted: Callable[[Callable[[], bool]], bool]) -> None:
-        self.outputs, self.health = SolidOutputs(node), DepthHealth()
+        self.outputs = SolidOutputs(node)
+        self.health = DepthHealth()
         self._jobs: deque[_Job] = deque()
-        self._lock, self._news, self._closed = threading.Lock(), threading.Event(), False
-        self._oldest, self._wanted = 0.0, wanted
+        self._lock = threading.Lock()
+        self._news = threading.Event()
+        self._closed = False
+        self._oldest = 0.0
+        self._wanted = wanted
         self.inputs = DepthInputs(node, settings, self.is_awake, self._wake)
         self._complaints = ThrottledLogger(node.get_logger(), "no 3D result for a frame")
         self._thread = threading.Thread(target=self._work, name="locate", daemon=True)

@@ -16,7 +16,8 @@ from jsk_dl_perception.ros.cdr import serialise_detections_3d
 # Each array replaces the last. This only clears RViz after the node has stopped.
 _LIFETIME_SECONDS = 5
 # The height of a caption, as a share of its box's longest side, and at least in metres.
-_TEXT_SHARE, _LEAST_TEXT = 0.1, 0.03
+_TEXT_SHARE = 0.1
+_LEAST_TEXT = 0.03
 
 
 class SolidOutputs:
@@ -51,7 +52,10 @@ def _markers(found: Detections, header: Header) -> Iterator[Marker]:
         text = Marker(header=header, ns="captions", id=index, type=Marker.TEXT_VIEW_FACING)
         box.scale.x, box.scale.y, box.scale.z = size
         turn = box.pose.orientation
-        turn.x, turn.y, turn.z, turn.w = x, y, z, w
+        turn.x = x
+        turn.y = y
+        turn.z = z
+        turn.w = w
         # RViz draws a space several letters wide.
         text.text = "\n".join(caption_words(found.labels[index], found.scores[index], ids[index]))
         text.scale.z = max(_LEAST_TEXT, _TEXT_SHARE * max(size))
@@ -61,6 +65,9 @@ def _markers(found: Detections, header: Header) -> Iterator[Marker]:
         blue, green, red = (part / 255 for part in class_colour(int(found.class_ids[index])))
         for marker, place, alpha in ((box, centre, 0.4), (text, above, 1.0)):
             marker.pose.position.x, marker.pose.position.y, marker.pose.position.z = place
-            marker.color.r, marker.color.g, marker.color.b, marker.color.a = red, green, blue, alpha
+            marker.color.r = red
+            marker.color.g = green
+            marker.color.b = blue
+            marker.color.a = alpha
             marker.lifetime.sec = _LIFETIME_SECONDS
             yield marker

@@ -13,7 +13,9 @@ from jsk_dl_perception.ros.inputs.subscription import Arrival
 from jsk_dl_perception.ros.inputs.timeline import LATEST, Rewinds, stamp_of
 
 # Depth that comes before its colour image waits for it. Large frames wait in smaller numbers.
-_MOST_FRAMES, _LEAST_FRAMES, _MOST_BYTES = 30, 3, 64 << 20
+_MOST_FRAMES = 30
+_LEAST_FRAMES = 3
+_MOST_BYTES = 64 << 20
 
 
 @dataclass(eq=False)
@@ -41,7 +43,8 @@ class Claim:
             abs(self.depth_stamp - self.stamp),
             abs(self.depth.at - self.at),
         ):
-            self.depth, self.depth_stamp = depth, stamp
+            self.depth = depth
+            self.depth_stamp = stamp
         # One that is far ahead may be the last before a rewind.
         self.settled |= 0 <= stamp - self.stamp <= LATEST
 

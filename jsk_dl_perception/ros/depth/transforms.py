@@ -32,7 +32,8 @@ class Transforms:
     """tf2_ros's listener is not used: it does not see a bag loop without /clock, and it always takes all of /tf."""
 
     def __init__(self, node: Node, awake: Callable[[], bool], on_news: Callable[[], None]) -> None:
-        self._node, self._on_news = node, on_news
+        self._node = node
+        self._on_news = on_news
         #: A robot's /tf takes much of a core to read, so it is left alone until static transforms have not sufficed.
         self.needs_moving = False
         self._static: dict[str, Any] = {}
@@ -46,7 +47,8 @@ class Transforms:
         for transform in self._static.values():
             buffer.set_transform_static(transform, _AUTHORITY)
         # One for each frame, since each publisher has a delay of its own.
-        self._buffer, self._rewinds = buffer, defaultdict[str, Rewinds](Rewinds)
+        self._buffer = buffer
+        self._rewinds = defaultdict[str, Rewinds](Rewinds)
 
     def _take_static(self, message: TFMessage) -> None:
         for transform in message.transforms:
@@ -71,7 +73,9 @@ class Transforms:
     def pose(self, target: tuple[str, int], source: tuple[str, int], fixed: str = "") -> Pose:
         """From one frame and stamp to another, given a frame that has not moved in between. Else the target's stamp."""
         # ROS 1's names may start with a slash, which tf2 refuses.
-        to, start, fixed = target[0].lstrip("/"), source[0].lstrip("/"), fixed.lstrip("/")
+        to = target[0].lstrip("/")
+        start = source[0].lstrip("/")
+        fixed = fixed.lstrip("/")
         buffer, now, then = self._buffer, *(Time(nanoseconds=max(stamp, 0)) for _, stamp in (target, source))
         if to == start and not (fixed and now != then):
             return Pose()
@@ -85,7 +89,8 @@ class Transforms:
             known = buffer._getFrameStrings()
             hints = "".join(did_you_mean(name, known, 0.75) for name in {to, start, fixed} if name not in known)
             raise NotYetError(f"TF does not lead from {start!r} to {to!r}: {one_line(error)}{hints}") from None
-        turn, move = found.transform.rotation, found.transform.translation
+        turn = found.transform.rotation
+        move = found.transform.translation
         return Pose((turn.x, turn.y, turn.z, turn.w), (move.x, move.y, move.z))
 
     def close(self) -> None:

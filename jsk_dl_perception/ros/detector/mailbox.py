@@ -15,7 +15,8 @@ class Mailbox(Generic[Item]):
         self._max_rate = max_rate
         self._changed = threading.Condition()
         self._item: Item | None = None
-        self._closed, self._taken_at = False, -math.inf
+        self._closed = False
+        self._taken_at = -math.inf
         self._idle = threading.Event()
 
     def put(self, item: Item, afresh: bool = False) -> bool:
@@ -23,7 +24,8 @@ class Mailbox(Generic[Item]):
         with self._changed:
             if afresh:
                 self._taken_at = -math.inf
-            replaced, self._item = self._item is not None, item
+            replaced = self._item is not None
+            self._item = item
             self._idle.clear()
             self._changed.notify()
         return replaced
@@ -34,7 +36,9 @@ class Mailbox(Generic[Item]):
             while not self._closed:
                 early = self._taken_at + 1 / self._max_rate - time.monotonic() if self._max_rate else 0
                 if self._item is not None and early <= 0:
-                    item, self._item, self._taken_at = self._item, None, time.monotonic()
+                    item = self._item
+                    self._item = None
+                    self._taken_at = time.monotonic()
                     return item
                 self._idle.set()
                 self._changed.wait(None if self._item is None else min(early, 60))

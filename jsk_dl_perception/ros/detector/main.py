@@ -20,7 +20,8 @@ def _serve(name: str, model: str) -> int:
     with ExitStack() as clean_up:
         # A node that is half made or half destroyed leaves its DDS segments in /dev/shm.
         with defer_stop():
-            node, executor = DetectorNode(name, model), SingleThreadedExecutor()
+            node = DetectorNode(name, model)
+            executor = SingleThreadedExecutor()
             clean_up.callback(node.destroy_node)
             clean_up.callback(node.release)
         forward_logging(node)

@@ -31,7 +31,8 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
 
     def __init__(self, name: str, model: str) -> None:
         super().__init__(name)
-        self._default_model, self._tracker = model, Tracker()
+        self._default_model = model
+        self._tracker = Tracker()
         self._stream: Stream | None = None
         self._troubles: dict[str, str | None] = {}
         #: Why the last `configure` failed.
@@ -117,7 +118,8 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
             return SetParametersResult(successful=False, reason=reason_of(error))
 
     async def _change_running(self, stream: Stream, changes: list[Any], values: Mapping[str, Any]) -> Any:
-        old, settings = stream.setup, parameters.read(self, self._default_model, values)
+        old = stream.setup
+        settings = parameters.read(self, self._default_model, values)
         slow = [
             name for name in values if not NODE[name].live and getattr(settings, name) != getattr(old.settings, name)
         ]
@@ -145,7 +147,8 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
     def _report(self) -> None:
         if not (stream := self._stream):
             return
-        name, inactive = self.get_fully_qualified_name()[1:], None if stream.active else "inactive"
+        name = self.get_fully_qualified_name()[1:]
+        inactive = None if stream.active else "inactive"
         trouble = inactive or self._trouble(stream.input)
         statuses = [stream.health.report(f"{name}: detection", trouble, stream.is_awake())]
         if locator := stream.locator:

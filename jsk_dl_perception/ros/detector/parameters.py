@@ -27,14 +27,16 @@ class ParameterServices:
     """Takes over the two services that set parameters. `change` is given one request at a time."""
 
     def __init__(self, node: Node, change: Callable[[list[Parameter]], Awaitable[SetParametersResult]]) -> None:
-        self._change, self._resumed = change, Future()
+        self._change = change
+        self._resumed = Future()
         # rclpy's futures are not safe to finish from another thread.
         self._finished = node.create_guard_condition(lambda: self._resumed.set_result(None))
         callbacks = {SetParameters: self._set, SetParametersAtomically: self._set_atomically}
         group = MutuallyExclusiveCallbackGroup()
         for service in node.services:
             if service.srv_type in callbacks:
-                service.callback, service.callback_group = callbacks[service.srv_type], group
+                service.callback = callbacks[service.srv_type]
+                service.callback_group = group
                 group.add_entity(service)
 
     async def in_background(self, work: Callable[[], _Result]) -> _Result:

@@ -65,7 +65,8 @@ class Stream:
     """Detection has a thread of its own, so that services and newer frames are taken while a frame runs."""
 
     def __init__(self, node: Node, setup: Setup) -> None:
-        self.setup, self.active = setup, False
+        self.setup = setup
+        self.active = False
         #: The latest frame that got a result.
         self.last_frame: Frame | None = None
         self.locator: Locator | None = None
@@ -74,10 +75,14 @@ class Stream:
             from jsk_dl_perception.ros.depth import locator
 
             self.locator = locator.Locator(node, setup.settings, self._wanted)
-        self.outputs, self.health = Outputs(node), Health()
-        self._timeline, self._arrived_at = Timeline(), 0.0
+        self.outputs = Outputs(node)
+        self.health = Health()
+        self._timeline = Timeline()
+        self._arrived_at = 0.0
         self._mailbox: Mailbox[tuple[Arrival, Moment, Claim | None]] = Mailbox(0)
-        self._publishing, self._active_since, self._frame_done = threading.Lock(), 0.0, threading.Event()
+        self._publishing = threading.Lock()
+        self._active_since = 0.0
+        self._frame_done = threading.Event()
         self._frame_done.set()
         self.input = ImageInput(node, "image", self._receive, self.is_awake)
         self._complaints = ThrottledLogger(node.get_logger(), f"no result for a frame on {self.input.topic}")
@@ -93,7 +98,8 @@ class Stream:
 
     def change(self, setup: Setup) -> threading.Event:
         """Run the next frames with this. The event is set once no frame uses the last setup."""
-        self.setup, settings = setup, setup.settings
+        self.setup = setup
+        settings = setup.settings
         self.health.watch(settings.model, setup.detector)
         self.outputs.describe(settings.model, setup.detector.label_names, settings.score_thresh)
         self._mailbox.limit(settings.max_rate)
@@ -103,7 +109,8 @@ class Stream:
     def set_active(self, active: bool) -> None:
         """Start or stop at once. A frame that came before this publishes nothing."""
         with self._publishing:
-            self.active, self._active_since = active, time.monotonic()
+            self.active = active
+            self._active_since = time.monotonic()
         if self.locator:
             self.locator.forget(self._active_since)
         self._follow()
@@ -128,7 +135,8 @@ class Stream:
         claim = self.locator.claim(moment, arrival.at) if self.locator else None
         replaced = self._mailbox.put((arrival, moment, claim), afresh=moment.rewound)
         self.health.received(replaced)
-        before, self._arrived_at = self._arrived_at, arrival.at
+        before = self._arrived_at
+        self._arrived_at = arrival.at
         # Back in the executor this thread would hold the GIL for as long as a GPU takes over the frame. Frames that
         # come thick and fast must not queue up behind it, though.
         if not replaced and arrival.at - before > 2 * _YIELD_SECONDS:

@@ -34,7 +34,8 @@ class ImageInput(AdaptiveSubscription):
 
     def trouble(self) -> str | None:
         """Why no frames come, if none have for a while. Call it about once a second."""
-        before, self._clock = self._clock, self._now()
+        before = self._clock
+        self._clock = self._now()
         self._silence += min(max(self._clock - before, 0), _PATIENCE_SECONDS / 2)
         if not self._wanted():
             self._silence = 0.0

@@ -34,7 +34,10 @@ class AdaptiveSubscription:
 
     def __init__(self, node: Node, topic: str, deliver: Callable[[Arrival], None], wanted: Callable[[], bool]) -> None:
         self.topic: str = node.resolve_topic_name(topic)
-        self._node, self._given, self._deliver, self._wanted = node, topic, deliver, wanted
+        self._node = node
+        self._given = topic
+        self._deliver = deliver
+        self._wanted = wanted
         self._subscription: Any = None
         self._form: tuple[Any, Any, Any] | None = None
         #: When the last message came, or the subscription was last not wanted.
@@ -53,7 +56,8 @@ class AdaptiveSubscription:
         if not self._wanted():
             self.heard_at = time.monotonic()
             return None
-        now, everyone = self._form, self._node.get_publishers_info_by_topic(self.topic)
+        now = self._form
+        everyone = self._node.get_publishers_info_by_topic(self.topic)
         publishers = [info for info in everyone if info.topic_type in self.TYPES]
         if now and not publishers:
             return now

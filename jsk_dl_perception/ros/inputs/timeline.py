@@ -48,7 +48,8 @@ class Timeline:
     """A camera's time. While its stamps stand still, as with a driver that sets none, the steady clock's counts."""
 
     def __init__(self) -> None:
-        self._rewinds, self._era = Rewinds(), object()
+        self._rewinds = Rewinds()
+        self._era = object()
         self._stamp: int | None = None
         self._at = self._stood = 0.0
 
@@ -60,5 +61,6 @@ class Timeline:
             self._era = object()
         if stamp == self._stamp:
             self._stood += at - self._at
-        self._stamp, self._at = stamp, at
+        self._stamp = stamp
+        self._at = at
         return Moment(stamp, self._era, stamp * 1e-9 + self._stood, rewound)

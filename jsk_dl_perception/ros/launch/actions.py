@@ -89,12 +89,14 @@ def detector_node(
 def pipeline_nodes(given: Mapping[str, str]) -> list[Node]:
     """A node for each detector of each camera in the file `config`."""
     folder = Path(get_package_share_directory(PACKAGE), "config/pipelines")
-    config, shipped = given["config"], {file.stem: file for file in sorted(folder.glob("*.yaml"))}
+    config = given["config"]
+    shipped = {file.stem: file for file in sorted(folder.glob("*.yaml"))}
     if not (path := shipped.get(config) or expand_path(config)).exists() or not config:
         hint = did_you_mean(config, shipped)
         raise InputError(f"config must be a file or one of {', '.join(shipped)}, not {config!r}{hint}")
     # A topic belongs to one camera. A launch file that includes this one may have its own of that name.
-    common, nodes = {key: value for key, value in given.items() if key not in TOPICS}, []
+    common = {key: value for key, value in given.items() if key not in TOPICS}
+    nodes = []
     for each in read_pipeline(path):
         namespace = f"{given['namespace'].rstrip('/')}/{each.camera}" if given["namespace"] else each.camera
         own = {"namespace": namespace, "name": each.name or given["name"], "image": each.values["image"]}

@@ -40,7 +40,8 @@ class DemoCamera(Node):  # type: ignore[misc]
         )
         if not frames.isdecimal() or int(frames) < 1:
             raise InputError(f"frames must be a whole number from 1 up, not {frames!r}")
-        self._most_frames, self._sources = int(frames), find_sources([source] if source else _sample_photos())
+        self._most_frames = int(frames)
+        self._sources = find_sources([source] if source else _sample_photos())
         self._results: list[Detection2DArray] = []
         self._overlays: list[Image] = []
         self._camera = self.create_publisher(Image, "image", 1)
@@ -51,7 +52,8 @@ class DemoCamera(Node):  # type: ignore[misc]
         """Run every picture, and save the overlay with the most detections."""
         # No deadline: a download may take long, and the launch ends if the detector fails.
         wait(self, self._camera.get_subscription_count)
-        most, path = -1, expand_path(self._output)
+        most = -1
+        path = expand_path(self._output)
         for source in self._sources:
             for picture in islice(read_frames(source), self._most_frames):
                 count, overlay = self._ask(picture)
@@ -62,7 +64,8 @@ class DemoCamera(Node):  # type: ignore[misc]
 
     def _ask(self, picture: SourceFrame) -> tuple[int, Pixels]:
         header = Header(stamp=self.get_clock().now().to_msg(), frame_id="demo_camera")
-        message, inboxes = image_message(picture.pixels, header), (self._results, self._overlays)
+        message = image_message(picture.pixels, header)
+        inboxes = (self._results, self._overlays)
         result, overlay = ask(self, self._camera, message, inboxes, picture.title)
         best = [detection.results[0].hypothesis for detection in result.detections]
         print(f"{picture.title}: {', '.join(f'{h.class_id} {h.score:.2f}' for h in best) or 'nothing'}", flush=True)

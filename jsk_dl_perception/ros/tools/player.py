@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from jsk_dl_perception.datasets.playback import Playback, RecordedFrame
 
 _RATE = Setting("rate", "float", 0.0, "", limits=(0, 1000))
-_DETECTIONS, _LABELS = "vision_msgs/msg/Detection2DArray", "vision_msgs/msg/LabelInfo"
+_DETECTIONS = "vision_msgs/msg/Detection2DArray"
+_LABELS = "vision_msgs/msg/LabelInfo"
 
 
 class Player(Node):  # type: ignore[misc]
@@ -38,7 +39,9 @@ class Player(Node):  # type: ignore[misc]
         )
         if not self._source:
             raise InputError("give source:=PATH, a bag, a video or a folder of images")
-        self._rate, self._played, self._skipped = _RATE.parse(rate), 0, 0
+        self._rate = _RATE.parse(rate)
+        self._played = 0
+        self._skipped = 0
         self._results: list[Detection2DArray] = []
         self._labels: list[LabelInfo] = []
         # Subscriptions are announced in order, so once the second has its message, the detector knows of the first.
@@ -67,7 +70,8 @@ class Player(Node):  # type: ignore[misc]
 
     def _play(self, playback: "Playback", write: Any) -> None:
         compressed = playback.topic and playback.topic.type.endswith("CompressedImage")
-        camera, last = self.create_publisher(CompressedImage if compressed else Image, "image", 1), None
+        camera = self.create_publisher(CompressedImage if compressed else Image, "image", 1)
+        last = None
         # No deadline: a download may take long, and the launch ends if the detector fails.
         wait(self, lambda: self._labels and camera.get_subscription_count())
         for index, shot in enumerate(playback.shots()):
@@ -91,7 +95,9 @@ class Player(Node):  # type: ignore[misc]
 
 def _message(shot: "RecordedFrame") -> Image | CompressedImage:
     """A bag's message goes out as it was recorded. It is decoded first, since a bad frame would get no answer."""
-    frame, held, header = shot.frame(), shot.content, Header(frame_id=shot.tag.encode(errors="replace").decode())
+    frame = shot.frame()
+    held = shot.content
+    header = Header(frame_id=shot.tag.encode(errors="replace").decode())
     header.stamp.sec, header.stamp.nanosec = divmod(shot.stamp, 10**9)
     if not hasattr(held, "header"):
         return image_message(frame.pixels, header)

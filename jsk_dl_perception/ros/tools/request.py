@@ -11,7 +11,8 @@ from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.ros.process import WAIT_SECONDS
 
 # Generous, since the model may be DETR on a small board.
-_ANSWER_SECONDS, _REPEAT_SECONDS = 180.0, 15.0
+_ANSWER_SECONDS = 180.0
+_REPEAT_SECONDS = 15.0
 
 
 def wait(node: Node, done: Callable[[], object], seconds: float = float("inf")) -> None:

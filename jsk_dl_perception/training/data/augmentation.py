@@ -12,7 +12,8 @@ from jsk_dl_perception.datasets.labels.annotations import NORMAL, Table
 from jsk_dl_perception.images.encodings import Pixels
 
 _INTERPOLATIONS = (cv2.INTER_LINEAR, cv2.INTER_AREA, cv2.INTER_NEAREST_EXACT, cv2.INTER_CUBIC)
-_LEAST_OVERLAPS, _TRIES = np.array([0.1, 0.3, 0.5, 0.7, 0.9, 0]), 50
+_LEAST_OVERLAPS = np.array([0.1, 0.3, 0.5, 0.7, 0.9, 0])
+_TRIES = 50
 _LEVELS = np.arange(256)
 #: The class of an object that is neither asked for nor punished.
 IGNORED = -1
@@ -39,13 +40,16 @@ class Augmentation:
 
     def view(self, random: Generator, bgr: Pixels, objects: Table, canvas: Pixels) -> Array:
         """Paint the RGB canvas, and give rows of x1, y1, x2, y2 and class for the objects on it."""
-        extent, size = np.array(bgr.shape[1::-1]), (canvas.shape[1], canvas.shape[0])
+        extent = np.array(bgr.shape[1::-1])
+        size = (canvas.shape[1], canvas.shape[0])
         window = self.window(random, extent, objects["box"][objects["kind"] == NORMAL], size).round()
         window[2:] = np.maximum(window[2:], window[:2] + 1)
-        origin, scale = np.tile(window[:2], 2), np.tile(size / (window[2:] - window[:2]), 2)
+        origin = np.tile(window[:2], 2)
+        scale = np.tile(size / (window[2:] - window[:2]), 2)
         inside = window.clip(0, np.tile(extent, 2))
         placed = ((inside - origin) * scale).round().clip(0, size * 2)
-        (x1, y1, x2, y2), (left, top, right, bottom) = inside.astype(int), placed.astype(int)
+        x1, y1, x2, y2 = inside.astype(int)
+        left, top, right, bottom = placed.astype(int)
         if right - left < size[0] or bottom - top < size[1]:
             cv2.rectangle(canvas, (0, 0), size, self.fill, cv2.FILLED)
         if min(x2 - x1, y2 - y1, right - left, bottom - top) < 1:
@@ -56,7 +60,8 @@ class Augmentation:
         # From the rounded edges, so that a box lies exactly where its pixels went.
         scale = np.tile((placed[2:] - placed[:2]) / (inside[2:] - inside[:2]), 2)
         boxes = (objects["box"] - np.tile(inside[:2], 2)) * scale + np.tile(placed[:2], 2)
-        centres, plain = (boxes[:, :2] + boxes[:, 2:]) / 2, objects["kind"] == NORMAL
+        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+        plain = objects["kind"] == NORMAL
         boxes = boxes.clip(0, size * 2)
         kept = (boxes[:, 2:] - boxes[:, :2] > 1).all(axis=1) & (((centres > 0) & (centres < size)).all(axis=1) | ~plain)
         if self.flip and random.random() < 0.5:

@@ -57,7 +57,8 @@ class Dataset:
 def read_dataset(recipe: TrainingConfig) -> Dataset:
     """Read and check every image and label."""
     train, val, names = _places(recipe)
-    dataset, renames = Dataset(split=str(val)), parse_class_map([recipe.class_map or ""])
+    dataset = Dataset(split=str(val))
+    renames = parse_class_map([recipe.class_map or ""])
     source = open_source(train, recipe.labels, names, recipe.dataset_type)
     labelled = source.labels.names if source.labels.lists_classes else sorted(source.labels.names, key=_in_order)
     warn_of_unused(renames, labelled)
@@ -95,7 +96,8 @@ def read_dataset(recipe: TrainingConfig) -> Dataset:
 
 def _places(recipe: TrainingConfig) -> tuple[Path, Path | None, list[str] | None]:
     """The training set, the validation set if there is one, and the names of numbered classes."""
-    data, val = Path(recipe.data), Path(recipe.val) if recipe.val else None
+    data = Path(recipe.data)
+    val = Path(recipe.val) if recipe.val else None
     names = read_names(recipe.truth_names, "--truth-names") if recipe.truth_names else None
     if data.suffix.lower() == ".data" and not data.is_dir():
         options = read_options(data)
@@ -125,9 +127,11 @@ def _in_order(name: str) -> str:
 def _renumbered(
     examples: Sequence[Example], labelled: Sequence[str], dataset: Dataset, renames: dict[str, str]
 ) -> list[Example]:
-    renamed, find = renamer(renames), finder(dataset.names)
+    renamed = renamer(renames)
+    find = finder(dataset.names)
     indices: dict[str | None, int] = {name: index for index, name in enumerate(dataset.names)}
-    numbers, result = np.array([indices.get(find(renamed(name)), -1) for name in labelled], int), []
+    numbers = np.array([indices.get(find(renamed(name)), -1) for name in labelled], int)
+    result = []
     for example in examples:
         own = numbers[example.objects["name"]]
         for name in np.unique(example.objects["name"][own < 0]):
@@ -147,7 +151,9 @@ def _split(dataset: Dataset) -> None:
 
 
 def _doubts(dataset: Dataset) -> Iterator[str]:
-    names, trained, validated = dataset.names, dataset.counts(dataset.train), dataset.counts(dataset.val)
+    names = dataset.names
+    trained = dataset.counts(dataset.train)
+    validated = dataset.counts(dataset.val)
     if absent := [name for name, count in zip(names, trained, strict=True) if not count]:
         yield f"the training set has no object of {_some(absent)}, which the model will not find"
     if absent := [name for name, ours, theirs in zip(names, trained, validated, strict=True) if ours and not theirs]:

@@ -55,8 +55,10 @@ def _look_at(path: Path) -> tuple[tuple[int, int], bytes, str]:
 
 def as_run(paths: Sequence[Path], sizes: Sequence[tuple[int, int]], names: Sequence[str] = ()) -> Run:
     """The images as a run without detections."""
-    folder, frames = Path(os.path.commonpath([path.parent for path in paths])), np.zeros(len(paths), FRAME_DTYPE)
-    frames["tag"], frames["size"] = np.arange(len(paths)), sizes
+    folder = Path(os.path.commonpath([path.parent for path in paths]))
+    frames = np.zeros(len(paths), FRAME_DTYPE)
+    frames["tag"] = np.arange(len(paths))
+    frames["size"] = sizes
     frames["done"] = frames["size"].all(axis=1)
     tags = [str(path.relative_to(folder)) for path in paths]
     return Run(Recording(folder, "images"), None, list(names), frames, tags, np.empty(0, DETECTION_DTYPE))

@@ -20,7 +20,8 @@ from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.processes import child_command, child_environment, describe_exit, memory_file
 from jsk_dl_perception.training.data.batches import Batch, Batches
 
-_LEAST, _PIXELS_FOR_ONE = 4, 200_000
+_LEAST = 4
+_PIXELS_FOR_ONE = 200_000
 
 
 def loaders_for(batches: Batches, most: int) -> int:
@@ -47,12 +48,14 @@ def stream(batches: Batches, seen: int, loaders: int) -> Generator[Batch, None, 
 
 class _Loader:
     def __init__(self, batches: Batches) -> None:
-        (self._pipe, theirs), size = Pipe(), math.prod(batches.shape(0))
+        self._pipe, theirs = Pipe()
+        size = math.prod(batches.shape(0))
         with theirs, open(memory_file("jsk_dl_batch"), "r+b") as file:
             # Written now, so that memory does not seem to grow later.
             file.write(bytes(size))
             file.flush()
-            self._memory, shared = mmap.mmap(file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE), file.fileno()
+            self._memory = mmap.mmap(file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            shared = file.fileno()
             command = child_command(__name__, theirs.fileno(), shared)
             # Out of the terminal's reach: on Ctrl-C the trainer must not find its loaders gone.
             self._process = subprocess.Popen(

@@ -11,12 +11,15 @@ from jsk_dl_perception.images.preprocess import Canvas, fit_to_canvas, preproces
 from jsk_dl_perception.training.data.dataset import Dataset
 from jsk_dl_perception.training.data.examples import Example
 
-_TILE, _COLUMNS, _MOST = Canvas((480, 360), "bgr", "letterbox", 32), 4, 16
+_TILE = Canvas((480, 360), "bgr", "letterbox", 32)
+_COLUMNS = 4
+_MOST = 16
 
 
 def preview(dataset: Dataset) -> Pixels:
     """Every class is shown if there is room, the rarest first. Other images are spread over the set."""
-    examples, counts = dataset.train, dataset.counts(dataset.train)
+    examples = dataset.train
+    counts = dataset.counts(dataset.train)
     with_class = {name: index for index, each in enumerate(examples) for name in each.objects["name"].tolist()}
     rarest = [with_class[name] for name in sorted(with_class, key=counts.__getitem__)]
     spread = np.linspace(0, len(examples) - 1, _MOST).astype(int).tolist()
@@ -26,7 +29,8 @@ def preview(dataset: Dataset) -> Pixels:
 
 
 def _tile(example: Example, names: list[str]) -> Pixels:
-    placement, objects = fit_to_canvas(example.size, _TILE), example.objects
+    placement = fit_to_canvas(example.size, _TILE)
+    objects = example.objects
     boxes = (objects["box"] * (placement.scale * 2) + placement.offset * 2).astype(np.float32)
     labels = [names[each["name"]] + " (ignored)" * bool(each["kind"] != NORMAL) for each in objects]
     found = Detections(boxes, objects["score"], objects["name"].astype(np.int32), labels)

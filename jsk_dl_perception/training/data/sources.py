@@ -15,7 +15,8 @@ from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import read_text
 from jsk_dl_perception.images.files import IMAGE_SUFFIXES
 
-IMAGES, BOXES = "JPEGImages", "Annotations"
+IMAGES = "JPEGImages"
+BOXES = "Annotations"
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,14 @@ def open_source(path: Path, labels: str | None, names: Sequence[str] | None, kin
         raise InputError(f"{path}: no such folder or file")
     listed = path.suffix.lower() == ".txt" and not path.is_dir()
     if not listed:
-        images, root = _in_folder(path), path.parent if path.name == IMAGES else path
+        images = _in_folder(path)
+        root = path.parent if path.name == IMAGES else path
     elif path.parent.parent.name == "ImageSets":
-        images, root = _by_id(path, path.parents[2] / IMAGES), path.parents[2]
+        images = _by_id(path, path.parents[2] / IMAGES)
+        root = path.parents[2]
     else:
-        images, root = [_find_image(path, line) for line in _lines(path)], None
+        images = [_find_image(path, line) for line in _lines(path)]
+        root = None
     images = list(dict.fromkeys(images))
     if labels:
         if not os.path.exists(labels):

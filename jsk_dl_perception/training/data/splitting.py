@@ -17,7 +17,8 @@ _PAUSE = 60 * 10**9
 
 def held_out(paths: Sequence[Path]) -> tuple[set[Path], str]:
     """A fifth of the images, at least one and never all, and in words how they were chosen."""
-    timed, others = defaultdict[tuple[Path, str], list[tuple[int, Path]]](list), list[Path]()
+    timed = defaultdict[tuple[Path, str], list[tuple[int, Path]]](list)
+    others = list[Path]()
     for path in paths:
         if stamps := _STAMP.findall(path.stem):
             # Cameras that recorded together are cut at the same time, so the topic plays no part.
@@ -29,7 +30,8 @@ def held_out(paths: Sequence[Path]) -> tuple[set[Path], str]:
     # By name, so that few images change sides when more are labelled.
     others.sort(key=lambda path: hashlib.sha256(bytes(Path(path.name))).digest())
     stretches = [*(stretch for frames in timed.values() for stretch in _stretches(sorted(frames))), others]
-    chosen, seen = set[Path](), 0
+    chosen = set[Path]()
+    seen = 0
     for stretch in stretches:
         seen += len(stretch)
         chosen.update(stretch[len(stretch) - (round(seen * _SHARE) - len(chosen)) :])

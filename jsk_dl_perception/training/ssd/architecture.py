@@ -23,7 +23,8 @@ class Ssd:
     def __init__(self, graph: Graph, flip: bool) -> None:
         self.sizes: Sequence[tuple[int, int]] = [graph.model.canvas.size]
         self.augmentation = Augmentation(ssd_window, ssd_colours, tuple(map(round, MEAN)), flip)
-        self._model, self._outputs = graph.model, [graph.offsets, graph.logits]
+        self._model = graph.model
+        self._outputs = [graph.offsets, graph.logits]
         self._pace = min(1, _RESNET18_WIDTH / graph.width)
         self._priors = torch.tensor(graph.priors, dtype=torch.float32)
 

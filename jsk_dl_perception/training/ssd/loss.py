@@ -13,7 +13,8 @@ from jsk_dl_perception.boxes import Array
 from jsk_dl_perception.training.overlaps import area, in_ignored, ious, padded
 from jsk_dl_perception.training.ssd.graph import VARIANCES
 
-_MATCH, _NEGATIVES = 0.5, 3
+_MATCH = 0.5
+_NEGATIVES = 3
 # With the ratio alone, an image without objects would teach nothing.
 _LEAST_NEGATIVES = 16
 
@@ -27,7 +28,8 @@ def match(priors: Tensor, objects: Sequence[Array]) -> tuple[Tensor, Tensor]:
         iou.scatter_add_(2, iou.argmax(2, keepdim=True), (area(few) > 0).float()[:, :, None])
         top, which = iou.max(1)
         chosen = few.gather(1, which[:, :, None].expand(-1, -1, 5))
-        matched, best = torch.where(((top > best) & (top >= _MATCH))[:, :, None], chosen, matched), best.maximum(top)
+        matched = torch.where(((top > best) & (top >= _MATCH))[:, :, None], chosen, matched)
+        best = best.maximum(top)
     return best >= _MATCH, matched
 
 

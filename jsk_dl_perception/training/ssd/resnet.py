@@ -17,7 +17,9 @@ class ResNet:
 
     def __init__(self, builder: Builder, arrays: Mapping[str, Any]) -> None:
         self.used: dict[str, Any] = {}
-        self._builder, self._op, self._arrays = builder, builder.op, arrays
+        self._builder = builder
+        self._op = builder.op
+        self._arrays = arrays
 
     def stages(self, pixels: FeatureMap) -> Iterator[FeatureMap]:
         """The maps of stride 4, 8, 16 and 32."""
@@ -34,7 +36,8 @@ class ResNet:
             raise InputError(f"it has {left[0]}, which no plain ResNet has; {_EXPECTED}")
 
     def _block(self, source: FeatureMap, name: str, stride: int) -> FeatureMap:
-        depth, x = 3 if f"{name}.conv3.weight" in self._arrays else 2, source
+        depth = 3 if f"{name}.conv3.weight" in self._arrays else 2
+        x = source
         for part in range(1, depth + 1):
             x = self._convolve(x, f"{name}.conv{part}", f"{name}.bn{part}", stride if part == depth - 1 else 1)
             x = self._relu(x) if part < depth else x

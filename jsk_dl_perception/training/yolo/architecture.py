@@ -32,11 +32,15 @@ class Yolo:
     """A `Family`."""
 
     def __init__(self, design: Design, flip: bool) -> None:
-        self._design, self._grids = design, dict[tuple[int, int], list[Grid]]()
-        self.cfg, canvas = as_cfg(design.sections), design.model.canvas
+        self._design = design
+        self._grids = dict[tuple[int, int], list[Grid]]()
+        self.cfg = as_cfg(design.sections)
+        canvas = design.model.canvas
         # Darknet goes by the last head.
-        net, head = design.sections[0], design.grids[-1].section
-        reach, jitter = head.number("random", 0, 0, 4), min(head.number("jitter", 0.2, 0, 1), _MOST_JITTER)
+        net = design.sections[0]
+        head = design.grids[-1].section
+        reach = head.number("random", 0, 0, 4)
+        jitter = min(head.number("jitter", 0.2, 0, 1), _MOST_JITTER)
         self.sizes: Sequence[tuple[int, int]] = _sizes(design, _REACH if reach == 1 else max(reach, 1))
         factors = (net.number(key, 1, 0, 100) or 1 for key in ("saturation", "exposure"))
         saturation, exposure = (max(each, 1 / each) for each in factors)

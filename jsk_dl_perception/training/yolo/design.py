@@ -16,14 +16,16 @@ from jsk_dl_perception.models.importers.darknet.importer import build_darknet
 from jsk_dl_perception.models.limits import MAX_WEIGHT_BYTES
 from jsk_dl_perception.models.model import Model
 
-_HEADS, _CONVOLUTIONS = ("yolo", "region"), ("convolutional", "conv")
+_HEADS = ("yolo", "region")
+_CONVOLUTIONS = ("convolutional", "conv")
 
 
 class Design:
     """`shapes` are those of its arrays, in the order of a .weights file."""
 
     def __init__(self, sections: Sequence[Section], class_count: int) -> None:
-        self.sections, self.class_count = copy.deepcopy(list(sections)), class_count
+        self.sections = copy.deepcopy(list(sections))
+        self.class_count = class_count
         #: For the layer that feeds each head, by its number: how many anchors a cell has.
         self.slots: dict[int, int] = {}
         for number, section in enumerate(self.sections[1:]):

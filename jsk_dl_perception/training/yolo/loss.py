@@ -14,7 +14,8 @@ from jsk_dl_perception.training.data.augmentation import IGNORED
 from jsk_dl_perception.training.data.batches import Batch
 from jsk_dl_perception.training.overlaps import area, common, in_ignored, ious, padded
 
-_BOX_WEIGHT, _TINY = 4.0, 1e-7
+_BOX_WEIGHT = 4.0
+_TINY = 1e-7
 
 
 def assign(grids: Sequence[Grid], batch: Batch) -> tuple[Array, Array]:
@@ -24,11 +25,14 @@ def assign(grids: Sequence[Grid], batch: Batch) -> tuple[Array, Array]:
     """
     images = np.repeat(np.arange(len(batch.objects)), list(map(len, batch.objects)))
     objects = np.vstack(batch.objects)
-    images, objects = images[objects[:, 4] != IGNORED], objects[objects[:, 4] != IGNORED]
+    images = images[objects[:, 4] != IGNORED]
+    objects = objects[objects[:, 4] != IGNORED]
     shapes = np.pad(objects[:, 2:4] - objects[:, :2], ((0, 0), (2, 0)))
     likeness = [pairwise_iou(shapes, np.pad(grid.anchors, ((0, 0), (2, 0)))) for grid in grids]
-    best, centres = np.hstack(likeness).max(axis=1), (objects[:, :2] + objects[:, 2:4]) / 2 / batch.size
-    starts, found = np.cumsum([0, *map(_count, grids)]), []
+    best = np.hstack(likeness).max(axis=1)
+    centres = (objects[:, :2] + objects[:, 2:4]) / 2 / batch.size
+    starts = np.cumsum([0, *map(_count, grids)])
+    found = []
     for grid, start, own in zip(grids, starts, likeness, strict=False):
         which, slots = np.nonzero((own == best[:, None]) | (own > grid.section.number("iou_thresh", 1, 0, 1)))
         columns, rows = np.minimum(centres[which] * grid.sides[::-1], np.subtract(grid.sides[::-1], 1)).astype(int).T
@@ -53,7 +57,8 @@ def yolo_loss(boxes: Tensor, heads: Sequence[Tensor], grids: Sequence[Grid], bat
     wanted = boxes.new_zeros(boxes.shape[:2].numel()).index_fill(0, places, 1).view(boxes.shape[:2])
     counts = (wanted > 0) | ~_excused(boxes.detach(), grids, batch)
     objectness = functional.binary_cross_entropy_with_logits(logits[..., 0], wanted, counts.float(), reduction="sum")
-    own, classes = logits.flatten(0, 1).index_select(0, places)[:, 1:], objects[:, 4].long()
+    own = logits.flatten(0, 1).index_select(0, places)[:, 1:]
+    classes = objects[:, 4].long()
     if grids[-1].section.kind == "region":
         naming = functional.cross_entropy(own, classes, reduction="none").sum()
     else:
@@ -67,7 +72,8 @@ def _excused(boxes: Tensor, grids: Sequence[Grid], batch: Batch) -> Tensor:
     """The boxes that are not punished for being there: those that fit an object well, or lie on an ignored one."""
     keys = ["thresh" if grid.section.kind == "region" else "ignore_thresh" for grid in grids]
     limits = [boxes.new_full([_count(g)], g.section.number(key, 0.5, 0, 1)) for g, key in zip(grids, keys, strict=True)]
-    excused, limit = in_ignored(boxes, batch.objects), torch.cat(limits)
+    excused = in_ignored(boxes, batch.objects)
+    limit = torch.cat(limits)
     for _, iou in ious(boxes, padded(batch.objects, boxes.device)):
         excused |= iou.amax(1) > limit
     return excused

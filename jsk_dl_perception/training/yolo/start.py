@@ -44,9 +44,12 @@ def read_weights(path: Path, design: Design) -> dict[str, Any]:
 
 def start_arrays(design: Design, known: Mapping[str, Any], seed: int) -> dict[str, Any]:
     """A head for other classes keeps what it knows of boxes and objectness."""
-    random, arrays, taken = np.random.default_rng(seed), {}, set[int]()
+    random = np.random.default_rng(seed)
+    arrays = {}
+    taken = set[int]()
     for name, shape in design.shapes.items():
-        layer, old = int(name.partition(".")[0]), known.get(name)
+        layer = int(name.partition(".")[0])
+        old = known.get(name)
         slots = design.slots.get(layer, 0)
         if old is None or old.shape != shape:
             arrays[name] = _new(random, name, shape, slots)

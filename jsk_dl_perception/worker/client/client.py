@@ -36,7 +36,10 @@ class Client:
     """
 
     def __init__(self, device: str, order: LoadRequest, on_fault: Callable[[WorkerFaultError], None]) -> None:
-        self.device, self._order, self._on_fault, self._name = device, order, on_fault, secrets.token_hex(8)
+        self.device = device
+        self._order = order
+        self._on_fault = on_fault
+        self._name = secrets.token_hex(8)
         # Libraries change the environment as they go, and every lane must lead to the same worker.
         self._environment = child_environment()
         self._closed = self._wanted = False
@@ -79,7 +82,8 @@ class Client:
         self.rest()
 
     def _forget(self) -> None:
-        self._lock, self._process = threading.Lock(), os.getpid()
+        self._lock = threading.Lock()
+        self._process = os.getpid()
         self._lanes: set[Connection] = set()
         self._idle: list[Connection] = []
         # The lanes that were answered since the last fault.
@@ -150,7 +154,8 @@ class Client:
 
     def _close_idle(self) -> None:
         with self._lock:
-            idle, self._idle = self._idle, []
+            idle = self._idle
+            self._idle = []
         for lane in idle:
             self._discard(lane)
 

@@ -43,7 +43,8 @@ _TRIES = 3
 
 def connect(device: str, environment: Mapping[str, str]) -> socket.socket:
     """Connect to the worker for `cpu` or `cuda:N`. No lock is taken, so a client that stalls here holds up no other."""
-    path, printed = socket_path(device, environment), b""
+    path = socket_path(device, environment)
+    printed = b""
     try:
         if connection := dial(path):
             return connection
@@ -83,7 +84,8 @@ def _start_supervisor(device: str, path: Path, environment: Mapping[str, str]) -
 
 
 _LOG = logging.getLogger(__name__)
-_EAGER_SECONDS, _REMINDER_SECONDS = 0.0015, 5
+_EAGER_SECONDS = 0.0015
+_REMINDER_SECONDS = 5
 
 
 class Connection:
@@ -99,7 +101,9 @@ class Connection:
         self.busy = False
         self._dtype = result_dtype({})
         self._last: tuple[object, Frame, bytes] | None = None
-        self._eager, self._waited, self._poll = False, 0.0, select.poll()
+        self._eager = False
+        self._waited = 0.0
+        self._poll = select.poll()
         self._poll.register(self._connection, select.POLLIN)
 
     def load(self, order: LoadRequest, client: str) -> ModelInfo:
@@ -152,7 +156,8 @@ class Connection:
     def _new_slot(self, capacity: int) -> int:
         self.busy = True
         descriptor = SharedBuffer.create(capacity, self._dtype)
-        self._slot, self._last = SharedBuffer(descriptor, self._dtype), None
+        self._slot = SharedBuffer(descriptor, self._dtype)
+        self._last = None
         return descriptor
 
     def _send(self, request: Message | bytes, descriptor: int | None) -> None:

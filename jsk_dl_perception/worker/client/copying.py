@@ -12,7 +12,8 @@ import numpy as np
 from jsk_dl_perception.images.encodings import Pixels
 
 # Below either, waking the helpers costs more than they save.
-_LEAST_BYTES, _CORES_A_HELPER = 1_500_000, 2
+_LEAST_BYTES = 1_500_000
+_CORES_A_HELPER = 2
 # A third gained nothing.
 _MOST_HELPERS = 2
 _Job = tuple[list[tuple[Pixels, Pixels]], queue.SimpleQueue[None]]

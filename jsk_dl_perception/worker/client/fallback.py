@@ -37,7 +37,8 @@ class _Rung:
         self.failures = 1 if now - self.taken_at > FORGET_SECONDS else self.failures + 1
         self.retry_at = math.inf if error.lasting else now + min(back_off(self.failures), self.longest_wait)
         # Its traceback would keep a frame's memory.
-        self.failure, self.taken_at = BackendError(str(error), stack=error.stack), math.inf
+        self.failure = BackendError(str(error), stack=error.stack)
+        self.taken_at = math.inf
         self.client.rest()
 
 
@@ -67,7 +68,9 @@ class FallbackClient:
     """Steps down when a rung fails. While frames flow, it tries the rungs above again in the background."""
 
     def __init__(self, name: str, order: LoadRequest, device: str, cpu_fallback: bool) -> None:
-        self._name, self._device, options = name, device, order.options
+        self._name = name
+        self._device = device
+        options = order.options
         self.faults = FaultLog(name)
         places = [] if device == "cpu" else [(device, each) for each in options.downward()]
         if device == "cpu" or cpu_fallback:
@@ -75,8 +78,11 @@ class FallbackClient:
         self._rungs = [_Rung(Client(where, replace(order, options=how), self.faults.add)) for where, how in places]
         self._rungs[-1].longest_wait = _LONGEST_OUTAGE_SECONDS
         self._current: _Rung | None = None
-        self._climb_at, self._climbing, self._held = math.inf, False, False
-        self._lock, self._process = threading.Lock(), os.getpid()
+        self._climb_at = math.inf
+        self._climbing = False
+        self._held = False
+        self._lock = threading.Lock()
+        self._process = os.getpid()
         self._explained: dict[tuple[str, ...], str] = {}
         self.active: ActiveBackend
         try:
@@ -89,7 +95,9 @@ class FallbackClient:
         """Start on a frame, whose pixels the caller may then change. Every ticket must be collected."""
         if self._process != os.getpid():
             # A fork copies no thread, so none would release the lock or finish the climb.
-            self._lock, self._process, self._climbing = threading.Lock(), os.getpid(), False
+            self._lock = threading.Lock()
+            self._process = os.getpid()
+            self._climbing = False
             self._plan_climb()
         rung = self._current or self._settle()
         if time.monotonic() >= self._climb_at:
@@ -119,7 +127,9 @@ class FallbackClient:
             for rung in self._rungs:
                 if rung is not self._current:
                     rung.client.close()
-            self._rungs, self._climb_at, self._held = [self._current], math.inf, True
+            self._rungs = [self._current]
+            self._climb_at = math.inf
+            self._held = True
 
     def close(self) -> None:
         """Release the model. Threads that are waiting get a DetectorError."""
@@ -139,7 +149,8 @@ class FallbackClient:
             return self._current
 
     def _take(self, rung: _Rung, loaded: ModelInfo) -> _Rung:
-        above, backend = self._rungs[: self._rungs.index(rung)], loaded.backend
+        above = self._rungs[: self._rungs.index(rung)]
+        backend = loaded.backend
         trouble = self._trouble(above) if above else None
         if trouble and backend.device == "cpu":
             _LOG.warning("%s cannot run on %s: %s. Using the CPU", self._name, self._device, trouble)
@@ -148,8 +159,10 @@ class FallbackClient:
         _LOG.info("%s is ready on %s, rung %s: %s", self._name, backend.device, backend.rung, backend.summary)
         if backend.cpu_part:
             _LOG.log(logging.WARNING if backend.cpu_convolutions else logging.INFO, "%s", backend.cpu_part)
-        rung.failure, rung.taken_at = None, time.monotonic()
-        self.active, self._current = ActiveBackend(loaded, trouble), rung
+        rung.failure = None
+        rung.taken_at = time.monotonic()
+        self.active = ActiveBackend(loaded, trouble)
+        self._current = rung
         self._plan_climb()
         return rung
 
@@ -190,7 +203,8 @@ class FallbackClient:
             for rung in above:
                 rung.fail(rung.failure or BackendError(str(error)))
         with self._lock:
-            self._climbing, old = False, self._current
+            self._climbing = False
+            old = self._current
             if found and found[0] is not old:
                 better = old is None or self._rungs.index(found[0]) < self._rungs.index(old)
                 if better:

@@ -24,7 +24,9 @@ from jsk_dl_perception.worker.watchdog import LOADING, SERVING, Activity
 # Frames that wait for the same model run together. None waits for another to come.
 
 # A frame has hung after this long, and many times the slowest so far, and what NMS may need for each box asked for.
-_FRAME_SECONDS, _SLOWER, _BOX_SECONDS = 2.0, 20, 0.01
+_FRAME_SECONDS = 2.0
+_SLOWER = 20
+_BOX_SECONDS = 0.01
 
 
 def serve_next(waiting: Scheduler[Session], activity: Activity) -> None:
@@ -52,7 +54,8 @@ class Server:
     """The serving thread's loop."""
 
     def __init__(self, device: str, control: socket.socket, page: mmap.mmap, bars: Bars) -> None:
-        self._control, self._activity = control, Activity(page, SERVING)
+        self._control = control
+        self._activity = Activity(page, SERVING)
         self._activity.rest()
         self._library = ModelCache(device, Activity(page, LOADING), bars)
         self._waiting: Scheduler[Session] = Scheduler()

@@ -51,7 +51,9 @@ class ModelCache:
 
     def __init__(self, device: str, activity: Activity, bars: Bars) -> None:
         self.wake, self._waker = os.pipe()
-        self._device, self._activity, self._bars = device, activity, bars
+        self._device = device
+        self._activity = activity
+        self._bars = bars
         self._gate: Gate | None = None
         self._shelves: dict[LoadRequest, _CacheEntry] = {}
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -94,7 +96,8 @@ class ModelCache:
         if shelf and shelf.ready and not shelf.users:
             del self._shelves[order]
             # The last reference goes on the loading thread, which owns the cuDNN handle behind the model's plans.
-            held, shelf.ready = [shelf.ready], None
+            held = [shelf.ready]
+            shelf.ready = None
             self._jobs.put(partial(self._free, held))
 
     def _work(self) -> None:
@@ -118,7 +121,8 @@ class ModelCache:
             outcome = self._prepare(order)
         except DetectorError as error:
             # Its traceback would keep a half-built model's memory.
-            outcome, error.__context__ = error.with_traceback(None), None
+            outcome = error.with_traceback(None)
+            error.__context__ = None
         except Exception as error:
             outcome = DetectorError(f"{order.descriptor.weights} could not be loaded: {type(error).__name__}: {error}")
         self._tell(order, outcome)

@@ -27,8 +27,11 @@ class Session:
     """A connection with its slot, its model and the frame that waits to be served."""
 
     def __init__(self, connection: socket.socket, library: ModelCache, enqueue: Callable[["Session"], None]) -> None:
-        self.connection, self.client = connection, ""
-        self._library, self._enqueue, self._sizes = library, enqueue, Sizes(library)
+        self.connection = connection
+        self.client = ""
+        self._library = library
+        self._enqueue = enqueue
+        self._sizes = Sizes(library)
         self._order: LoadRequest | None = None
         self._ready: Ready | None = None
         #: The one of the model's sizes that the waiting frame runs on.
@@ -84,7 +87,9 @@ class Session:
     def take_job(self) -> Job:
         """The waiting frame, which must then be answered."""
         assert self._waiting
-        job, self._waiting, self.chosen = self._waiting, None, None
+        job = self._waiting
+        self._waiting = None
+        self.chosen = None
         return job
 
     def answer(self, outcome: Result | DetectorError) -> None:
@@ -130,14 +135,16 @@ class Session:
             self._reply(error_reply(DetectorError("the class names in the model's metadata take over 1 MiB")))
             return
         self._slot.answer(len(data))[:] = data
-        self._ready, self._slot.note = outcome, ""
+        self._ready = outcome
+        self._slot.note = ""
         self._reply({"size": len(data)})
 
     def _swap_slot(self, slot: SharedBuffer | None) -> None:
         # A slot without room for pixels only carries the answer to `load`.
         if self._ready and self._slot and self._slot.capacity:
             self._ready.engine.unpin(self._slot.memory)
-        self._slot, self._last = slot, None
+        self._slot = slot
+        self._last = None
         if self._ready and slot and slot.capacity:
             self._ready.engine.pin(slot.memory)
 
@@ -154,7 +161,8 @@ def _read_frame(request: Message, slot: SharedBuffer) -> Frame:
 
 
 def _read_query(fields: Message) -> DetectionParams:
-    score, overlap = float(fields["score_thresh"]), float(fields["nms_thresh"])
+    score = float(fields["score_thresh"])
+    overlap = float(fields["nms_thresh"])
     if not (0 <= score <= 1 and 0 <= overlap <= 1):
         raise ValueError("a threshold is out of range")
     classes = None if fields["classes"] is None else np.array(fields["classes"], np.int32).ravel().tolist()

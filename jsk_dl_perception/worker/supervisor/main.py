@@ -38,7 +38,9 @@ class Child:
         page = memory_file("jsk_dl_watchdog")
         os.ftruncate(page, PAGE_BYTES)
         self.watchdog = Watchdog(mmap.mmap(page, 0))
-        self._printed, self._looked_at, self._was_stopped = b"", time.monotonic(), False
+        self._printed = b""
+        self._looked_at = time.monotonic()
+        self._was_stopped = False
         arguments = device, os.getpid(), theirs.fileno(), page, json.dumps(bars)
         self._process = subprocess.Popen(
             [sys.executable, "-m", "jsk_dl_perception.worker.server.main", *map(str, arguments)],
@@ -62,7 +64,8 @@ class Child:
         if now - self._looked_at < TICK_SECONDS / 2:
             return None
         # Time in which this process did not run either, as in a paused container, is not the worker's fault.
-        elapsed, self._looked_at = min(now - self._looked_at, 2 * TICK_SECONDS), now
+        elapsed = min(now - self._looked_at, 2 * TICK_SECONDS)
+        self._looked_at = now
         state = os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
         stopped = state is not None and state.si_code == os.CLD_STOPPED
         if stopped and self._was_stopped:
@@ -96,7 +99,9 @@ class Supervisor:
     """Passes each connection to the worker, and keeps a copy to see it close."""
 
     def __init__(self, device: str, path: Path, listener: socket.socket) -> None:
-        self._device, self._path, self._listener = device, path, listener
+        self._device = device
+        self._path = path
+        self._listener = listener
         self._file = path.stat()
         self._worker: Child | None = None
         self._faults = Faults()
@@ -153,7 +158,8 @@ class Supervisor:
 
     def _report_fault(self, worker: Child, trouble: str | None) -> None:
         self._poll.unregister(worker.output)
-        self._worker, (code, ending, words) = None, worker.stop()
+        self._worker = None
+        code, ending, words = worker.stop()
         suspects = worker.watchdog.suspects()
         during = f" while {' and '.join(suspects)}" if suspects else ""
         reason = f"the {self._device} worker {trouble or ending}{during}{'' if trouble else words}"
@@ -188,7 +194,8 @@ class Supervisor:
 
 def main() -> None:
     """Detach from the client that started this process, and supervise unless another process does."""
-    device, path = sys.argv[1], Path(sys.argv[2])
+    device = sys.argv[1]
+    path = Path(sys.argv[2])
     if os.fork():
         os._exit(0)
     # A client that is being stopped ignores these, which a child would inherit.

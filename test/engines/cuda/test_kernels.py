@@ -44,7 +44,8 @@ def test_fine_painting_gives_opencvs_floats(where):
 def crowd(spoil=None):
     """300 overlapping boxes with scores for 7 classes, many of them equal."""
     net = Network()
-    corner, scores = net.random.uniform(0, 50, (300, 2)), net.random.integers(0, 40, (300, 7)) / 40
+    corner = net.random.uniform(0, 50, (300, 2))
+    scores = net.random.integers(0, 40, (300, 7)) / 40
     parts = {"boxes": np.hstack([corner, corner + net.random.uniform(5, 40, (300, 2))]), "scores": scores}
     if spoil:
         parts[spoil][scores.argmax() // 7, 0] = np.nan

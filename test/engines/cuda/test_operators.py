@@ -23,7 +23,8 @@ def test_convolutions_in_the_other_modes(where, precision, use_cudnn):
 def test_a_map_that_the_head_stores_first_is_still_right_for_the_body(where):
     net = Network()
     costly = net.conv(net.conv(net.image, 3, 16), 16, 16, (3, 3), group=16)
-    body, head = net.op("Relu", costly), net.op("Transpose", costly)
+    body = net.op("Relu", costly)
+    head = net.op("Transpose", costly)
     model = net.showing(net.conv(body, 16, 4), head)
     assert_agrees(prepare(where, model), model)
 

@@ -38,7 +38,8 @@ if __name__ == "__main__":
     case, folder, *paths = sys.argv[1:]
     images = [cv2.imread(path)[..., ::-1].transpose(2, 0, 1).astype(np.float32) for path in paths]
     os.chdir(folder)
-    chainer.config.cv_resize_backend, chainer.config.enable_backprop = "cv2", False
+    chainer.config.cv_resize_backend = "cv2"
+    chainer.config.enable_backprop = False
     network = getattr(links, case.upper())(n_fg_class=CLASSES)
     seed(network, images[0])
     chainer.serializers.save_npz("model.npz", network)

@@ -62,7 +62,8 @@ def ultralytics_model(architecture, photos, classes=80, size=(640, 640), rect=Fa
     tool = (ultralytics.RTDETR if "detr" in architecture else ultralytics.YOLO)(f"{architecture}.yaml")
     network = type(tool.model)(f"{architecture}.yaml", nc=classes, verbose=False).eval()
     network.names = {index: f"thing {index}" for index in range(classes)}
-    network.task, network.args = tool.task, {"task": tool.task}
+    network.task = tool.task
+    network.args = {"task": tool.task}
     special = {}
     for name, layer in network.model[-1].named_modules():
         if isinstance(layer, WEIGHTED) and layer.bias is not None and ("cv3" in name or "dec_score" in name):
@@ -94,7 +95,8 @@ def torchvision_model(architecture, photos, size=None, dynamic=False, **options)
     network = getattr(detection, architecture)(weights=None, weights_backbone=None, num_classes=4, **options).eval()
     images = [as_tensor(photo) for photo in photos]
     if hasattr(network, "roi_heads"):
-        predictor, proposer = network.roi_heads.box_predictor, network.rpn.head
+        predictor = network.roi_heads.box_predictor
+        proposer = network.rpn.head
         special = {predictor.cls_score: ([4.0, 0, 0, 0], 1.2), predictor.bbox_pred: (0, 0.5)}
         special[proposer.bbox_pred] = (0, 0.1)
     else:

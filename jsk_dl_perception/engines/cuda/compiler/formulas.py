@@ -88,7 +88,8 @@ class Code:
         for scope in self._scopes:
             if key in scope:
                 return scope[key]
-        expression, name = write(), self.name()
+        expression = write()
+        name = self.name()
         self.add(f"const {kind} {name} = {expression};")
         self._scopes[-1][key] = name
         return name
@@ -142,7 +143,8 @@ def in_memory(buffer: Buffer, shape: Shape, is_map: bool) -> Tensor:
     strides = (0, 1, shape[3] * padded(shape[1]), padded(shape[1])) if is_map else row_major(shape)
 
     def load(code: Code, index: Index, wide: bool) -> str:
-        pointer, position = code.pointer(buffer), offset(index, strides)
+        pointer = code.pointer(buffer)
+        position = offset(index, strides)
         return f"load8({pointer} + {position})" if wide else f"widen({pointer}[{position}])"
 
     is_flat = not is_map and buffer.dtype == np.float32

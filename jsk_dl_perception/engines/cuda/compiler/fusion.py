@@ -33,8 +33,10 @@ def batch_norm_terms(graph: Graph, node: NodeProto) -> tuple[NDArray[Any], NDArr
 
 def fold_batch_norm(graph: Graph) -> Graph:
     """The graph with each batch norm that is a convolution's only reader merged into that convolution."""
-    readers, constants = graph.readers(), dict(graph.constants)
-    nodes, merged = [], set()
+    readers = graph.readers()
+    constants = dict(graph.constants)
+    nodes = []
+    merged = set()
     for node in graph.nodes:
         if node.output[0] in merged:
             continue
@@ -44,7 +46,8 @@ def fold_batch_norm(graph: Graph) -> Graph:
         if norm is None or terms is None or others:
             nodes.append(node)
             continue
-        (factor, shift), result = terms, norm.output[0]
+        factor, shift = terms
+        result = norm.output[0]
         weights = constants[node.input[1]]
         bias = constants[node.input[2]] if any(node.input[2:]) else 0
         constants[f"{result}/weights"] = (weights.T * factor).T.astype(weights.dtype)

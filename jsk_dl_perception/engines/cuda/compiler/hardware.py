@@ -11,7 +11,9 @@ from jsk_dl_perception.engines.cuda.compiler.plan import ConvolutionShape
 CUDNN_ACTIVATIONS = ("linear", "relu")
 TILE_THREADS = 128
 # On an H100, cuDNN gains more than fusing would where each value is a very long sum, or a long one in a large layer.
-_VERY_LONG, _LONG, _MANY_PRODUCTS = 4096, 1024, 4e8
+_VERY_LONG = 4096
+_LONG = 1024
+_MANY_PRODUCTS = 4e8
 
 
 class Tile(NamedTuple):

@@ -35,7 +35,8 @@ def compile_model(model: Model, precision: str, hardware: Hardware = _ANY_GPU) -
     program = Program(precision)
     _, height, width, _ = shape = graph.shape(PIXELS) or ()
     kernel, dtype = ("paint_fine", np.dtype(np.float32)) if model.canvas.float_resize else ("paint", _BYTE)
-    request, canvas = Buffer(_BYTE, request_bytes(model.class_count)), Buffer(dtype, height * width * 3)
+    request = Buffer(_BYTE, request_bytes(model.class_count))
+    canvas = Buffer(dtype, height * width * 3)
     result = Buffer(_BYTE, RESULT_BYTES, on_host=True)
     program.steps.append(Launch(kernel, (canvas, request), -(-width * height // BLOCK), (width, height)))
     tensors = {PIXELS: in_memory(canvas, shape, False), EXTENT: _extent(request)}
@@ -49,8 +50,10 @@ def compile_model(model: Model, precision: str, hardware: Hardware = _ANY_GPU) -
     names = [BOXES, SCORES, *map(extra_output, model.extras)]
     outputs = [tensors.get(name) or constant(graph.constants[name]) for name in names]
     boxes, scores, *extras = map(program.store_flat, outputs)
-    keys, (rows, classes) = Buffer(np.dtype(np.uint64), scores.count), outputs[1].shape
-    blocks, power = -(-scores.count // BLOCK), float(model.nms_rules.distance_power)
+    keys = Buffer(np.dtype(np.uint64), scores.count)
+    rows, classes = outputs[1].shape
+    blocks = -(-scores.count // BLOCK)
+    power = float(model.nms_rules.distance_power)
     program.steps.append(Launch("collect", (keys, request, boxes, scores), blocks, (rows, classes)))
     if model.nms_rules.class_limit:
         program.steps.append(Launch("trim", (keys, request), blocks, (classes, model.nms_rules.class_limit)))
@@ -78,7 +81,8 @@ def only_size(model: Model) -> tuple[int, int] | None:
 def _graph_of(model: Model) -> Graph:
     graph = Graph.of(model.padded() if model.padded else model.graph)
     if not model.padded:
-        size, kind = only_size(model) or model.canvas.size, graph.types[PIXELS].tensor_type.elem_type
+        size = only_size(model) or model.canvas.size
+        kind = graph.types[PIXELS].tensor_type.elem_type
         graph.types[PIXELS] = helper.make_tensor_type_proto(kind, (1, *size[::-1], 3))
     return graph
 
@@ -95,7 +99,8 @@ def _lower(graph: Graph, program: Program, tensors: dict[str, Tensor], hardware:
     """Add a formula to `tensors` for each node that can have one, and return the other nodes."""
     dense = [node for node in graph.nodes if is_dense(graph, node)]
     body = {node.output[0] for node in ancestors(graph.nodes, (node.input[0] for node in dense))}
-    readers, rest = graph.readers(), []
+    readers = graph.readers()
+    rest = []
     for node in graph.nodes:
         first = node.output[0]
         if first in tensors:
@@ -114,7 +119,8 @@ def _lower(graph: Graph, program: Program, tensors: dict[str, Tensor], hardware:
 
 def _as_convolution(site: LoweringContext, readers: Readers, hardware: Hardware) -> LoweringContext:
     """Settle who runs a dense convolution, and with that what it can take over."""
-    graph, output = site.graph, site.node.output[0]
+    graph = site.graph
+    output = site.node.output[0]
     fused = find_activation(graph, readers, output)
     if hardware.prefers_cudnn(graph.constants[site.node.input[1]].shape, site.shape):
         if fused is None and any(node and node.op_type == "Conv" for node in readers[output]):

@@ -31,7 +31,8 @@ class Program:
         if tensor.feature_map and tensor.feature_map.dtype == self.dtype:
             return tensor.feature_map
         _, channels, height, width = tensor.shape
-        code, buffer = Code(), self.new_map(channels, height, width)
+        code = Code()
+        buffer = self.new_map(channels, height, width)
         value = code.read(tensor, ("0", "c", "y", "x"), tensor.wide)
         kernel = f"map_{'groups' if tensor.wide else 'channels'}<{channels}, {height}, {width}>"
         self._launch(kernel, "int c, int y, int x", code, value, buffer, buffer.count // 8)
@@ -47,14 +48,17 @@ class Program:
         """Write a tensor to memory as row-major float32."""
         if tensor.flat and not on_host:
             return tensor.flat
-        code, buffer = Code(), Buffer(np.dtype(np.float32), math.prod(tensor.shape), on_host=on_host)
+        code = Code()
+        buffer = Buffer(np.dtype(np.float32), math.prod(tensor.shape), on_host=on_host)
         value = code.read(tensor, unravel("i", tensor.shape))
         self._launch(f"map_flat<{buffer.count}>", "int i", code, value, buffer, buffer.count)
         if not on_host:
-            computed, stored = tensor.formula, in_memory(buffer, tensor.shape, False).formula
+            computed = tensor.formula
+            stored = in_memory(buffer, tensor.shape, False).formula
             # Earlier readers may still ask for eight channels at once, which are not neighbours in this layout.
             tensor.formula = lambda code, index, wide: (computed if wide else stored)(code, index, wide)
-            tensor.cost, tensor.flat = 1, buffer
+            tensor.cost = 1
+            tensor.flat = buffer
         return buffer
 
     def _launch(self, template: str, index: str, code: Code, value: str, target: Buffer, threads: int) -> None:

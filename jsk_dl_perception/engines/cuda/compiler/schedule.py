@@ -54,7 +54,8 @@ def plan_memory(plan: Plan, turns: Sequence[Turn], most_frames: int = 1, budget:
     """Make room for as many frames as fit into `budget` bytes beside the constants, and for one at least."""
     shared, size = _share(plan, turns)
     frames = max(1, min(most_frames, budget // max(size, 1)))
-    offsets, size = {buffer: offset * frames for buffer, offset in shared.items()}, size * frames
+    offsets = {buffer: offset * frames for buffer, offset in shared.items()}
+    size = size * frames
     for buffer in (buffer for step in plan.steps for buffer in step.buffers):
         if buffer not in offsets and not buffer.on_host:
             offsets[buffer], size = size, size + buffer.extent(frames)

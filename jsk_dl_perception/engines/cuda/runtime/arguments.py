@@ -10,7 +10,9 @@ from jsk_dl_perception.engines.cuda.compiler.plan import BLOCK, MOST_PARTS, Buff
 
 Addresses = Mapping[Buffer, int]
 # Those of kernels/values.cuh and kernels/patches.cuh.
-_FRAMES, _PART, _DIVISOR = struct.Struct("=Qq"), struct.Struct("=Qq3i4x"), struct.Struct("=Ii")
+_FRAMES = struct.Struct("=Qq")
+_PART = struct.Struct("=Qq3i4x")
+_DIVISOR = struct.Struct("=Ii")
 _NO_PART = _PART.pack(0, 0, 2**31 - 1, 0, 0)
 
 
@@ -40,12 +42,15 @@ def _convolution(step: Convolution, addresses: Addresses) -> bytes:
         address = addresses[part.buffer] + (part.first - start) * part.buffer.dtype.itemsize
         return _PART.pack(address, part.buffer.step, start + part.channels, part.pitch, part.shift)
 
-    shape, parts, start = step.shape, [], 0
+    shape = step.shape
+    parts = []
+    start = 0
     for part in step.source:
         parts.append(packed(part, start))
         start += part.channels
     geometry = *shape.source, *shape.target, *shape.taps, *shape.strides, *shape.dilations, *shape.pads[:2]
-    slope, ceiling = 1 if shape.activation == "linear" else shape.slope, 6 if shape.activation == "relu6" else math.inf
+    slope = 1 if shape.activation == "linear" else shape.slope
+    ceiling = 6 if shape.activation == "relu6" else math.inf
     return b"".join(
         [
             *parts,

@@ -41,7 +41,8 @@ def crosscheck(
         # An odd stride does not keep to a few channels.
         return values[:: buffer.count // _SAMPLES | 1].astype(np.float32)
 
-    found, expected = written_by(fast), written_by(plain)
+    found = written_by(fast)
+    expected = written_by(plain)
     # Values that overflow on both are the model's doing, and the check of its output reports them.
     if not np.isfinite(expected).all():
         return
@@ -59,7 +60,10 @@ class Binding:
     """It holds what the graphs refer to, so it must live as long as they do."""
 
     def __init__(self, gpu: Gpu, hardware: Hardware, plan: Plan, addresses: Addresses, most_frames: int) -> None:
-        self._gpu, self._hardware, self._steps, self._addresses = gpu, hardware, plan.steps, addresses
+        self._gpu = gpu
+        self._hardware = hardware
+        self._steps = plan.steps
+        self._addresses = addresses
         self._convolutions = [step for step in plan.steps if isinstance(step, Convolution)]
         shapes = {step.shape for step in self._convolutions}
         self._tiles = {(shape, n): hardware.tile_for(shape, n) for shape in shapes for n in range(1, most_frames + 1)}
@@ -78,7 +82,8 @@ class Binding:
         if meant and not self._plans:
             raise LookupError(f"cuDNN {cudnn.version} has no kernel for any of the convolutions on {self._gpu.name}")
         self._workspace = allocate(max([256, *(built.workspace for built in self._plans.values())]))
-        count, total = sum(shape in self._plans for shape in meant), len(self._convolutions)
+        count = sum(shape in self._plans for shape in meant)
+        total = len(self._convolutions)
         words = f"cuDNN {cudnn.version} for {count} of {total} convolutions"
         return words + f"; it has no plan for {len(meant) - count} more" * (count < len(meant))
 
@@ -101,7 +106,8 @@ class Binding:
     def capture(self, first: Callable[[], None], turns: Sequence[Turn], frames: int) -> Any:
         """The graph of `first`, and then of all steps for a batch."""
         origin, *branches = streams = self._gpu.branches[: 1 + max(turn.stream for turn in turns)]
-        awaited, ended = {index for turn in turns for index in turn.waits}, dict[int, Any]()
+        awaited = {index for turn in turns for index in turn.waits}
+        ended = dict[int, Any]()
         with self._gpu.capturing:
             origin.begin_capture(runtime.streamCaptureModeThreadLocal)
             try:

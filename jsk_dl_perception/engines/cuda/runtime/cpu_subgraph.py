@@ -17,7 +17,8 @@ class CpuSubgraphRunner:
     """Finishes a frame on the CPU, from what the kernels wrote to host memory."""
 
     def __init__(self, tail: CpuSubgraph, precision: str, threads: int) -> None:
-        self._precision, self._suppression = precision, tail.nms_rules
+        self._precision = precision
+        self._suppression = tail.nms_rules
         self._extras = tail.extras
         self._session = open_session(tail.graph, threads)
         self._inputs = [

@@ -27,7 +27,8 @@ class Cudnn:
 
     def build(self, shape: ConvolutionShape, precision: str) -> CudnnPlan | None:
         """A plan for the convolution, or None if cuDNN has none."""
-        cudnn, handle = self._cudnn, self._handle
+        cudnn = self._cudnn
+        handle = self._handle
         single = cudnn.data_type.FLOAT
         graph = cudnn.pygraph(
             handle=handle,

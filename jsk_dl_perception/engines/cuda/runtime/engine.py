@@ -16,7 +16,8 @@ from jsk_dl_perception.engines.cuda.runtime.gpu import Gpu
 from jsk_dl_perception.engines.cuda.runtime.runner import CudaRunner
 from jsk_dl_perception.models.model import Model
 
-_FIRST_WITH_TENSOR_CORES, _FIRST_FOR_TILES = 70, 80
+_FIRST_WITH_TENSOR_CORES = 70
+_FIRST_FOR_TILES = 80
 
 
 class CudaEngine:

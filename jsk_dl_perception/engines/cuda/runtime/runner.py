@@ -41,7 +41,10 @@ class CudaRunner:
     def __init__(
         self, gpu: Gpu, hardware: Hardware, cudnn: Cudnn | None, model: Model, plan: Plan, options: EngineOptions
     ) -> None:
-        self._gpu, self._canvas, self._plan, self._precision = gpu, model.canvas, plan, options.precision
+        self._gpu = gpu
+        self._canvas = model.canvas
+        self._plan = plan
+        self._precision = options.precision
         turns = schedule(plan)
         self._place_buffers(turns)
         self._staging = allocate(256)
@@ -118,7 +121,8 @@ class CudaRunner:
             with self._gpu.capturing:
                 self._staging = allocate(needed)
                 cupy.get_default_memory_pool().free_all_blocks()
-        address, size = self._staging.ptr, self._plan.request.size
+        address = self._staging.ptr
+        size = self._plan.request.size
         for index, (frame, query) in enumerate(jobs):
             upload(address, np.ascontiguousarray(frame.pixels), stream)
             if self._written.get(index) != (form := (address, frame.pixels.shape, frame.layout, query)):

@@ -28,7 +28,8 @@ _SCHEMA = {
 def _net_class() -> Any:
     field = descriptor_pb2.FieldDescriptorProto
     plain = {"bytes": field.TYPE_BYTES, "int64": field.TYPE_INT64}
-    file, pool = descriptor_pb2.FileDescriptorProto(name="caffemodel"), descriptor_pool.DescriptorPool()
+    file = descriptor_pb2.FileDescriptorProto(name="caffemodel")
+    pool = descriptor_pool.DescriptorPool()
     for name, fields in _SCHEMA.items():
         message = file.message_type.add(name=name)
         for key, (number, kind) in fields.items():
@@ -67,7 +68,8 @@ class Caffemodel:
 
 
 def _values(blob: Any, shape: tuple[int, ...]) -> NDArray[np.float32]:
-    data, dtype = b"".join(blob.data or blob.double_data), np.dtype("<f4" if blob.data else "<f8")
+    data = b"".join(blob.data or blob.double_data)
+    dtype = np.dtype("<f4" if blob.data else "<f8")
     stated = [side for part in blob.shape for side in part.dim] or list(shape)
     if [side for side in stated if side != 1] != [side for side in shape if side != 1]:
         raise LookupError(f"a blob of shape {stated[:8]} for it, not {list(shape)}")

@@ -52,7 +52,8 @@ def _prior_sizes(options: Block) -> Table:
     least, most, given = (options.numbers(key, 1e-3) for key in ("min_size", "max_size", "aspect_ratio"))
     if not 1 <= len(least) <= 64 or len(most) not in (0, len(least)) or len(given) > 64:
         raise options.error("it needs 1 to 64 min_size, as many max_size or none, and up to 64 aspect_ratio")
-    ratios, flip = [1.0], options.flag("flip", True)
+    ratios = [1.0]
+    flip = options.flag("flip", True)
     for ratio in given:
         if all(abs(ratio - known) >= 1e-6 for known in ratios):
             ratios += [ratio, 1 / ratio][: 1 + flip]
@@ -79,7 +80,8 @@ def detect(
     if not options.flag("share_location", True):
         raise options.error("only share_location: true is supported", "share_location")
     variances = np.ones((1, 4)) if options.flag("variance_encoded_in_target", False) else priors[:, 4:]
-    rows, cut = builder.op("Reshape", offsets.tensor, [-1, 4]), builder.cut
+    rows = builder.op("Reshape", offsets.tensor, [-1, 4])
+    cut = builder.cut
     boxes = apply_offsets(builder, cut(rows, 0, 2), cut(rows, 2, 4), priors[:, :4] * (size * 2), variances)
     # OpenCV added this for its face detector.
     if options.flag("clip", False):

@@ -40,7 +40,8 @@ def import_caffe(descriptor: Descriptor) -> Model:
         raise layers[MAX_LAYERS].error(f"it has more than the limit of {MAX_LAYERS} layers")
     name, in_file = _input_of(net, layers)
     provenance = _with_caution(settle(descriptor, "caffe_ssd", in_file, _MOBILENET if _is_mobile(layers) else _VGG))
-    builder, canvas = Builder(), make_canvas(provenance.input)
+    builder = Builder()
+    canvas = make_canvas(provenance.input)
     network = _Network(builder, Caffemodel(Path(descriptor.weights)), canvas.size)
     network.blobs[name] = FeatureMap(normalise(builder, provenance.input), (1, in_file.depth, *canvas.size[::-1]))
     for layer in layers:
@@ -104,12 +105,15 @@ class _Network:
     def __init__(self, builder: Builder, weights: Caffemodel, size: tuple[int, int]) -> None:
         self.blobs: dict[str, FeatureMap | Table] = {}
         self.detections: list[Detection] = []
-        self._builder, self._layers, self._size = builder, Layers(builder, weights), size
+        self._builder = builder
+        self._layers = Layers(builder, weights)
+        self._size = size
         # For the priors, and as many again for their Concat.
         self._room = 2 * MAX_BOXES
 
     def add(self, layer: Block) -> None:
-        kind, names = layer.text("type"), layer.texts("bottom")
+        kind = layer.text("type")
+        names = layer.texts("bottom")
         known = [*self._layers.kinds, *self._layers.joins, "PriorBox", "DetectionOutput"]
         if kind not in known:
             raise layer.error(f"the layer type {kind} is not supported; supported are {', '.join(known)}", "type")

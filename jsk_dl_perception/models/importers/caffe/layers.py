@@ -41,7 +41,9 @@ class Layers:
             "Concat": self._concat,
             "Eltwise": self._eltwise,
         }
-        self._builder, self._op, self._weights = builder, builder.op, weights
+        self._builder = builder
+        self._op = builder.op
+        self._weights = weights
 
     def _blobs(self, layer: Block, source: FeatureMap, *shapes: tuple[int, ...]) -> list[NDArray[np.float32]]:
         check_is_image(layer, source)
@@ -88,12 +90,14 @@ class Layers:
         return FeatureMap(tensor, (1, source.channels, *sides))
 
     def _batch_norm(self, layer: Block, source: FeatureMap) -> FeatureMap:
-        options, each = layer.block("batch_norm_param"), source.shape[1:2]
+        options = layer.block("batch_norm_param")
+        each = source.shape[1:2]
         if not options.flag("use_global_stats", True):
             raise options.error("use_global_stats: false is for training; take it out", "use_global_stats")
         # The first two are sums, and the third is the weight of all that went into them.
         mean, variance, count = self._blobs(layer, source, each, each, (1,))
-        share, ones = 1 / count.item() if count.item() else 0.0, np.ones(each, np.float32)
+        share = 1 / count.item() if count.item() else 0.0
+        ones = np.ones(each, np.float32)
         statistics = ones, 0 * ones, mean * share, variance * share
         epsilon = options.number("eps", 1e-5, least=0)
         return FeatureMap(self._op("BatchNormalization", source.tensor, *statistics, epsilon=epsilon), source.shape)
@@ -130,7 +134,8 @@ class Layers:
         )
 
     def _permute(self, layer: Block, source: FeatureMap) -> FeatureMap:
-        options, rank = layer.block("permute_param"), len(source.shape)
+        options = layer.block("permute_param")
+        rank = len(source.shape)
         order = options.wholes("order", 0, rank - 1)
         order += [axis for axis in range(rank) if axis not in order]
         if len(order) != rank:
@@ -139,7 +144,8 @@ class Layers:
 
     def _flatten(self, layer: Block, source: FeatureMap) -> FeatureMap:
         options = layer.block("flatten_param")
-        first, end = axis_of(options, source), axis_of(options, source, "end_axis", -1) + 1
+        first = axis_of(options, source)
+        end = axis_of(options, source, "end_axis", -1) + 1
         shape = (*source.shape[:first], math.prod(source.shape[first:end]), *source.shape[end:])
         return self._reshaped(options, source, shape)
 
@@ -156,7 +162,8 @@ class Layers:
         return FeatureMap(self._op("Reshape", source.tensor, shape), shape)
 
     def _concat(self, layer: Block, parts: list[FeatureMap]) -> FeatureMap:
-        axis, shape = axis_of(layer.block("concat_param"), parts[0]), parts[0].shape
+        axis = axis_of(layer.block("concat_param"), parts[0])
+        shape = parts[0].shape
         if len({(len(part.shape), part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
             raise layer.error(f"its bottoms differ in shape: {[list(part.shape) for part in parts[:9]]}", "bottom")
         tensor = self._op("Concat", *(part.tensor for part in parts), axis=axis)
@@ -186,7 +193,8 @@ def axis_of(options: Block, source: FeatureMap, key: str = "axis", default: int 
 
 def _pair(options: Block, key: str, default: int) -> list[int]:
     """A value for the rows and one for the columns, in any of the three ways that Caffe takes them."""
-    least, stem = int(key != "pad"), key.removesuffix("_size")
+    least = int(key != "pad")
+    stem = key.removesuffix("_size")
     values = options.wholes(key, least, 4096) or [default]
     if len(values) > 2:
         raise options.error(f"{key} takes one value or two", key)

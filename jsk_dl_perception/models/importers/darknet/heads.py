@@ -36,21 +36,27 @@ class Heads:
         self.grids: list[Grid] = []
         self.class_count = 0
         self.nms_rules = NmsRules()
-        self._builder, self._op, self._size = builder, builder.op, size
+        self._builder = builder
+        self._op = builder.op
+        self._size = size
         self._box_count = 0
 
     def _yolo(self, section: Section, source: FeatureMap) -> FeatureMap:
-        op, cut, anchors = self._op, self._builder.cut, _anchors(section)
+        op = self._op
+        cut = self._builder.cut
+        anchors = _anchors(section)
         mask = section.numbers("mask", ",".join(map(str, range(len(anchors)))))
         if not set(mask) <= set(range(len(anchors))):
             raise section.error(f"num={len(anchors)} needs a mask from 0 to {len(anchors) - 1}", "mask")
         raw = self._rows(section, source, len(mask))
         if section.flag("new_coords"):
             # The convolution before has applied the logistic function.
-            squashed, doubled = raw, op("Mul", cut(raw, 2, 4), 2.0)
+            squashed = raw
+            doubled = op("Mul", cut(raw, 2, 4), 2.0)
             growth = op("Mul", doubled, doubled)
         else:
-            squashed, growth = op("Sigmoid", raw), op("Exp", cut(raw, 2, 4))
+            squashed = op("Sigmoid", raw)
+            growth = op("Exp", cut(raw, 2, 4))
         reach = section.number("scale_x_y", 1, 0, 100)
         offsets = op("Sub", op("Mul", cut(squashed, 0, 2), reach), (reach - 1) / 2)
         self._add_boxes(Grid(section, raw, source.sides, anchors[np.array(mask, int)]), offsets, growth)
@@ -62,7 +68,9 @@ class Heads:
         return source
 
     def _region(self, section: Section, source: FeatureMap) -> FeatureMap:
-        op, cut, anchors = self._op, self._builder.cut, _anchors(section)
+        op = self._op
+        cut = self._builder.cut
+        anchors = _anchors(section)
         section.whole("coords", 4, least=4, most=4)
         if not section.flag("softmax"):
             raise section.error("[region] needs softmax=1; without it Darknet's forks give different scores", "softmax")
@@ -98,7 +106,8 @@ class Heads:
 
 
 def _anchors(section: Section) -> NDArray[np.float64]:
-    count, anchors = section.whole("num", 1), section.numbers("anchors")
+    count = section.whole("num", 1)
+    anchors = section.numbers("anchors")
     if len(anchors) != 2 * count:
         raise section.error(f"num={count} needs {2 * count} numbers in anchors, not {len(anchors)}", "anchors")
     return np.reshape(anchors, (-1, 2))

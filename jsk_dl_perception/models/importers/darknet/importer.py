@@ -31,7 +31,8 @@ _TRAINING = frozenset(
 
 def import_darknet(descriptor: Descriptor) -> Model:
     """Build the graph that a cfg describes, with the weights in it."""
-    cfg, weights = Path(descriptor.config or ""), Weights(Path(descriptor.weights))
+    cfg = Path(descriptor.config or "")
+    weights = Weights(Path(descriptor.weights))
     model, _ = build_darknet(descriptor, read_cfg(cfg), weights.take)
     weights.check_used_up(cfg)
     return model
@@ -41,9 +42,11 @@ def build_darknet(descriptor: Descriptor, cfg: Sequence[Section], weights: Sourc
     """The model of these sections, and its heads in the order of its boxes. No file is read."""
     net, *sections = cfg
     provenance = settle(descriptor, "darknet", _input_of(net), _ASSUMED)
-    form, builder = provenance.input, Builder()
+    form = provenance.input
+    builder = Builder()
     canvas = make_canvas(form)
-    layers, heads = Layers(builder, weights), Heads(builder, canvas.size)
+    layers = Layers(builder, weights)
+    heads = Heads(builder, canvas.size)
     kinds = {**layers.kinds, **heads.kinds}
     output = FeatureMap(normalise(builder, form), (1, form.depth, *canvas.size[::-1]))
     for section in sections:

@@ -39,10 +39,13 @@ class Layers:
             "reorg": self._reorg,
             "dropout": lambda _, source: source,
         }
-        self._builder, self._op, self._weights = builder, builder.op, weights
+        self._builder = builder
+        self._op = builder.op
+        self._weights = weights
 
     def _earlier(self, section: Section, key: str) -> list[FeatureMap]:
-        indices, count = section.numbers(key), len(self.outputs)
+        indices = section.numbers(key)
+        count = len(self.outputs)
         if len(indices) > count + 8 or not all(index.is_integer() and -count <= index < count for index in indices):
             raise section.error(f"{key} must name layers before this one, which is number {count}", key)
         return [self.outputs[int(index)] for index in indices]
@@ -99,7 +102,8 @@ class Layers:
         return FeatureMap(self._activate(section, self._op("Mul", other.tensor, source.tensor)), other.shape)
 
     def _route(self, section: Section, _: FeatureMap) -> FeatureMap:
-        parts, groups = self._earlier(section, "layers"), section.whole("groups", 1)
+        parts = self._earlier(section, "layers")
+        groups = section.whole("groups", 1)
         chosen = section.whole("group_id", 0, least=0, most=groups - 1)
         if len({part.sides for part in parts}) > 1:
             raise section.error("the layers differ in size; width and height must be multiples of 32", "layers")
@@ -115,7 +119,8 @@ class Layers:
         return FeatureMap(self._op("Concat", *tensors, axis=1), (1, channels, *parts[0].sides))
 
     def _shortcut(self, section: Section, source: FeatureMap) -> FeatureMap:
-        tensor, cut = source.tensor, self._builder.cut
+        tensor = source.tensor
+        cut = self._builder.cut
         for other in self._earlier(section, "from"):
             if other.sides != source.sides:
                 raise section.error("a shortcut between layers of different sizes is not supported", "from")
@@ -138,7 +143,8 @@ class Layers:
         return FeatureMap(tensor, (1, source.channels, *(side * stride for side in source.sides)))
 
     def _reorg(self, section: Section, source: FeatureMap) -> FeatureMap:
-        stride, (height, width) = section.whole("stride", 1), source.sides
+        stride = section.whole("stride", 1)
+        height, width = source.sides
         if source.channels % stride**2 or height % stride or width % stride:
             raise section.error(f"stride={stride} does not divide the shape {list(source.shape)}", "stride")
         # This is not space-to-depth: YOLOv2's weights were trained on memory that is read as a larger, thinner map.

@@ -31,7 +31,8 @@ class Weights:
 
     def take(self, _: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """The next numbers."""
-        count, start = math.prod(shape), self._offset
+        count = math.prod(shape)
+        start = self._offset
         self._offset += 4 * count
         if self._offset > len(self._data):
             # Reading goes on, so that the error can give the size that the whole cfg needs.

@@ -77,15 +77,19 @@ def _section(source: Tensor, shape: Shape, spans: dict[int, tuple[int, int]]) ->
 
 def _channels(parts: Sequence[Part], start: int, end: int) -> Iterator[Part]:
     for part in parts:
-        low, high = max(start, 0), min(end, part.channels)
+        low = max(start, 0)
+        high = min(end, part.channels)
         if low < high:
             yield replace(part, first=part.first + low, channels=high - low)
-        start, end = start - part.channels, end - part.channels
+        start = start - part.channels
+        end = end - part.channels
 
 
 def _slice(site: LoweringContext) -> list[Tensor]:
-    source, starts = site.operand(0), site.option("starts", 1)
-    axes, steps = site.option("axes", 3, range(len(starts))), site.option("steps", 4, [1] * len(starts))
+    source = site.operand(0)
+    starts = site.option("starts", 1)
+    axes = site.option("axes", 3, range(len(starts)))
+    steps = site.option("steps", 4, [1] * len(starts))
     spans = {
         axis % len(source.shape): (max(0, slice(start, None, step).indices(source.shape[axis])[0]), step)
         for axis, start, step in zip(axes, starts, steps, strict=True)
@@ -94,7 +98,8 @@ def _slice(site: LoweringContext) -> list[Tensor]:
 
 
 def _split(site: LoweringContext) -> list[Tensor]:
-    source, axis = site.operand(0), site.axis()
+    source = site.operand(0)
+    axis = site.axis()
     starts = accumulate((shape[axis] for shape in site.shapes), initial=0)
     return [_section(source, shape, {axis: (start, 1)}) for shape, start in zip(site.shapes, starts, strict=False)]
 
@@ -102,7 +107,8 @@ def _split(site: LoweringContext) -> list[Tensor]:
 def _concat(site: LoweringContext) -> list[Tensor]:
     if len(site.node.input) == 1:
         return _same(site)
-    parts, axis = [site.operand(position) for position in range(len(site.node.input))], site.axis()
+    parts = [site.operand(position) for position in range(len(site.node.input))]
+    axis = site.axis()
     starts = list(accumulate((part.shape[axis] for part in parts), initial=0))
 
     def formula(code: Code, index: Index, wide: bool) -> str:
@@ -120,9 +126,12 @@ def _concat(site: LoweringContext) -> list[Tensor]:
 
 
 def _gather(site: LoweringContext) -> list[Tensor]:
-    chosen, axis, source = site.fixed(1), site.axis(), site.operand(0)
+    chosen = site.fixed(1)
+    axis = site.axis()
+    source = site.operand(0)
     assert chosen is not None
-    table, end = constant(chosen % source.shape[axis]), axis + chosen.ndim
+    table = constant(chosen % source.shape[axis])
+    end = axis + chosen.ndim
 
     def locate(code: Code, index: Index) -> Index:
         return *index[:axis], f"static_cast<int>({code.read(table, index[axis:end])})", *index[end:]
@@ -133,10 +142,12 @@ def _gather(site: LoweringContext) -> list[Tensor]:
 def _pad(site: LoweringContext) -> list[Tensor]:
     if site.attributes.get("mode", "constant") != "constant" or any(site.node.input[3:]):
         raise UnsupportedError
-    pads, fill = site.option("pads", 1), float(np.ravel(site.option("value", 2, 0))[0])
+    pads = site.option("pads", 1)
+    fill = float(np.ravel(site.option("value", 2, 0))[0])
     if not any(pads):
         return _same(site)
-    source, rank = site.operand(0), len(site.shape)
+    source = site.operand(0)
+    rank = len(site.shape)
     changed = [axis for axis in range(rank) if pads[axis] or pads[rank + axis]]
 
     def formula(code: Code, index: Index, wide: bool) -> str:

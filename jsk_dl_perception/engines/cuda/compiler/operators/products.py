@@ -16,8 +16,10 @@ def _multiply(site: LoweringContext, left: Tensor, right: Tensor) -> Tensor:
     if min(len(left.shape), len(right.shape)) < 2:
         raise UnsupportedError
     *batch, rows, columns = site.shape
-    length, count = left.shape[-1], math.prod(batch)
-    buffers, steps = [], []
+    length = left.shape[-1]
+    count = math.prod(batch)
+    buffers = []
+    steps = []
     for operand in (left, right):
         shared = math.prod(operand.shape[:-2]) == 1
         full = shared or math.prod(operand.shape[:-2]) == count

@@ -64,7 +64,8 @@ def _reduction(
     how: Callable[[LoweringContext, Tensor, Iterable[int]], Tensor],
 ) -> Callable[[LoweringContext], list[Tensor]]:
     def lower(site: LoweringContext) -> list[Tensor]:
-        rank, axes = len(site.graph.shape(site.node.input[0]) or ()), site.option("axes", 1)
+        rank = len(site.graph.shape(site.node.input[0]) or ())
+        axes = site.option("axes", 1)
         if not axes and site.attributes.get("noop_with_empty_axes"):
             raise UnsupportedError
         return [reshaped(how(site, _source(site), {axis % rank for axis in axes or range(rank)}), site.shape)]
@@ -75,7 +76,9 @@ def _reduction(
 def _layer_norm(site: LoweringContext) -> list[Tensor]:
     if len(site.node.output) > 1:
         raise UnsupportedError
-    source, axes, shape = _source(site), range(site.axis(-1), len(site.shape)), site.shape
+    source = _source(site)
+    axes = range(site.axis(-1), len(site.shape))
+    shape = site.shape
     centred = combine("minus({}, {})", [source, _mean(site, source, axes)], shape)
     variance = _mean(site, combine("times({0}, {0})", [centred], shape), axes)
     template = f"times(over({{}}, root(plus({{}}, {literal(site.attributes.get('epsilon', 1e-5))}))), {{}})"
@@ -94,18 +97,21 @@ def _softmax_axis(site: LoweringContext) -> int:
 
 def _softmax(site: LoweringContext) -> list[Tensor]:
     def log_of_sum(code: Code, loop: Callable[[str], None]) -> str:
-        peak, total = code.variable(False, literal(-math.inf)), code.variable(False, "0.0f")
+        peak = code.variable(False, literal(-math.inf))
+        total = code.variable(False, "0.0f")
         loop(f"{peak} = greater({{}}, {peak});")
         loop(f"{total} += exponential({{}} - {peak});")
         return f"{peak} + logarithm({total})"
 
-    axis, source = _softmax_axis(site), site.operand(0)
+    axis = _softmax_axis(site)
+    source = site.operand(0)
     return [combine("exponential(minus({}, {}))", [source, _along(site, source, axis, log_of_sum)], site.shape)]
 
 
 def _hardmax(site: LoweringContext) -> list[Tensor]:
     def first_peak(code: Code, loop: Callable[[str], None]) -> str:
-        peak, best = code.variable(False, literal(-math.inf)), code.variable(False, "0.0f")
+        peak = code.variable(False, literal(-math.inf))
+        best = code.variable(False, "0.0f")
         loop(f"if ({{0}} > {peak}) {peak} = {{0}}, {best} = {{at}};")
         return best
 

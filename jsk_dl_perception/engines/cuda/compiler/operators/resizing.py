@@ -22,7 +22,8 @@ _ROUNDINGS: dict[str, Callable[[Places], NDArray[Any]]] = {
 
 def _places(mapping: str, before: int, after: int, scale: float) -> Places:
     """Where each output lies in the source. In float32, since a tie must fall as it does in ONNX Runtime."""
-    steps, half = np.arange(after, dtype=np.float32), np.float32(0.5)
+    steps = np.arange(after, dtype=np.float32)
+    half = np.float32(0.5)
     if mapping == "asymmetric":
         return steps / np.float32(scale)
     if mapping == "align_corners" or (mapping == "pytorch_half_pixel" and after == 1):
@@ -34,8 +35,10 @@ def _places(mapping: str, before: int, after: int, scale: float) -> Places:
 
 def _sampled(source: Tensor, axis: int, places: Places) -> Tensor:
     """The source at these places along an axis, with straight lines between its values."""
-    size, table = source.shape[axis], constant(places)
-    factor, between = len(places) // size, bool((places % 1).any())
+    size = source.shape[axis]
+    table = constant(places)
+    factor = len(places) // size
+    between = bool((places % 1).any())
     repeats = np.array_equal(places, np.arange(size).repeat(factor))
     if repeats and factor == 1:
         return source
@@ -50,7 +53,8 @@ def _sampled(source: Tensor, axis: int, places: Places) -> Tensor:
         low = code.integer(f"static_cast<int>({place})")
         if not between:
             return read(low)
-        first, second = read(low), read(f"min({low} + 1, {size - 1})")
+        first = read(low)
+        second = read(f"min({low} + 1, {size - 1})")
         return f"plus({first}, times(minus({second}, {first}), {place} - {low}))"
 
     shape = (*source.shape[:axis], len(places), *source.shape[axis + 1 :])
@@ -58,12 +62,14 @@ def _sampled(source: Tensor, axis: int, places: Places) -> Tensor:
 
 
 def _resize(site: LoweringContext) -> list[Tensor]:
-    before, options = site.graph.shape(site.node.input[0]) or (), site.attributes
+    before = site.graph.shape(site.node.input[0]) or ()
+    options = site.attributes
     # Upsample, and Resize before opset 11, have one way only.
     modern = site.node.op_type == "Resize" and site.graph.opset >= 11
     mapping = options.get("coordinate_transformation_mode", "half_pixel") if modern else "asymmetric"
     rounding = _ROUNDINGS[options.get("nearest_mode", "round_prefer_floor") if modern else "floor"]
-    mode, scales = options.get("mode", "nearest"), site.option("scales", 2 if modern else 1, [])
+    mode = options.get("mode", "nearest")
+    scales = site.option("scales", 2 if modern else 1, [])
     unusual = "axes" in options or options.get("keep_aspect_ratio_policy", "stretch") != "stretch"
     if unusual or options.get("antialias") or (not modern and min(scales, default=1) < 1):
         raise UnsupportedError

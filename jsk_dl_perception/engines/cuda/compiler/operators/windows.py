@@ -35,15 +35,18 @@ class _Window:
 
     @classmethod
     def of(cls, site: LoweringContext, taps: Shape) -> "_Window":
-        options, shape = site.attributes, site.graph.shape(site.node.input[0]) or ()
+        options = site.attributes
+        shape = site.graph.shape(site.node.input[0]) or ()
         if len(shape) != 4 or shape[0] != 1 or len(site.node.output) > 1:
             raise UnsupportedError
         strides, dilations = (tuple(options.get(key, (1, 1))) for key in ("strides", "dilations"))
-        pads, mode = tuple(options.get("pads", (0,) * 4)), options.get("auto_pad", "")
+        pads = tuple(options.get("pads", (0,) * 4))
+        mode = options.get("auto_pad", "")
         if mode.startswith("SAME"):
             sides = zip(site.shape[2:], strides, taps, dilations, shape[2:], strict=True)
             totals = [max(0, (out - 1) * stride + (n - 1) * gap + 1 - size) for out, stride, n, gap, size in sides]
-            less, more = tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
+            less = tuple(total // 2 for total in totals)
+            more = tuple(total - total // 2 for total in totals)
             pads = less + more if mode == "SAME_UPPER" else more + less
         return cls(shape[2:], taps, strides, dilations, pads)
 
@@ -62,7 +65,8 @@ class _Window:
 
 
 def _max_pool(site: LoweringContext) -> list[Tensor]:
-    window, source = _Window.of(site, tuple(site.attributes["kernel_shape"])), site.operand(0, 1)
+    window = _Window.of(site, tuple(site.attributes["kernel_shape"]))
+    source = site.operand(0, 1)
 
     def formula(code: Code, index: Index, wide: bool) -> str:
         peak = code.variable(wide, literal(-math.inf))
@@ -74,17 +78,16 @@ def _max_pool(site: LoweringContext) -> list[Tensor]:
 
 
 def _average_pool(site: LoweringContext) -> list[Tensor]:
-    window, counts_padding = (
-        _Window.of(site, tuple(site.attributes["kernel_shape"])),
-        site.attributes.get("count_include_pad"),
-    )
+    window = _Window.of(site, tuple(site.attributes["kernel_shape"]))
+    counts_padding = site.attributes.get("count_include_pad")
     axes = zip(site.shape[2:], window.strides, window.taps, window.size, window.pads[:2], window.pads[2:], strict=True)
     if counts_padding and any((n - 1) * stride + taps > size + a + b for n, stride, taps, size, a, b in axes):
         raise UnsupportedError
     source = site.operand(0, 1)
 
     def formula(code: Code, index: Index, wide: bool) -> str:
-        total, count = code.variable(wide, "0.0f"), code.variable(False, "0.0f")
+        total = code.variable(wide, "0.0f")
+        count = code.variable(False, "0.0f")
         with window.slide(code, index) as (_, at):
             code.add(f"{total} = plus({total}, {code.read(source, (*index[:2], *at), wide)}), ++{count};")
         return f"over({total}, {literal(math.prod(window.taps)) if counts_padding else count})"
@@ -93,7 +96,8 @@ def _average_pool(site: LoweringContext) -> list[Tensor]:
 
 
 def _conv(site: LoweringContext) -> list[Tensor]:
-    weights, bias = site.fixed(1), site.fixed(2)
+    weights = site.fixed(1)
+    bias = site.fixed(2)
     assert weights is not None
     window = _Window.of(site, weights.shape[2:])
     if not is_dense(site.graph, site.node):
@@ -124,8 +128,11 @@ def _grouped(site: LoweringContext, window: _Window, weights: NDArray[Any]) -> T
 
 
 def _dense(site: LoweringContext, window: _Window, weights: NDArray[Any], bias: NDArray[Any] | None) -> Tensor:
-    program, (filters, channels), (height, width) = site.program, weights.shape[:2], site.shape[2:]
-    source, target = site.operand(0, math.inf), program.new_map(filters, height, width)
+    program = site.program
+    filters, channels = weights.shape[:2]
+    height, width = site.shape[2:]
+    source = site.operand(0, math.inf)
+    target = program.new_map(filters, height, width)
     if site.for_cudnn or not program.parts_of(source):
         program.store_map(source)
     residual = site.tensors[site.fused.residual].parts[0] if site.fused and site.fused.residual else None
