@@ -76,6 +76,7 @@ class EmulatedRunner:
             elif buffer.data is not None:
                 self.memory[buffer][: buffer.size] = buffer.data.reshape(-1).view(np.uint8)
         self.tail = CpuSubgraphRunner(plan.tail, precision, 1) if plan.tail else None
+        self.cpu_subgraph = self.tail
         addresses = {buffer: memory.ctypes.data for buffer, memory in self.memory.items()}
         tile = None if isinstance(convolutions, str) else convolutions
         self.calls = [

@@ -44,13 +44,15 @@ class Network(Builder):
         self.nodes.append(helper.make_node("Split", [tensor, self.constant(sizes)], names, axis=axis))
         return names
 
-    def showing(self, *tensors):
+    def values_as_boxes(self, *tensors):
         """A model whose boxes are the tensors' values, four to a row. Equal scores keep the rows in order."""
         flat = self.op("Concat", *(self.op("Reshape", tensor, [-1]) for tensor in tensors), axis=0)
         boxes = self.op("Reshape", flat, [-1, 4])
         rows = self.op("Div", self.op("Shape", boxes), [1, 4])
         scores = self.op("ConstantOfShape", rows, value=helper.make_tensor("half", 1, [1], [0.5]))
         return self.model(boxes, scores, 1)
+
+    showing = values_as_boxes  # TEMPORARY
 
     def model(self, boxes, scores, class_count):
         canvas = make_canvas(self.form, self.float_resize)

@@ -69,7 +69,7 @@ def compile_model(model: Model, precision: str, hardware: Hardware = _ANY_GPU) -
     return Plan(program.source(), program.steps, request, result, None, result_dtype(model.extras), gathered)
 
 
-def only_size(model: Model) -> tuple[int, int] | None:
+def fixed_canvas_size(model: Model) -> tuple[int, int] | None:
     """For a model whose size follows the frame's: the canvas of the 4:3 frames for which alone its plan is right."""
     return (
         fit_to_canvas((640, 480), model.canvas).size
@@ -78,10 +78,13 @@ def only_size(model: Model) -> tuple[int, int] | None:
     )
 
 
+only_size = fixed_canvas_size  # TEMPORARY
+
+
 def _graph_of(model: Model) -> Graph:
     graph = Graph.of(model.padded() if model.padded else model.graph)
     if not model.padded:
-        size = only_size(model) or model.canvas.size
+        size = fixed_canvas_size(model) or model.canvas.size
         kind = graph.types[PIXELS].tensor_type.elem_type
         graph.types[PIXELS] = helper.make_tensor_type_proto(kind, (1, *size[::-1], 3))
     return graph

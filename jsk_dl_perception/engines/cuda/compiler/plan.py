@@ -125,13 +125,13 @@ class CpuSubgraph:
     graph: onnx.ModelProto
     inputs: dict[str, Buffer]
     # The first operator that could not be lowered.
-    cause: str
+    first_op_type: str
     nms_rules: NmsRules
     # The names of the outputs after boxes and scores.
     extras: tuple[str, ...]
 
     @property
-    def convolutions(self) -> int:
+    def convolution_count(self) -> int:
         """How many convolutions it holds."""
         return sum(node.op_type == "Conv" for node in walk_nodes(self.graph.graph.node))
 
@@ -139,9 +139,17 @@ class CpuSubgraph:
     def summary(self) -> str:
         """What it is, in words."""
         return (
-            f"{len(list(walk_nodes(self.graph.graph.node)))} nodes, starting at a {self.cause}, run on the CPU with "
-            f"ONNX Runtime; {self.convolutions} of them are convolutions"
+            f"{len(list(walk_nodes(self.graph.graph.node)))} nodes, starting at a {self.first_op_type}, run on the CPU with "
+            f"ONNX Runtime; {self.convolution_count} of them are convolutions"
         )
+
+    @property
+    def cause(self) -> str:  # TEMPORARY
+        return self.first_op_type
+
+    @property
+    def convolutions(self) -> int:  # TEMPORARY
+        return self.convolution_count
 
 
 @dataclass(frozen=True)
@@ -152,7 +160,11 @@ class Plan:
     steps: list[Step]
     request: Buffer
     result: Buffer
-    tail: CpuSubgraph | None
+    cpu_subgraph: CpuSubgraph | None
     # The fields of a result, and the host buffer into which each extra output is gathered.
     result_dtype: np.dtype[np.void]
     extras: dict[str, Buffer]
+
+    @property
+    def tail(self) -> CpuSubgraph | None:  # TEMPORARY
+        return self.cpu_subgraph

@@ -27,16 +27,32 @@ class Gpu:
         self.device.use()
         properties = runtime.getDeviceProperties(index)
         self.name: str = properties["name"].decode()
-        self.processors: int = properties["multiProcessorCount"]
-        self.serving = cupy.cuda.Stream(non_blocking=True)
+        self.multiprocessor_count: int = properties["multiProcessorCount"]
+        self.serving_stream = cupy.cuda.Stream(non_blocking=True)
         #: A graph is captured from these, and the first is also where a model is tried out.
         self.branches = [cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
-        self.loading = self.branches[0]
+        self.loading_stream = self.branches[0]
         #: Held while a graph is captured, when no other thread may free or pin memory.
-        self.capturing = threading.Lock()
+        self.capture_lock = threading.Lock()
         #: Why compiled kernels are not kept on disk, if they are not.
         self.cache_trouble = open_kernel_cache()
         self._tiles: dict[Tile, Any] = {}
+
+    @property
+    def processors(self) -> int:  # TEMPORARY
+        return self.multiprocessor_count
+
+    @property
+    def serving(self) -> Any:  # TEMPORARY
+        return self.serving_stream
+
+    @property
+    def loading(self) -> Any:  # TEMPORARY
+        return self.loading_stream
+
+    @property
+    def capturing(self) -> threading.Lock:  # TEMPORARY
+        return self.capture_lock
 
     def compile(self, source: str, tiles: Iterable[Tile]) -> tuple[Any, dict[str, Any]]:
         """The module of a plan's source, and the tiles' kernels by name."""
