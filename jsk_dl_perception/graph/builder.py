@@ -9,11 +9,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from jsk_dl_perception.graph.traversal import ancestors, node_inputs
+from jsk_dl_perception.graph.ir import IR_VERSION, ancestors, node_inputs
 
 OPSET = 17
-# What ONNX Runtime 1.18 reads; newer onnx packages would write a later one.
-IR_VERSION = 8
 
 
 def _serials(model: onnx.ModelProto | None) -> Iterator[int]:
@@ -49,11 +47,13 @@ class Builder:
         self.constants.append(numpy_helper.from_array(array.astype("f4") if array.dtype == "f8" else array, name))
         return name
 
-    def cut(self, tensor: str, start: int, end: int, axis: int = 1) -> str:
+    def slice(self, tensor: str, start: int, end: int, axis: int = 1) -> str:
         """`tensor[start:end]` along one axis."""
         if self.opset < 10:
             return self.op("Slice", tensor, starts=[start], ends=[end], axes=[axis])
         return self.op("Slice", tensor, [start], [end], [axis])
+
+    cut = slice  # TEMPORARY
 
     def reduce(self, how: str, tensor: str, axis: int, keep: bool = True) -> str:
         """The `Max` or the `Sum` along one axis."""

@@ -8,9 +8,8 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
-from jsk_dl_perception.graph.ir import Graph
+from jsk_dl_perception.graph.ir import Graph, ancestors, attributes, node_inputs, subgraphs
 from jsk_dl_perception.graph.sessions import open_session
-from jsk_dl_perception.graph.traversal import ancestors, attributes, node_inputs, subgraphs
 
 _MOST_ITERATIONS = 16
 # Shape inference needs the values of shapes, axes and scales, never those of weights.

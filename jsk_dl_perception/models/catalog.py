@@ -30,7 +30,7 @@ def cache_folder() -> Path:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogEntry:
     """One model of the catalog."""
 
     name: str
@@ -51,7 +51,9 @@ class Entry:
         return parse_descriptor(self.descriptor, cache_folder())
 
 
-CATALOG = {name: Entry(name, **entry) for name, entry in read_yaml(Path(__file__).with_name("catalog.yaml")).items()}
+CATALOG = {
+    name: CatalogEntry(name, **entry) for name, entry in read_yaml(Path(__file__).with_name("catalog.yaml")).items()
+}
 
 
 CONNECT_SECONDS = 8.0
@@ -59,7 +61,7 @@ _STALL_SECONDS = 30.0
 _CHUNK = 1 << 18
 
 
-def fetch(entry: Entry) -> Path:
+def fetch(entry: CatalogEntry) -> Path:
     """The entry's file, downloaded first unless the cache holds it with the right checksum."""
     path = entry.path
     try:
@@ -79,7 +81,7 @@ def fetch(entry: Entry) -> Path:
     return path
 
 
-def _is_whole(entry: Entry) -> bool:
+def _is_whole(entry: CatalogEntry) -> bool:
     return entry.path.is_file() and checksum(entry.path) == entry.sha256
 
 
@@ -103,7 +105,7 @@ def _connect(url: str) -> http.client.HTTPResponse:
     return response
 
 
-def _download(entry: Entry) -> None:
+def _download(entry: CatalogEntry) -> None:
     console = Console(stderr=True, highlight=False, soft_wrap=True)
     console.print(f"Downloading {entry.name} ({entry.credit}; licence {entry.licence})", markup=False)
     partial = entry.path.with_name(f".{entry.path.name}.part")
@@ -120,3 +122,6 @@ def _download(entry: Entry) -> None:
         partial.replace(entry.path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+Entry = CatalogEntry  # TEMPORARY

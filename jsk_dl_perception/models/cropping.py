@@ -15,8 +15,7 @@ from onnx import NodeProto, helper
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.folding import fold_constants
-from jsk_dl_perception.graph.ir import Graph
-from jsk_dl_perception.graph.traversal import attributes, node_inputs
+from jsk_dl_perception.graph.ir import Graph, attributes, node_inputs
 from jsk_dl_perception.images.preprocess import Canvas
 from jsk_dl_perception.models.model import PIXELS, Model
 
@@ -37,7 +36,7 @@ class _FixedSizeError(Exception):
     """A node works at one size only."""
 
 
-def following_aspect(model: Model) -> Canvas:
+def aspect_matching_canvas(model: Model) -> Canvas:
     """A canvas for the model that shrinks round each frame. Raises InputError if it cannot run on a smaller one."""
     if model.canvas.resize == "short_side":
         return model.canvas
@@ -53,8 +52,8 @@ def following_aspect(model: Model) -> Canvas:
     raise InputError(f"match_aspect needs a fully convolutional model, but {cause}; leave it off for this model")
 
 
-def cropped(model: Model, size: tuple[int, int]) -> Model:
-    """The model for one of the canvases that `following_aspect` leads to."""
+def crop_model(model: Model, size: tuple[int, int]) -> Model:
+    """The model for one of the canvases that `aspect_matching_canvas` leads to."""
     try:
         graph = _Cropper(_folded(model)).crop(size)
     except _FixedSizeError as error:
@@ -273,3 +272,7 @@ class _Cropper:
             raise _FixedSizeError
         _agreed([left[-1], right[-2]])
         return [*left[:-1], right[-1]]
+
+
+cropped = crop_model  # TEMPORARY
+following_aspect = aspect_matching_canvas  # TEMPORARY

@@ -1,7 +1,7 @@
 """The descriptor: what a model's file cannot say about itself."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from jsk_dl_perception.errors import InputError, did_you_mean
 from jsk_dl_perception.files import expand_path, read_yaml
 from jsk_dl_perception.images.preprocess import RESIZE_MODES
 from jsk_dl_perception.models.limits import MAX_CLASSES, MAX_INPUT_SIDE
-from jsk_dl_perception.models.names import BUILT_IN, listed
+from jsk_dl_perception.models.names import BUILT_IN_NAMES, listed
 
 HEADS = (
     *("yolov5", "yolov8", "yolox", "yolox_decoded", "finished", "ssd", "tflite_ssd", "tf_detection_api"),
@@ -73,7 +73,7 @@ def parse_descriptor(content: object, base: Path) -> Descriptor:
 
     def names(value: Any) -> str | list[str]:
         if isinstance(value, str):
-            return value if value in BUILT_IN else file(value)
+            return value if value in BUILT_IN_NAMES else file(value)
         return listed(value, "label_names")
 
     top = _section(content, Descriptor, "")
@@ -145,3 +145,46 @@ def _three(value: Any, above: float) -> tuple[float, ...]:
 
 def _repeated(value: Any, count: int) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value] * count
+
+
+FILE = "file"
+DESCRIPTOR = "descriptor"
+ASSUMPTION = "assumption"
+_PLAIN = InputSpec(channels="rgb", mean=(0,) * 3, std=(1,) * 3, resize="stretch", pad=114)
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """`input` has no gaps. `origins` covers its keys, `head` and `nms_thresh`."""
+
+    head: str
+    input: InputSpec
+    origins: dict[str, str]
+    # A warning about an assumption that is often wrong.
+    caution: str = ""
+
+    def with_from_file(self, keys: Iterable[str]) -> "Provenance":
+        """The same, after more has been found in the file."""
+        return replace(self, origins=self.origins | dict.fromkeys(keys, FILE))
+
+
+def settle(
+    descriptor: Descriptor, head: str, in_file: InputSpec, assumed: InputSpec, *, flexible: bool = False
+) -> Provenance:
+    """The descriptor wins over the file, and the file over assumptions. A `flexible` model takes any size."""
+    if descriptor.head not in (None, head):
+        raise InputError(f"a file of this format has the head {head}, not {descriptor.head}")
+    sources = {DESCRIPTOR: descriptor.input, FILE: in_file, ASSUMPTION: assumed.over(_PLAIN)}
+    form = descriptor.input.over(in_file.over(sources[ASSUMPTION]))
+    if form.depth != in_file.depth:
+        kind = "grey" if in_file.depth == 1 else "colour"
+        raise InputError(f"it takes a {kind} image, but input.channels is {form.channels}")
+    if form.resize == "short_side" and not flexible:
+        raise InputError(f"input.resize short_side gives each frame its own size, which this {head} cannot follow")
+    origins = {
+        key: next((origin for origin, source in sources.items() if getattr(source, key) is not None), ASSUMPTION)
+        for key in vars(form)
+    }
+    return Provenance(
+        head, form, {"head": DESCRIPTOR if descriptor.head else FILE, "nms_thresh": ASSUMPTION, **origins}
+    )

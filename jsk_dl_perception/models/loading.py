@@ -7,13 +7,13 @@ from onnx.shape_inference import InferenceError
 
 from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.models.descriptor import Descriptor
-from jsk_dl_perception.models.importers.caffe.importer import import_caffe
+from jsk_dl_perception.models.importers.caffe import import_caffe
 from jsk_dl_perception.models.importers.chainercv import import_chainercv
-from jsk_dl_perception.models.importers.darknet.importer import import_darknet
+from jsk_dl_perception.models.importers.darknet import import_darknet
 from jsk_dl_perception.models.importers.detr import import_detr
 from jsk_dl_perception.models.importers.onnx_file import import_onnx
 from jsk_dl_perception.models.limits import MAX_WEIGHT_BYTES
-from jsk_dl_perception.models.locate import CONFIGS
+from jsk_dl_perception.models.locate import CONFIG_SUFFIXES
 from jsk_dl_perception.models.model import Model
 
 _IMPORTERS = {
@@ -30,7 +30,7 @@ def import_model(descriptor: Descriptor) -> Model:
     path = Path(descriptor.weights)
     config = Path(descriptor.config or "").suffix.lower()
     # Darknet also writes its weights as .backup, and people rename them; the config settles it.
-    suffix = next((weights for weights, its in CONFIGS.items() if its == config), path.suffix.lower())
+    suffix = next((weights for weights, its in CONFIG_SUFFIXES.items() if its == config), path.suffix.lower())
     try:
         if suffix not in _IMPORTERS:
             raise InputError(

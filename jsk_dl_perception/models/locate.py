@@ -11,7 +11,7 @@ from jsk_dl_perception.models.catalog import CATALOG, fetch
 from jsk_dl_perception.models.descriptor import Descriptor, read_descriptor
 
 # The formats whose network is described in a file of its own.
-CONFIGS = {".weights": ".cfg", ".caffemodel": ".prototxt"}
+CONFIG_SUFFIXES = {".weights": ".cfg", ".caffemodel": ".prototxt"}
 # What Darknet and Caffe append to the name of the weights as they train.
 _SNAPSHOT = re.compile(r"_(best|last|final|ema|(iter_)?\d+)$")
 _PYTORCH = "is a PyTorch checkpoint; export it to ONNX with the tool that trained it"
@@ -31,13 +31,13 @@ def resolve_model(model: str) -> Descriptor:
         )
     if path.suffix.lower() in (".yaml", ".yml"):
         descriptor = read_descriptor(path)
-    elif suffix := next((weights for weights, its in CONFIGS.items() if its == path.suffix.lower()), None):
+    elif suffix := next((weights for weights, its in CONFIG_SUFFIXES.items() if its == path.suffix.lower()), None):
         descriptor = Descriptor(str(path.with_suffix(suffix)), config=str(path))
     else:
         descriptor = Descriptor(str(path))
     weights = Path(descriptor.weights)
     check_file(weights)
-    if weights.suffix.lower() in CONFIGS and descriptor.config is None:
+    if weights.suffix.lower() in CONFIG_SUFFIXES and descriptor.config is None:
         descriptor = replace(descriptor, config=str(_config_beside(weights)))
     if descriptor.config:
         check_file(Path(descriptor.config))
@@ -45,7 +45,7 @@ def resolve_model(model: str) -> Descriptor:
 
 
 def _config_beside(weights: Path) -> Path:
-    suffix = CONFIGS[weights.suffix.lower()]
+    suffix = CONFIG_SUFFIXES[weights.suffix.lower()]
     stems = [weights.stem, _SNAPSHOT.sub("", weights.stem), *["deploy"] * (suffix == ".prototxt")]
     paths = [weights.with_name(stem + suffix) for stem in stems]
     if found := next(filter(Path.is_file, paths), None):
@@ -69,3 +69,6 @@ def check_file(weights: Path) -> None:
         raise InputError(f"{weights} is a Git LFS pointer, not the model; run `git lfs pull`")
     if start.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
         raise InputError(f"{weights} is a web page, not the model; download the raw file again")
+
+
+CONFIGS = CONFIG_SUFFIXES  # TEMPORARY

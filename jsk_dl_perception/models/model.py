@@ -1,62 +1,16 @@
 """The one model form that every importer yields and every engine runs."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
-from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.builder import Builder
 from jsk_dl_perception.images.preprocess import Canvas
-from jsk_dl_perception.models.descriptor import Descriptor, InputSpec
-
-# What was settled about a model, and on whose word.
-
-FILE = "file"
-DESCRIPTOR = "descriptor"
-ASSUMPTION = "assumption"
-_PLAIN = InputSpec(channels="rgb", mean=(0,) * 3, std=(1,) * 3, resize="stretch", pad=114)
-
-
-@dataclass(frozen=True)
-class Provenance:
-    """`input` has no gaps. `origins` covers its keys, `head` and `nms_thresh`."""
-
-    head: str
-    input: InputSpec
-    origins: dict[str, str]
-    # A warning about an assumption that is often wrong.
-    caution: str = ""
-
-    def with_from_file(self, keys: Iterable[str]) -> "Provenance":
-        """The same, after more has been found in the file."""
-        return replace(self, origins=self.origins | dict.fromkeys(keys, FILE))
-
-
-def settle(
-    descriptor: Descriptor, head: str, in_file: InputSpec, assumed: InputSpec, *, flexible: bool = False
-) -> Provenance:
-    """The descriptor wins over the file, and the file over assumptions. A `flexible` model takes any size."""
-    if descriptor.head not in (None, head):
-        raise InputError(f"a file of this format has the head {head}, not {descriptor.head}")
-    sources = {DESCRIPTOR: descriptor.input, FILE: in_file, ASSUMPTION: assumed.over(_PLAIN)}
-    form = descriptor.input.over(in_file.over(sources[ASSUMPTION]))
-    if form.depth != in_file.depth:
-        kind = "grey" if in_file.depth == 1 else "colour"
-        raise InputError(f"it takes a {kind} image, but input.channels is {form.channels}")
-    if form.resize == "short_side" and not flexible:
-        raise InputError(f"input.resize short_side gives each frame its own size, which this {head} cannot follow")
-    origins = {
-        key: next((origin for origin, source in sources.items() if getattr(source, key) is not None), ASSUMPTION)
-        for key in vars(form)
-    }
-    return Provenance(
-        head, form, {"head": DESCRIPTOR if descriptor.head else FILE, "nms_thresh": ASSUMPTION, **origins}
-    )
-
+from jsk_dl_perception.models.descriptor import InputSpec, Provenance
 
 PIXELS = "jsk_dl/pixels"
 BOXES = "jsk_dl/boxes"
@@ -162,3 +116,8 @@ def finish_graph(
         ],
         outputs,
     )
+
+
+FILE = "file"  # TEMPORARY
+DESCRIPTOR = "descriptor"  # TEMPORARY
+ASSUMPTION = "assumption"  # TEMPORARY

@@ -2,17 +2,16 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from jsk_dl_perception.errors import InputError, did_you_mean
 from jsk_dl_perception.files import expand_path, read_text, read_yaml
-from jsk_dl_perception.models.importers.darknet.data_file import named_file, read_options
 from jsk_dl_perception.models.limits import MAX_CLASSES
 from jsk_dl_perception.models.prototxt import read_prototxt
 
 _SETS = read_yaml(Path(__file__).with_name("names.yaml"))
-BUILT_IN: dict[str, list[str]] = {
+BUILT_IN_NAMES: dict[str, list[str]] = {
     "coco": [name for name in _SETS["coco91"] if name not in _SETS["coco91_unlabelled"]],
     "coco91": _SETS["coco91"],
     "voc": _SETS["voc"],
@@ -39,12 +38,13 @@ def read_names(given: str | Sequence[str], called: str = "label_names") -> list[
     """The names behind a `label_names` value, or that of a flag like it."""
     if not isinstance(given, str):
         return list(given)
-    if given in BUILT_IN:
-        return BUILT_IN[given]
+    if given in BUILT_IN_NAMES:
+        return BUILT_IN_NAMES[given]
     path = expand_path(given)
     if not os.path.exists(path):
         raise InputError(
-            f"{called} {given!r} is neither a file nor one of {', '.join(BUILT_IN)}{did_you_mean(given, BUILT_IN)}; "
+            f"{called} {given!r} is neither a file nor one of {', '.join(BUILT_IN_NAMES)}"
+            f"{did_you_mean(given, BUILT_IN_NAMES)}; "
             f"write a single name as a list, [{given}]"
         )
     names = _READERS.get(path.suffix.lower(), _read_lines)(path)
@@ -71,7 +71,7 @@ def _read_label_map(path: Path) -> list[str]:
     """Caffe's numbers its items with `label`, and TensorFlow's with `id`. In both 0 is the background."""
     by_id: dict[int, str] = {}
     for item in read_prototxt(path).blocks("item"):
-        number = item.whole("id" if "id" in item.fields else "label", least=0, most=MAX_CLASSES)
+        number = item.integer("id" if "id" in item.fields else "label", least=0, most=MAX_CLASSES)
         name = item.text("display_name" if "display_name" in item.fields else "name").strip()
         if by_id.setdefault(number, name) != name:
             raise item.error(f"id {number} is both {by_id[number]!r} and {name!r}")
@@ -81,8 +81,8 @@ def _read_label_map(path: Path) -> list[str]:
 
 
 def _read_darknet_data(path: Path) -> list[str]:
-    options = read_options(path)
-    if not (found := named_file(path, options, "names")):
+    options = read_data_file(path)
+    if not (found := find_data_file_path(path, options, "names")):
         raise InputError(f"{path} has no line `names = FILE`")
     names = _read_lines(found)
     if options.get("classes", str(len(names))) != str(len(names)):
@@ -119,8 +119,8 @@ def check_names(names: Sequence[str] | None, class_count: int, head: str = "") -
 
 def _renumbered(names: list[str], class_count: int) -> list[str]:
     """COCO's two numberings name the same objects, so either stands for the one that the model uses."""
-    short = BUILT_IN["coco"]
-    long = BUILT_IN["coco91"]
+    short = BUILT_IN_NAMES["coco"]
+    long = BUILT_IN_NAMES["coco91"]
     ids = [long.index(name) for name in short]
     if {len(names), class_count} != {len(short), len(long)}:
         return names
@@ -145,3 +145,22 @@ def class_ids(classes: str | Sequence[str], names: Sequence[str]) -> list[int]:
             )
         ids.update(matches)
     return sorted(ids)
+
+
+def read_data_file(path: Path) -> dict[str, str]:
+    """Read the keys and values of Darknet's obj.data. Of two equal keys, Darknet takes the first."""
+    pairs = (line.partition("=") for line in reversed(read_text(path).split("\n")))
+    return {key.strip(): value.partition("#")[0].strip() for key, _, value in pairs}
+
+
+def find_data_file_path(path: Path, options: Mapping[str, str], key: str) -> Path | None:
+    """Return the file that a key of an obj.data names, or None without that key."""
+    if not (written := options.get(key, "").replace("\\", "/")):
+        return None
+    places = [*(folder / written for folder in path.parents), path.parent / written.rpartition("/")[2]]
+    if not (found := next(filter(os.path.isfile, places), None)):
+        raise InputError(f"{path} names {written[:200]}, which is not there; put that file beside it")
+    return found
+
+
+BUILT_IN = BUILT_IN_NAMES  # TEMPORARY

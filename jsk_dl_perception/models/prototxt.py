@@ -78,17 +78,17 @@ class Block:
         self._check_single(key)
         return next(iter(self.numbers(key, least, most)), default)
 
-    def wholes(self, key: str, least: int = 1, most: int = 1 << 28) -> list[int]:
+    def integers(self, key: str, least: int = 1, most: int = 1 << 28) -> list[int]:
         """A repeated field of whole numbers."""
         values = self.numbers(key, least, most)
         if not all(value.is_integer() for value in values):
             raise self.error(f"{key} must be a whole number", key)
         return list(map(int, values))
 
-    def whole(self, key: str, default: int | None = None, least: int = 1, most: int = 1 << 28) -> int:
+    def integer(self, key: str, default: int | None = None, least: int = 1, most: int = 1 << 28) -> int:
         """One whole number. Without a default it is required."""
         self.text(key, None if default is None else "")
-        return next(iter(self.wholes(key, least, most)), default or 0)
+        return next(iter(self.integers(key, least, most)), default or 0)
 
     def flag(self, key: str, default: bool) -> bool:
         """One boolean."""

@@ -16,8 +16,8 @@ from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_
 
 from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import ancestors, node_inputs, walk_nodes
 from jsk_dl_perception.graph.sessions import is_quantized, open_session, save_simplified
-from jsk_dl_perception.graph.traversal import ancestors, node_inputs, walk_nodes
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.preprocess import preprocess
 from jsk_dl_perception.models.model import PIXELS, Model
@@ -34,7 +34,7 @@ class _Canvases(CalibrationDataReader):  # type: ignore[misc]
         return next(({PIXELS: canvas[None]} for canvas in self._canvases), None)
 
 
-def quantized(model: Model, frames: Iterable[Frame]) -> Model:
+def quantize_model(model: Model, frames: Iterable[Frame]) -> Model:
     """The model with the ranges of its feature maps taken from the frames. Box decoding stays in FP32."""
     if is_quantized(model.graph):
         raise InputError("it is quantised already; give the model that it was made from")
@@ -105,3 +105,6 @@ def _body(graph: onnx.ModelProto) -> list[str]:
     return [
         node.name for node in ancestors(nodes, (node.output[0] for node in convolutions)) if node.name not in before
     ]
+
+
+quantized = quantize_model  # TEMPORARY

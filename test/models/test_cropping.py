@@ -7,7 +7,7 @@ import pytest
 from jsk_dl_perception import Detector, InputError
 from jsk_dl_perception.engines.cpu import CpuRunner
 from jsk_dl_perception.images.preprocess import Canvas, fit_to_canvas
-from jsk_dl_perception.models.cropping import cropped, following_aspect
+from jsk_dl_perception.models.cropping import aspect_matching_canvas, crop_model
 from support.layers import NEAREST
 from support.machine import shared
 from support.networks import Network, assert_agrees, noise
@@ -46,14 +46,14 @@ def exported_at(width, height):
     cells = net.op("Concat", net.op("MatMul", values, shares), net.op("Gather", keys, [3, 2, 1, 0], axis=1), axis=2)
     cells = net.op("Add", cells, np.tile(grid, (1, 2, 2)))
     boxes = net.op("Squeeze", net.op("Transpose", net.op("Sub", cells, net.reduce("Max", cells, 1)), perm=[0, 2, 1]))
-    return net.model(boxes, net.op("Add", net.op("Mul", net.cut(boxes, 0, 1), 0.0), 0.5), 1)
+    return net.model(boxes, net.op("Add", net.op("Mul", net.slice(boxes, 0, 1), 0.0), 0.5), 1)
 
 
 @pytest.mark.parametrize("size", [(128, 64), (96, 128)])
 def test_a_cropped_network_is_the_one_exported_at_that_size(size):
     model = exported_at(128, 128)
-    assert following_aspect(model).step == 32
-    assert_agrees(CpuRunner(cropped(model, size), 1), exported_at(*size), noise(200, 150))
+    assert aspect_matching_canvas(model).step == 32
+    assert_agrees(CpuRunner(crop_model(model, size), 1), exported_at(*size), noise(200, 150))
 
 
 def test_a_darknet_model_gives_the_boxes_of_a_cfg_with_that_size(on_device, tmp_path):
@@ -78,4 +78,4 @@ def test_weights_that_span_the_cells_are_not_cut():
     net = Network(size=(128, 128))
     cells = net.op("Reshape", net.conv(net.image, 3, 4, strides=[32, 32]), [4, 16])
     with pytest.raises(InputError, match=r"its MatMul node .* works at one size only"):
-        following_aspect(net.showing(net.op("MatMul", cells, net.normal(16, 16))))
+        aspect_matching_canvas(net.showing(net.op("MatMul", cells, net.normal(16, 16))))

@@ -11,7 +11,7 @@ import pytest
 
 from jsk_dl_perception import Detector, DetectorError
 from jsk_dl_perception.models import catalog as download
-from jsk_dl_perception.models.catalog import CATALOG, Entry, fetch
+from jsk_dl_perception.models.catalog import CATALOG, CatalogEntry, fetch
 from support import spotter as spotters
 
 MODEL = spotters.build().SerializeToString()
@@ -41,7 +41,9 @@ def served(tmp_path, monkeypatch):
         url = f"http://127.0.0.1:{server.server_port}/moved"
         checksum = hashlib.sha256(MODEL).hexdigest()
         yield (
-            Entry("spotter", "", "Tests", "CC0-1.0", url, checksum, {"weights": "s.onnx", "label_names": list("abc")}),
+            CatalogEntry(
+                "spotter", "", "Tests", "CC0-1.0", url, checksum, {"weights": "s.onnx", "label_names": list("abc")}
+            ),
             asked,
         )
         server.shutdown()

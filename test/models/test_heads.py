@@ -11,7 +11,7 @@ from jsk_dl_perception.engines.base import DetectionParams, NotFiniteError
 from jsk_dl_perception.engines.cpu import CpuRunner
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from jsk_dl_perception.graph.builder import Builder
-from jsk_dl_perception.graph.traversal import walk_nodes
+from jsk_dl_perception.graph.ir import walk_nodes
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.models.descriptor import HEADS
 from jsk_dl_perception.models.heads import HEADS as ONNX_HEADS
@@ -99,7 +99,7 @@ def test_yolox_with_its_decoding_inside_gives_the_same_boxes(tmp_path, on_device
     builder.nodes += base.graph.node
     grid = np.float32([(x, y, step) for step in (8, 16, 32) for y in range(416 // step) for x in range(416 // step)])
     op = builder.op
-    parts = [builder.cut(base.graph.output[0].name, *span, 2) for span in ((0, 2), (2, 4), (4, 85))]
+    parts = [builder.slice(base.graph.output[0].name, *span, 2) for span in ((0, 2), (2, 4), (4, 85))]
     boxes = op("Mul", op("Add", parts[0], grid[:, :2]), grid[:, 2:]), op("Mul", op("Exp", parts[1]), grid[:, 2:])
     op("Concat", *boxes, parts[2], axis=2, output="decoded")
     model = builder.finish(base.graph.input, [helper.make_tensor_value_info("decoded", TensorProto.FLOAT, None)])

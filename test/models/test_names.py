@@ -3,7 +3,7 @@ import json
 import pytest
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.models.names import BUILT_IN, check_names, read_names
+from jsk_dl_perception.models.names import BUILT_IN_NAMES, check_names, read_names
 from support.machine import shared
 
 LABEL_MAP = r"""item {
@@ -81,8 +81,15 @@ def test_an_ssds_background_entry_never_makes_up_for_a_missing_name():
 
 def test_cocos_lists_as_tools_ship_them_fit_either_numbering():
     darknet = read_names(str(shared("models/darknet/coco.names")))
-    torchvision = ["__background__", *(name if name in BUILT_IN["coco"] else "N/A" for name in BUILT_IN["coco91"])]
-    assert check_names(torchvision, 80) == check_names(["background", *BUILT_IN["coco"]], 80) == tuple(BUILT_IN["coco"])
+    torchvision = [
+        "__background__",
+        *(name if name in BUILT_IN_NAMES["coco"] else "N/A" for name in BUILT_IN_NAMES["coco91"]),
+    ]
+    assert (
+        check_names(torchvision, 80)
+        == check_names(["background", *BUILT_IN_NAMES["coco"]], 80)
+        == tuple(BUILT_IN_NAMES["coco"])
+    )
     assert check_names(darknet, 90)[71] == "tvmonitor" and check_names(torchvision, 90)[71] == "tv"
     with pytest.raises(InputError, match="80 names, but the model has 90"):
         check_names(darknet[::-1], 90)
@@ -95,12 +102,12 @@ def test_a_mistyped_set_gets_a_suggestion():
 
 def test_background_and_cocos_two_numberings_come_to_the_same():
     assert check_names(["__background__", "big\xa0cat"], 1) == ("big cat",)
-    assert check_names(BUILT_IN["coco"], 90)[89] == check_names(BUILT_IN["coco91"], 80)[79] == "toothbrush"
+    assert check_names(BUILT_IN_NAMES["coco"], 90)[89] == check_names(BUILT_IN_NAMES["coco91"], 80)[79] == "toothbrush"
     with pytest.raises(InputError, match="2 names, but the model has 1"):
         check_names(["dog", "cat"], 1)
 
 
 def test_the_built_in_names_are_cocos():
     categories = json.loads(shared("data/coco_val/instances.json").read_text())["categories"]
-    assert [category["name"] for category in categories] == BUILT_IN["coco"]
-    assert all(BUILT_IN["coco91"][category["id"] - 1] == category["name"] for category in categories)
+    assert [category["name"] for category in categories] == BUILT_IN_NAMES["coco"]
+    assert all(BUILT_IN_NAMES["coco91"][category["id"] - 1] == category["name"] for category in categories)

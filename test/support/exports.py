@@ -56,7 +56,7 @@ def yolo(layout, classes, size=(416, 256), extras=0, half=False, depth=3, **meta
     builder = Builder()
     lead = 5 if layout == "yolov5" else 4
     op = builder.op
-    cut = builder.cut
+    cut = builder.slice
     boxes = []
     scores = []
     more = []
@@ -95,7 +95,7 @@ def _suppressed_rows(builder, boxes, scores, _):
     kept = op("NonMaxSuppression", boxes, op("Transpose", best, perm=[0, 2, 1]), [300], [0.5], [0.1])
     rows = op("Concat", boxes, best, builder.to_float(op("ArgMax", scores, axis=2)), axis=2)
     chosen = op("Gather", rows, op("Gather", kept, 2, axis=1), axis=1)
-    return builder.cut(op("Pad", chosen, [0, 0, 0, 0, 300, 0]), 0, 300)
+    return builder.slice(op("Pad", chosen, [0, 0, 0, 0, 300, 0]), 0, 300)
 
 
 def queries(sigmoid=False, dynamic=False):

@@ -51,13 +51,13 @@ def rows_of(builder: Builder, tensor: str, columns: int) -> str:
 
 def corners_of(builder: Builder, rows: str) -> str:
     """Corner boxes from rows that start with a centre and a size."""
-    return corners(builder, builder.cut(rows, 0, 2), builder.cut(rows, 2, 4))
+    return corners(builder, builder.slice(rows, 0, 2), builder.slice(rows, 2, 4))
 
 
 def in_pixels(builder: Builder, boxes: str, y_first: bool = False) -> str:
     """Corner boxes on the canvas, from corners that run from 0 to 1."""
     if y_first:
-        boxes = builder.op("Concat", *(builder.cut(boxes, column, column + 1) for column in (1, 0, 3, 2)), axis=1)
+        boxes = builder.op("Concat", *(builder.slice(boxes, column, column + 1) for column in (1, 0, 3, 2)), axis=1)
     return builder.op("Mul", boxes, builder.to_float(builder.op("Gather", builder.op("Shape", PIXELS), [2, 1, 2, 1])))
 
 

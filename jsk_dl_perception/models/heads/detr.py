@@ -18,7 +18,7 @@ def foreground(columns: int, class_count: int | None) -> range:
 
 def softmax_scores(builder: Builder, logits: str, classes: range) -> str:
     """Scores from logits whose last column is "no object"."""
-    scores = builder.cut(builder.op("Softmax", logits, axis=1), classes.start, classes.stop)
+    scores = builder.slice(builder.op("Softmax", logits, axis=1), classes.start, classes.stop)
     # A query stands for one object, so it keeps only its best class, with `multi_label` too.
     return builder.op("Mul", scores, builder.op("Hardmax", scores, axis=1))
 
@@ -47,7 +47,7 @@ def _decode(builder: Builder, export: Export, softmax: bool) -> Decoded:
     if softmax:
         scores = softmax_scores(builder, rows, classes)
     else:
-        scores = builder.op("Sigmoid", builder.cut(rows, classes.start, classes.stop))
+        scores = builder.op("Sigmoid", builder.slice(rows, classes.start, classes.stop))
     boxes = in_pixels(builder, corners_of(builder, rows_of(builder, boxes, 4)))
     return Decoded(boxes, scores, len(classes), 1.0, queries, nms_in_file=True)
 
@@ -64,7 +64,7 @@ def _decode_sigmoid(builder: Builder, export: Export) -> Decoded:
     name, queries, columns = export.table()
     rows = rows_of(builder, name, columns)
     boxes = in_pixels(builder, corners_of(builder, rows))
-    return Decoded(boxes, builder.cut(rows, 4, columns), columns - 4, 1.0, queries, nms_in_file=True)
+    return Decoded(boxes, builder.slice(rows, 4, columns), columns - 4, 1.0, queries, nms_in_file=True)
 
 
 def _is_named_so(export: Export) -> bool:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.builder import Builder
-from jsk_dl_perception.graph.traversal import attributes
+from jsk_dl_perception.graph.ir import attributes
 from jsk_dl_perception.models.descriptor import InputSpec
 from jsk_dl_perception.models.heads.base import UNCOUNTED, Decoded, Head, by_class, corners_of, in_pixels, rows_of
 from jsk_dl_perception.models.heads.export import Export, literal_in
@@ -75,8 +75,8 @@ def _decode(builder: Builder, export: Export) -> Decoded:
     else:
         rows = rows_of(builder, name, columns)
         count = _class_count(export)
-        boxes = builder.cut(rows, 0, 4)
-        scores = by_class(builder, builder.cut(rows, 5, 6), builder.cut(rows, 4, 5), range(count))
+        boxes = builder.slice(rows, 0, 4)
+        scores = by_class(builder, builder.slice(rows, 5, 6), builder.slice(rows, 4, 5), range(count))
     if _is_rt_detr(export):
         boxes = in_pixels(builder, corners_of(builder, boxes))
     return Decoded(boxes, scores, count, 1.0, limit if found else None, nms_in_file=True)

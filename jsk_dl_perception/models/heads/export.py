@@ -13,8 +13,8 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import ancestors, attributes, static_shape
 from jsk_dl_perception.graph.sessions import open_session
-from jsk_dl_perception.graph.traversal import ancestors, attributes, static_shape
 from jsk_dl_perception.models.names import listed
 
 

@@ -5,7 +5,7 @@ from onnx import TensorProto
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.builder import Builder
-from jsk_dl_perception.graph.traversal import ancestors, attributes, walk_nodes
+from jsk_dl_perception.graph.ir import ancestors, attributes, walk_nodes
 from jsk_dl_perception.models.descriptor import InputSpec
 from jsk_dl_perception.models.heads.base import UNCOUNTED, Decoded, Head, by_class, in_pixels, rows_of
 from jsk_dl_perception.models.heads.export import Export
@@ -30,7 +30,7 @@ def _ssd_outputs(export: Export) -> tuple[str, str] | None:
 def _decode_ssd(builder: Builder, export: Export) -> Decoded:
     boxes, scores = _ssd_outputs(export) or ("", "")
     columns = export.outputs[scores][2]
-    foreground = builder.cut(rows_of(builder, scores, columns), 1, columns)
+    foreground = builder.slice(rows_of(builder, scores, columns), 1, columns)
     return Decoded(in_pixels(builder, rows_of(builder, boxes, 4)), foreground, columns - 1, 0.3)
 
 

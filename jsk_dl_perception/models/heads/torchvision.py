@@ -4,7 +4,7 @@ from onnx import TensorProto
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.builder import Builder
-from jsk_dl_perception.graph.traversal import ancestors
+from jsk_dl_perception.graph.ir import ancestors
 from jsk_dl_perception.models.descriptor import InputSpec
 from jsk_dl_perception.models.heads.base import UNCOUNTED, Decoded, Head, by_class, rows_of
 from jsk_dl_perception.models.heads.export import Export

@@ -44,7 +44,7 @@ def _class_count(export: Export, axis: int, first: int) -> int:
 
 
 def _with_objectness(builder: Builder, rows: str, centres: str, sizes: str, count: int, nms_thresh: float) -> Decoded:
-    scores = builder.op("Mul", builder.cut(rows, 5, 5 + count), builder.cut(rows, 4, 5))
+    scores = builder.op("Mul", builder.slice(rows, 5, 5 + count), builder.slice(rows, 4, 5))
     return Decoded(corners(builder, centres, sizes), scores, count, nms_thresh)
 
 
@@ -54,15 +54,15 @@ def _decode_raw(builder: Builder, export: Export) -> Decoded:
     assert grid is not None
     rows = rows_of(builder, name, columns)
     strides = grid[:, 2:]
-    centres = builder.op("Mul", builder.op("Add", builder.cut(rows, 0, 2), grid[:, :2]), strides)
-    sizes = builder.op("Mul", builder.op("Exp", builder.cut(rows, 2, 4)), strides)
+    centres = builder.op("Mul", builder.op("Add", builder.slice(rows, 0, 2), grid[:, :2]), strides)
+    sizes = builder.op("Mul", builder.op("Exp", builder.slice(rows, 2, 4)), strides)
     return _with_objectness(builder, rows, centres, sizes, columns - 5, 0.65)
 
 
 def _decode_applied(builder: Builder, export: Export, nms_thresh: float) -> Decoded:
     name, _, columns = export.table()
     rows = rows_of(builder, name, columns)
-    parts = builder.cut(rows, 0, 2), builder.cut(rows, 2, 4)
+    parts = builder.slice(rows, 0, 2), builder.slice(rows, 2, 4)
     return _with_objectness(builder, rows, *parts, _class_count(export, 2, 5), nms_thresh)
 
 
@@ -71,7 +71,7 @@ def _decode_yolov8(builder: Builder, export: Export) -> Decoded:
     count = _class_count(export, 1, 4)
     rows = rows_of(builder, builder.op("Transpose", name, perm=[0, 2, 1]), columns)
     boxes = corners_of(builder, rows)
-    return Decoded(boxes, builder.cut(rows, 4, 4 + count), count, 0.7)
+    return Decoded(boxes, builder.slice(rows, 4, 4 + count), count, 0.7)
 
 
 def _has_rows(export: Export) -> bool:

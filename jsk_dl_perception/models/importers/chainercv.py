@@ -13,10 +13,16 @@ from numpy.typing import NDArray
 
 from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.graph.builder import Builder
-from jsk_dl_perception.models.descriptor import Descriptor, InputSpec
-from jsk_dl_perception.models.importers.feature_maps import FeatureMap
-from jsk_dl_perception.models.importers.multibox import Table, apply_offsets, pooled_sides, squared_length, tile_priors
-from jsk_dl_perception.models.model import Model, finish_graph, make_canvas, normalise, settle
+from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, settle
+from jsk_dl_perception.models.importers.building_blocks import (
+    FeatureMap,
+    Priors,
+    decode_offsets,
+    grid_priors,
+    pooled_sides,
+    squared_length,
+)
+from jsk_dl_perception.models.model import Model, finish_graph, make_canvas, normalise
 
 # Float arrays from an .npz file. Each header is checked before its data is read, and nothing is ever unpickled.
 
@@ -114,7 +120,7 @@ class _Ssd:
         bias = self._archive.read(f"{self._prefix}{name}/b", filters)
         tensor = self._op("Conv", x.tensor, weights, bias, strides=[stride] * 2, pads=[pad] * 4, dilations=[gap] * 2)
         return FeatureMap(
-            tensor, (1, filters, *((side + 2 * pad - gap * (size - 1) - 1) // stride + 1 for side in x.sides))
+            tensor, (1, filters, *((side + 2 * pad - gap * (size - 1) - 1) // stride + 1 for side in x.spatial_shape))
         )
 
     def _layer(self, x: FeatureMap, name: str, *geometry: int) -> FeatureMap:
@@ -150,14 +156,14 @@ class _Ssd:
         return self._op("Concat", *parts, axis=0)
 
 
-def _priors(features: list[FeatureMap], variant: _Variant) -> Table:
+def _priors(features: list[FeatureMap], variant: _Variant) -> Priors:
     tables = []
     for level, x in enumerate(features):
         side, larger = variant.sizes[level : level + 2]
         sizes = [(side, side), (math.sqrt(side * larger),) * 2]
         for root in np.sqrt(range(2, variant.widest[level] + 1)):
             sizes += [(side * root, side / root), (side / root, side * root)]
-        tables.append(tile_priors(x.sides, (variant.steps[level],) * 2, 0.5, np.array(sizes)))
+        tables.append(grid_priors(x.spatial_shape, (variant.steps[level],) * 2, 0.5, np.array(sizes)))
     return np.vstack(tables)
 
 
@@ -186,6 +192,6 @@ def _build(descriptor: Descriptor, archive: Npz) -> Model:
     offsets = network.rows(features, variant, "loc", 4)
     # ChainerCV puts y before x.
     shifts, growths = (builder.op("Gather", offsets, pair, axis=1) for pair in ([1, 0], [3, 2]))
-    boxes = apply_offsets(builder, shifts, growths, _priors(features, variant), _VARIANCES)
-    scores = builder.cut(builder.op("Softmax", network.rows(features, variant, "conf", columns), axis=1), 1, columns)
+    boxes = decode_offsets(builder, shifts, growths, _priors(features, variant), _VARIANCES)
+    scores = builder.slice(builder.op("Softmax", network.rows(features, variant, "conf", columns), axis=1), 1, columns)
     return Model(finish_graph(builder, canvas, boxes, scores), canvas, columns - 1, 0.45, provenance=provenance)

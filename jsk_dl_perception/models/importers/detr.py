@@ -15,10 +15,10 @@ from safetensors.numpy import load_file
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.builder import Builder
 from jsk_dl_perception.images.preprocess import Canvas
-from jsk_dl_perception.models.descriptor import Descriptor, InputSpec
+from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, settle
 from jsk_dl_perception.models.heads.base import corners_of, in_pixels
 from jsk_dl_perception.models.heads.detr import IMAGENET, SHORT_SIDE, foreground, softmax_scores
-from jsk_dl_perception.models.model import EXTENT, Model, finish_graph, make_canvas, normalise, settle
+from jsk_dl_perception.models.model import EXTENT, Model, finish_graph, make_canvas, normalise
 
 _BACKBONE = "model.backbone.conv_encoder.model"
 _WIDTH = 256
@@ -42,7 +42,7 @@ class _Detr:
     def _inside(self, stride: int, axis: int) -> str:
         """1 for each row (axis 2) or column (axis 3) of a map that starts inside the frame, and 0 for the others."""
         starts = np.arange(0, self._side or 0, stride, dtype=np.float32).reshape(-1, *[1] * (3 - axis))
-        return self._op("Clip", self._op("Sub", self.builder.cut(EXTENT, 3 - axis, 4 - axis, 0), starts), 0.0, 1.0)
+        return self._op("Clip", self._op("Sub", self.builder.slice(EXTENT, 3 - axis, 4 - axis, 0), starts), 0.0, 1.0)
 
     def _masked(self, x: str, stride: int) -> str:
         for axis in (2, 3) if self._side else ():
@@ -119,7 +119,7 @@ class _Detr:
         return self._norm(self._op("Add", x, result), f"{layer}.final_layer_norm")
 
     def transformer(self, features: str) -> str:
-        cells = self._op("Shape", self.builder.cut(features, 0, 1))
+        cells = self._op("Shape", self.builder.slice(features, 0, 1))
         ones = self._op("ConstantOfShape", cells, value=helper.make_tensor("", TensorProto.FLOAT, [1], [1]))
         positions = self._positions(ones)
         outside = None

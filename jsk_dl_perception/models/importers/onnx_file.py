@@ -8,14 +8,14 @@ from onnx import TensorProto, helper
 
 from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.graph.builder import Builder
-from jsk_dl_perception.graph.traversal import ancestors, subgraphs, walk_nodes
-from jsk_dl_perception.models.descriptor import Descriptor, InputSpec
+from jsk_dl_perception.graph.ir import ancestors, subgraphs, walk_nodes
+from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, settle
 from jsk_dl_perception.models.heads import HEADS, recognise
 from jsk_dl_perception.models.heads.detr import SHORT_SIDE
 from jsk_dl_perception.models.heads.export import Export, ImageInput, literal_in, names_in, probe
 from jsk_dl_perception.models.importers.portable import import_portable, is_portable
 from jsk_dl_perception.models.limits import MAX_INPUT_SIDE
-from jsk_dl_perception.models.model import PIXELS, Model, finish_graph, make_canvas, normalise, settle
+from jsk_dl_perception.models.model import PIXELS, Model, finish_graph, make_canvas, normalise
 
 _MASK = "pixel_mask"
 
@@ -103,7 +103,7 @@ def _fill_mask(proto: onnx.ModelProto) -> None:
     kind = inputs[1].type
     known = len(builder.constants)
     sides = [dim.dim_value for dim in kind.tensor_type.shape.dim[1:]]
-    own = builder.cut(builder.op("Shape", inputs[0].name), 2, 4, axis=0)
+    own = builder.slice(builder.op("Shape", inputs[0].name), 2, 4, axis=0)
     shape = builder.op("Concat", [1], sides if sides and all(sides) else own, axis=0)
     builder.op(
         "ConstantOfShape", shape, output=_MASK, value=helper.make_tensor("", kind.tensor_type.elem_type, [1], [1])

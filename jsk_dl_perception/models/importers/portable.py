@@ -10,9 +10,9 @@ import onnx
 from onnx import helper
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, parse_descriptor
+from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, parse_descriptor, settle
 from jsk_dl_perception.models.heads.export import ImageInput, names_in, probe
-from jsk_dl_perception.models.model import BOXES, PIXELS, SCORES, Model, NmsRules, extra_output, make_canvas, settle
+from jsk_dl_perception.models.model import BOXES, PIXELS, SCORES, Model, NmsRules, extra_output, make_canvas
 
 FORMAT_VERSION = 1
 _KEY = _HEAD = "jsk_dl"

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.models.importers.building_blocks import FeatureMap, pooled_sides, squared_length
 from jsk_dl_perception.models.importers.caffe.caffemodel import Caffemodel
-from jsk_dl_perception.models.importers.feature_maps import FeatureMap
-from jsk_dl_perception.models.importers.multibox import pooled_sides, squared_length
 from jsk_dl_perception.models.prototxt import Block
 
 _MOST_AXES = 8
@@ -58,8 +57,8 @@ class Layers:
     def _convolution(self, layer: Block, source: FeatureMap) -> FeatureMap:
         check_is_image(layer, source)
         options = layer.block("convolution_param")
-        filters = options.whole("num_output")
-        groups = options.whole("group", 1 if layer.text("type") == "Convolution" else source.channels)
+        filters = options.integer("num_output")
+        groups = options.integer("group", 1 if layer.text("type") == "Convolution" else source.channels)
         if source.channels % groups or filters % groups:
             raise options.error(f"group must divide {source.channels} channels and {filters} outputs", "group")
         kernel, strides, pads = _window(options)
@@ -67,7 +66,7 @@ class Layers:
         shapes = [(filters, source.channels // groups, *kernel), (filters,)][: 1 + options.flag("bias_term", True)]
         blobs = self._blobs(layer, source, *shapes)
         tensor = self._op("Conv", source.tensor, *blobs, strides=strides, pads=pads * 2, dilations=gaps, group=groups)
-        axes = zip(source.sides, kernel, strides, pads, gaps, strict=True)
+        axes = zip(source.spatial_shape, kernel, strides, pads, gaps, strict=True)
         sides = ((side + 2 * pad - gap * (size - 1) - 1) // stride + 1 for side, size, stride, pad, gap in axes)
         return FeatureMap(tensor, (1, filters, *sides))
 
@@ -78,7 +77,7 @@ class Layers:
         if kind is None:
             raise options.error("pool must be MAX or AVE", "pool")
         whole = options.flag("global_pooling", False)
-        kernel, strides, pads = (list(source.sides), [1, 1], [0, 0]) if whole else _window(options)
+        kernel, strides, pads = (list(source.spatial_shape), [1, 1], [0, 0]) if whole else _window(options)
         sides, far = pooled_sides(source, kernel, strides, pads)
         if any(pad >= size for pad, size in zip(pads, kernel, strict=True)):
             raise options.error("pad must be smaller than the kernel", "pad")
@@ -105,7 +104,7 @@ class Layers:
     def _scale(self, layer: Block, source: FeatureMap) -> FeatureMap:
         options = layer.block("scale_param")
         for key in ("axis", "num_axes"):
-            options.whole(key, 1, most=1)
+            options.integer(key, 1, most=1)
         factor, *bias = self._blobs(layer, source, *[source.shape[1:2]] * (1 + options.flag("bias_term", False)))
         # Written as a batch norm, both engines fold it into the convolution before.
         zeros = np.zeros_like(factor)
@@ -136,7 +135,7 @@ class Layers:
     def _permute(self, layer: Block, source: FeatureMap) -> FeatureMap:
         options = layer.block("permute_param")
         rank = len(source.shape)
-        order = options.wholes("order", 0, rank - 1)
+        order = options.integers("order", 0, rank - 1)
         order += [axis for axis in range(rank) if axis not in order]
         if len(order) != rank:
             raise options.error("order names an axis twice", "order")
@@ -151,7 +150,7 @@ class Layers:
 
     def _reshape(self, layer: Block, source: FeatureMap) -> FeatureMap:
         options = layer.block("reshape_param").block("shape")
-        asked = options.wholes("dim", least=-1)[: _MOST_AXES + 1]
+        asked = options.integers("dim", least=-1)[: _MOST_AXES + 1]
         sides = [side or (source.shape[axis:] or (0,))[0] for axis, side in enumerate(asked)]
         rest = math.prod(source.shape) // max(1, abs(math.prod(sides))) if sides.count(-1) == 1 else 0
         return self._reshaped(options, source, tuple(rest if side == -1 else side for side in sides))
@@ -188,17 +187,17 @@ def check_is_image(layer: Block, source: FeatureMap) -> None:
 def axis_of(options: Block, source: FeatureMap, key: str = "axis", default: int = 1) -> int:
     """An axis, counted from the front."""
     rank = len(source.shape)
-    return options.whole(key, default, -rank, rank - 1) % rank
+    return options.integer(key, default, -rank, rank - 1) % rank
 
 
 def _pair(options: Block, key: str, default: int) -> list[int]:
     """A value for the rows and one for the columns, in any of the three ways that Caffe takes them."""
     least = int(key != "pad")
     stem = key.removesuffix("_size")
-    values = options.wholes(key, least, 4096) or [default]
+    values = options.integers(key, least, 4096) or [default]
     if len(values) > 2:
         raise options.error(f"{key} takes one value or two", key)
-    return [options.whole(f"{stem}_h", values[0], least, 4096), options.whole(f"{stem}_w", values[-1], least, 4096)]
+    return [options.integer(f"{stem}_h", values[0], least, 4096), options.integer(f"{stem}_w", values[-1], least, 4096)]
 
 
 def _window(options: Block) -> tuple[list[int], list[int], list[int]]:

@@ -61,16 +61,18 @@ class Section:
             raise self.error(f"{key} must be a number from {least} to {most}, not {self.text(key, '')!r}", key)
         return value
 
-    def whole(self, key: str, default: int | None = None, least: int = 1, most: int = 1 << 20) -> int:
+    def integer(self, key: str, default: int | None = None, least: int = 1, most: int = 1 << 20) -> int:
         """An option that is one whole number."""
         value, *others = self.numbers(key, None if default is None else str(default))
         if others or not value.is_integer() or not least <= value <= most:
             raise self.error(f"{key} must be a whole number from {least} to {most}, not {self.text(key, '')!r}", key)
         return int(value)
 
+    whole = integer  # TEMPORARY
+
     def flag(self, key: str) -> bool:
         """An option that is 0 or 1, and 0 if it is left out."""
-        return bool(self.whole(key, 0, least=0))
+        return bool(self.integer(key, 0, least=0))
 
     def refuse_unread(self, harmless: Collection[str]) -> None:
         """Refuse the options that nothing has read, since they may change the result."""

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.models.importers.building_blocks import FeatureMap
 from jsk_dl_perception.models.importers.darknet.cfg import Section
 from jsk_dl_perception.models.importers.darknet.weights import Source
-from jsk_dl_perception.models.importers.feature_maps import FeatureMap
 
 # OpenCV's, and near that of the original Darknet.
 _EPSILON = 1e-6
@@ -63,8 +63,8 @@ class Layers:
         return _ACTIVATIONS[name](self._op, tensor)
 
     def _convolutional(self, section: Section, source: FeatureMap) -> FeatureMap:
-        filters, size, stride, groups = (section.whole(key, 1) for key in ("filters", "size", "stride", "groups"))
-        pad = section.whole("padding", 0, least=0, most=size)
+        filters, size, stride, groups = (section.integer(key, 1) for key in ("filters", "size", "stride", "groups"))
+        pad = section.integer("padding", 0, least=0, most=size)
         if section.flag("pad"):
             pad = size // 2
         if source.channels % groups or filters % groups:
@@ -80,16 +80,18 @@ class Layers:
             tensor = self._op("BatchNormalization", tensor, scale, bias, mean, variance, epsilon=_EPSILON)
         else:
             tensor = self._op("Conv", *inputs, bias, **geometry)
-        sides = ((side + 2 * pad - size) // stride + 1 for side in source.sides)
+        sides = ((side + 2 * pad - size) // stride + 1 for side in source.spatial_shape)
         return FeatureMap(self._activate(section, tensor, "logistic"), (1, filters, *sides))
 
     def _maxpool(self, section: Section, source: FeatureMap) -> FeatureMap:
-        stride = section.whole("stride", 1, most=255)
-        size = section.whole("size", stride, most=255)
-        pad = section.whole("padding", size - 1, least=0, most=2 * size - 2)
+        stride = section.integer("stride", 1, most=255)
+        size = section.integer("size", stride, most=255)
+        pad = section.integer("padding", size - 1, least=0, most=2 * size - 2)
         pads = [pad // 2] * 2 + [pad - pad // 2] * 2
         tensor = self._op("MaxPool", source.tensor, kernel_shape=[size] * 2, strides=[stride] * 2, pads=pads)
-        return FeatureMap(tensor, (1, source.channels, *((side + pad - size) // stride + 1 for side in source.sides)))
+        return FeatureMap(
+            tensor, (1, source.channels, *((side + pad - size) // stride + 1 for side in source.spatial_shape))
+        )
 
     def _avgpool(self, _: Section, source: FeatureMap) -> FeatureMap:
         return FeatureMap(self._op("GlobalAveragePool", source.tensor), (1, source.channels, 1, 1))
@@ -103,26 +105,26 @@ class Layers:
 
     def _route(self, section: Section, _: FeatureMap) -> FeatureMap:
         parts = self._earlier(section, "layers")
-        groups = section.whole("groups", 1)
-        chosen = section.whole("group_id", 0, least=0, most=groups - 1)
-        if len({part.sides for part in parts}) > 1:
+        groups = section.integer("groups", 1)
+        chosen = section.integer("group_id", 0, least=0, most=groups - 1)
+        if len({part.spatial_shape for part in parts}) > 1:
             raise section.error("the layers differ in size; width and height must be multiples of 32", "layers")
         if any(part.channels % groups for part in parts):
             raise section.error("groups must divide the channels of each layer", "groups")
         tensors = (
-            self._builder.cut(part.tensor, part.channels // groups * chosen, part.channels // groups * (chosen + 1))
+            self._builder.slice(part.tensor, part.channels // groups * chosen, part.channels // groups * (chosen + 1))
             if groups > 1
             else part.tensor
             for part in parts
         )
         channels = sum(part.channels for part in parts) // groups
-        return FeatureMap(self._op("Concat", *tensors, axis=1), (1, channels, *parts[0].sides))
+        return FeatureMap(self._op("Concat", *tensors, axis=1), (1, channels, *parts[0].spatial_shape))
 
     def _shortcut(self, section: Section, source: FeatureMap) -> FeatureMap:
         tensor = source.tensor
-        cut = self._builder.cut
+        cut = self._builder.slice
         for other in self._earlier(section, "from"):
-            if other.sides != source.sides:
+            if other.spatial_shape != source.spatial_shape:
                 raise section.error("a shortcut between layers of different sizes is not supported", "from")
             # Only the channels that both have are added.
             if other.channels < source.channels:
@@ -135,16 +137,16 @@ class Layers:
         return FeatureMap(self._activate(section, tensor), source.shape)
 
     def _upsample(self, section: Section, source: FeatureMap) -> FeatureMap:
-        stride = section.whole("stride", 2)
+        stride = section.integer("stride", 2)
         scales = np.array([1, 1, stride, stride], np.float32)
         tensor = self._op(
             "Resize", source.tensor, "", scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
         )
-        return FeatureMap(tensor, (1, source.channels, *(side * stride for side in source.sides)))
+        return FeatureMap(tensor, (1, source.channels, *(side * stride for side in source.spatial_shape)))
 
     def _reorg(self, section: Section, source: FeatureMap) -> FeatureMap:
-        stride = section.whole("stride", 1)
-        height, width = source.sides
+        stride = section.integer("stride", 1)
+        height, width = source.spatial_shape
         if source.channels % stride**2 or height % stride or width % stride:
             raise section.error(f"stride={stride} does not divide the shape {list(source.shape)}", "stride")
         # This is not space-to-depth: YOLOv2's weights were trained on memory that is read as a larger, thinner map.

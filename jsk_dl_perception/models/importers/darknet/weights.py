@@ -25,9 +25,14 @@ class Weights:
         self._data = data
 
     @property
-    def left(self) -> float:
+    def remaining(self) -> float:
         """How many numbers have not been taken."""
         return (len(self._data) - self._offset) / 4
+
+    @property
+    def left(self) -> float:
+        """TEMPORARY."""
+        return self.remaining
 
     def take(self, _: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """The next numbers."""
