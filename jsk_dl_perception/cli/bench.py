@@ -1,4 +1,4 @@
-"""`jsk-dl bench`: how fast a model is on this machine."""
+"""`jsk-dl bench`: measure how fast a model starts and runs on this machine."""
 
 import argparse
 import re
@@ -6,29 +6,50 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
-from typing import Any
+from typing import NamedTuple, TypedDict
 
 import cv2
 import numpy as np
 
-from jsk_dl_perception.cli.common.flags import add_detector_flags, open_detector
-from jsk_dl_perception.cli.common.outputs import add_json_flag, check_writable, put_out
+from jsk_dl_perception.cli.common.flags import add_detector_flags
+from jsk_dl_perception.cli.common.outputs import add_json_flag, check_writable, model_files, print_result
 from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.engines.base import MAX_BATCH_SIZE, sample_job
 from jsk_dl_perception.errors import DetectorError, InputError
 from jsk_dl_perception.images.encodings import Pixels, check_size
-from jsk_dl_perception.images.files import find_sources, read_frames
-from jsk_dl_perception.settings import Setting
+from jsk_dl_perception.images.files import Source, find_sources, read_frames
+from jsk_dl_perception.settings import DetectorSettings, Setting
 
 FORMAT_VERSION = 1
 _SECONDS = Setting("seconds", "float", 3.0, "How long each of the two measurements takes.", limits=(0.01, 3600))
+_SYNTHETIC_SIZE = 1280, 720
 # Enough frames that the processor's cache does not hold them all, as it would not hold a camera's.
-_MOST_FRAMES = 100
-_MOST_BYTES = 300e6
+_MAX_FRAMES = 100
+_MAX_BYTES = 300e6
+_PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+class _Summary(TypedDict):
+    format_version: int
+    device: str
+    precision: str
+    rung: str
+    frame_sizes: list[tuple[int, ...]]
+    real_frames: bool
+    ready_seconds: float
+    frames: int
+    boxes_per_frame: float
+    latency_ms: dict[str, float]
+    frames_per_second: float
+
+
+class _Timing(NamedTuple):
+    milliseconds: float
+    box_count: int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Describe the command's arguments."""
+    """Add the command's arguments."""
     parser.add_argument("inputs", nargs="*", help="Images, folders, videos or a webcam. None: patches of colour.")
     parser.add_argument("--size", metavar="WxH", help="Scale the frames. Default: their own, and 1280x720 for patches.")
     parser.add_argument("--seconds", metavar="X", help=_SECONDS.help)
@@ -39,88 +60,105 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     """Time the start, frames one at a time, and frames from many threads."""
     seconds = _SECONDS.parse(options.seconds)
+    settings = DetectorSettings.parse(vars(options))
     sources = find_sources(options.inputs)
-    check_writable([options.json], [source.path for source in sources], vars(options))
-    pictures = (picture.pixels for source in sources for picture in read_frames(source))
-    size = _size(options.size or ("" if sources else "1280x720"))
-    frames = _held(pictures if sources else cycle([sample_job()[0].pixels]), size)
-    began = time.perf_counter()
-    with open_detector(options) as detector:
-        ready = time.perf_counter() - began
-        state = (detector.rung, detector.worker_faults)
-        # Each size of frame is seen once, since its first may need a load.
-        for frame in {frame.shape: frame for frame in frames}.values():
-            detector.detect(frame)
-        times, boxes = np.array(_run_for(detector, frames, seconds)).T
-        rate = _throughput(detector, frames, seconds)
-        if state != (detector.rung, detector.worker_faults):
+    check_writable([options.json], [*(source.path for source in sources), *model_files(settings)])
+    frames = _load_frames(sources, _parse_size(options.size) if options.size else None)
+
+    start = time.perf_counter()
+    with Detector.from_settings(settings) as detector:
+        ready_seconds = time.perf_counter() - start
+        state_before = (detector.rung, detector.worker_faults)
+        _warm_up(detector, frames)
+        timings = _time_frames(detector, frames, seconds)
+        frames_per_second = _measure_throughput(detector, frames, seconds)
+        if state_before != (detector.rung, detector.worker_faults):
             raise DetectorError("the worker had a fault or changed its rung, so the figures mean nothing; run it again")
-    latency = zip(("median", "p90", "p99", "max"), np.percentile(times, [50, 90, 99, 100]).tolist(), strict=True)
-    summary = {
-        "format_version": FORMAT_VERSION,
-        **{key: getattr(detector, key) for key in ("device", "precision", "rung")},
-        "frame_sizes": sorted({frame.shape[1::-1] for frame in frames}),
-        "real_frames": bool(sources),
-        "ready_seconds": round(ready, 3),
-        "frames": len(times),
-        "boxes_per_frame": round(boxes.mean(), 2),
-        "latency_ms": {key: round(value, 3) for key, value in latency},
-        "frames_per_second": round(rate, 1),
-    }
-    put_out(options, summary, _lines(summary))
+
+    latencies, box_counts = np.array(timings).T
+    summary = _Summary(
+        format_version=FORMAT_VERSION,
+        device=detector.device,
+        precision=detector.precision,
+        rung=detector.rung,
+        frame_sizes=sorted({frame.shape[1::-1] for frame in frames}),
+        real_frames=bool(sources),
+        ready_seconds=round(ready_seconds, 3),
+        frames=len(timings),
+        boxes_per_frame=round(box_counts.mean(), 2),
+        latency_ms={key: round(float(np.percentile(latencies, rank)), 3) for key, rank in _PERCENTILES.items()},
+        frames_per_second=round(frames_per_second, 1),
+    )
+    print_result(options.json, summary, _format_lines(summary))
     return 0
 
 
-def _size(text: str) -> tuple[int, int] | None:
-    if not text:
-        return None
-    if not (match := re.fullmatch(r"(\d{1,9})[xX](\d{1,9})", text)):
+def _parse_size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,9})[xX](\d{1,9})", text)
+    if not match:
         raise InputError(f"--size must be a width and a height such as 1280x720, not {text!r}")
-    check_size(*(size := (int(match[1]), int(match[2]))))
-    return size
+    width, height = map(int, match.groups())
+    check_size(width, height)
+    return width, height
 
 
-def _held(pictures: Iterator[Pixels], size: tuple[int, int] | None) -> list[Pixels]:
+def _load_frames(sources: Sequence[Source], size: tuple[int, int] | None) -> list[Pixels]:
+    """Read the first frames into memory, scaled to `size`. Without sources, make patches of colour."""
+    images: Iterator[Pixels]
+    if sources:
+        images = (frame.pixels for source in sources for frame in read_frames(source))
+    else:
+        sample_frame, _ = sample_job()
+        images = cycle([sample_frame.pixels])
+        size = size or _SYNTHETIC_SIZE
     frames = []
-    for pixels in islice(pictures, _MOST_FRAMES):
+    for pixels in islice(images, _MAX_FRAMES):
         frames.append(np.asarray(cv2.resize(pixels, size), np.uint8) if size else pixels)
-        if sum(frame.nbytes for frame in frames) > _MOST_BYTES:
+        if sum(frame.nbytes for frame in frames) > _MAX_BYTES:
             break
     return frames
 
 
-def _run_for(detector: Detector, frames: Sequence[Pixels], seconds: float) -> list[tuple[float, int]]:
-    """Each frame's milliseconds and boxes."""
-    results = []
-    end = time.perf_counter() + seconds
+def _warm_up(detector: Detector, frames: Sequence[Pixels]) -> None:
+    """Run one frame of each size, since the first of a size may need a load."""
+    for frame in {frame.shape: frame for frame in frames}.values():
+        detector.detect(frame)
+
+
+def _time_frames(detector: Detector, frames: Sequence[Pixels], seconds: float) -> list[_Timing]:
+    """Run the frames one at a time, over and over, for this many seconds."""
+    timings = []
+    deadline = time.perf_counter() + seconds
     for frame in cycle(frames):
-        began = time.perf_counter()
+        start = time.perf_counter()
         found = detector.detect(frame)
-        results.append((1000 * (time.perf_counter() - began), len(found)))
-        if time.perf_counter() > end:
+        timings.append(_Timing(1000 * (time.perf_counter() - start), len(found)))
+        if time.perf_counter() > deadline:
             break
-    return results
+    return timings
 
 
-def _throughput(detector: Detector, frames: Sequence[Pixels], seconds: float) -> float:
+def _measure_throughput(detector: Detector, frames: Sequence[Pixels], seconds: float) -> float:
+    """Return the frames a second of as many threads as fill a batch."""
     pool = ThreadPoolExecutor(MAX_BATCH_SIZE)
-    began = time.perf_counter()
+    start = time.perf_counter()
     try:
-        runs = [pool.submit(_run_for, detector, frames, seconds) for _ in range(MAX_BATCH_SIZE)]
-        return sum(len(each.result()) for each in runs) / (time.perf_counter() - began)
+        futures = [pool.submit(_time_frames, detector, frames, seconds) for _ in range(MAX_BATCH_SIZE)]
+        frame_count = sum(len(future.result()) for future in futures)
+        return frame_count / (time.perf_counter() - start)
     finally:
         # After Ctrl-C, closing the detector ends the threads.
         pool.shutdown(wait=False)
 
 
-def _lines(summary: dict[str, Any]) -> Iterator[str]:
+def _format_lines(summary: _Summary) -> list[str]:
     sizes = summary["frame_sizes"]
-    latency = summary["latency_ms"]
     size = "{}x{}".format(*sizes[0]) if len(sizes) == 1 else f"{len(sizes)} sizes"
     kind = "frames" if summary["real_frames"] else "patches of colour"
-    yield f"rung {summary['rung']}; {kind} of {size}, with {summary['boxes_per_frame']:g} boxes each"
-    yield f"ready in {summary['ready_seconds']:.1f} s"
-    yield f"one at a time, {summary['frames']} frames: " + ", ".join(
-        f"{key} {ms:.2f} ms" for key, ms in latency.items()
-    )
-    yield f"{MAX_BATCH_SIZE} at a time: {summary['frames_per_second']:.0f} frames/s"
+    latency = ", ".join(f"{key} {ms:.2f} ms" for key, ms in summary["latency_ms"].items())
+    return [
+        f"rung {summary['rung']}; {kind} of {size}, with {summary['boxes_per_frame']:g} boxes each",
+        f"ready in {summary['ready_seconds']:.1f} s",
+        f"one at a time, {summary['frames']} frames: {latency}",
+        f"{MAX_BATCH_SIZE} at a time: {summary['frames_per_second']:.0f} frames/s",
+    ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-from jsk_dl_perception.cli.common.outputs import put_out
+from jsk_dl_perception.cli.common.outputs import print_result
 from jsk_dl_perception.cli.common.scoring import OF_A_SIDE, add_scoring_flags, check_outputs, detector_of, plan_of, warn
 from jsk_dl_perception.errors import DetectorError, InputError
 from jsk_dl_perception.evaluation.comparison import compare
@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
         comparison = compare(plan, sides)
     summary = comparison.summary
     warn(summary["a"], summary["b"])
-    put_out(options, summary, _lines(summary))
+    print_result(options.json, summary, _lines(summary))
     if options.report:
         write_comparison(expand_path(options.report), comparison)
     if error := summary["a"]["error"]:

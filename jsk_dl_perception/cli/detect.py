@@ -1,38 +1,51 @@
-"""`jsk-dl detect`: from files or a webcam to lines, JSON and annotated copies."""
+"""`jsk-dl detect`: find and track objects in files or a webcam, and write lines, JSON and annotated copies."""
 
 import argparse
 import logging
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from itertools import islice
-from typing import Any
+from dataclasses import dataclass
+from itertools import groupby, islice
+from pathlib import Path
 
-from jsk_dl_perception.cli.common.annotated import Annotated
-from jsk_dl_perception.cli.common.flags import add_detector_flags, open_detector, refuse_overwriting
-from jsk_dl_perception.cli.common.outputs import add_json_flag, check_writable, json_stream
-from jsk_dl_perception.cli.common.tracks import Tracks, add_tracking_flags
+from jsk_dl_perception.cli.common.flags import add_detector_flags, add_flags
+from jsk_dl_perception.cli.common.outputs import (
+    STDOUT,
+    add_json_flag,
+    check_writable,
+    json_stream,
+    model_files,
+    refuse_overwriting,
+)
+from jsk_dl_perception.cli.common.writers import AnnotatedWriter, MotWriter
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.detector import Detector
-from jsk_dl_perception.errors import DetectorError, InputError
+from jsk_dl_perception.errors import DetectorError, InputError, exit_status
 from jsk_dl_perception.files import expand_path
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.files import Source, SourceFrame, find_sources, read_frames
 from jsk_dl_perception.processor import FrameProcessor, TimedFrame
-from jsk_dl_perception.settings import DETECTOR, ProcessorSettings
+from jsk_dl_perception.settings import TRACKING, ProcessorSettings, Setting, flag_name
 from jsk_dl_perception.signals import defer_stop
 
 FORMAT_VERSION = 1
+_FRAME_RATE = Setting(
+    "frame_rate", "float", None, "Frames a second. Unset: a video's own, and 30 for images.", limits=(0.001, 1000)
+)
+_FRAME_RATE_OF_IMAGES = 30.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Describe the command's arguments."""
+    """Add the command's arguments."""
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="An image, a folder, a video, or a webcam's number.")
     add_json_flag(parser, "detections")
     parser.add_argument("-o", "--output", metavar="PATH", help="Write annotated copies: a folder, an image or a video.")
     parser.add_argument("--max-frames", type=int, metavar="N", help="Stop each video or webcam after this many frames.")
     add_detector_flags(parser)
-    add_tracking_flags(parser)
+    group = parser.add_argument_group("tracking", "Each video is a sequence, and so are the images of one folder.")
+    add_flags(group, [*TRACKING.values(), _FRAME_RATE])
+    group.add_argument("--mot", metavar="FILE", help="Write the tracks of one sequence in MOTChallenge's format.")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -40,94 +53,175 @@ def run(options: argparse.Namespace) -> int:
     if options.max_frames is not None and options.max_frames < 1:
         raise InputError(f"--max-frames must be 1 or more, not {options.max_frames}")
     sources = find_sources(options.inputs)
-    annotated = Annotated(expand_path(options.output), sources) if options.output else None
-    written = [
-        *(annotated.targets.values() if annotated else ()),
-        *([expand_path(options.json)] if options.json else ()),
-    ]
-    refuse_overwriting((source.path for source in sources), written)
-    tracks = Tracks.of(options, sources)
-    if options.mot:
-        targets = [options.mot, options.json, *map(str, set(annotated.targets.values()) if annotated else ())]
-        check_writable(targets, (source.path for source in sources), vars(options))
+    annotated = AnnotatedWriter(expand_path(options.output), sources) if options.output else None
+    _refuse_unused_tracking_flags(options)
+    settings = ProcessorSettings.parse(vars(options))
+    inputs = _group_into_sequences(sources, _FRAME_RATE.parse(options.frame_rate))
+    _check_outputs(options, settings, inputs, annotated)
+
     status = 0
-    with open_detector(options) as detector, ExitStack() as outputs:
-        head = _head(options, detector)
-        add = outputs.enter_context(json_stream(options.json, head, "frames")) if options.json else lambda _: None
-        if annotated:
-            outputs.enter_context(closing(annotated))
-        if tracks:
-            outputs.enter_context(tracks.mot_file())
-        processor = FrameProcessor(detector, ProcessorSettings.parse(vars(options)))
-        for position, source in enumerate(sources):
-            for outcome in _detect_in(processor, source, options.max_frames, tracks, position):
-                if isinstance(outcome, DetectorError):
-                    add({"source": str(source.path), "error": str(outcome)})
-                    if not isinstance(outcome, InputError):
-                        raise outcome
-                    status = 2
-                    logging.error("error: %s", outcome)
+    with Detector.from_settings(settings) as detector, ExitStack() as stack:
+        outputs = _Outputs(stack, options, detector, annotated)
+        processor = FrameProcessor(detector, settings)
+        for each in inputs:
+            for outcome in _process_input(processor, each, options.max_frames):
+                if not isinstance(outcome, DetectorError):
+                    outputs.write_frame(each, *outcome)
                     continue
-                picture, found = outcome
-                changed = {key: now for key in ("device", "precision") if (now := getattr(detector, key)) != head[key]}
-                # So that all the files end on the same frame.
-                with defer_stop():
-                    if tracks:
-                        tracks.write(position, picture, found)
-                    add(_record(picture, found) | changed)
-                    if annotated:
-                        annotated.add(picture, found)
-                if options.json != "-":
-                    print(f"{picture.title}: {_tally(found.labels)}", flush=True)
+                outputs.write_error(each.source, outcome)
+                if not isinstance(outcome, InputError):
+                    raise outcome
+                logging.error("error: %s", outcome)
+                status = exit_status(outcome)
     return status
 
 
-def _detect_in(
-    processor: FrameProcessor, source: Source, most: int | None, tracks: Tracks | None, position: int
-) -> Iterator[tuple[SourceFrame, Detections] | DetectorError]:
-    """Each frame with its result, and last the error if the source has one."""
-    pictures: deque[SourceFrame] = deque()
+@dataclass(frozen=True)
+class _Input:
+    """A source and its place in a sequence, through which objects are tracked."""
 
-    def frames() -> Iterator[TimedFrame]:
-        for picture in islice(read_frames(source), most):
-            pictures.append(picture)
-            yield tracks.timed(position, picture) if tracks else TimedFrame(Frame(picture.pixels, "bgr8"))
+    source: Source
+    sequence: int
+    #: The index in the sequence of the source's first frame.
+    first_index: int
+    #: The value of `--frame-rate`.
+    frame_rate: float | None
+
+    def index_of(self, frame: SourceFrame) -> int:
+        """Return the index in the sequence of one of the source's frames."""
+        return self.first_index + frame.index
+
+    def timed(self, frame: SourceFrame) -> TimedFrame:
+        """Return one of the source's frames with its time and its sequence."""
+        if not self.frame_rate and self.source.is_camera:
+            # A camera drops the frames that are not read in time, so their count does not tell the time.
+            seconds = frame.read_at
+        else:
+            seconds = self.index_of(frame) / (self.frame_rate or frame.rate or _FRAME_RATE_OF_IMAGES)
+        return TimedFrame(Frame(frame.pixels, "bgr8"), seconds, self.sequence)
+
+
+def _group_into_sequences(sources: Sequence[Source], frame_rate: float | None) -> list[_Input]:
+    """Make a sequence of each video or camera, and one of images that follow each other in the same folder."""
+
+    def sequence_key(position: int) -> Path | int:
+        return sources[position].path.parent if sources[position].is_image else position
+
+    inputs = []
+    for sequence, (_, positions) in enumerate(groupby(range(len(sources)), sequence_key)):
+        for first_index, position in enumerate(positions):
+            inputs.append(_Input(sources[position], sequence, first_index, frame_rate))
+    return inputs
+
+
+def _process_input(
+    processor: FrameProcessor, given: _Input, max_frames: int | None
+) -> Iterator[tuple[SourceFrame, Detections] | DetectorError]:
+    """Yield each frame with its detections, and last the error if there is one.
+
+    The error is yielded and not raised, so that the caller can tell it from an error in writing the outputs.
+    """
+    in_flight: deque[SourceFrame] = deque()
+
+    def timed_frames() -> Iterator[TimedFrame]:
+        for frame in islice(read_frames(given.source), max_frames):
+            in_flight.append(frame)
+            yield given.timed(frame)
 
     try:
-        for found in processor.process_many(frames()):
-            yield pictures.popleft(), found
+        for found in processor.process_many(timed_frames()):
+            yield in_flight.popleft(), found
     except DetectorError as error:
         yield error
 
 
-def _tally(labels: Sequence[str]) -> str:
-    """Such as `2 person, 1 dog`."""
+def _refuse_unused_tracking_flags(options: argparse.Namespace) -> None:
+    if options.track:
+        return
+    for name in ("mot", *TRACKING, _FRAME_RATE.name):
+        if getattr(options, name):
+            raise InputError(f"{flag_name(name)} needs --track")
+
+
+def _check_outputs(
+    options: argparse.Namespace,
+    settings: ProcessorSettings,
+    inputs: Sequence[_Input],
+    annotated: AnnotatedWriter | None,
+) -> None:
+    """Raise InputError if an output would replace an input, or if `--mot` cannot be written."""
+    input_paths = [each.source.path for each in inputs]
+    copies = list(dict.fromkeys(annotated.targets.values())) if annotated else []
+    json_paths = [expand_path(options.json)] if options.json else []
+    refuse_overwriting(input_paths, [*copies, *json_paths])
+    if not options.mot:
+        return
+    if options.mot == STDOUT:
+        raise InputError("--mot needs a file; --json - gives the tracks on standard output")
+    sequence_count = inputs[-1].sequence + 1
+    if sequence_count > 1:
+        raise InputError(f"--mot holds one video or the images of one folder, but the inputs are {sequence_count} such")
+    check_writable([options.mot, options.json, *map(str, copies)], [*input_paths, *model_files(settings)])
+
+
+class _Outputs:
+    """Everything that the flags ask to be written. The files stay open until `stack` closes."""
+
+    def __init__(
+        self, stack: ExitStack, options: argparse.Namespace, detector: Detector, annotated: AnnotatedWriter | None
+    ) -> None:
+        self._detector = detector
+        self._first_backend = self._backend()
+        self._prints_lines = options.json != STDOUT
+        self._add_json: Callable[[object], None] | None = None
+        if options.json:
+            header = {"format_version": FORMAT_VERSION, "model": detector.settings.model, **self._first_backend}
+            self._add_json = stack.enter_context(json_stream(options.json, header, "frames"))
+        self._annotated = stack.enter_context(closing(annotated)) if annotated else None
+        self._mot = stack.enter_context(closing(MotWriter(expand_path(options.mot)))) if options.mot else None
+
+    def write_frame(self, given: _Input, frame: SourceFrame, found: Detections) -> None:
+        """Add a frame to every output. Its JSON names the device and the precision if they are not the header's."""
+        changed = {key: value for key, value in self._backend().items() if value != self._first_backend[key]}
+        # So that all the files end on the same frame.
+        with defer_stop():
+            if self._mot:
+                self._mot.write(given.index_of(frame), found)
+            if self._add_json:
+                self._add_json({**_frame_as_json(frame, found), **changed})
+            if self._annotated:
+                self._annotated.write(frame, found)
+        if self._prints_lines:
+            print(f"{frame.title}: {_count_labels(found.labels)}", flush=True)
+
+    def write_error(self, source: Source, error: DetectorError) -> None:
+        """Note in the JSON why a source gave no more frames."""
+        if self._add_json:
+            self._add_json({"source": str(source.path), "error": str(error)})
+
+    def _backend(self) -> dict[str, str]:
+        return {"device": self._detector.device, "precision": self._detector.precision}
+
+
+def _count_labels(labels: Sequence[str]) -> str:
+    """Return words such as `2 person, 1 dog`."""
     return ", ".join(f"{count} {label}" for label, count in Counter(labels).most_common()) or "nothing"
 
 
-def _head(options: argparse.Namespace, detector: Detector) -> dict[str, Any]:
-    model = DETECTOR["model"].parse(options.model)
-    return {
-        "format_version": FORMAT_VERSION,
-        "model": model,
-        "device": detector.device,
-        "precision": detector.precision,
-    }
-
-
-def _record(picture: SourceFrame, found: Detections) -> dict[str, Any]:
-    rows = zip(found.boxes.tolist(), found.scores.tolist(), found.class_ids.tolist(), found.labels, strict=True)
+def _frame_as_json(frame: SourceFrame, found: Detections) -> dict[str, object]:
+    rows = zip(found.labels, found.class_ids.tolist(), found.scores.tolist(), found.boxes.tolist(), strict=True)
     detections = [
         {"label": label, "class_id": class_id, "score": round(score, 5), "box": [round(edge, 2) for edge in box]}
-        for box, score, class_id, label in rows
+        for label, class_id, score, box in rows
     ]
     if found.track_ids is not None:
         for detection, track_id in zip(detections, found.track_id_list(), strict=True):
             detection["track_id"] = track_id
+    height, width = frame.pixels.shape[:2]
     return {
-        "source": str(picture.source.path),
-        "index": picture.index,
-        "width": picture.pixels.shape[1],
-        "height": picture.pixels.shape[0],
+        "source": str(frame.source.path),
+        "index": frame.index,
+        "width": width,
+        "height": height,
         "detections": detections,
     }

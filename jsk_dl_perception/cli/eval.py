@@ -4,7 +4,7 @@ import argparse
 import logging
 from contextlib import closing
 
-from jsk_dl_perception.cli.common.outputs import put_out
+from jsk_dl_perception.cli.common.outputs import print_result
 from jsk_dl_perception.cli.common.scoring import (
     add_scoring_flags,
     check_outputs,
@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
         result = evaluate(plan, side, expand_path(options.checkpoints) if options.checkpoints else in_cache)
     summary = summarise(result)
     warn(summary)
-    put_out(options, summary, wording.lines(summary))
+    print_result(options.json, summary, wording.lines(summary))
     if options.csv:
         save_csv(expand_path(options.csv), summary)
     if options.save_coco:

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from jsk_dl_perception.cli.common.outputs import add_json_flag, json_stream, new_file
+from jsk_dl_perception.cli.common.outputs import add_json_flag, json_stream, new_model_path
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from jsk_dl_perception.engines.cuda.compiler.plan import CpuSubgraph
 from jsk_dl_perception.errors import InputError
@@ -42,8 +42,8 @@ def run(options: argparse.Namespace) -> int:
     """Read the model as a detector would, and report."""
     if options.path and options.model:
         raise InputError("give the model once, with --model or without")
-    new_descriptor = new_file(options.write_descriptor, ".yaml", ".yml") if options.write_descriptor else None
-    new_onnx = new_file(options.export_onnx, ".onnx") if options.export_onnx else None
+    new_descriptor = new_model_path(options.write_descriptor, ".yaml", ".yml") if options.write_descriptor else None
+    new_onnx = new_model_path(options.export_onnx, ".onnx") if options.export_onnx else None
     descriptor = resolve_model(DETECTOR["model"].parse(options.path or options.model))
     model = import_model(descriptor)
     # What ONNX Runtime cannot load, no detector can run.

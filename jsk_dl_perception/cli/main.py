@@ -1,4 +1,4 @@
-"""The entry point of `jsk-dl`."""
+"""The entry point of `jsk-dl`: choosing a command, and turning its errors into exit statuses."""
 
 import argparse
 import io
@@ -27,51 +27,64 @@ _COMMANDS = {
     "quantize": "Make an INT8 model for the CPU from your own frames, and report what it gains and loses.",
     "train": "Train SSD or YOLO on your own labels, and write a model that the nodes run.",
 }
-_Parsing = Callable[[Sequence[str]], argparse.ArgumentParser]
+# As shells report a process that a signal has ended.
+_STATUS_INTERRUPTED = 128 + signal.SIGINT
+_STATUS_BROKEN_PIPE = 128 + signal.SIGPIPE
+#: Takes the arguments, and returns a parser whose options have a function `run`.
+ParserFactory = Callable[[Sequence[str]], argparse.ArgumentParser]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command. 0: done; 1: it failed; 2: bad input."""
-    return run_command(_parser, arguments)
+    """Run `jsk-dl`, and return its exit status: 0 for success, 1 for a failure and 2 for bad input."""
+    return run_command(build_parser, arguments)
 
 
-def run_command(parsing: _Parsing, arguments: Sequence[str] | None) -> int:
-    """`parsing` takes the first argument, and gives a parser whose options have a `run`."""
+def run_command(make_parser: ParserFactory, arguments: Sequence[str] | None) -> int:
+    """Run a command until it ends or a signal stops it, and return its exit status."""
     given = sys.argv[1:] if arguments is None else arguments
-    return run_until_stopped(lambda: _run(given, parsing), 128 + signal.SIGINT)
+    return run_until_stopped(lambda: parse_and_run(given, make_parser), _STATUS_INTERRUPTED)
 
 
-def _run(arguments: Sequence[str], parsing: _Parsing) -> int:
+def parse_and_run(arguments: Sequence[str], make_parser: ParserFactory) -> int:
+    """Run a command without installing signal handlers. Log its error, if any, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A class or file name that the terminal cannot show must not end the run.
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="jsk-dl: %(message)s", level=logging.INFO)
     try:
-        options = parsing(arguments[:1]).parse_args(arguments)
+        options = make_parser(arguments).parse_args(arguments)
         return int(options.run(options))
     except (DetectorError, ImportError) as error:
         if stop_requested():
             raise
-        advice = "; `jsk-dl doctor` names the fix"
-        logging.error("error: %s", error if isinstance(error, DetectorError) else one_line(error) + advice)
+        if isinstance(error, DetectorError):
+            logging.error("error: %s", error)
+        else:
+            logging.error("error: %s; `jsk-dl doctor` names the fix", one_line(error))
         return exit_status(error)
     except BrokenPipeError:
-        # The reader has had enough, as `head` does. Python would complain again when it flushes at exit.
+        # The reader has had enough, as `head` does. Python would raise again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return _STATUS_BROKEN_PIPE
 
 
-def _parser(asked: Sequence[str]) -> argparse.ArgumentParser:
+def build_parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
+    """Return the parser of `jsk-dl`, with the flags of the one command that the arguments start with."""
     parser = argparse.ArgumentParser(prog="jsk-dl", description="SSD and YOLO object detection.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         # Abbreviated flags would break as soon as a new flag shares their start.
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name in asked:
+        if arguments and arguments[0] == name:
             # Some libraries swallow an interrupt while they load.
             with defer_stop():
                 command = import_module(f".{name}", __package__)
             command.add_arguments(subparser)
             subparser.set_defaults(run=command.run)
     return parser
+
+
+# TEMPORARY: until test/support/scoring.py uses the new names.
+_parser = build_parser
+_run = parse_and_run

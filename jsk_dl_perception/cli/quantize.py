@@ -6,7 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from jsk_dl_perception.cli.common.flags import add_detector_flags
-from jsk_dl_perception.cli.common.outputs import add_json_flag, check_writable, new_file, put_out
+from jsk_dl_perception.cli.common.outputs import (
+    add_json_flag,
+    check_writable,
+    model_files,
+    new_model_path,
+    print_result,
+)
 from jsk_dl_perception.cli.common.scoring import add_source_flags
 from jsk_dl_perception.datasets.recordings import find_recordings
 from jsk_dl_perception.detector import Detector
@@ -17,7 +23,7 @@ from jsk_dl_perception.models.importers.portable import as_portable
 from jsk_dl_perception.models.loading import import_model
 from jsk_dl_perception.models.locate import resolve_model
 from jsk_dl_perception.models.quantization import quantized
-from jsk_dl_perception.settings import DETECTOR, Setting
+from jsk_dl_perception.settings import DETECTOR, DetectorSettings, Setting
 
 FORMAT_VERSION = 1
 _FRAMES = Setting(
@@ -41,10 +47,10 @@ def run(options: argparse.Namespace) -> int:
     settings = {name: DETECTOR[name].parse(getattr(options, name)) for name in _SETTINGS}
     settings["device"] = "cpu"
     recordings = find_recordings(options.sources)
-    output = new_file(options.output, ".onnx")
+    output = new_model_path(options.output, ".onnx")
     descriptor = resolve_model(settings["model"])
     inputs = [*descriptor.files, *(file for recording in recordings for file in recording.files)]
-    check_writable([options.output, options.json], inputs, settings)
+    check_writable([options.output, options.json], [*inputs, *model_files(DetectorSettings.parse(settings))])
     sample = Sample(recordings, options.topic, _FRAMES.parse(options.frames))
     with Detector(**settings) as original:
         try:
@@ -57,7 +63,7 @@ def run(options: argparse.Namespace) -> int:
             figures = trial(original, result, sample.frames("trial"))
     summary = {"format_version": FORMAT_VERSION, "model": settings["model"], "output": str(output)}
     summary |= {"frames": sample.used, "score_thresh": settings["score_thresh"], **figures}
-    put_out(options, summary, _lines(summary))
+    print_result(options.json, summary, _lines(summary))
     boxes = figures["boxes"]
     if figures["speedup"] < 1:
         logging.warning("it is slower than the original on this processor")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jsk_dl_perception.cli.common.flags import add_detector_flags
-from jsk_dl_perception.cli.common.outputs import add_json_flag, check_writable
+from jsk_dl_perception.cli.common.outputs import add_json_flag, check_writable, model_files
 from jsk_dl_perception.datasets.labels.classes import parse_class_map
 from jsk_dl_perception.datasets.labels.reading import LabelSource
 from jsk_dl_perception.datasets.recordings import find_recordings
@@ -17,7 +17,7 @@ from jsk_dl_perception.evaluation.report import text as wording
 from jsk_dl_perception.evaluation.sources import Recorded
 from jsk_dl_perception.images.preprocess import RESIZE_MODES
 from jsk_dl_perception.models.names import read_names
-from jsk_dl_perception.settings import DETECTOR, Setting, flag_name
+from jsk_dl_perception.settings import DETECTOR, DetectorSettings, Setting, flag_name
 
 # What `eval` and `compare` print and write.
 
@@ -27,7 +27,19 @@ _SHOWN = 3
 def check_outputs(targets: Iterable[str | None], plan: Plan, detectors: Sequence[Setup | Recorded]) -> None:
     """Raise unless each target can be written, and is none of the inputs."""
     recorded = (file for each in detectors if isinstance(each, Recorded) for file in each.place.files)
-    check_writable(targets, [*plan.files, *recorded], *(each.settings for each in detectors if isinstance(each, Setup)))
+    check_writable(
+        targets,
+        [
+            *plan.files,
+            *recorded,
+            *(
+                file
+                for each in detectors
+                if isinstance(each, Setup)
+                for file in model_files(DetectorSettings.parse(each.settings))
+            ),
+        ],
+    )
 
 
 def warn(*summaries: wording.Summary) -> None:
