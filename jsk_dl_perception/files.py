@@ -1,4 +1,4 @@
-"""Paths as users write them, and the text files behind them."""
+"""Files: expanding users' paths, reading text and YAML within limits, and writing atomically."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ _MAX_YAML_VALUES = 200_000
 
 
 def expand_path(given: str | os.PathLike[str], base: Path | None = None) -> Path:
-    """An absolute path from one that may be relative to `base`, or start with `~` or `package://`."""
+    """Return an absolute path from one that may be relative to `base`, or start with `~` or `package://`."""
     text = os.fspath(given)
     if "\0" in text:
         raise InputError(f"{text!r} is not a path")
@@ -43,7 +43,7 @@ def decode_text(data: bytes, origin: object) -> str:
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """A text file's content, with any byte order mark removed and every line ending in LF."""
+    """Return a text file's content, without a byte order mark and with LF line endings. Raises InputError."""
     try:
         with path.open("rb") as file:
             # `read` takes all the memory that it is asked for. A pipe or a device states no size.
@@ -59,11 +59,12 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 class _TextLoader(yaml.BaseLoader):
-    """Leaves every scalar a string, so that a class named `no` or `007` keeps its name."""
+    """A YAML loader with size limits. Every scalar stays a string, so a class named `no` or `007` keeps its name."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._depth = self._values = 0
+        self._depth = 0
+        self._values = 0
         self._sizes: dict[int, int] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -84,13 +85,13 @@ class _TextLoader(yaml.BaseLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping = super().construct_mapping(node, deep)
         if len(mapping) < len(node.value):
-            ((twice, _),) = Counter(key.value for key, _ in node.value).most_common(1)
-            raise yaml.YAMLError(f"the key {twice!r} stands twice")
+            ((duplicate, _),) = Counter(key.value for key, _ in node.value).most_common(1)
+            raise yaml.YAMLError(f"the key {duplicate!r} stands twice")
         return mapping
 
 
 def read_yaml(path: Path) -> Any:
-    """A YAML file's content as dicts, lists and strings."""
+    """Return a YAML file's content as dicts, lists and strings. Raises InputError."""
     text = read_text(path)
     try:
         return yaml.load(text, _TextLoader)
@@ -101,7 +102,7 @@ def read_yaml(path: Path) -> Any:
 
 @contextmanager
 def naming_write_errors(path: Path) -> Iterator[None]:
-    """Create a file's folder, and name the file in any error from writing it."""
+    """Create a file's folder, and turn an OSError in the block into an InputError that names the file."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
@@ -111,7 +112,7 @@ def naming_write_errors(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which is never seen half written."""
+    """Open a file for writing under a temporary name, and rename it when the block ends without an error."""
     # Renaming would put a file in place of a pipe, or of a link such as /dev/stdout.
     direct = os.path.islink(path) or (os.path.exists(path) and not path.is_file())
     partial = path if direct else path.with_name(f".{path.name}.part")
@@ -127,13 +128,13 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Write a file whole, even if a signal comes."""
+    """Write a file atomically, and finish even if a stop is requested meanwhile."""
     with defer_stop(), atomic_file(path) as file:
         file.write(data)
 
 
 def checksum(*paths: Path) -> str:
-    """The sha256 of these files, one after another."""
+    """Return the sha256 of these files, one after another."""
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:

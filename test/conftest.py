@@ -2,6 +2,7 @@ import logging
 import os
 import shutil
 import tempfile
+from importlib.metadata import distributions
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
@@ -9,21 +10,14 @@ import pytest
 
 from support import outliner as outliners
 from support import spotter as spotters
-from support.machine import processes, why_no_gpu
+from support.machine import processes
 from support.sabotage import Saboteur
-
-
-def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
-    parser.addoption("--need-cuda12", action="store_true", help="fail, not skip, if the cuda12 extra is missing")
-
-
-def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if item.get_closest_marker("gpu") and why_no_gpu():
-            item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {why_no_gpu()}"))
-        if item.get_closest_marker("slow") and not config.getoption("--slow"):
-            item.add_marker(pytest.mark.skip(reason="takes minutes: run scripts/test --slow"))
+from support.selection import (  # noqa: F401
+    pytest_addoption,
+    pytest_collection_modifyitems,
+    pytest_make_collect_report,
+    pytest_runtest_makereport,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -57,14 +51,10 @@ def shadow(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def cuda12(request):
-    """Skips unless the cuda12 extra is installed."""
-    from importlib.metadata import distributions
-
+def cuda12():
+    """Marks a test that runs only with --cuda12, in an environment with that extra."""
     installed = {package.metadata["Name"].replace("_", "-") for package in distributions()}
-    if not {"cupy-cuda12x", "nvidia-cuda-nvrtc-cu12", "nvidia-cudnn-frontend"} <= installed:
-        stop = pytest.fail if request.config.getoption("--need-cuda12") else pytest.skip
-        stop("needs the cuda12 extra, which the last environment of scripts/test has")
+    assert {"cupy-cuda12x", "nvidia-cuda-nvrtc-cu12", "nvidia-cudnn-frontend"} <= installed, "run scripts/test --cuda12"
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -42,6 +42,9 @@ make_venv() {
   echo "$stamp" >"$folder/stamp"
 }
 
+numpy1_venv() { make_venv "$BUILD/venv-numpy1" 3.10 "" eval -r "$ROOT/scripts/lib/test.txt" 'numpy<2'; }
+cuda12_venv() { make_venv "$BUILD/venv-cuda12" 3.12 "" cuda12 -r "$ROOT/scripts/lib/test.txt" numpy; }
+
 # The environment of the tests of training, and of the linters, since mypy needs the types of every extra.
 # The pin keeps the tests' short runs the same, and lets pip take a CPU build where its index has one.
 train_venv() {
