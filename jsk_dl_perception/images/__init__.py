@@ -1,1 +1,1 @@
-"""Pixels: encodings, resize geometry, files and drawing."""
+"""Images: camera encodings, decoding, files, preprocessing and drawing."""

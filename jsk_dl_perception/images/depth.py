@@ -1,4 +1,4 @@
-"""Depth images, raw or compressed, in metres. Their units come from the encoding (REP 118)."""
+"""Reading depth images, raw or compressed, as metres. Their units come from the encoding (REP 118)."""
 
 import struct
 from typing import Any
@@ -8,117 +8,132 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.images.compressed import decode
+from jsk_dl_perception.images.compressed import decode_image
 from jsk_dl_perception.images.encodings import check_size, view_rows
 
-# RVL, the fast codec of compressedDepth (Wilson, "Fast Lossless Depth Image Compression", 2017).
-#
-# After the width and the height comes a list of numbers: so many zeros, so many other pixels, the change in value at
-# each of those, and so on. A number takes three bits of as many nibbles as it needs. A 32-bit word holds eight nibbles.
-
-_SIZE = struct.Struct("<II")
-_MOST_NIBBLES = 10
-_DAMAGED = "the RVL depth image is cut off or damaged"
-
-
-def decode_rvl(data: Any) -> NDArray[np.uint16]:
-    """The values, as [height, width]."""
-    if len(data) < _SIZE.size + 4:
-        raise InputError(_DAMAGED)
-    width, height = _SIZE.unpack_from(data)
-    check_size(width, height)
-    numbers = _numbers(np.frombuffer(data, "<u4", (len(data) - _SIZE.size) // 4, _SIZE.size))
-    starts, end = _runs(numbers.data, width * height)
-    heads = (starts[:, None] + (0, 1)).ravel()
-    changes = np.delete(numbers[:end], heads)
-    values = np.zeros(width * height, np.uint16)
-    # The lowest bit is the sign. Sums wrap round, as they do in the encoder.
-    values[np.tile([False, True], len(starts)).repeat(numbers[heads])] = np.cumsum((changes >> 1) ^ -(changes & 1))
-    return values.reshape(height, width)
-
-
-def _numbers(words: NDArray[Any]) -> NDArray[np.int32]:
-    octets = words.astype(">u4").view(np.uint8)
-    nibbles = np.stack([octets >> 4, octets & 15], axis=1).ravel()
-    # The high bit says that more follows. A number's last nibble has its highest bits.
-    last = np.flatnonzero(nibbles < 8)
-    numbers = nibbles[last].astype(np.int32)
-    longer = np.arange(len(last))
-    for back in range(1, _MOST_NIBBLES + 1):
-        longer = longer[last[longer] >= back]
-        longer = longer[nibbles[last[longer] - back] >= 8]
-        numbers[longer] = (numbers[longer] << 3) | (nibbles[last[longer] - back] & 7)
-    if len(longer):
-        raise InputError(_DAMAGED)
-    return numbers
-
-
-def _runs(numbers: memoryview, pixels: int) -> tuple[NDArray[np.intp], int]:
-    """Where each pair of counts stands, and where the list ends."""
-    starts = []
-    at = 0
-    while pixels > 0 and at + 1 < len(numbers):
-        starts.append(at)
-        pixels -= numbers[at] + numbers[at + 1]
-        at += 2 + numbers[at + 1]
-    if pixels or at > len(numbers):
-        raise InputError(_DAMAGED)
-    return np.array(starts, np.intp), at
-
-
-#: [height, width]. A value that is not finite and above 0 is no measurement.
+#: [height, width], in metres. A value that is not finite and above 0 is no measurement.
 Depth = NDArray[np.float32]
-_TYPES = {"16UC1": "u2", "mono16": "u2", "32FC1": "f4", "64FC1": "f8"}
+
+# The NumPy type of each encoding. Integers are millimetres, and floats are metres.
+_DTYPES = {"16UC1": "u2", "mono16": "u2", "32FC1": "f4", "64FC1": "f8"}
+# Some drivers write the largest value for "out of range".
+_OUT_OF_RANGE = 0xFFFF
+_PNG_SIGNATURE = b"\x89PNG"
 # compressedDepth starts with a number that is not used, and the two by which floats were turned into integers.
-_HEAD = struct.Struct("<4xff")
+_COMPRESSED_HEADER = struct.Struct("<4xff")
+
+_RVL_HEADER = struct.Struct("<II")
+_RVL_WORD_BYTES = 4
+_RVL_MAX_NIBBLES = 10
+# A nibble has three bits of a number, and a high bit that says that more follows.
+_RVL_VALUE_BITS = 0b0111
+_RVL_MORE = 0b1000
+_RVL_DAMAGED = "the RVL depth image is cut off or damaged"
 
 
 def unpack_depth(data: Any, encoding: str, width: int, height: int, step: int, big_endian: bool) -> Depth:
-    """The depth in a sensor_msgs/Image."""
-    dtype = np.dtype(f"{'>' if big_endian else '<'}{_type_of(encoding)}")
+    """Return the depth in a sensor_msgs/Image. Raises InputError for another encoding, or if the data is short."""
+    if encoding not in _DTYPES:
+        raise InputError(f"encoding {encoding!r} is no depth image; those are {', '.join(_DTYPES)}")
+    dtype = np.dtype(f"{'>' if big_endian else '<'}{_DTYPES[encoding]}")
     check_size(width, height)
-    return _metres(view_rows(data, (height, width, 1), dtype, step, encoding, height)[:, :, 0])
+    values = view_rows(data, (height, width, 1), dtype, step, encoding=encoding, height=height)
+    return _to_metres(values[:, :, 0])
 
 
-def decode_depth(data: Any, form: str) -> Depth:
-    """The depth in a sensor_msgs/CompressedImage: compressedDepth, or a plain 16-bit PNG."""
-    encoding, _, rest = (part.strip() for part in form.partition(";"))
-    what = f"the depth image of format {form!r}"
+def decode_depth(data: Any, image_format: str) -> Depth:
+    """Return the depth in a sensor_msgs/CompressedImage: compressedDepth, or a plain 16-bit PNG.
+
+    Raises InputError for any other content.
+    """
+    encoding, _, transport = (part.strip() for part in image_format.partition(";"))
+    origin = f"the depth image of format {image_format!r}"
+    is_float = _DTYPES.get(encoding, "").startswith("f")
     data = memoryview(data)
-    if data[:4] == b"\x89PNG" and not _TYPES.get(encoding, "").startswith("f"):
-        return _metres(_png(data, what))
+    if data[: len(_PNG_SIGNATURE)] == _PNG_SIGNATURE and not is_float:
+        return _to_metres(_decode_png(data, origin))
+
     # Before there was a choice of codec, the format did not name one.
-    codec = rest.removeprefix("compressedDepth").strip() or "png"
-    if encoding not in _TYPES or codec not in ("png", "rvl"):
-        raise InputError(f"{what} is not compressedDepth in PNG or RVL, of {', '.join(_TYPES)}")
-    if len(data) <= _HEAD.size:
-        raise InputError(f"{what} has only {len(data)} bytes")
-    values = _png(data[_HEAD.size :], what) if codec == "png" else decode_rvl(data[_HEAD.size :])
-    if _TYPES[encoding] == "u2":
-        return _metres(values)
-    scale, offset = _HEAD.unpack_from(data)
+    codec = transport.removeprefix("compressedDepth").strip() or "png"
+    if encoding not in _DTYPES or codec not in ("png", "rvl"):
+        raise InputError(f"{origin} is not compressedDepth in PNG or RVL, of {', '.join(_DTYPES)}")
+    if len(data) <= _COMPRESSED_HEADER.size:
+        raise InputError(f"{origin} has only {len(data)} bytes")
+    body = data[_COMPRESSED_HEADER.size :]
+    values = _decode_png(body, origin) if codec == "png" else decode_rvl(body)
+    if not is_float:
+        return _to_metres(values)
+    # Floats are stored as quantised inverse depth.
+    scale, offset = _COMPRESSED_HEADER.unpack_from(data)
     with np.errstate(all="ignore"):
         return np.where(values > 0, scale / (values.astype(np.float32) - offset), 0).astype(np.float32)
 
 
-def _type_of(encoding: str) -> str:
-    if encoding not in _TYPES:
-        raise InputError(f"encoding {encoding!r} is no depth image; those are {', '.join(_TYPES)}")
-    return _TYPES[encoding]
+def decode_rvl(data: Any) -> NDArray[np.uint16]:
+    """Decode RVL, the fast codec of compressedDepth, to [height, width]. Raises InputError if it is damaged.
+
+    See Wilson, "Fast Lossless Depth Image Compression", 2017. After the width and the height comes a list of numbers,
+    in runs: the count of zeros, the count of other pixels, and the change in value at each of those.
+    """
+    if len(data) < _RVL_HEADER.size + _RVL_WORD_BYTES:
+        raise InputError(_RVL_DAMAGED)
+    width, height = _RVL_HEADER.unpack_from(data)
+    check_size(width, height)
+    word_count = (len(data) - _RVL_HEADER.size) // _RVL_WORD_BYTES
+    numbers = _rvl_numbers(np.frombuffer(data, "<u4", word_count, _RVL_HEADER.size))
+    run_starts, end = _rvl_runs(numbers.data, width * height)
+    count_indices = (run_starts[:, None] + (0, 1)).ravel()
+    is_nonzero = np.tile([False, True], len(run_starts)).repeat(numbers[count_indices])
+    zigzag = np.delete(numbers[:end], count_indices)
+    values = np.zeros(width * height, np.uint16)
+    # The lowest bit is the sign. Sums wrap round, as they do in the encoder.
+    values[is_nonzero] = np.cumsum((zigzag >> 1) ^ -(zigzag & 1))
+    return values.reshape(height, width)
 
 
-def _png(data: Any, what: str) -> NDArray[Any]:
-    values: NDArray[Any] = decode(data, what, cv2.IMREAD_UNCHANGED)
+def _rvl_numbers(words: NDArray[Any]) -> NDArray[np.int32]:
+    """Return the numbers in 32-bit words of eight nibbles each. A number takes as many nibbles as it needs."""
+    octets = words.astype(">u4").view(np.uint8)
+    nibbles = np.stack([octets >> 4, octets & 0xF], axis=1).ravel()
+    # A number's last nibble has its highest bits, so all numbers are read backwards from there, side by side.
+    last = np.flatnonzero(nibbles < _RVL_MORE)
+    numbers = nibbles[last].astype(np.int32)
+    unfinished = np.arange(len(last))
+    for back in range(1, _RVL_MAX_NIBBLES + 1):
+        unfinished = unfinished[last[unfinished] >= back]
+        unfinished = unfinished[nibbles[last[unfinished] - back] >= _RVL_MORE]
+        numbers[unfinished] = (numbers[unfinished] << 3) | (nibbles[last[unfinished] - back] & _RVL_VALUE_BITS)
+    if len(unfinished):
+        raise InputError(_RVL_DAMAGED)
+    return numbers
+
+
+def _rvl_runs(numbers: memoryview, pixel_count: int) -> tuple[NDArray[np.intp], int]:
+    """Return the index at which each run starts, and the index at which the last one ends."""
+    starts = []
+    index = 0
+    remaining = pixel_count
+    while remaining > 0 and index + 1 < len(numbers):
+        starts.append(index)
+        nonzero_count = numbers[index + 1]
+        remaining -= numbers[index] + nonzero_count
+        index += 2 + nonzero_count
+    if remaining or index > len(numbers):
+        raise InputError(_RVL_DAMAGED)
+    return np.array(starts, np.intp), index
+
+
+def _decode_png(data: Any, origin: str) -> NDArray[Any]:
+    values: NDArray[Any] = decode_image(data, origin, cv2.IMREAD_UNCHANGED)
     if values.dtype != np.uint16 or values.ndim != 2:
-        raise InputError(f"{what} does not hold one 16-bit channel")
+        raise InputError(f"{origin} does not hold one 16-bit channel")
     return values
 
 
-def _metres(values: NDArray[Any]) -> Depth:
+def _to_metres(values: NDArray[Any]) -> Depth:
     with np.errstate(all="ignore"):
         metres = values.astype(np.float32)
     if values.dtype.kind == "u":
-        # Some drivers write the largest value for "out of range".
-        metres[metres == 0xFFFF] = 0
+        metres[metres == _OUT_OF_RANGE] = 0
         metres /= 1000
     return metres

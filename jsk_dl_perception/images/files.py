@@ -1,4 +1,4 @@
-"""Frames from image files, folders, videos and webcams."""
+"""Reading frames from image files, folders, videos and webcams, and writing images and videos."""
 
 import re
 import threading
@@ -14,54 +14,15 @@ import cv2
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import expand_path, naming_write_errors, write_atomically
-from jsk_dl_perception.images.compressed import decode
+from jsk_dl_perception.images.compressed import decode_image
 from jsk_dl_perception.images.encodings import Pixels
 from jsk_dl_perception.signals import CLEANUP_CALLBACKS
 
-# Images and videos written to files.
-
-VIDEO_CODECS = {".avi": "MJPG", ".mkv": "mp4v", ".mov": "mp4v", ".mp4": "mp4v"}
-
-
-def save_image(path: Path, pixels: Pixels) -> None:
-    """Write a bgr8 image in the format that its suffix names."""
-    try:
-        encoded, data = cv2.imencode(path.suffix, pixels)
-    except cv2.error:
-        encoded = False
-    if not encoded:
-        raise InputError(f"cannot write {path}: its suffix names no format for colour images; try .jpg or .png")
-    write_atomically(path, data.tobytes())
-
-
-class VideoWriter:
-    """A video file of one frame size. Frames of another size are scaled to it."""
-
-    def __init__(self, path: Path, size: tuple[int, int], rate: float) -> None:
-        self._size = size
-        self._lock = threading.Lock()
-        with naming_write_errors(path):
-            path.touch()
-        self._writer = cv2.VideoWriter(
-            str(path), cv2.VideoWriter.fourcc(*VIDEO_CODECS[path.suffix.lower()]), rate, size
-        )
-        if not self._writer.isOpened():
-            raise InputError(f"cannot write {path}: this OpenCV has no encoder for it; try .avi")
-        CLEANUP_CALLBACKS.add(self.close)
-
-    def add(self, pixels: Pixels) -> None:
-        """Append a bgr8 frame."""
-        with self._lock:
-            self._writer.write(pixels if pixels.shape[1::-1] == self._size else cv2.resize(pixels, self._size))
-
-    def close(self) -> None:
-        """Finish the file. Any thread may do so."""
-        with self._lock:
-            self._writer.release()
-        CLEANUP_CALLBACKS.discard(self.close)
-
-
 IMAGE_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+VIDEO_CODECS = {".avi": "MJPG", ".mkv": "mp4v", ".mov": "mp4v", ".mp4": "mp4v"}
+# A stream that states no frame rate, or an absurd one, is given the default.
+_MAX_FRAME_RATE = 1000
+_DEFAULT_FRAME_RATE = 30.0
 
 
 @dataclass(frozen=True)
@@ -84,33 +45,34 @@ class Source:
 
 @dataclass(frozen=True)
 class SourceFrame:
-    """One bgr8 frame of a source. `rate` is the stream's frames a second; `read_at` is on the steady clock."""
+    """One bgr8 frame of a source."""
 
     source: Source
     index: int
     pixels: Pixels
+    #: The stream's frames a second, or 0 for an image.
     rate: float = 0.0
+    #: On the steady clock.
     read_at: float = field(default_factory=time.monotonic)
 
     @property
     def title(self) -> str:
-        """What to call it in a line of output."""
-        return str(self.source.name) + ("" if self.source.is_image else f" frame {self.index}")
+        """The frame's name in a line of output."""
+        return str(self.source.name) if self.source.is_image else f"{self.source.name} frame {self.index}"
 
 
-def find_sources(given: Sequence[str]) -> list[Source]:
-    """The sources that the arguments name. A number N is the webcam /dev/videoN."""
+def find_sources(arguments: Sequence[str]) -> list[Source]:
+    """Return the sources that the arguments name. A folder stands for its images, and a number N for /dev/videoN.
+
+    Raises InputError for an argument that names nothing.
+    """
     sources = []
-    for text in given:
-        path = expand_path(text)
-        if text.isdigit() and not path.exists():
-            path = Path(f"/dev/video{text}")
+    for argument in arguments:
+        path = expand_path(argument)
+        if argument.isdigit() and not path.exists():
+            path = Path(f"/dev/video{argument}")
         if path.is_dir():
-            found = [Source(file, file.relative_to(path)) for file in sorted(path.rglob("*"), key=natural_sort_key)]
-            images = [s for s in found if s.is_image and not any(part.startswith(".") for part in s.name.parts)]
-            if not images:
-                raise InputError(f"{path} holds no images ({', '.join(IMAGE_SUFFIXES)})")
-            sources += images
+            sources += _images_in(path)
         elif path.exists():
             sources.append(Source(path, Path(path.name)))
         else:
@@ -118,37 +80,58 @@ def find_sources(given: Sequence[str]) -> list[Source]:
     return sources
 
 
+def _images_in(folder: Path) -> list[Source]:
+    images = []
+    for path in sorted(folder.rglob("*"), key=natural_sort_key):
+        source = Source(path, path.relative_to(folder))
+        is_hidden = any(part.startswith(".") for part in source.name.parts)
+        if source.is_image and not is_hidden:
+            images.append(source)
+    if not images:
+        raise InputError(f"{folder} holds no images ({', '.join(IMAGE_SUFFIXES)})")
+    return images
+
+
 def natural_sort_key(path: Path) -> list[str]:
-    """A key by which `2` sorts before `10`."""
+    """Return a key by which `2` sorts before `10`."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(path))]
 
 
 def read_frames(source: Source) -> Iterator[SourceFrame]:
-    """Every frame of the source, in order. A camera that stops or a video that is cut off raises InputError."""
+    """Yield the source's frames in order. Raises InputError for a bad file, a cut-off video or a camera that stops."""
     if source.is_image:
-        try:
-            pixels = decode(source.path.read_bytes(), str(source.path))
-        except OSError as error:
-            raise InputError(f"cannot read {source.path}: {error.strerror}") from None
-        yield SourceFrame(source, 0, pixels)
-        return
-    with _capture(source) as capture:
-        rate = capture.get(cv2.CAP_PROP_FPS)
-        stated = capture.get(cv2.CAP_PROP_FRAME_COUNT)
+        yield _read_image(source)
+    else:
+        yield from _read_stream(source)
+
+
+def _read_image(source: Source) -> SourceFrame:
+    try:
+        data = source.path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {source.path}: {error.strerror}") from None
+    return SourceFrame(source, 0, decode_image(data, str(source.path)))
+
+
+def _read_stream(source: Source) -> Iterator[SourceFrame]:
+    with _open_capture(source) as capture:
+        stated_rate = capture.get(cv2.CAP_PROP_FPS)
+        rate = stated_rate if 0 < stated_rate <= _MAX_FRAME_RATE else _DEFAULT_FRAME_RATE
+        stated_count = capture.get(cv2.CAP_PROP_FRAME_COUNT)
         for index in count():
-            got, frame = capture.read()
-            if not got:
+            has_frame, pixels = capture.read()
+            if not has_frame:
                 break
-            yield SourceFrame(source, index, cast(Pixels, frame), rate if 0 < rate <= 1000 else 30.0)
+            yield SourceFrame(source, index, cast(Pixels, pixels), rate)
     if source.is_camera or index == 0:
         raise InputError(f"{source.path} stopped giving frames after {index}")
     # Some containers only estimate their length, so a small shortfall means nothing.
-    if index < 0.9 * stated - 2:
-        raise InputError(f"{source.path} ends after {index} of its {stated:.0f} frames; it may be cut off")
+    if index < 0.9 * stated_count - 2:
+        raise InputError(f"{source.path} ends after {index} of its {stated_count:.0f} frames; it may be cut off")
 
 
 @contextmanager
-def _capture(source: Source) -> Iterator[cv2.VideoCapture]:
+def _open_capture(source: Source) -> Iterator[cv2.VideoCapture]:
     capture = cv2.VideoCapture(str(source.path), cv2.CAP_V4L2 if source.is_camera else cv2.CAP_ANY)
     try:
         if not capture.isOpened():
@@ -157,3 +140,41 @@ def _capture(source: Source) -> Iterator[cv2.VideoCapture]:
         yield capture
     finally:
         capture.release()
+
+
+def save_image(path: Path, pixels: Pixels) -> None:
+    """Write a bgr8 image in the format that its suffix names. Raises InputError if it cannot be written."""
+    try:
+        encoded, data = cv2.imencode(path.suffix, pixels)
+    except cv2.error:
+        encoded = False
+    if not encoded:
+        raise InputError(f"cannot write {path}: its suffix names no format for colour images; try .jpg or .png")
+    write_atomically(path, data.tobytes())
+
+
+class VideoWriter:
+    """Writes a video file of one frame size. Raises InputError if the file cannot be made."""
+
+    def __init__(self, path: Path, size: tuple[int, int], rate: float) -> None:
+        self._size = size
+        self._lock = threading.Lock()
+        with naming_write_errors(path):
+            path.touch()
+        codec = cv2.VideoWriter.fourcc(*VIDEO_CODECS[path.suffix.lower()])
+        self._writer = cv2.VideoWriter(str(path), codec, rate, size)
+        if not self._writer.isOpened():
+            raise InputError(f"cannot write {path}: this OpenCV has no encoder for it; try .avi")
+        CLEANUP_CALLBACKS.add(self.close)
+
+    def add(self, pixels: Pixels) -> None:
+        """Append a bgr8 frame, scaled to the video's size if it has another."""
+        height, width = pixels.shape[:2]
+        with self._lock:
+            self._writer.write(pixels if (width, height) == self._size else cv2.resize(pixels, self._size))
+
+    def close(self) -> None:
+        """Finish the file. Any thread may do so."""
+        with self._lock:
+            self._writer.release()
+        CLEANUP_CALLBACKS.discard(self.close)

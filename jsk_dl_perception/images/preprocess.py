@@ -1,4 +1,4 @@
-"""Where a frame lands in a network's input, and the way back for its boxes."""
+"""Resizing and padding a frame to a network's input image, and mapping boxes back to the frame."""
 
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
@@ -11,21 +11,25 @@ from numpy.typing import NDArray
 from jsk_dl_perception.images.encodings import Frame, Pixels, to_colour
 
 RESIZE_MODES = ("stretch", "letterbox", "letterbox_top_left", "short_side")
+# ARM's own resize routines take up to four channels. With more, OpenCV uses its portable code.
+_PORTABLE_CHANNELS = 5
 
 
 @dataclass(frozen=True)
 class Canvas:
-    """The picture that a network takes. For `short_side`, `size` holds the limits of the long and short side.
+    """A network's input image, and how a frame is fitted to it."""
 
-    It has 8 bits unless it is `float_resize`: resized in float32, as torchvision and ChainerCV do it.
-    With a `step`, the side that a frame does not fill is shorter by as many steps as can be spared.
-    """
-
+    #: Width and height. For `short_side`, the limits of the long and the short side.
     size: tuple[int, int]
+    #: `rgb` or `bgr`.
     channels: str
+    #: One of RESIZE_MODES.
     resize: str
+    #: The grey level of the padding.
     pad: int
+    #: Whether the frame is resized in float32, as torchvision and ChainerCV do it, and not in 8 bits.
     float_resize: bool = False
+    #: If above 0, the side that a frame does not fill is shorter by as many of these steps as can be spared.
     step: int = 0
 
 
@@ -33,85 +37,112 @@ class Canvas:
 class ResizeTransform:
     """A frame's place on a canvas. Pairs are (x, y) or (width, height)."""
 
+    #: The sizes of the frame and of the canvas.
     source: tuple[int, int]
     canvas: tuple[int, int]
+    #: The top left corner and the size of the resized frame.
     offset: tuple[int, int]
     size: tuple[int, int]
+    #: Canvas pixels for each pixel of the frame.
     scale: tuple[float, float]
 
     def to_source(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Corner boxes on the canvas, as boxes in the frame and clipped to it."""
-        offset, scale, low, high = self._for_corners
+        """Map boxes [N, 4] from the canvas to the frame, and clip them to it."""
+        offset, scale, low, high = self._box_arrays
         return np.minimum(np.maximum((boxes - offset) / scale, low), high).astype(np.float32)
 
     @cached_property
-    def _for_corners(self) -> list[NDArray[np.float64]]:
-        return [np.array(pair * 2, np.float64) for pair in (self.offset, self.scale, (0, 0), self.source)]
+    def _box_arrays(self) -> list[NDArray[np.float64]]:
+        """The offset, the scale and the frame's bounds, each as x, y, x, y."""
+        return [np.array([x, y, x, y], np.float64) for x, y in (self.offset, self.scale, (0, 0), self.source)]
 
 
 @lru_cache(maxsize=64)
 def fit_to_canvas(source: tuple[int, int], canvas: Canvas) -> ResizeTransform:
-    """Fit a frame of the given width and height to the canvas."""
-    width, height = source
-    full_width, full_height = canvas.size
+    """Return the place on the canvas of a frame with this width and height."""
     if canvas.step:
-        scale = min(full_width / width, full_height / height)
-        across, down = (
-            full - (full - max(round(side * scale), min(full, 2 * canvas.step))) // canvas.step * canvas.step
-            for side, full in zip(source, canvas.size, strict=True)
-        )
-        return fit_to_canvas(source, replace(canvas, size=(across, down), step=0))
+        canvas = _trim_canvas(source, canvas)
+    width, height = source
+    canvas_width, canvas_height = canvas.size
     if canvas.resize == "stretch":
-        return ResizeTransform(source, canvas.size, (0, 0), canvas.size, (full_width / width, full_height / height))
+        return _resize_transform(source, canvas.size, size=canvas.size)
     if canvas.resize == "short_side":
-        scale = min(min(canvas.size) / min(source), max(canvas.size) / max(source))
-        # torchvision truncates. The small extra keeps the side that sets the scale from falling short.
-        across, down = (int(side * scale + 1e-6) if canvas.float_resize else round(side * scale) for side in source)
-        size = max(1, across), max(1, down)
-        return ResizeTransform(source, size, (0, 0), size, (size[0] / width, size[1] / height))
-    scale = min(full_width / width, full_height / height)
+        size = _short_side_size(source, canvas)
+        return _resize_transform(source, size, size=size)
+
+    scale = min(canvas_width / width, canvas_height / height)
     # Each letterbox rounds as the models that use it were trained: YOLOX truncates, YOLOv8 rounds.
     if canvas.resize == "letterbox_top_left":
         size = max(1, int(width * scale)), max(1, int(height * scale))
-        return ResizeTransform(source, canvas.size, (0, 0), size, (scale, scale))
+        return ResizeTransform(source, canvas.size, offset=(0, 0), size=size, scale=(scale, scale))
     size = max(1, round(width * scale)), max(1, round(height * scale))
-    offset = (full_width - size[0]) // 2, (full_height - size[1]) // 2
-    return ResizeTransform(source, canvas.size, offset, size, (size[0] / width, size[1] / height))
+    offset = (canvas_width - size[0]) // 2, (canvas_height - size[1]) // 2
+    return _resize_transform(source, canvas.size, size=size, offset=offset)
+
+
+def _resize_transform(
+    source: tuple[int, int], canvas: tuple[int, int], size: tuple[int, int], offset: tuple[int, int] = (0, 0)
+) -> ResizeTransform:
+    """Return the transform that scales a frame to exactly `size`."""
+    return ResizeTransform(source, canvas, offset=offset, size=size, scale=(size[0] / source[0], size[1] / source[1]))
+
+
+def _trim_canvas(source: tuple[int, int], canvas: Canvas) -> Canvas:
+    """Return the canvas without the whole steps that would only be padding. At least two steps remain."""
+    scale = min(canvas.size[0] / source[0], canvas.size[1] / source[1])
+
+    def trim(canvas_side: int, frame_side: int) -> int:
+        needed = max(round(frame_side * scale), min(canvas_side, 2 * canvas.step))
+        spare_steps = (canvas_side - needed) // canvas.step
+        return canvas_side - spare_steps * canvas.step
+
+    return replace(canvas, size=(trim(canvas.size[0], source[0]), trim(canvas.size[1], source[1])), step=0)
+
+
+def _short_side_size(source: tuple[int, int], canvas: Canvas) -> tuple[int, int]:
+    """Return the largest size of the frame's aspect ratio within the limits of the short and the long side."""
+    scale = min(min(canvas.size) / min(source), max(canvas.size) / max(source))
+    # torchvision truncates. The small extra keeps the side that sets the scale from falling short.
+    width, height = (int(side * scale + 1e-6) if canvas.float_resize else round(side * scale) for side in source)
+    return max(1, width), max(1, height)
 
 
 def preprocess(frame: Frame, canvas: Canvas) -> NDArray[Any]:
-    """The canvas with the frame on it, of shape [height, width, 3]."""
-    placement = fit_to_canvas(frame.size, canvas)
-    left, top = placement.offset
-    width, height = placement.size
+    """Return the canvas with the resized frame on it, of shape [height, width, 3]."""
+    transform = fit_to_canvas(frame.size, canvas)
     if canvas.float_resize:
-        resized = _resize(frame.pixels.astype(np.float32), placement.size)
+        resized = _resize(frame.pixels.astype(np.float32), transform.size)
+    elif _opencv_resizes_portably():
+        resized = _resize(frame.pixels, transform.size)
     else:
-        resized = (_resize if _is_portable() else _resize_portably)(frame.pixels, placement.size)
-    result = np.full((placement.canvas[1], placement.canvas[0], 3), canvas.pad, resized.dtype)
-    small = Frame(resized, frame.layout)
-    result[top : top + height, left : left + width] = to_colour(small, canvas.channels)
+        resized = _resize_portably(frame.pixels, transform.size)
+    left, top = transform.offset
+    width, height = transform.size
+    result = np.full((transform.canvas[1], transform.canvas[0], 3), canvas.pad, resized.dtype)
+    result[top : top + height, left : left + width] = to_colour(Frame(resized, frame.layout), canvas.channels)
     return result
 
 
 def _resize(pixels: NDArray[Any], size: tuple[int, int]) -> NDArray[Any]:
-    return np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR)).reshape(*size[::-1], -1)
+    width, height = size
+    return np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR)).reshape(height, width, -1)
 
 
 def _resize_portably(pixels: Pixels, size: tuple[int, int]) -> Pixels:
-    """The pixels of a PC and of the GPU. ARM's own routines, which take up to four channels, round differently."""
+    """Resize to the very pixels that a PC and the GPU get. ARM's own routines round differently."""
     height, width, channels = pixels.shape
     if (width, height) == (2 * size[0], 2 * size[1]):
         # OpenCV takes the mean of four pixels here, and rounds that differently for five channels.
         sums = sum(pixels[row::2, column::2].astype(np.uint16) for row in (0, 1) for column in (0, 1))
         return np.asarray((sums + 2) >> 2, np.uint8)
-    wide = np.empty((height, width, 5), np.uint8)
-    cv2.mixChannels([pixels], [wide], [channel for channel in range(channels) for _ in range(2)])
-    return np.ascontiguousarray(_resize(wide, size)[..., :channels])
+    widened = np.empty((height, width, _PORTABLE_CHANNELS), np.uint8)
+    # The list holds pairs of channels, from and to.
+    cv2.mixChannels([pixels], [widened], np.arange(channels).repeat(2).tolist())
+    return np.ascontiguousarray(_resize(widened, size)[..., :channels])
 
 
 @cache
-def _is_portable() -> bool:
+def _opencv_resizes_portably() -> bool:
     # One grey level is enough to change which box NMS keeps.
     noise = np.random.default_rng(0).integers(0, 256, (144, 192, 3), np.uint8)
     return np.array_equal(_resize(noise, (80, 80)), _resize_portably(noise, (80, 80)))

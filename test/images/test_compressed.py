@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.images.compressed import decode, decode_message
+from jsk_dl_perception.images.compressed import decode_image, decode_message
 from jsk_dl_perception.images.encodings import to_frame
 from support.cameras import NOISE, in_encoding, stating_size
 
@@ -32,20 +32,20 @@ def test_an_exif_tag_turns_a_file_but_not_a_message():
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(NOISE).save(file, "JPEG", exif=exif)
-    assert decode(file.getvalue(), "photo").shape == (14, 10, 3)
+    assert decode_image(file.getvalue(), "photo").shape == (14, 10, 3)
     assert decode_message(file.getvalue(), "jpeg").pixels.shape == (10, 14, 3)
 
 
 def test_a_jpeg_may_be_padded_but_not_cut_off():
-    assert decode(encoded(".jpg") + bytes(99), "photo").shape == NOISE.shape
+    assert decode_image(encoded(".jpg") + bytes(99), "photo").shape == NOISE.shape
     with pytest.raises(InputError, match="it is cut off"):
-        decode(encoded(".jpg")[:-40], "photo")
+        decode_image(encoded(".jpg")[:-40], "photo")
 
 
 @pytest.mark.parametrize("data", [b"", b"nonsense", encoded(".png")[:30], encoded(".png")[:-40]], ids=range(4))
 def test_a_broken_image_is_named(data):
     with pytest.raises(InputError, match=r"photo \(\d+ bytes\) is not an image"):
-        decode(data, "photo")
+        decode_image(data, "photo")
 
 
 def test_a_png_chunk_that_states_gigabytes_never_reaches_the_decoder(monkeypatch):
@@ -54,7 +54,7 @@ def test_a_png_chunk_that_states_gigabytes_never_reaches_the_decoder(monkeypatch
     data[data.index(b"IDAT") - 4] = 0x7F
     monkeypatch.setattr(cv2, "imdecode", lambda *_: decoded.append(True))
     with pytest.raises(InputError, match="is not an image"):
-        decode(data, "photo")
+        decode_image(data, "photo")
     assert decoded == []
 
 
@@ -63,4 +63,4 @@ def test_a_png_chunk_that_states_gigabytes_never_reaches_the_decoder(monkeypatch
 def test_a_stated_size_past_the_limit_never_reaches_the_decoder(monkeypatch, suffix, side):
     monkeypatch.delattr(cv2, "imdecode")
     with pytest.raises(InputError, match=r"limit .* 67108864 pixels"):
-        decode(stating_size(suffix, side), "photo")
+        decode_image(stating_size(suffix, side), "photo")

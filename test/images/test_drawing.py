@@ -5,9 +5,7 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception import Detections
-from jsk_dl_perception.images import drawing
-from jsk_dl_perception.images import drawing as lettering
-from jsk_dl_perception.images.drawing import class_colour, draw
+from jsk_dl_perception.images.drawing import class_colour, draw_detections, has_font_for, text_mask
 from jsk_dl_perception.images.encodings import Frame
 
 
@@ -15,7 +13,7 @@ def drawn(size, *boxes, ids=(), name="cup", score=0.5):
     """Each box has the next class."""
     count = len(boxes)
     found = Detections(np.float32(boxes).reshape(-1, 4), np.full(count, score, "f4"), np.arange(count), [name] * count)
-    return draw(
+    return draw_detections(
         Frame(np.full((*size[::-1], 1), 128, np.uint8), "mono8"),
         replace(found, track_ids=np.array([each or -1 for each in ids]) if len(ids) else None),
     )
@@ -23,7 +21,7 @@ def drawn(size, *boxes, ids=(), name="cup", score=0.5):
 
 def holds(picture, word, height, class_id=0):
     """Whether all of the word is there, black on its class's colour."""
-    wanted = np.uint8((255 - lettering.letters(word, height)[..., None]) / 255 * class_colour(class_id))
+    wanted = np.uint8((255 - text_mask(word, height)[..., None]) / 255 * class_colour(class_id))
     return cv2.matchTemplate(picture, wanted, cv2.TM_SQDIFF).min() < 20 * wanted.size
 
 
@@ -54,12 +52,12 @@ def test_a_frame_too_small_for_a_caption_still_shows_its_box(size):
 
 
 def test_a_name_beyond_ascii_is_written_where_there_is_a_font():
-    if not lettering.can_write("Größe"):
+    if not has_font_for("Größe"):
         pytest.skip("needs fontconfig and a font")
     assert holds(drawn((640, 480), (99, 99, 200, 200), name="Größe"), "Größe", 18)
-    assert (lettering.letters("ö", 18) != lettering.letters("ü", 18)).any()
+    assert (text_mask("ö", 18) != text_mask("ü", 18)).any()
 
 
 def test_a_name_that_no_font_has_is_given_by_its_number():
     name = "\U0010fffd"
-    assert not drawing.can_write(name) and holds(drawn((640, 480), (99, 99, 200, 200), name=name), "class 0", 18)
+    assert not has_font_for(name) and holds(drawn((640, 480), (99, 99, 200, 200), name=name), "class 0", 18)

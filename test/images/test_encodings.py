@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.images.encodings import to_colour, to_frame, unpack
+from jsk_dl_perception.images.encodings import to_colour, to_frame, unpack_image
 from support.cameras import ENCODINGS, NOISE, by_cv_bridge, in_encoding, message_fields
 
 RED = 200
@@ -43,13 +43,16 @@ SCENES = {
 def test_one_colour_in_every_encoding_with_padded_rows(encoding):
     rows = SCENES[encoding].reshape(len(SCENES[encoding]), -1).view(np.uint8)
     padded = np.pad(rows, ((0, 0), (0, 5)), constant_values=255)
-    frame = to_frame(unpack(padded.tobytes(), encoding, 8, 8, padded.shape[1], False), encoding)
+    frame = to_frame(unpack_image(padded.tobytes(), encoding, 8, 8, padded.shape[1], False), encoding)
     assert frame.size == (8, 8)
     np.testing.assert_allclose(to_colour(frame, "rgb"), np.broadcast_to([RED, GREEN, BLUE], (8, 8, 3)), atol=2)
 
 
 def test_big_endian():
-    assert to_frame(unpack(b"\xc8\x00\x10\x00", "mono16", 2, 1, 4, True), "mono16").pixels.ravel().tolist() == [199, 16]
+    assert to_frame(unpack_image(b"\xc8\x00\x10\x00", "mono16", 2, 1, 4, True), "mono16").pixels.ravel().tolist() == [
+        199,
+        16,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +69,7 @@ def test_big_endian():
 )
 def test_a_bad_message_is_named(arguments, message):
     with pytest.raises(InputError, match=message):
-        unpack(bytes(40), *arguments, False)
+        unpack_image(bytes(40), *arguments, False)
 
 
 @pytest.mark.parametrize(
@@ -90,5 +93,5 @@ def test_the_colours_are_cv_bridges_however_the_rows_are_stored(encoding):
     for padding, big_endian in [(0, False), (7, False), (5, True)]:
         fields = message_fields(pixels, encoding, padding, big_endian)
         shape = fields["width"], fields["height"], fields["step"]
-        frame = to_frame(unpack(fields["data"], encoding, *shape, big_endian), encoding)
+        frame = to_frame(unpack_image(fields["data"], encoding, *shape, big_endian), encoding)
         np.testing.assert_array_equal(to_colour(frame, "bgr"), expected)

@@ -9,7 +9,7 @@ from jsk_dl_perception.images.preprocess import RESIZE_MODES, Canvas, fit_to_can
 
 @pytest.mark.parametrize("resize", RESIZE_MODES)
 @pytest.mark.parametrize("size", [(1280, 720), (480, 640), (641, 479)])
-def test_a_painted_rectangle_maps_back_to_where_it_was(resize, size):
+def test_a_rectangle_maps_back_to_where_it_was(resize, size):
     pixels = np.zeros((size[1], size[0], 3), np.uint8)
     pixels[100:300, 250:400, 2] = 255
     canvas = Canvas((640, 416), "rgb", resize, 114)
@@ -39,5 +39,5 @@ def test_the_resize_for_arm_gives_a_pcs_pixels(monkeypatch, layout, channels):
     shapes = [(128, 192), (64, 96), (479, 641), (7, 5)]
     frames = [Frame(random.integers(0, 256, (*shape, channels), np.uint8), layout) for shape in shapes]
     expected = [preprocess(frame, canvas) for frame in frames]
-    monkeypatch.setattr("jsk_dl_perception.images.preprocess._is_portable", lambda: False)
+    monkeypatch.setattr("jsk_dl_perception.images.preprocess._opencv_resizes_portably", lambda: False)
     np.testing.assert_array_equal([preprocess(frame, canvas) for frame in frames], expected)

@@ -14,7 +14,7 @@ from launch.launch_description_sources import PythonLaunchDescriptionSource
 from sensor_msgs.msg import Image
 from vision_msgs.msg import Detection2DArray
 
-from jsk_dl_perception.ros.launch.actions import environment
+from jsk_dl_perception.ros.launch.actions import node_environment
 from launch import LaunchDescription
 from support import oracle
 from support.machine import has_mapped, processes, shared
@@ -94,7 +94,7 @@ class WhileRunning(unittest.TestCase):
 
     def play(self, frames):
         # The camera needs the large segment too.
-        os.environ.update(environment(os.environ))
+        os.environ.update(node_environment(os.environ))
         peer = Peer(namespace=NAMESPACE)
         self.addCleanup(peer.close)
         camera = peer.create_publisher(Image, "camera/image_raw", 5)

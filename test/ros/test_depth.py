@@ -12,7 +12,7 @@ from support.depth_codecs import COMPRESSED, RAW
 from support.detector_node import next_status, set_parameters, transit
 from support.machine import shared
 from support.ros import boxes, header_at, ids, labels
-from support.scenes import BARREL, FISHEYE, Board, Lens, box_round, render
+from support.scenes import BARREL, FISHEYE, Board, Lens, bounding_box, render
 
 PLAIN = Lens()
 BOARD = Board((0.8, -0.5, 2.0))
@@ -46,7 +46,7 @@ def test_holes_background_lenses_and_markers(peer, outliner):
     camera = DepthCamera(peer, "aligned/image")
     info = camera.latch("camera_info", info_of(PLAIN))
     camera.connect(*SCENE)
-    left, top, right, bottom = box_round(PIXELS).astype(int)
+    left, top, right, bottom = bounding_box(PIXELS).astype(int)
     for value in (0, np.nan, np.inf, 6):
         metres = METRES.copy()
         # 30% of the box.

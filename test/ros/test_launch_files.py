@@ -11,7 +11,7 @@ from rcl_interfaces.srv import GetParameters
 from sensor_msgs.msg import Image
 from vision_msgs.msg import Detection2DArray
 
-from jsk_dl_perception.ros.launch.actions import environment
+from jsk_dl_perception.ros.launch.actions import node_environment
 from support.machine import ROOT, shared
 from support.ros import image, labels
 from support.spotter import scene
@@ -72,10 +72,10 @@ def test_the_example_parameter_file_loads(peer):
 
 
 def test_a_users_own_dds_settings_are_left_alone():
-    assert Path(environment({})[PROFILE]).name == "fastdds.xml"
-    assert Path(environment({"ROS_LOCALHOST_ONLY": "1"})[PROFILE]).name == "fastdds_localhost.xml"
+    assert Path(node_environment({})[PROFILE]).name == "fastdds.xml"
+    assert Path(node_environment({"ROS_LOCALHOST_ONLY": "1"})[PROFILE]).name == "fastdds_localhost.xml"
     for variable in (PROFILE, "FASTDDS_DEFAULT_PROFILES_FILE", "FASTDDS_BUILTIN_TRANSPORTS"):
-        assert PROFILE not in environment({variable: "mine"})
+        assert PROFILE not in node_environment({variable: "mine"})
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from rclpy.node import Node
 from sensor_msgs.msg import CompressedImage, Image
 from std_msgs.msg import Header
 
-from jsk_dl_perception.ros.launch.actions import environment
+from jsk_dl_perception.ros.launch.actions import node_environment
 from support.cameras import in_encoding, message_fields
 
 PACKAGE = "jsk_dl_perception"
@@ -105,7 +105,7 @@ class Peer(Node):
     def __init__(self, folder=None, namespace=None):
         context = rclpy.Context()
         # The DDS profile that the manual gives a camera. Without it a depth image may come 3 s after its colour one.
-        with patch.dict(os.environ, environment(os.environ)):
+        with patch.dict(os.environ, node_environment(os.environ)):
             rclpy.init(context=context, signal_handler_options=rclpy.signals.SignalHandlerOptions.NO)
             super().__init__("peer", namespace=namespace or f"test_{secrets.token_hex(4)}", context=context)
         self._spinner = SingleThreadedExecutor(context=context)

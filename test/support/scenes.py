@@ -67,7 +67,7 @@ def render(lens, *boards, place=(0, 0, 0), angle=0.0, wall=5.0):
     return pixels, depth.astype(np.float32)
 
 
-def box_round(pixels):
+def bounding_box(pixels):
     rows, columns = np.nonzero(pixels.any(axis=2))
     return np.float32([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
 
@@ -75,3 +75,4 @@ def box_round(pixels):
 BARREL = Lens(d=(-0.3, 0.09, 0.002, -0.003, 0.0))
 RATIONAL = Lens(d=(0.5, -0.1, 0.001, 0.001, 0.02, 0.85, 0.01, 0.01), model="rational_polynomial")
 FISHEYE = Lens(focus=400.0, d=(0.03, -0.01, 0.002, 0.0), model="equidistant")
+box_round = bounding_box  # TEMPORARY

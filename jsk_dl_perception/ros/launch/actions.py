@@ -40,7 +40,7 @@ def detector_arguments(without: Iterable[str] = ()) -> list[DeclareLaunchArgumen
     return [declared for declared in arguments if declared.name not in without]
 
 
-def environment(variables: Mapping[str, str]) -> dict[str, str]:
+def node_environment(variables: Mapping[str, str]) -> dict[str, str]:
     """What to add to a node's environment. Nothing that the user has set is replaced."""
     added = {name: value for name, value in _MALLOC.items() if name not in variables}
     if not any(map(variables.get, _USERS_OWN)) and not Path("DEFAULT_FASTRTPS_PROFILES.xml").exists():
@@ -80,7 +80,7 @@ def detector_node(
         namespace=given.get("namespace") or None,
         parameters=[*files, {name: as_given("" if value is None else value) for name, value in values.items()}],
         remappings=[("image", given.get("image") or "image")],
-        additional_env=environment(os.environ),
+        additional_env=node_environment(os.environ),
         output="screen",
         **options,
     )
@@ -124,8 +124,11 @@ def detector_with_camera(
         namespace=given["namespace"] or None,
         parameters=[{key: as_given(given[key]) for key in parameters}],
         remappings=[("image", given["image"]), *((own, f"{name}/{its}") for own, its in hears.items())],
-        additional_env=environment(os.environ),
+        additional_env=node_environment(os.environ),
         output="screen",
         on_exit=finish,
     )
     return [detector_node("detector", {**given, "autostart": "true"}, on_exit=finish), camera]
+
+
+environment = node_environment  # TEMPORARY
