@@ -1,4 +1,4 @@
-"""Progress bars, where there is a terminal to show them."""
+"""Progress bars, which are shown only on a terminal."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ _Item = TypeVar("_Item")
 
 
 def with_progress(items: Iterable[_Item], title: str, total: int | None) -> Iterator[_Item]:
-    """The items, with a bar on standard error that goes when they have all been taken."""
+    """Yield the items, and show a progress bar on standard error until the last has been taken."""
     if not sys.stderr.isatty():
         yield from items
         return

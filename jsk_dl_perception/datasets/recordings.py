@@ -1,21 +1,25 @@
-"""From the sources on a command line to bags, videos and sets of images."""
+"""Recordings: finding the bags, videos and sets of images that a command line names, and naming their frames."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from jsk_dl_perception.datasets.bags.bag import METADATA, files_of, is_bag_file, stem
+from jsk_dl_perception.datasets.bags.bag import METADATA, bag_files, bag_name, is_bag_file
+from jsk_dl_perception.datasets.labels.annotations import format_stamp
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import expand_path
-from jsk_dl_perception.images.files import Source, find_sources, natural_sort_key
+from jsk_dl_perception.images.files import IMAGE_SUFFIXES, Source, find_sources, natural_sort_key
+
+_MAX_PREFIX_LENGTH = 80
 
 
 @dataclass(frozen=True)
 class Recording:
-    """One bag, one video, or the `images` below a folder."""
+    """One bag, one video, or a set of images below one folder."""
 
     path: Path
     kind: Literal["bag", "video", "images"]
@@ -24,81 +28,126 @@ class Recording:
     @property
     def name(self) -> str:
         """Its name without a suffix."""
-        return self.path.stem if self.kind == "video" else stem(self.path)
+        return self.path.stem if self.kind == "video" else bag_name(self.path)
 
     @property
     def files(self) -> list[Path]:
         """The files that hold its frames."""
-        return [image.path for image in self.images] or files_of(self.path)
+        return [image.path for image in self.images] or bag_files(self.path)
 
 
 def find_recordings(given: Sequence[str]) -> list[Recording]:
-    """Each recording once. A folder of bags stands for those bags, and single images make one set together."""
-    found = list[Recording]()
-    loose = list[Path]()
+    """Return the recordings at these paths, each once. Raises InputError for a path that has none.
+
+    A folder of bags stands for those bags, and single images make one set together.
+    """
+    recordings: list[Recording] = []
+    single_images: list[Path] = []
     for text in given:
         path = expand_path(text)
         if not os.path.exists(path):
             raise InputError(f"{path}: no such bag, video, image or folder")
         if path.is_dir():
-            found += _in_folder(path)
+            recordings += _find_in_folder(path)
         elif not path.is_file():
             raise InputError(f"{path} is a camera or a pipe, which cannot be read twice; record it first")
         elif path.name == METADATA:
-            found.append(Recording(path.parent, "bag"))
-        elif Source(path, path).is_image:
-            loose.append(path)
+            recordings.append(Recording(path.parent, "bag"))
+        elif _is_image(path):
+            single_images.append(path)
         else:
-            found.append(Recording(path, "bag" if is_bag_file(path) else "video"))
-    if loose:
-        folder = Path(os.path.commonpath([path.parent for path in loose]))
-        images = (Source(path, path.relative_to(folder)) for path in dict.fromkeys(loose))
-        found.append(Recording(folder, "images", tuple(images)))
-    return list(dict.fromkeys(found))
+            recordings.append(Recording(path, "bag" if is_bag_file(path) else "video"))
+    if single_images:
+        folder = Path(os.path.commonpath([path.parent for path in single_images]))
+        images = (Source(path, path.relative_to(folder)) for path in dict.fromkeys(single_images))
+        recordings.append(Recording(folder, "images", tuple(images)))
+    return list(dict.fromkeys(recordings))
 
 
 def find_recording(given: str) -> Recording:
-    """For a command that takes only one."""
-    found = find_recordings([given])
-    if len(found) > 1:
-        raise InputError(f"{expand_path(given)} holds {len(found)} bags; name one, such as {found[0].path}")
-    return found[0]
+    """Return the recording at this path. Raises InputError if there is none, or more than one."""
+    recordings = find_recordings([given])
+    if len(recordings) > 1:
+        raise InputError(f"{expand_path(given)} holds {len(recordings)} bags; name one, such as {recordings[0].path}")
+    return recordings[0]
 
 
-def _in_folder(folder: Path) -> list[Recording]:
-    bags = list[Path]()
-    images = 0
-    seen = set[str]()
-    for name, folders, names in os.walk(folder, onerror=_unreadable, followlinks=True):
-        # A link may lead to a folder that has been visited, or back up.
-        if (real := os.path.realpath(name)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(each for each in folders if not each.startswith("."))
-        files = [Path(name, each) for each in names if not each.startswith(".")]
-        parts = list(filter(is_bag_file, files))
-        if (METADATA in names and files_of(Path(name))) or _is_split(parts):
-            bags.append(Path(name))
-            folders.clear()
+def _find_in_folder(folder: Path) -> list[Recording]:
+    """Return the bags at any depth of a folder, or its images as one recording."""
+    bags: list[Path] = []
+    has_images = False
+    for current, subfolders, files in _walk(folder):
+        parts = [file for file in files if is_bag_file(file)]
+        if (current / METADATA in files and bag_files(current)) or _are_parts_of_one_bag(parts):
+            bags.append(current)
+            subfolders.clear()
         else:
             bags += parts
-            images += sum(Source(file, file).is_image for file in files)
-    if bags and images:
+            has_images = has_images or any(map(_is_image, files))
+    if bags and has_images:
         raise InputError(f"{folder} holds both images and bags, such as {bags[0]}; name the ones that you mean")
-    if not bags and not images:
-        raise InputError(f"{folder} holds no bags and no images")
     if bags:
         return [Recording(path, "bag") for path in sorted(bags, key=natural_sort_key)]
-    return [Recording(folder, "images", tuple(find_sources([str(folder)])))]
+    if has_images:
+        return [Recording(folder, "images", tuple(find_sources([str(folder)])))]
+    raise InputError(f"{folder} holds no bags and no images")
 
 
-def _unreadable(error: OSError) -> None:
-    raise InputError(f"cannot read {error.filename}: {error.strerror}")
+def _walk(top: Path) -> Iterator[tuple[Path, list[str], list[Path]]]:
+    """Walk as `os.walk` does, but through links and without what is hidden."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}")
+
+    visited = set()
+    for folder, subfolders, names in os.walk(top, onerror=refuse, followlinks=True):
+        # A link may lead to a folder that has been visited, or back up.
+        real_path = os.path.realpath(folder)
+        if real_path in visited:
+            subfolders.clear()
+            continue
+        visited.add(real_path)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        yield Path(folder), subfolders, [Path(folder, name) for name in names if not name.startswith(".")]
 
 
-def _is_split(files: Sequence[Path]) -> bool:
-    """Whether they are named as a recorder names the parts of one bag: x_0, x_1 and so on."""
-    names = {stem(file) for file in files}
-    starts = {re.sub(r"_\d+$", "", name) for name in names}
-    return len(starts) == 1 and names == {f"{start}_{index}" for start in starts for index in range(len(names))}
+def _is_image(path: Path) -> bool:
+    return Source(path, path).is_image
+
+
+def _are_parts_of_one_bag(files: Sequence[Path]) -> bool:
+    """Return whether the files are named as a recorder names the parts of a split bag: x_0, x_1 and so on."""
+    names = {bag_name(file) for file in files}
+    prefixes = {re.sub(r"_\d+$", "", name) for name in names}
+    if len(prefixes) != 1:
+        return False
+    (prefix,) = prefixes
+    return names == {f"{prefix}_{index}" for index in range(len(names))}
+
+
+class FrameNamer:
+    """Gives the names under which frames are saved as images, and by which label files are joined back to them.
+
+    It must be given a recording's frames in order, since it numbers those that share a stamp.
+    """
+
+    def __init__(self, recording: Recording, topic: str | None) -> None:
+        self._recording = recording
+        self._stamp_counts = Counter[int]()
+        self._prefix = re.sub(r"\W+", "_", topic or recording.name).strip("_")[-_MAX_PREFIX_LENGTH:] or "frame"
+
+    def names(self, index: int, stamp: int, tag: str) -> list[str]:
+        """Return the frame's own name, without a suffix, and then those that other tools give it."""
+        if self._recording.kind == "images":
+            return [tag]
+        if self._recording.kind == "video":
+            return [f"{self._prefix}_{index:06d}", f"frame_{index:06d}"]
+        own_name = f"{self._prefix}_{format_stamp(stamp).replace('.', '_')}"
+        if self._stamp_counts[stamp]:
+            own_name += f"_{self._stamp_counts[stamp]}"
+        self._stamp_counts[stamp] += 1
+        names = [own_name, format_stamp(stamp), str(stamp)]
+        # In a bag that `jsk-dl pack` made of images, the frame_id is the image's name.
+        if tag.lower().endswith(IMAGE_SUFFIXES):
+            names.append(tag)
+        return names

@@ -1,1 +1,1 @@
-"""From detections and ground truth to figures."""
+"""AP, precision and recall, and their confidence intervals, computed on arrays alone."""

@@ -142,7 +142,7 @@ def test_the_image_topic_is_found_or_the_choices_are_listed(tmp_path, model):
     assert "--topic" in listed and "/camera/image  (png, 2 messages)\n  /rear  (bgr8 320x320, 1 message)" in listed
     assert result_of("eval", path, "--topic", "rear", *model)["frames"]["read"] == 1
     assert "did you mean '/rear'?" in refusal("eval", path, "--topic", "/raer", *model)
-    assert f"/battery  ({bags.STRANGER}, 1 message)" in refusal("eval", bags.humble(tmp_path / "c", []), *model)
+    assert f"/battery  ({bags.UNKNOWN_TYPE}, 1 message)" in refusal("eval", bags.humble(tmp_path / "c", []), *model)
 
 
 def test_a_folder_of_bags_stands_for_each(tmp_path):

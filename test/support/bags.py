@@ -1,7 +1,9 @@
-"""Bags as other tools write them: rosbags, the `mcap` package, and plain SQL for Humble's recorder."""
+"""Messages for tests, and bags of them as other tools write them: rosbags, `mcap`, and plain SQL for Humble's recorder.
+
+The writers take records of (topic, time of recording, message), and return the bag's path.
+"""
 
 import sqlite3
-from contextlib import closing
 
 import cv2
 import mcap.writer
@@ -9,118 +11,112 @@ import numpy as np
 from rosbags import rosbag1, rosbag2
 from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
-from jsk_dl_perception.datasets.bags.messages import header, make, serialize, typestore
-from jsk_dl_perception.datasets.labels.annotations import NORMAL, table
-from jsk_dl_perception.datasets.labels.topic import detections_message
+from jsk_dl_perception.datasets.bags.messages import make_header, make_message, serialize, typestore
+from jsk_dl_perception.datasets.labels.annotations import Annotation, annotation_table
+from jsk_dl_perception.datasets.labels.topic import message_from_ground_truth
 from support.spotter import scene
 
 CAMERA = "/camera/image"
-TRUTH = "/truth"
-FOUND = "/node/detections"
-# Recording lags behind the header's stamp by more than a frame, as it does over a slow link.
+GROUND_TRUTH = "/truth"
+DETECTIONS = "/node/detections"
 START = 1_700_000_000 * 10**9
 PERIOD = 10**8
+# Recording lags behind the header's stamp by more than a frame, as it does over a slow link.
 LAG = 350_000_000
-STRANGER = "fleet_msgs/msg/Battery"
+#: Each bag also has a topic of this type, which the reader cannot know.
+UNKNOWN_TYPE = "fleet_msgs/msg/Battery"
+_UNKNOWN_AS_ROS1 = b"\0\0\0\0"
+_UNKNOWN_AS_CDR = b"\0\1\0\0\0\0\0\0"
+# Small chunks give even a short bag several.
+_CHUNK_BYTES = 4000
 
 
 def stamp(number):
+    """Return the stamp of frame `number`."""
     return START + number * PERIOD
 
 
 def square(number):
-    """Where frame `number` has its red square."""
+    """Return the box of the red square in frame `number`."""
     x = number % 8 * 40
     y = number // 8 % 8 * 40
     return [x, y, x + 40, y + 40]
 
 
 def picture(number):
+    """Return the pixels of frame `number`."""
     return scene(("red", *square(number)[:2]))
 
 
 def image(pixels, at, frame_id="camera", encoding="bgr8"):
+    """Return an Image with the stamp `at`."""
     height, width = pixels.shape[:2]
     data = np.frombuffer(pixels.tobytes(), np.uint8)
-    return make("sensor_msgs/Image", header(at, frame_id), height, width, encoding, 0, len(data) // height, data)
+    step = len(data) // height
+    return make_message("sensor_msgs/Image", make_header(at, frame_id), height, width, encoding, 0, step, data)
 
 
 def compressed(data, at, frame_id="camera", form="png"):
-    data = cv2.imencode(f".{form}", data)[1] if isinstance(data, np.ndarray) else data
-    return make("sensor_msgs/CompressedImage", header(at, frame_id), form, np.frombuffer(data, np.uint8))
+    """Return a CompressedImage of pixels, which are encoded, or of bytes as they are."""
+    if isinstance(data, np.ndarray):
+        _, data = cv2.imencode(f".{form}", data)
+    return make_message("sensor_msgs/CompressedImage", make_header(at, frame_id), form, np.frombuffer(data, np.uint8))
 
 
 def boxes(at, *entries, frame_id="camera"):
-    """A Detection2DArray of (name, box) or (name, box, score)."""
-    rows = [(box, index, NORMAL, np.nan, *(score or [1])) for index, (_, box, *score) in enumerate(entries)]
-    return detections_message(table(rows), [entry[0] for entry in entries], at, frame_id)
+    """Return a Detection2DArray of entries (name, box) or (name, box, score)."""
+    names = []
+    objects = []
+    for name, box, *score in entries:
+        objects.append(Annotation(box, class_id=len(names), score=score[0] if score else 1))
+        names.append(name)
+    return message_from_ground_truth(annotation_table(objects), names, at, frame_id)
 
 
 def frames(numbers, raw=False):
-    """Records (topic, time, message) of a red square that moves on with each frame."""
-    return [(CAMERA, stamp(n) + LAG, (image if raw else compressed)(picture(n), stamp(n))) for n in numbers]
+    """Return the records of a camera that sees a red square move on with each frame."""
+    to_message = image if raw else compressed
+    return [(CAMERA, stamp(number) + LAG, to_message(picture(number), stamp(number))) for number in numbers]
 
 
-def truth(numbers, topic=TRUTH):
-    return [(topic, stamp(n) + 3 * LAG, boxes(stamp(n), ("red", square(n)))) for n in numbers]
-
-
-def _in_order(records):
-    return sorted(records, key=lambda record: record[1])
-
-
-def _stranger(ros1):
-    store = get_typestore(Stores.EMPTY)
-    store.register(get_types_from_msg("float32 charge", STRANGER))
-    return store, b"\0\0\0\0" if ros1 else b"\0\1\0\0\0\0\0\0"
-
-
-def _through(writer, records, ros1):
-    """Each bag also has a topic of a type that the reader cannot know."""
-    connections = {}
-    store, data = _stranger(ros1)
-    with writer:
-        writer.write(writer.add_connection("/battery", STRANGER, typestore=store), 1, data)
-        for topic, time, message in _in_order(records):
-            kind = message.__msgtype__
-            data = serialize(message)
-            if topic not in connections:
-                connections[topic] = writer.add_connection(topic, kind, typestore=typestore(ros1))
-            writer.write(connections[topic], time, typestore().cdr_to_ros1(data, kind) if ros1 else data)
+def ground_truth(numbers, topic=GROUND_TRUTH):
+    """Return the records that label the red square in those frames."""
+    return [(topic, stamp(number) + 3 * LAG, boxes(stamp(number), ("red", square(number)))) for number in numbers]
 
 
 def ros2(path, records, storage="MCAP", compression=None):
+    """Write a rosbag2 folder with rosbags."""
     writer = rosbag2.Writer(path, version=9, storage_plugin=rosbag2.StoragePlugin[storage])
     if compression:
         writer.set_compression(rosbag2.CompressionMode[compression], rosbag2.CompressionFormat.ZSTD)
-    _through(writer, records, ros1=False)
+    _write_with_rosbags(writer, records, ros1=False)
     return path
 
 
 def ros1(path, records, compression=None):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    writer = rosbag1.Writer(path := path.with_suffix(".bag"))
-    writer.chunk_threshold = 4000
+    """Write a ROS 1 bag with rosbags."""
+    path = _new_file(path, ".bag")
+    writer = rosbag1.Writer(path)
+    writer.chunk_threshold = _CHUNK_BYTES
     if compression:
         writer.set_compression(writer.CompressionFormat[compression])
-    _through(writer, records, ros1=True)
+    _write_with_rosbags(writer, records, ros1=True)
     return path
 
 
 def mcap_file(path, records, compression="ZSTD", **options):
-    """The records are written in the order given."""
-    path = path.with_suffix(".mcap")
+    """Write one MCAP file with the `mcap` package, in the order given."""
+    path = _new_file(path, ".mcap")
     channels = {}
-    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
-        writer = mcap.writer.Writer(file, 4000, mcap.writer.CompressionType[compression], **options)
+        writer = mcap.writer.Writer(file, _CHUNK_BYTES, mcap.writer.CompressionType[compression], **options)
         writer.start("ros2")
         log = writer.register_channel("/log", "json", writer.register_schema("Log", "jsonschema", b"{}"))
         writer.add_message(log, 1, b"{}", 1)
         for topic, time, message in records:
             if topic not in channels:
-                text = typestore().generate_msgdef(message.__msgtype__, ros_version=2)[0].encode()
-                schema = writer.register_schema(message.__msgtype__, "ros2msg", text)
+                definition, _ = typestore().generate_msgdef(message.__msgtype__, ros_version=2)
+                schema = writer.register_schema(message.__msgtype__, "ros2msg", definition.encode())
                 channels[topic] = writer.register_channel(topic, "cdr", schema)
             writer.add_message(channels[topic], time, serialize(message), time)
         writer.finish()
@@ -128,9 +124,11 @@ def mcap_file(path, records, compression="ZSTD", **options):
 
 
 def humble(path, records, keep_open=False):
-    """One .db3 file with no message definitions. With `keep_open`, also the connection that has it in its log."""
-    path = path.with_suffix(".db3")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """Write one .db3 file without message definitions, in the order given.
+
+    With `keep_open`, the records stay in the write-ahead log, and the open connection is returned too.
+    """
+    path = _new_file(path, ".db3")
     database = sqlite3.connect(path)
     database.executescript(f"""
         PRAGMA journal_mode = {"WAL" if keep_open else "MEMORY"};
@@ -139,21 +137,56 @@ def humble(path, records, keep_open=False):
         CREATE TABLE messages(id INTEGER PRIMARY KEY, topic_id INTEGER, timestamp INTEGER, data BLOB);
         CREATE INDEX timestamp_idx ON messages (timestamp ASC);
     """)
-    rows = [("/battery", STRANGER, 1, _stranger(False)[1])]
+    rows = [("/battery", UNKNOWN_TYPE, 1, _UNKNOWN_AS_CDR)]
     rows += [(topic, message.__msgtype__, time, serialize(message)) for topic, time, message in records]
-    ids = {key: number for number, key in enumerate(dict.fromkeys(row[:2] for row in rows), 1)}
-    database.executemany("INSERT INTO topics VALUES (?, ?, ?, 'cdr', '')", [(n, *key) for key, n in ids.items()])
-    database.executemany("INSERT INTO messages VALUES (NULL, ?, ?, ?)", [(ids[row[:2]], *row[2:]) for row in rows])
+    topic_ids = {}
+    for topic, message_type, time, data in rows:
+        if (topic, message_type) not in topic_ids:
+            cursor = database.execute("INSERT INTO topics VALUES (NULL, ?, ?, 'cdr', '')", (topic, message_type))
+            topic_ids[topic, message_type] = cursor.lastrowid
+        database.execute("INSERT INTO messages VALUES (NULL, ?, ?, ?)", (topic_ids[topic, message_type], time, data))
     database.commit()
     if keep_open:
         return path, database
-    with closing(database):
-        return path
+    database.close()
+    return path
 
 
 def split(path, records, write=humble, parts=12):
-    """A folder with no metadata.yaml. With more than ten parts, `10` sorts before `2` unless care is taken."""
-    records = _in_order(records)
+    """Write a folder of parts without metadata.yaml. With more than ten, `10` sorts before `2` unless care is taken."""
+    records = _by_time(records)
     for part in range(parts):
-        write(path / f"{path.name}_{part}", records[part * len(records) // parts : (part + 1) * len(records) // parts])
+        start = part * len(records) // parts
+        end = (part + 1) * len(records) // parts
+        write(path / f"{path.name}_{part}", records[start:end])
     return path
+
+
+def _new_file(path, suffix):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.with_suffix(suffix)
+
+
+def _by_time(records):
+    return sorted(records, key=lambda record: record[1])
+
+
+def _write_with_rosbags(writer, records, ros1):
+    unknown_types = get_typestore(Stores.EMPTY)
+    unknown_types.register(get_types_from_msg("float32 charge", UNKNOWN_TYPE))
+    connections = {}
+    with writer:
+        battery = writer.add_connection("/battery", UNKNOWN_TYPE, typestore=unknown_types)
+        writer.write(battery, 1, _UNKNOWN_AS_ROS1 if ros1 else _UNKNOWN_AS_CDR)
+        for topic, time, message in _by_time(records):
+            message_type = message.__msgtype__
+            data = serialize(message)
+            if topic not in connections:
+                connections[topic] = writer.add_connection(topic, message_type, typestore=typestore(ros1))
+            writer.write(connections[topic], time, typestore().cdr_to_ros1(data, message_type) if ros1 else data)
+
+
+TRUTH = GROUND_TRUTH  # TEMPORARY
+FOUND = DETECTIONS  # TEMPORARY
+truth = ground_truth  # TEMPORARY
+header = make_header  # TEMPORARY

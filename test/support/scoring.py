@@ -1,4 +1,4 @@
-"""The commands on recordings, run in the test's own process, and other tools' figures for their outputs."""
+"""Running commands in the test's own process, and scoring their outputs with other tools."""
 
 import io
 import json
@@ -14,13 +14,19 @@ from pycocotools.cocoeval import COCOeval
 
 from jsk_dl_perception.cli.main import _parser, _run
 
-TWELVE = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
-_VOC_SPELLINGS = {"airplane": "aeroplane", "motorcycle": "motorbike", "couch": "sofa", "tv": "tvmonitor"}
-_VOC_SPELLINGS |= {"dining table": "diningtable", "potted plant": "pottedplant"}
+COCO_METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
+_VOC_SPELLINGS = {
+    "airplane": "aeroplane",
+    "motorcycle": "motorbike",
+    "couch": "sofa",
+    "tv": "tvmonitor",
+    "dining table": "diningtable",
+    "potted plant": "pottedplant",
+}
 
 
 def command(*arguments, status=0):
-    """What it printed as `out`, and logged as `log`."""
+    """Run `jsk-dl`, check its exit status, and return what it printed as `out` and what it logged as `log`."""
     # Once `launch` is imported, the package's loggers no longer reach the root.
     ours = (each for name, each in logging.root.manager.loggerDict.items() if name.startswith("jsk_dl_perception"))
     # Asking for a placeholder by name would make it such a logger, and cut off those below it for later tests.
@@ -30,38 +36,43 @@ def command(*arguments, status=0):
         logger.addHandler(handler)
     try:
         with redirect_stdout(io.StringIO()) as out:
-            found = _run(list(map(str, arguments)), _parser)
+            exit_status = _run(list(map(str, arguments)), _parser)
     finally:
         for logger in loggers:
             logger.removeHandler(handler)
     log = "\n".join(record.getMessage() for record in dict.fromkeys(handler.buffer))
-    assert found == status, log
+    assert exit_status == status, log
     return SimpleNamespace(out=out.getvalue(), log=log)
 
 
 def result_of(*arguments, status=0):
+    """Run a command, and return its JSON result."""
     return json.loads(command(*arguments, "--json", "-", status=status).out)
 
 
 def refusal(*arguments, status=2):
+    """Run a command that must fail and print nothing, and return its log."""
     outcome = command(*arguments, status=status)
     assert outcome.out == ""
     return outcome.log
 
 
-def timeless(result):
+def without_timing(result):
+    """Return the part of a result that is the same in every run."""
     return {key: value for key, value in result.items() if key != "timing"}
 
 
-def twelve(result):
-    return [-1 if result["metrics"][key] is None else result["metrics"][key] for key in TWELVE]
+def coco_metrics(result):
+    """Return a result's twelve COCO metrics as pycocotools lists them."""
+    return [-1 if result["metrics"][key] is None else result["metrics"][key] for key in COCO_METRICS]
 
 
-def by_pycocotools(labels, detections):
+def pycocotools_metrics(labels, detections):
+    """Return the twelve metrics that pycocotools computes from a label file and a results file."""
     with redirect_stdout(io.StringIO()):
-        truth = COCO(str(labels))
-        truth.dataset.setdefault("info", {})
-        evaluation = COCOeval(truth, truth.loadRes(str(detections)), "bbox")
+        ground_truth = COCO(str(labels))
+        ground_truth.dataset.setdefault("info", {})
+        evaluation = COCOeval(ground_truth, ground_truth.loadRes(str(detections)), "bbox")
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summarize()
@@ -69,19 +80,27 @@ def by_pycocotools(labels, detections):
 
 
 def read_voc_pairs(annotations, detections):
-    """For each image, rows of box, class and difficult, and of box, class and score, in VOC's pixels from 1."""
-    files = sorted(annotations.glob("*.xml"))
-    objects = {file.stem: ElementTree.parse(file).findall("object") for file in files}
-    names = sorted({each.findtext("name") for found in objects.values() for each in found})
-    pairs = {stem: ([], []) for stem in objects}
-    for stem, found in objects.items():
-        for each in found:
-            box = [float(each.findtext(f"bndbox/{edge}")) for edge in ("xmin", "ymin", "xmax", "ymax")]
-            pairs[stem][0].append([*box, names.index(each.findtext("name")), int(each.findtext("difficult"))])
+    """Read a folder of VOC files and a --save-coco file. Return the class names, and a pair of arrays for each image.
+
+    The first has rows of box, class and difficult, and the second of box, class and score, in VOC's pixels from 1.
+    """
+    elements = {file.stem: ElementTree.parse(file).findall("object") for file in sorted(annotations.glob("*.xml"))}
+    names = sorted({element.findtext("name") for of_image in elements.values() for element in of_image})
+    objects = {stem: [] for stem in elements}
+    found = {stem: [] for stem in elements}
+    for stem, of_image in elements.items():
+        for element in of_image:
+            box = [float(element.findtext(f"bndbox/{edge}")) for edge in ("xmin", "ymin", "xmax", "ymax")]
+            objects[stem].append([*box, names.index(element.findtext("name")), int(element.findtext("difficult"))])
     for entry in json.loads(detections.read_text()):
         x, y, width, height = entry["bbox"]
         name = _VOC_SPELLINGS.get(entry["category"], entry["category"])
         if name in names:
-            row = [x + 1, y + 1, x + width, y + height, names.index(name), entry["score"]]
-            pairs[entry["image"].rpartition(".")[0]][1].append(row)
-    return names, [tuple(np.array(rows).reshape(-1, 6) for rows in pair) for pair in pairs.values()]
+            stem = entry["image"].rpartition(".")[0]
+            found[stem].append([x + 1, y + 1, x + width, y + height, names.index(name), entry["score"]])
+    return names, [(np.reshape(objects[stem], (-1, 6)), np.reshape(found[stem], (-1, 6))) for stem in elements]
+
+
+timeless = without_timing  # TEMPORARY
+twelve = coco_metrics  # TEMPORARY
+by_pycocotools = pycocotools_metrics  # TEMPORARY

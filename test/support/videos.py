@@ -1,4 +1,4 @@
-"""Small videos for the spotter."""
+"""Small videos in which the spotter finds one square in each frame."""
 
 import cv2
 
@@ -6,6 +6,7 @@ from support.spotter import scene
 
 
 def video(path, count):
+    """Write `count` frames of a green square that moves along the top row, and return the path."""
     writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), 12, (320, 320))
     for index in range(count):
         writer.write(scene(("green", index % 8 * 40, 0)))
@@ -13,6 +14,10 @@ def video(path, count):
     return path
 
 
-def length_of(path):
+def frame_count(path):
+    """Return how many frames can be read from a video."""
     capture = cv2.VideoCapture(str(path))
     return sum(1 for _ in iter(capture.grab, False))
+
+
+length_of = frame_count  # TEMPORARY

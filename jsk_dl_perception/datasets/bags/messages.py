@@ -1,4 +1,4 @@
-"""Message types, and between them and bytes."""
+"""ROS messages without ROS: the types that are known, and building, serializing and deserializing them."""
 
 from contextlib import suppress
 from functools import cache
@@ -6,16 +6,20 @@ from typing import Any
 
 from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
-from jsk_dl_perception.datasets.bags.storage import Topic
+from jsk_dl_perception.datasets.bags.storage import Topic, ros2_type_name
 from jsk_dl_perception.errors import InputError, one_line
 
 IMAGE = "sensor_msgs/msg/Image"
 COMPRESSED_IMAGE = "sensor_msgs/msg/CompressedImage"
+IMAGE_TYPES = (IMAGE, COMPRESSED_IMAGE)
 DETECTIONS = "vision_msgs/msg/Detection2DArray"
 LABEL_INFO = "vision_msgs/msg/LabelInfo"
 DARKNET_BOXES = "darknet_ros_msgs/msg/BoundingBoxes"
 #: The types that are read as detections: vision_msgs', yolo_ros' under its two names, and darknet_ros'.
 DETECTION_TYPES = (DETECTIONS, "yolo_msgs/msg/DetectionArray", "yolov8_msgs/msg/DetectionArray", DARKNET_BOXES)
+
+_TIME = "builtin_interfaces/msg/Time"
+_NS_PER_SECOND = 10**9
 # The fields of vision_msgs 4, which Humble and Jazzy have. rosbags does not know it, and Humble's bags do not say.
 _VISION_MSGS = {
     "Point2D": "float64 x; float64 y",
@@ -32,7 +36,7 @@ _VISION_MSGS = {
 
 @cache
 def typestore(ros1: bool = False) -> Any:
-    """The standard types, with vision_msgs."""
+    """Return a rosbags type store with the standard types and vision_msgs."""
     store = get_typestore(Stores.ROS1_NOETIC if ros1 else Stores.ROS2_HUMBLE)
     types = {}
     for name, fields in _VISION_MSGS.items():
@@ -42,51 +46,59 @@ def typestore(ros1: bool = False) -> Any:
 
 
 @cache
-def _own_typestore(kind: str, definition: str, ros1: bool) -> Any:
-    """vision_msgs has changed between distributions, so a bag's own definition wins if it can be used."""
-    if definition and kind in (*DETECTION_TYPES, LABEL_INFO):
+def _typestore_for(message_type: str, definition: str, ros1: bool) -> Any:
+    """Return the type store with which to read a topic."""
+    # vision_msgs has changed between distributions, so a bag's own definition wins if it can be used.
+    if definition and message_type in (*DETECTION_TYPES, LABEL_INFO):
         with suppress(Exception):
             store = get_typestore(Stores.EMPTY)
-            time = "builtin_interfaces/msg/Time"
-            store.register({time: typestore().fielddefs[time], **get_types_from_msg(definition, kind)})
-            store.get_msgdef(kind)
+            store.register({_TIME: typestore().fielddefs[_TIME], **get_types_from_msg(definition, message_type)})
+            # This raises if the definition lacks a type that it uses.
+            store.get_msgdef(message_type)
             return store
     return typestore(ros1)
 
 
 def deserialize(topic: Topic, data: bytes) -> Any:
-    """The message in a topic's record."""
-    store = _own_typestore(topic.type, topic.definition, topic.ros1)
+    """Return the message in a record of the topic. Raises InputError if its type is unknown or the data is bad."""
+    store = _typestore_for(topic.type, topic.definition, topic.ros1)
     if topic.type not in store.fielddefs:
         raise InputError(f"the bag does not say what a {topic.type} is; record it as MCAP, which keeps the definitions")
+    read = store.deserialize_ros1 if topic.ros1 else store.deserialize_cdr
     try:
-        return (store.deserialize_ros1 if topic.ros1 else store.deserialize_cdr)(memoryview(data), topic.type)
-    # Its generated code raises whatever it meets.
+        return read(memoryview(data), topic.type)
+    # rosbags' generated code raises whatever it meets.
     except Exception as error:
         raise InputError(f"a message on {topic.name} is no {topic.type} ({one_line(error)})") from None
 
 
-def make(kind: str, *fields: object) -> Any:
-    """A ROS 2 message of a type such as `std_msgs/Header`."""
-    return typestore().types[kind if "/msg/" in kind else kind.replace("/", "/msg/")](*fields)
-
-
 def serialize(message: Any) -> bytes:
-    """A ROS 2 message as CDR."""
+    """Serialize a ROS 2 message as CDR."""
     return bytes(typestore().serialize_cdr(message, message.__msgtype__))
 
 
-def header(stamp: int, frame_id: str) -> Any:
-    """A header whose stamp is given in nanoseconds."""
-    # A file's name need not be valid UTF-8.
-    text = frame_id.encode(errors="replace").decode()
-    return make("std_msgs/Header", make("builtin_interfaces/Time", *divmod(stamp, 10**9)), text)
+def make_message(message_type: str, *fields: object) -> Any:
+    """Build a ROS 2 message of a type such as `std_msgs/Header` from its fields, in their order."""
+    full_name = message_type if "/msg/" in message_type else ros2_type_name(message_type)
+    return typestore().types[full_name](*fields)
 
 
-def frame_of(message: Any) -> tuple[int, str]:
-    """The stamp, in nanoseconds, and the frame_id of an image, or of the image that detections belong to."""
-    head = getattr(message, "image_header", message.header)
+def make_header(stamp: int, frame_id: str) -> Any:
+    """Build a header from a stamp in nanoseconds."""
+    # The frame_id may be a file's name, which need not be valid UTF-8.
+    valid_frame_id = frame_id.encode(errors="replace").decode()
+    return make_message("std_msgs/Header", make_message(_TIME, *divmod(stamp, _NS_PER_SECOND)), valid_frame_id)
+
+
+def stamp_and_frame_id(message: Any) -> tuple[int, str]:
+    """Return the stamp, in nanoseconds, and the frame_id of an image, or of the image that detections belong to."""
+    header = getattr(message, "image_header", message.header)
+    is_stamped = header.stamp.sec or header.stamp.nanosec
     # Some nodes stamp only each detection.
-    if not (head.stamp.sec or head.stamp.nanosec) and (detections := getattr(message, "detections", None)):
-        head = getattr(detections[0], "header", head)
-    return int(head.stamp.sec * 10**9 + head.stamp.nanosec), head.frame_id
+    if not is_stamped and getattr(message, "detections", None):
+        header = getattr(message.detections[0], "header", header)
+    return int(header.stamp.sec * _NS_PER_SECOND + header.stamp.nanosec), header.frame_id
+
+
+make = make_message  # TEMPORARY
+header = make_header  # TEMPORARY

@@ -1,4 +1,4 @@
-"""What the three kinds of bag file have in common."""
+"""What the readers of MCAP, sqlite3 and ROS 1 files share: the `Storage` interface, `Topic` and decompression."""
 
 import bz2
 from collections.abc import Callable, Iterator
@@ -9,55 +9,72 @@ import lz4.frame
 import zstandard
 
 # A chunk holds at least one message, and the largest frame that is accepted takes half of this.
-LARGEST_RECORD = 1 << 30
+MAX_RECORD_BYTES = 1 << 30
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
-#: The time at which a message was recorded, in nanoseconds, and its bytes.
+# lz4 and zstandard allocate all the memory that is asked for at once, so they are asked for a little at a time.
+_PIECE_BYTES = 1 << 20
+_MAX_PIECES = MAX_RECORD_BYTES // _PIECE_BYTES
+
+#: The time at which a message was recorded, in nanoseconds, and the serialized message.
 Record = tuple[int, bytes]
-#: Is told of each part of a file that is missing or cannot be read.
-Loss = Callable[[str], None]
+#: Is called for each part of a file that is missing or unreadable, with words that follow its name: "is cut off".
+ReportLoss = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class Topic:
-    """`type` is spelt as in ROS 2. `definition` is the type's .msg text, where the bag has it."""
+    """A topic of a bag."""
 
     name: str
+    #: The message type, spelt as in ROS 2.
     type: str
+    #: Whether its messages are serialized as in ROS 1, and not as CDR.
     ros1: bool = False
+    #: The type's .msg text, if the bag has it.
     definition: str = field(default="", compare=False, repr=False)
 
 
 class Storage(Protocol):
-    """One file of a bag."""
+    """The reader of one file of a bag."""
 
-    #: How many messages each topic has.
-    counts: dict[Topic, int]
+    message_counts: dict[Topic, int]
 
     def records(self, topic: Topic) -> Iterator[Record]:
-        """The topic's messages, in the order in which they were recorded."""
+        """Yield the topic's messages in the order in which they were recorded."""
 
     def close(self) -> None:
         """Close the file."""
 
 
-def inflate(compression: str, data: bytes) -> bytes:
-    """Decompress a chunk or a message, or as much of it as is there."""
+def ros2_type_name(ros1_name: str) -> str:
+    """Return a ROS 1 type such as `std_msgs/Header` as ROS 2 spells it."""
+    return ros1_name.replace("/", "/msg/", 1)
+
+
+def decompress(compression: str, data: bytes) -> bytes:
+    """Decompress a chunk or a message, or as much of it as is there. Raises ValueError for an unknown compression."""
     if compression in ("", "none"):
         return data
     if compression == "bz2":
-        return bz2.BZ2Decompressor().decompress(data, LARGEST_RECORD)
-    if compression not in ("lz4", "zstd"):
-        raise ValueError(f"compression {compression[:20]!r} is unknown")
-    # Both libraries take all the memory that is asked for at once, so they are asked for a little at a time.
-    pieces = list[bytes]()
-    step = 1 << 20
+        return bz2.BZ2Decompressor().decompress(data, MAX_RECORD_BYTES)
     if compression == "lz4":
-        frame = lz4.frame.LZ4FrameDecompressor()
-        pieces.append(frame.decompress(data, step))
-        while not frame.eof and len(pieces[-1]) == step and len(pieces) * step < LARGEST_RECORD:
-            pieces.append(frame.decompress(b"", step))
-    else:
-        reader = zstandard.ZstdDecompressor().stream_reader(data)
-        while len(pieces) * step < LARGEST_RECORD and (piece := reader.read(step)):
-            pieces.append(piece)
+        return _decompress_lz4(data)
+    if compression == "zstd":
+        return _decompress_zstd(data)
+    raise ValueError(f"compression {compression[:20]!r} is unknown")
+
+
+def _decompress_lz4(data: bytes) -> bytes:
+    decompressor = lz4.frame.LZ4FrameDecompressor()
+    pieces = [decompressor.decompress(data, _PIECE_BYTES)]
+    while not decompressor.eof and len(pieces[-1]) == _PIECE_BYTES and len(pieces) < _MAX_PIECES:
+        pieces.append(decompressor.decompress(b"", _PIECE_BYTES))
+    return b"".join(pieces)
+
+
+def _decompress_zstd(data: bytes) -> bytes:
+    reader = zstandard.ZstdDecompressor().stream_reader(data)
+    pieces: list[bytes] = []
+    while len(pieces) < _MAX_PIECES and (piece := reader.read(_PIECE_BYTES)):
+        pieces.append(piece)
     return b"".join(pieces)

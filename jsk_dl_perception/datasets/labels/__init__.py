@@ -1,1 +1,1 @@
-"""Ground truth in its several formats."""
+"""Ground truth: one reader for each label format, and the common form that they all return."""

@@ -1,59 +1,110 @@
-"""A sheet against the frame that it labels."""
+"""The common form of all label formats, helpers for their readers, and the check of boxes against their frame.
 
+`Labels` are what one source holds: an `Annotations` for each labelled frame, which has a table of objects.
+"""
+
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.images.files import natural_sort_key
 from jsk_dl_perception.models.names import read_names
 
-# Labels in one form, whatever they were read from.
-
-#: A difficult object need not be found. Any number of detections may lie inside a crowd.
+#: The kinds of object. A difficult one need not be found. Any number of detections may lie inside a crowd.
 NORMAL, DIFFICULT, CROWD = range(3)
-#: `box` is x1, y1, x2, y2, and `name` an index. `area` is COCO's, which may be a mask's; NaN stands for the box's.
-ANNOTATION_DTYPE = np.dtype([("box", "f8", 4), ("name", "u4"), ("kind", "u1"), ("area", "f8"), ("score", "f4")])
-Table = NDArray[Any]
+#: The word with which `jsk-dl extract` flags the labels that a model made.
 MODEL_LABELLED = "model-labelled"
 MAX_FILE_BYTES = 2 << 30
+# How many pixels a box may reach outside its frame. Tools round, and differ in whether they count from 0 or 1.
+_EDGE_TOLERANCE = 1.0
+
+#: A NumPy structured array.
+Table = NDArray[Any]
+LabelFormat = Literal["coco", "voc", "yolo", "mot", "instances", "topic"]
+
+
+class Annotation(NamedTuple):
+    """One labelled object: a row of a table of ANNOTATION_DTYPE."""
+
+    #: x1, y1, x2, y2.
+    box: tuple[float, float, float, float]
+    #: An index into the labels' names.
+    class_id: int
+    kind: int = NORMAL
+    #: COCO's area, which may be a mask's. NaN stands for the box's.
+    area: float = math.nan
+    #: Only a topic of detections has other scores than 1.
+    score: float = 1.0
+
+
+ANNOTATION_DTYPE = np.dtype(
+    [
+        ("box", "f8", 4),
+        (("name", "class_id"), "u4"),  # TEMPORARY: the title "name" keeps objects["name"] working.
+        ("kind", "u1"),
+        ("area", "f8"),
+        ("score", "f4"),
+    ]
+)
+
+
+def annotation_table(rows: Sequence[Annotation]) -> Table:
+    """Return the objects as a table of ANNOTATION_DTYPE."""
+    with np.errstate(over="ignore"):
+        return np.array(rows, ANNOTATION_DTYPE)
+
+
+table = annotation_table  # TEMPORARY
 
 
 @dataclass(slots=True)
 class Annotations:
-    """All objects of one frame. The frame is known by an image's `path`, by its `index`, or by its `stamp`.
-
-    `size` is the frame's, where the labels state it. `id` is COCO's image id.
-    """
+    """The objects of one frame. The frame is known by an image's `path`, by its `index`, or by its `stamp`."""
 
     objects: Table
     path: str | None = None
     index: int | None = None
     stamp: int | None = None
     frame_id: str = ""
+    #: The frame's width and height, if the labels state them.
     size: tuple[int, int] | None = None
-    id: int | str | None = None
+    #: COCO's image id.
+    image_id: int | str | None = None
 
     @property
     def title(self) -> str:
-        """What to call it in a message."""
+        """What to call the frame in a message."""
         if self.stamp is not None:
             return f"stamp {format_stamp(self.stamp)}"
         return self.path or f"frame number {(self.index or 0) + 1}"
 
+    def to_detections(self, names: Sequence[str]) -> Detections:
+        """Return the objects as detections, best first. A value that is too large for float32 becomes infinite."""
+        objects = self.objects[np.argsort(-self.objects["score"], kind="stable")]
+        with np.errstate(over="ignore"):
+            boxes = objects["box"].astype(np.float32)
+        class_ids = objects["class_id"].astype(np.int32)
+        return Detections(boxes, objects["score"], class_ids, [names[class_id] for class_id in class_ids.tolist()])
+
 
 @dataclass
 class Labels:
-    """`names` are the classes that were labelled. `problems` says what was left out or changed, and why."""
+    """All that one label file, folder or topic holds."""
 
+    #: Where they were read from, for messages.
     origin: str
-    format: str
-    sheets: list[Annotations] = field(default_factory=list)
+    format: LabelFormat
+    frames: list[Annotations] = field(default_factory=list)
+    #: The classes that were labelled.
     names: list[str] = field(default_factory=list)
+    #: What was left out or changed, and why.
     problems: list[str] = field(default_factory=list)
     #: What is missing from the bag that they were read from.
     losses: list[str] = field(default_factory=list)
@@ -63,88 +114,105 @@ class Labels:
     lists_classes: bool = False
     #: Whether boxes are fractions of the frame's size.
     relative: bool = False
-    #: How many sheets still carry the mark that `jsk-dl extract` gave them.
+    #: How many frames are still flagged as MODEL_LABELLED.
     model_labelled: int = 0
-    _indices: dict[str, int] = field(default_factory=dict, repr=False, compare=False)
+    _class_ids: dict[str, int] = field(default_factory=dict, repr=False, compare=False)
 
-    def index(self, name: str) -> int:
-        """The index of a class, which is added if it is new."""
+    @property
+    def sheets(self) -> list[Annotations]:  # TEMPORARY
+        return self.frames
+
+    def add_class(self, name: str) -> int:
+        """Add a class to `names` unless it is there, and return its id."""
         name = " ".join(name.split())
-        if name not in self._indices:
-            self._indices[name] = len(self.names)
+        if name not in self._class_ids:
+            self._class_ids[name] = len(self.names)
             self.names.append(name)
-        return self._indices[name]
+        return self._class_ids[name]
 
-    def list_classes(self, names: Iterable[str]) -> None:
-        """Take these as labelled, also where they have no object."""
+    def declare_classes(self, names: Iterable[str]) -> None:
+        """Add the classes that the source lists. They count as labelled even if they have no object."""
         for name in filter(None, names):
-            self.index(name)
+            self.add_class(name)
             self.lists_classes = True
 
 
-def table(rows: Sequence[tuple[Any, ...]]) -> Table:
-    """Objects from rows of OBJECT's fields."""
-    with np.errstate(over="ignore"):
-        return np.array(rows, ANNOTATION_DTYPE)
-
-
 def format_stamp(stamp: int) -> str:
-    """A stamp as ROS prints it."""
-    return "{}.{:09d}".format(*divmod(stamp, 10**9))
+    """Return a stamp in nanoseconds as ROS prints it."""
+    seconds, nanoseconds = divmod(stamp, 10**9)
+    return f"{seconds}.{nanoseconds:09d}"
 
 
-def named(number: int, names: Sequence[str] | None, where: str, first: int = 0) -> str:
-    """The class that a number stands for, or the number if there are no names."""
-    if names is not None and not 0 <= number - first < len(names):
+def class_name(number: int, names: Sequence[str] | None, where: str, first: int = 0) -> str:
+    """Return the name of a class that a file gives by number, or the number as text if there are no names.
+
+    The file counts classes from `first`. Raises InputError, which starts with `where`, for a number without a name.
+    """
+    if names is None:
+        return str(number)
+    if not 0 <= number - first < len(names):
         raise InputError(f"{where}: class {number} has no name; there are {len(names)}, numbered from {first}")
-    return (names[number - first] if names else "") or str(number)
+    return names[number - first] or str(number)
 
 
-def names_near(folders: Iterable[Path], files: Sequence[str]) -> list[str] | None:
-    """The names in the first of these files that one of the folders holds."""
-    found = next((path for folder in folders for file in files if (path := folder / file).is_file()), None)
-    return read_names(str(found)) if found else None
+def find_class_names(folders: Iterable[Path], file_names: Sequence[str]) -> list[str] | None:
+    """Read the class names from the first of these files that one of the folders holds, if there is one."""
+    for folder in folders:
+        for file_name in file_names:
+            if (folder / file_name).is_file():
+                return read_names(str(folder / file_name))
+    return None
 
 
-def files_below(path: Path, suffixes: Sequence[str]) -> dict[str, list[Path]]:
-    """By suffix: the file itself, or those at any depth of a folder, but not hidden ones."""
-    below = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
-    files = list(below) if path.is_dir() else [path]
+def files_by_suffix(path: Path, suffixes: Sequence[str]) -> dict[str, list[Path]]:
+    """Return, for each suffix, the sorted files at any depth of a folder that are not hidden, or the file itself."""
+    files = [file for file in path.rglob("*") if not _is_hidden(file.relative_to(path))] if path.is_dir() else [path]
     return {
-        suffix: sorted((f for f in files if f.suffix.lower() == suffix), key=natural_sort_key) for suffix in suffixes
+        suffix: sorted((file for file in files if file.suffix.lower() == suffix), key=natural_sort_key)
+        for suffix in suffixes
     }
 
 
-# Tools round, and differ in whether they count pixels from 0 or 1.
-_SLACK = 1.0
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
 
 
-def check_annotations(sheet: Annotations, labels: Labels, size: tuple[int, int], problems: list[str]) -> Table:
-    """The sheet's objects in the frame's pixels, without the bad ones. A size of 0 x 0 is unknown.
+def check_annotations(annotations: Annotations, labels: Labels, size: tuple[int, int], problems: list[str]) -> Table:
+    """Return a frame's objects in its pixels. Bad boxes are clipped or left out, and added to `problems`.
 
-    Raises InputError if the sheet is for a frame of another size.
+    A `size` of 0 x 0 is unknown. Raises InputError if the annotations cannot be used for a frame of this size.
     """
-    if sheet.size and all(size) and sheet.size != size:
-        turned = " (was it labelled without its EXIF rotation?)" * (sheet.size == size[::-1])
-        raise InputError(
-            "{}: labelled as {}x{}, but the frame is {}x{}".format(sheet.title, *sheet.size, *size) + turned
-        )
-    if labels.relative and not all(size):
-        raise InputError(f"{sheet.title}: its boxes are fractions of the frame, but the bag has no images")
-    objects = sheet.objects.copy()
+    _check_size(annotations, labels, size)
+    objects = annotations.objects.copy()
     boxes = objects["box"]
-    limits = np.array(size * 2 if all(size) else [np.inf] * 4)
+    limits = np.array([*size, *size]) if all(size) else np.full(4, np.inf)
     with np.errstate(invalid="ignore", over="ignore"):
         if labels.relative:
             boxes *= limits
-        inside = boxes.clip(0, limits)
-        empty = ~(np.isfinite(boxes).all(axis=1) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1))
-        outside = ~empty & (inside[:, 2:] <= inside[:, :2]).any(axis=1)
-        beyond = ~empty & ~outside & (np.abs(boxes - inside) > _SLACK).any(axis=1)
-    for index in np.flatnonzero(empty | outside | beyond):
-        fault = "has no area" if empty[index] else "lies outside the frame" if outside[index] else "reaches outside"
-        corners = ", ".join(f"{edge:g}" for edge in boxes[index])
-        name = labels.names[objects["name"][index]]
-        problems.append(f"{sheet.title}: {name} at {corners} {fault}; {'clipped' if beyond[index] else 'left out'}")
-    boxes[beyond] = inside[beyond]
-    return np.asarray(objects[~(empty | outside)])
+        clipped = boxes.clip(0, limits)
+        has_area = np.isfinite(boxes).all(axis=1) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+        is_kept = has_area & (clipped[:, 2:] > clipped[:, :2]).all(axis=1)
+        needs_clipping = is_kept & (np.abs(boxes - clipped) > _EDGE_TOLERANCE).any(axis=1)
+    for row in np.flatnonzero(~is_kept | needs_clipping):
+        if needs_clipping[row]:
+            fault = "reaches outside; clipped"
+        elif has_area[row]:
+            fault = "lies outside the frame; left out"
+        else:
+            fault = "has no area; left out"
+        corners = ", ".join(f"{edge:g}" for edge in boxes[row])
+        problems.append(f"{annotations.title}: {labels.names[objects['class_id'][row]]} at {corners} {fault}")
+    boxes[needs_clipping] = clipped[needs_clipping]
+    return np.asarray(objects[is_kept])
+
+
+def _check_size(annotations: Annotations, labels: Labels, size: tuple[int, int]) -> None:
+    if not all(size):
+        if labels.relative:
+            raise InputError(f"{annotations.title}: its boxes are fractions of the frame, but the bag has no images")
+    elif annotations.size and annotations.size != size:
+        hint = " (was it labelled without its EXIF rotation?)" if annotations.size == size[::-1] else ""
+        width, height = annotations.size
+        raise InputError(
+            f"{annotations.title}: labelled as {width}x{height}, but the frame is {size[0]}x{size[1]}{hint}"
+        )

@@ -1,100 +1,161 @@
-"""COCO's JSON."""
+"""The reader of COCO's JSON."""
 
 import json
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jsk_dl_perception.datasets.labels.annotations import (
     CROWD,
     DIFFICULT,
     MAX_FILE_BYTES,
     NORMAL,
+    Annotation,
     Annotations,
     Labels,
-    table,
+    annotation_table,
 )
 from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.files import read_text
 
-_Annotation = tuple[Any, ...]
+_ANNOTATION_KEYS = ("image_id", "category_id", "bbox")
+
+
+class _CompactAnnotation(NamedTuple):
+    """What is kept of an entry of `annotations`. `bbox` and `area` have not been checked."""
+
+    image_id: str
+    category_id: str
+    bbox: Any
+    kind: int
+    area: Any
 
 
 def read_coco(path: Path) -> Labels:
-    """Every entry of `images` is a labelled frame, also one without annotations."""
+    """Read a COCO file. Every entry of `images` is a labelled frame, also one without annotations.
+
+    Raises InputError, which names the entry at fault.
+    """
+    parser = _Parser(path, _load(path))
     try:
-        content = json.loads(read_text(path, MAX_FILE_BYTES), object_hook=_slim)
-    except InputError:
-        raise
+        return parser.parse()
+    except KeyError as error:
+        raise InputError(f"{path}: {parser.position} has no {error}") from None
+    except (AttributeError, OverflowError, StopIteration, TypeError, ValueError) as error:
+        raise InputError(f"{path}: {parser.position} cannot be read: {one_line(error)}") from None
+
+
+def _load(path: Path) -> dict[str, Any]:
+    text = read_text(path, MAX_FILE_BYTES)
+    try:
+        content: dict[str, Any] = json.loads(text, object_hook=_compact)
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path} is not valid JSON: {one_line(error)}") from None
-    keys = ("images", "annotations", "categories")
-    if missing := [key for key in keys if not isinstance(content, dict) or not isinstance(content.get(key), list)]:
-        raise InputError(f"{path} is not a COCO label file: it has no list {missing[0]!r}")
-    labels = Labels(str(path), "coco", lists_classes=True)
-    where = ""
-    classes = dict[str, int]()
-    rows = defaultdict[str, list[Any]](list)
-    sheets = dict[str, Annotations]()
-    try:
-        for place, category in enumerate(content["categories"]):
-            where = f"categories[{place}]"
-            _add(classes, category["id"], labels.index(_name(category["name"])))
-            labels.category_ids.setdefault(labels.names[classes[str(category["id"])]], category["id"])
-        for place, image in enumerate(content["images"]):
-            where = f"images[{place}]"
-            size = (int(image.get("width") or 0), int(image.get("height") or 0))
-            sheet = Annotations(table([]), image["file_name"].strip(), size=size if all(size) else None, id=image["id"])
-            _add(sheets, image["id"], sheet)
-        for place, annotation in enumerate(content["annotations"]):
-            where = f"annotations[{place}]"
-            if not isinstance(annotation, tuple):
-                raise KeyError(next(key for key in ("image_id", "category_id", "bbox") if key not in annotation))
-            image_id, category_id, box, kind, area = annotation
-            if image_id not in sheets or category_id not in classes:
-                lacking = f"image {image_id}" if image_id not in sheets else f"category {category_id}"
-                labels.problems.append(f"{where}: there is no {lacking}; left out")
-                continue
-            # Tools that label whole images or keypoints leave the box empty.
-            x, y, width, height = map(float, box or [0] * 4)
-            rows[image_id].append(((x, y, x + width, y + height), classes[category_id], kind, float(area), 1))
-            content["annotations"][place] = None
-    except KeyError as error:
-        raise InputError(f"{path}: {where} has no {error}") from None
-    except (AttributeError, OverflowError, StopIteration, TypeError, ValueError) as error:
-        raise InputError(f"{path}: {where} cannot be read: {one_line(error)}") from None
-    for image_id, objects in rows.items():
-        sheets[image_id].objects = table(objects)
-    labels.sheets = list(sheets.values())
-    if isinstance(info := content.get("info"), dict) and info.get("model_labelled"):
-        labels.model_labelled = len(sheets)
-    return labels
+    for key in ("images", "annotations", "categories"):
+        if not isinstance(content, dict) or not isinstance(content.get(key), list):
+            raise InputError(f"{path} is not a COCO label file: it has no list {key!r}")
+    return content
 
 
-def _slim(entry: dict[str, Any]) -> dict[str, Any] | _Annotation:
-    """Drops an annotation's outline as soon as it is parsed, since outlines are most of a file."""
+def _compact(entry: dict[str, Any]) -> dict[str, Any] | _CompactAnnotation:
+    """Drop an annotation's segmentation as soon as it is parsed, since segmentations are most of a file."""
     for key in ("id", "image_id", "category_id"):
+        value = entry.get(key)
         # A table of floats writes its ids as 7.0.
-        if isinstance(number := entry.get(key), float) and number.is_integer():
-            entry[key] = int(number)
-    if not {"image_id", "category_id", "bbox"} <= entry.keys():
+        if isinstance(value, float) and value.is_integer():
+            entry[key] = int(value)
+    if not entry.keys() >= set(_ANNOTATION_KEYS):
         return entry
-    flags = [entry.get(key) not in (None, 0, "0") for key in ("iscrowd", "ignore", "difficult")]
-    kind = CROWD if flags[0] else DIFFICULT if any(flags) else NORMAL
+    if _is_set(entry, "iscrowd"):
+        kind = CROWD
+    elif _is_set(entry, "ignore") or _is_set(entry, "difficult"):
+        kind = DIFFICULT
+    else:
+        kind = NORMAL
     # Some tools write an area of 0 for every box.
-    return str(entry["image_id"]), str(entry["category_id"]), entry["bbox"], kind, entry.get("area") or math.nan
+    area = entry.get("area") or math.nan
+    return _CompactAnnotation(str(entry["image_id"]), str(entry["category_id"]), entry["bbox"], kind, area)
 
 
-def _name(given: object) -> str:
-    if not isinstance(given, str | int) or not str(given).strip():
-        raise ValueError(f"{given!r} is no name")
-    return str(given)
+def _is_set(entry: dict[str, Any], flag: str) -> bool:
+    return entry.get(flag) not in (None, 0, "0")
 
 
-def _add(known: dict[str, Any], key: object, value: object) -> None:
-    if isinstance(key, bool) or not isinstance(key, int | str):
-        raise TypeError(f"the id {key!r} is neither a whole number nor text")
-    if str(key) in known:
-        raise ValueError(f"the id {key!r} stands twice")
-    known[str(key)] = value
+class _Parser:
+    """Turns a file's content into `Labels`. Ids are compared as text, so that 7 and "7" are the same."""
+
+    def __init__(self, path: Path, content: dict[str, Any]) -> None:
+        #: The entry that is being read, such as `images[3]`.
+        self.position = ""
+        self._content = content
+        self._labels = Labels(str(path), "coco", lists_classes=True)
+        self._class_ids: dict[str, int] = {}
+        self._frames: dict[str, Annotations] = {}
+
+    def parse(self) -> Labels:
+        self._read_categories()
+        self._read_images()
+        for image_id, objects in self._read_annotations().items():
+            self._frames[image_id].objects = annotation_table(objects)
+        self._labels.frames = list(self._frames.values())
+        info = self._content.get("info")
+        if isinstance(info, dict) and info.get("model_labelled"):
+            self._labels.model_labelled = len(self._frames)
+        return self._labels
+
+    def _take_entries(self, key: str) -> Iterator[Any]:
+        """Yield a list's entries, and free each, so that a large file is not held twice."""
+        entries = self._content[key]
+        for index, entry in enumerate(entries):
+            self.position = f"{key}[{index}]"
+            entries[index] = None
+            yield entry
+
+    def _read_categories(self) -> None:
+        for category in self._take_entries("categories"):
+            category_id = category["id"]
+            name = category["name"]
+            if not isinstance(name, str | int) or not str(name).strip():
+                raise ValueError(f"{name!r} is no name")
+            class_id = self._labels.add_class(str(name))
+            _add_unique(self._class_ids, category_id, class_id)
+            self._labels.category_ids.setdefault(self._labels.names[class_id], category_id)
+
+    def _read_images(self) -> None:
+        for image in self._take_entries("images"):
+            size = int(image.get("width") or 0), int(image.get("height") or 0)
+            annotations = Annotations(
+                annotation_table([]),
+                path=image["file_name"].strip(),
+                size=size if all(size) else None,
+                image_id=image["id"],
+            )
+            _add_unique(self._frames, image["id"], annotations)
+
+    def _read_annotations(self) -> dict[str, list[Annotation]]:
+        """Return the objects by image id."""
+        objects = defaultdict[str, list[Annotation]](list)
+        for entry in self._take_entries("annotations"):
+            if not isinstance(entry, _CompactAnnotation):
+                raise KeyError(next(key for key in _ANNOTATION_KEYS if key not in entry))
+            if entry.image_id not in self._frames:
+                self._labels.problems.append(f"{self.position}: there is no image {entry.image_id}; left out")
+            elif entry.category_id not in self._class_ids:
+                self._labels.problems.append(f"{self.position}: there is no category {entry.category_id}; left out")
+            else:
+                # Tools that label whole images or keypoints leave the box empty.
+                x, y, width, height = map(float, entry.bbox or (0, 0, 0, 0))
+                box = x, y, x + width, y + height
+                class_id = self._class_ids[entry.category_id]
+                objects[entry.image_id].append(Annotation(box, class_id, entry.kind, float(entry.area)))
+        return objects
+
+
+def _add_unique(by_id: dict[str, Any], entry_id: object, value: object) -> None:
+    if isinstance(entry_id, bool) or not isinstance(entry_id, int | str):
+        raise TypeError(f"the id {entry_id!r} is neither a whole number nor text")
+    if str(entry_id) in by_id:
+        raise ValueError(f"the id {entry_id!r} stands twice")
+    by_id[str(entry_id)] = value

@@ -1,20 +1,21 @@
-"""MOTChallenge's text file: frame, track, left, top, width, height, and a flag, on each line."""
+"""The reader of MOTChallenge's text file, which has frame, track, left, top, width, height and a flag on each line."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from jsk_dl_perception.datasets.labels.annotations import (
     DIFFICULT,
     MAX_FILE_BYTES,
     NORMAL,
+    Annotation,
     Annotations,
     Labels,
-    named,
-    names_near,
-    table,
+    annotation_table,
+    class_name,
+    find_class_names,
 )
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import read_text
@@ -24,44 +25,71 @@ _PEDESTRIAN = 1
 _PERSON_LIKE = (2, 7, 8, 12)
 
 
+class _Row(NamedTuple):
+    """One line, with frames and pixels counted from 0."""
+
+    frame_index: int
+    box: tuple[float, float, float, float]
+    class_number: int
+    is_ignored: bool
+
+
 def read_mot(path: Path, names: Sequence[str] | None) -> Labels:
-    """Frames and pixels count from 1. The frames that have a row are the labelled ones."""
+    """Read a sequence's labels. The labelled frames are those that have a line. Raises InputError for a bad line."""
     labels = Labels(str(path), "mot")
-    rows = defaultdict[int, list[tuple[object, ...]]](list)
-    names = names or names_near([path.parent], ["labels.txt"])
-    labels.list_classes(names or ["person"])
+    names = names or find_class_names([path.parent], ["labels.txt"])
+    labels.declare_classes(names or ["person"])
+    by_frame = defaultdict[int, list[Annotation]](list)
     for number, line in enumerate(read_text(path, MAX_FILE_BYTES).split("\n"), 1):
+        cells = _split_cells(line)
+        is_column_titles = not by_frame and not re.search(r"\d", line)
+        if not cells or cells[0].startswith("#") or is_column_titles:
+            continue
         where = f"{path}, line {number}"
-        words = _cells(line)
-        # A blank line, a comment, or the columns' titles.
-        if not words or words[0].startswith("#") or (not rows and not re.search(r"\d", line)):
-            continue
-        try:
-            frame, _, left, top, width, height, *rest = map(float, words)
-            # In ten columns the last three are a position in the world, and no class.
-            kind = int(rest[1]) if len(rest) in (2, 3) and rest[1] >= 0 and rest[1].is_integer() else _PEDESTRIAN
-            if not frame.is_integer():
-                raise ValueError
-        except (OverflowError, ValueError):
-            expected = "frame, track, left, top, width, height"
-            raise InputError(f"{where}: expected `{expected}`, but found {line.strip()[:60]!r}") from None
-        if frame < 1:
-            raise InputError(f"{where}: MOT counts frames from 1, but this is frame {frame:g}")
-        objects = rows[int(frame) - 1]
-        ignored = rest[:1] == [0]
-        if not names and (kind == _PEDESTRIAN or (ignored and kind in _PERSON_LIKE)):
-            name = "person"
-        elif names or not ignored:
-            name = named(kind, names, where, first=1)
-        else:
-            continue
-        box = left - 1, top - 1, left - 1 + width, top - 1 + height
-        objects.append((box, labels.index(name), DIFFICULT if ignored else NORMAL, math.nan, 1))
-    labels.sheets = [Annotations(table(objects), index=index) for index, objects in sorted(rows.items())]
+        row = _parse_row(cells, line, where)
+        # The frame counts as labelled even if its only object is left out.
+        objects = by_frame[row.frame_index]
+        name = _class_of(row, names, where)
+        if name is not None:
+            objects.append(Annotation(row.box, labels.add_class(name), DIFFICULT if row.is_ignored else NORMAL))
+    labels.frames = [Annotations(annotation_table(by_frame[index]), index=index) for index in sorted(by_frame)]
     return labels
 
 
-def _cells(line: str) -> list[str]:
-    """Where semicolons part the cells, a comma is a decimal one, and is refused with its number."""
+def _split_cells(line: str) -> list[str]:
     text = line.strip(",; \t")
-    return [cell.strip('" \t') for cell in text.split(";" if ";" in text else "," if "," in text else None)]
+    # Where semicolons separate the cells, a comma is a decimal one, and is refused with its number.
+    separator = next((each for each in ";," if each in text), None)
+    return [cell.strip('" \t') for cell in text.split(separator)]
+
+
+def _parse_row(cells: Sequence[str], line: str, where: str) -> _Row:
+    try:
+        frame, _, left, top, width, height, *rest = map(float, cells)
+        if not frame.is_integer():
+            raise ValueError
+    except ValueError:
+        expected = "frame, track, left, top, width, height"
+        raise InputError(f"{where}: expected `{expected}`, but found {line.strip()[:60]!r}") from None
+    if frame < 1:
+        raise InputError(f"{where}: MOT counts frames from 1, but this is frame {frame:g}")
+    # After the flag come a class and perhaps its visibility. In ten columns the last three are a position instead.
+    has_class = len(rest) in (2, 3) and rest[1] >= 0 and rest[1].is_integer()
+    left -= 1
+    top -= 1
+    return _Row(
+        frame_index=int(frame) - 1,
+        box=(left, top, left + width, top + height),
+        class_number=int(rest[1]) if has_class else _PEDESTRIAN,
+        is_ignored=bool(rest) and rest[0] == 0,
+    )
+
+
+def _class_of(row: _Row, names: Sequence[str] | None, where: str) -> str | None:
+    """Return the name of a row's class, or None if the row is to be left out."""
+    if not names:
+        if row.class_number == _PEDESTRIAN:
+            return "person"
+        if row.is_ignored:
+            return "person" if row.class_number in _PERSON_LIKE else None
+    return class_name(row.class_number, names, where, first=1)

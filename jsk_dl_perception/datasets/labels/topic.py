@@ -1,8 +1,8 @@
-"""A topic of detections: ground truth, or what some node detected."""
+"""Reading and writing a bag's topic of detections, which holds ground truth or what some node detected."""
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,9 +15,9 @@ from jsk_dl_perception.datasets.bags.messages import (
     DETECTIONS,
     LABEL_INFO,
     deserialize,
-    frame_of,
-    header,
-    make,
+    make_header,
+    make_message,
+    stamp_and_frame_id,
 )
 from jsk_dl_perception.datasets.bags.storage import Topic
 from jsk_dl_perception.datasets.labels.annotations import (
@@ -25,115 +25,178 @@ from jsk_dl_perception.datasets.labels.annotations import (
     DIFFICULT,
     MODEL_LABELLED,
     NORMAL,
+    Annotation,
     Annotations,
     Labels,
     Table,
-    table,
+    annotation_table,
 )
-from jsk_dl_perception.datasets.playback import choose
+from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError, one_line
 
-# The message has no fields for these, so ground truth keeps them as words in a detection's id.
-_KINDS = {"difficult": DIFFICULT, "crowd": CROWD}
-_AREA = re.compile(r"\barea=(\d+\.?\d*(e[-+]?\d+)?)")
+# The message has no fields for an object's kind and area, so ground truth keeps them as words in a detection's id.
+_KIND_WORDS = {DIFFICULT: "difficult", CROWD: "crowd"}
+_AREA_WORD = re.compile(r"\barea=(\d+\.?\d*(e[-+]?\d+)?)")
+
+#: Returns the class id for what a message calls a class.
+_ClassIdOf = Callable[[str], int]
 
 
-def info_topic(name: str) -> str:
-    """Where the class names of a topic of detections are, as the detector node has them."""
-    return name.rpartition("/")[0] + "/label_info"
+def label_info_topic(detections_topic: str) -> str:
+    """Return the topic on which the detector node publishes the class names for a topic of detections."""
+    return detections_topic.rpartition("/")[0] + "/label_info"
 
 
-def read_topic(bag: Bag, name: str | None, names: Sequence[str] | None) -> Labels:
-    """Each message is a sheet. Classes that are numbers are looked up in `names`, or else in the bag's LabelInfo."""
-    topic = choose(bag, bag.topics(DETECTION_TYPES), name, "Detection2DArray", "BAG:/TOPIC")
+def read_topic(bag: Bag, topic_name: str | None, names: Sequence[str] | None) -> Labels:
+    """Read each message as one frame's annotations. Raises InputError if there is no such topic or none can be read.
+
+    Classes that are given by number are looked up in `names`, or else in the bag's LabelInfo.
+    """
+    topic = bag.choose_topic(bag.topics(DETECTION_TYPES), topic_name, kind="Detection2DArray", option="BAG:/TOPIC")
     labels = Labels(f"{bag.path}:{topic.name}", "topic")
-    by_id = {str(index): each for index, each in enumerate(names)} if names else _class_map(bag, topic)
-    labels.list_classes(by_id.values())
-    # A class may be named by a number that is not its id.
-    by_id = by_id if names else by_id | {each: each for each in by_id.values()}
+    known_names = {str(index): name for index, name in enumerate(names)} if names else _read_label_info(bag, topic)
+    labels.declare_classes(known_names.values())
+    if not names:
+        # A class may be named by a number that is not its id.
+        known_names |= {name: name for name in known_names.values()}
+
+    def class_id_of(name_or_number: str) -> int:
+        return labels.add_class(known_names.get(name_or_number, name_or_number))
+
+    errors = []
     for _, data in bag.records(topic):
         try:
             message = deserialize(topic, data)
-            stamp, frame_id = frame_of(message)
-            rows = _darknet_objects(message) if topic.type == DARKNET_BOXES else map(_object, message.detections)
-            objects = table([(box, labels.index(by_id.get(name, name)), *rest) for box, name, *rest in rows])
+            stamp, frame_id = stamp_and_frame_id(message)
+            objects = annotation_table(_parse_objects(topic, message, class_id_of))
         except (AttributeError, TypeError, ValueError) as error:
-            labels.problems.append(f"{one_line(error)}; left out")
-        else:
-            labels.sheets.append(Annotations(objects, stamp=stamp, frame_id=frame_id))
-            ids = (str(getattr(each, "id", "")) for each in getattr(message, "detections", ()))
-            labels.model_labelled += any(MODEL_LABELLED in words for words in ids)
-    labels.losses = list(bag.losses)
-    if not labels.sheets:
-        reason = labels.problems[0].removesuffix("; left out") if labels.problems else "; ".join(bag.losses)
+            errors.append(one_line(error))
+            continue
+        labels.frames.append(Annotations(objects, stamp=stamp, frame_id=frame_id))
+        if any(MODEL_LABELLED in _id_of(detection) for detection in getattr(message, "detections", ())):
+            labels.model_labelled += 1
+    if not labels.frames:
+        reason = errors[0] if errors else "; ".join(bag.losses)
         raise InputError(f"no message of {labels.origin} can be read: {reason}")
+    labels.problems = [f"{error}; left out" for error in errors]
+    labels.losses = list(bag.losses)
     return labels
 
 
-def _class_map(bag: Bag, topic: Topic) -> dict[str, str]:
-    for info in bag.topics([LABEL_INFO]):
-        for _, data in bag.records(info) if info.name == info_topic(topic.name) else ():
+def _read_label_info(bag: Bag, detections_topic: Topic) -> dict[str, str]:
+    """Return the class names by id, from the first readable LabelInfo beside the topic."""
+    for topic in bag.topics([LABEL_INFO]):
+        if topic.name != label_info_topic(detections_topic.name):
+            continue
+        for _, data in bag.records(topic):
             with suppress(AttributeError, InputError):
-                return {str(entry.class_id): entry.class_name for entry in deserialize(info, data).class_map}
+                return {str(entry.class_id): entry.class_name for entry in deserialize(topic, data).class_map}
     return {}
 
 
-def _object(detection: Any) -> tuple[Any, ...]:
+def _parse_objects(topic: Topic, message: Any, class_id_of: _ClassIdOf) -> list[Annotation]:
+    if topic.type == DARKNET_BOXES:
+        return [_parse_darknet_box(box, class_id_of) for box in message.bounding_boxes]
+    return [_parse_detection(detection, class_id_of) for detection in message.detections]
+
+
+def _parse_darknet_box(box: Any, class_id_of: _ClassIdOf) -> Annotation:
+    # ROS 2 allows no capital in a field's name.
+    name = box.Class if hasattr(box, "Class") else box.class_id
+    corners = box.xmin, box.ymin, box.xmax, box.ymax
+    score = box.probability
+    return Annotation(corners, class_id_of(name), score=score)
+
+
+def _parse_detection(detection: Any, class_id_of: _ClassIdOf) -> Annotation:
+    """Parse a detection of yolo_ros, or of any version of vision_msgs."""
     box = detection.bbox
     if hasattr(detection, "class_name"):
         name = detection.class_name
         score = detection.score
-        width = box.size.x
-        height = box.size.y
+        corners = _enclosing_box(box.center, box.size.x, box.size.y)
     else:
-        # Before vision_msgs 3 a result was its own hypothesis, and before 4 the centre had no `position`.
-        guesses = [getattr(result, "hypothesis", result) for result in detection.results]
-        best = max(guesses, key=lambda guess: guess.score, default=None)
+        # Before vision_msgs 3 a result was its own hypothesis.
+        hypotheses = [getattr(result, "hypothesis", result) for result in detection.results]
+        best = max(hypotheses, key=lambda hypothesis: hypothesis.score, default=None)
         name = str(getattr(best, "class_id", getattr(best, "id", "(no class)")))
         score = best.score if best else 1
-        width = box.size_x
-        height = box.size_y
-    centre = getattr(box.center, "position", box.center)
-    # A turned box counts as the upright one round it.
-    cos = abs(math.cos(box.center.theta))
-    sin = abs(math.sin(box.center.theta))
-    across = (cos * width + sin * height) / 2
-    down = (sin * width + cos * height) / 2
-    words = str(getattr(detection, "id", ""))
-    kind = next((kind for word, kind in _KINDS.items() if word in words.split()), NORMAL)
-    area = _AREA.search(words)
-    corners = centre.x - across, centre.y - down, centre.x + across, centre.y + down
-    return corners, name, kind, float(area[1]) if area else math.nan, score
+        corners = _enclosing_box(box.center, box.size_x, box.size_y)
+    words = _id_of(detection)
+    kind = next((kind for kind, word in _KIND_WORDS.items() if word in words.split()), NORMAL)
+    area = _AREA_WORD.search(words)
+    return Annotation(corners, class_id_of(name), kind, area=float(area[1]) if area else math.nan, score=score)
 
 
-def _darknet_objects(message: Any) -> Iterator[tuple[Any, ...]]:
-    for box in message.bounding_boxes:
-        # ROS 2 allows no capital in a field's name.
-        name = box.Class if hasattr(box, "Class") else box.class_id
-        yield (box.xmin, box.ymin, box.xmax, box.ymax), name, NORMAL, math.nan, box.probability
+def _enclosing_box(pose: Any, width: float, height: float) -> tuple[float, float, float, float]:
+    """Return the corners of the upright box round one that may be rotated."""
+    # Before vision_msgs 4 a pose had no `position`.
+    centre = getattr(pose, "position", pose)
+    cos = abs(math.cos(pose.theta))
+    sin = abs(math.sin(pose.theta))
+    half_width = (cos * width + sin * height) / 2
+    half_height = (sin * width + cos * height) / 2
+    return centre.x - half_width, centre.y - half_height, centre.x + half_width, centre.y + half_height
 
 
-def detections_message(objects: Table, names: Sequence[str], stamp: int, frame_id: str, marked: bool = False) -> Any:
-    """A Detection2DArray of detections or of ground truth, which may be `marked` as model-labelled."""
-    head = header(stamp, frame_id)
-    detections = []
-    origin = make("geometry_msgs/Point", 0.0, 0.0, 0.0), make("geometry_msgs/Quaternion", 0.0, 0.0, 0.0, 1.0)
-    pose = make("geometry_msgs/PoseWithCovariance", make("geometry_msgs/Pose", *origin), np.zeros(36))
+def _id_of(detection: Any) -> str:
+    return str(getattr(detection, "id", ""))
+
+
+def message_from_detections(found: Detections, stamp: int, frame_id: str) -> Any:
+    """Build a Detection2DArray of a frame's detections."""
+    rows = zip(found.boxes.tolist(), found.labels, found.scores.tolist(), [""] * len(found), strict=True)
+    return _make_detection_array(rows, stamp, frame_id)
+
+
+def message_from_ground_truth(
+    objects: Table, names: Sequence[str], stamp: int, frame_id: str, model_labelled: bool = False
+) -> Any:
+    """Build a Detection2DArray of a frame's labelled objects, from which `read_topic` reads the same again."""
+    rows = []
     for row in objects:
-        left, top, right, bottom = row["box"].tolist()
-        words = [MODEL_LABELLED] * marked
-        if "kind" in (objects.dtype.names or ()):
-            words += [word for word, kind in _KINDS.items() if kind == row["kind"]]
-            words += [f"area={float(row['area'])!r}"] * (not math.isnan(row["area"]))
-        centre = make("vision_msgs/Pose2D", make("vision_msgs/Point2D", (left + right) / 2, (top + bottom) / 2), 0.0)
-        box = make("vision_msgs/BoundingBox2D", centre, right - left, bottom - top)
-        guess = make("vision_msgs/ObjectHypothesis", names[row["name"]], float(row["score"]))
-        results = [make("vision_msgs/ObjectHypothesisWithPose", guess, pose)]
-        detections.append(make("vision_msgs/Detection2D", head, results, box, " ".join(words)))
-    return make(DETECTIONS, head, detections)
+        words = [MODEL_LABELLED] if model_labelled else []
+        if row["kind"] != NORMAL:
+            words.append(_KIND_WORDS[int(row["kind"])])
+        if not math.isnan(row["area"]):
+            words.append(f"area={float(row['area'])!r}")
+        rows.append((row["box"].tolist(), names[row["class_id"]], float(row["score"]), " ".join(words)))
+    return _make_detection_array(rows, stamp, frame_id)
 
 
-def info_message(names: Sequence[str], stamp: int, threshold: float = 0.0) -> Any:
-    """A LabelInfo with each class's id."""
-    classes = [make("vision_msgs/VisionClass", index, name) for index, name in enumerate(names)]
-    return make(LABEL_INFO, header(stamp, ""), classes, threshold)
+def _make_detection_array(rows: Iterable[tuple[list[float], str, float, str]], stamp: int, frame_id: str) -> Any:
+    """Build a Detection2DArray from rows of box, class name, score and id."""
+    header = make_header(stamp, frame_id)
+    origin = make_message("geometry_msgs/Point", 0.0, 0.0, 0.0)
+    no_rotation = make_message("geometry_msgs/Quaternion", 0.0, 0.0, 0.0, 1.0)
+    identity = make_message("geometry_msgs/Pose", origin, no_rotation)
+    unused_pose = make_message("geometry_msgs/PoseWithCovariance", identity, np.zeros(6 * 6))
+    detections = []
+    for (left, top, right, bottom), name, score, detection_id in rows:
+        position = make_message("vision_msgs/Point2D", (left + right) / 2, (top + bottom) / 2)
+        centre = make_message("vision_msgs/Pose2D", position, 0.0)
+        box = make_message("vision_msgs/BoundingBox2D", centre, right - left, bottom - top)
+        hypothesis = make_message("vision_msgs/ObjectHypothesis", name, score)
+        results = [make_message("vision_msgs/ObjectHypothesisWithPose", hypothesis, unused_pose)]
+        detections.append(make_message("vision_msgs/Detection2D", header, results, box, detection_id))
+    return make_message(DETECTIONS, header, detections)
+
+
+def label_info_message(names: Sequence[str], stamp: int, threshold: float = 0.0) -> Any:
+    """Build a LabelInfo that gives each class its index as its id."""
+    classes = [make_message("vision_msgs/VisionClass", index, name) for index, name in enumerate(names)]
+    return make_message(LABEL_INFO, make_header(stamp, ""), classes, threshold)
+
+
+info_topic = label_info_topic  # TEMPORARY
+info_message = label_info_message  # TEMPORARY
+
+
+# TEMPORARY
+def detections_message(objects: Table, names: Sequence[str], stamp: int, frame_id: str, marked: bool = False) -> Any:
+    if "kind" in (objects.dtype.names or ()):
+        return message_from_ground_truth(objects, names, stamp, frame_id, marked)
+    labels = [names[index] for index in objects["name"]]
+    return message_from_detections(
+        Detections(objects["box"], objects["score"], objects["name"], labels), stamp, frame_id
+    )

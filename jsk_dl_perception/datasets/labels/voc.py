@@ -1,6 +1,5 @@
-"""Pascal VOC's XML."""
+"""The reader of Pascal VOC's XML."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
@@ -10,49 +9,66 @@ from jsk_dl_perception.datasets.labels.annotations import (
     MAX_FILE_BYTES,
     MODEL_LABELLED,
     NORMAL,
+    Annotation,
     Annotations,
     Labels,
-    names_near,
-    table,
+    annotation_table,
+    find_class_names,
 )
 from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.files import read_text
 
+_EDGES = ("bndbox/xmin", "bndbox/ymin", "bndbox/xmax", "bndbox/ymax")
+
 
 def read_voc(root: Path, files: Sequence[Path], names: Sequence[str] | None) -> Labels:
-    """A file is about the image of its own name. Its `filename` is not used, since it outlives a renaming."""
+    """Read one XML file for each frame. Raises InputError for a bad one.
+
+    A file labels the image of its own name. Its `filename` is not used, since that outlives a renaming.
+    """
     labels = Labels(str(root), "voc")
-    folders = [root, *[root.parent] * (root.name == "Annotations")]
-    listed = names or names_near(folders, ["class_names.txt"]) or []
-    labels.list_classes(name for name in listed if name.strip("_") not in ("background", "ignore"))
+    folders = [root, root.parent] if root.name == "Annotations" else [root]
+    listed = names or find_class_names(folders, ["class_names.txt"]) or []
+    labels.declare_classes(name for name in listed if name.strip("_") not in ("background", "ignore"))
     for path in files:
+        document = _parse_xml(path)
         try:
-            # As text, because Expat refuses the encodings that editors declare, and a blank line before them.
-            top = ElementTree.fromstring(read_text(path, MAX_FILE_BYTES).lstrip())
-        except ElementTree.ParseError as error:
-            raise InputError(f"{path} is not valid XML: {one_line(error)}") from None
-        if top.tag != "annotation":
-            raise InputError(f"{path} is not a Pascal VOC file: it starts with <{top.tag[:40]}>, not <annotation>")
-        try:
-            width, height = (int(float(_text(top, f"size/{side}") or 0)) for side in ("width", "height"))
-            objects = table([_object(element, labels) for element in top.findall("object")])
+            width = int(float(_text(document, "size/width") or 0))
+            height = int(float(_text(document, "size/height") or 0))
+            objects = annotation_table([_parse_object(element, labels) for element in document.findall("object")])
         except (OverflowError, ValueError) as error:
             raise InputError(f"{path}: {one_line(error)}") from None
-        labels.sheets.append(Annotations(objects, str(path), size=(width, height) if width and height else None))
-        labels.model_labelled += _text(top, "source/annotation").startswith(MODEL_LABELLED)
+        labels.frames.append(Annotations(objects, str(path), size=(width, height) if width and height else None))
+        if _text(document, "source/annotation").startswith(MODEL_LABELLED):
+            labels.model_labelled += 1
     return labels
+
+
+def _parse_xml(path: Path) -> ElementTree.Element:
+    try:
+        # As text, because Expat refuses the encodings that editors declare, and a blank line before them.
+        document = ElementTree.fromstring(read_text(path, MAX_FILE_BYTES).lstrip())
+    except ElementTree.ParseError as error:
+        raise InputError(f"{path} is not valid XML: {one_line(error)}") from None
+    if document.tag != "annotation":
+        raise InputError(f"{path} is not a Pascal VOC file: it starts with <{document.tag[:40]}>, not <annotation>")
+    return document
+
+
+def _parse_object(element: ElementTree.Element, labels: Labels) -> Annotation:
+    for field in ("name", *_EDGES):
+        if not _text(element, field):
+            raise ValueError(f"an object has no {field}")
+    left, top, right, bottom = (float(_text(element, edge)) for edge in _EDGES)
+    # VOC counts pixels from 1, and includes both ends. Equal ends are what a stray click leaves, so they get no area.
+    if 1 <= left < right:
+        left -= 1
+    if 1 <= top < bottom:
+        top -= 1
+    is_difficult = _text(element, "difficult").lower() in ("1", "1.0", "true")
+    class_id = labels.add_class(_text(element, "name"))
+    return Annotation((left, top, right, bottom), class_id, DIFFICULT if is_difficult else NORMAL)
 
 
 def _text(element: ElementTree.Element, path: str) -> str:
     return (element.findtext(path) or "").strip()
-
-
-def _object(element: ElementTree.Element, labels: Labels) -> tuple[object, ...]:
-    fields = ["name", *(f"bndbox/{edge}" for edge in ("xmin", "ymin", "xmax", "ymax"))]
-    if missing := [field for field in fields if not _text(element, field)]:
-        raise ValueError(f"an object has no {missing[0]}")
-    left, top, right, bottom = (float(_text(element, field)) for field in fields[1:])
-    # VOC counts pixels from 1, and includes both ends. Equal ends are what a stray click leaves, so they get no area.
-    box = left - (1 <= left < right), top - (1 <= top < bottom), right, bottom
-    hard = _text(element, "difficult").lower() in ("1", "1.0", "true")
-    return box, labels.index(_text(element, "name")), DIFFICULT if hard else NORMAL, math.nan, 1

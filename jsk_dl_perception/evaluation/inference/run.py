@@ -1,116 +1,192 @@
-"""One pass over one recording, kept as compactly as its detections allow."""
+"""`Run`: the frames and detections of one pass over one recording, in two compact tables.
 
-from collections.abc import Sequence
-from contextlib import closing
+Checkpoints store these tables as they are, so their dtypes and field names must not change.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jsk_dl_perception.datasets.labels.annotations import Table, format_stamp
-from jsk_dl_perception.datasets.playback import NO_STAMP, Playback
+from jsk_dl_perception.datasets.playback import NO_STAMP
 from jsk_dl_perception.datasets.recordings import Recording
 from jsk_dl_perception.detections import Detections
-from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.evaluation.inference.detector import SteadyDetector
-from jsk_dl_perception.evaluation.inference.loop import outcomes
-from jsk_dl_perception.progress import with_progress
 
-#: `end` is the number of detections up to and with this frame's. A frame that is not `done` was skipped.
 FRAME_DTYPE = np.dtype(
-    [("stamp", "i8"), ("time", "i8"), ("tag", "u4"), ("size", "u4", 2), ("end", "i8"), ("ms", "f4"), ("done", "?")]
+    [
+        ("stamp", "i8"),  # The header's stamp, in nanoseconds.
+        ("time", "i8"),  # When it was recorded.
+        ("tag", "u4"),  # An index into `Run.tags`.
+        ("size", "u4", 2),  # Width and height, or zeros if they are unknown.
+        ("end", "i8"),  # The number of detections up to and including this frame's.
+        ("ms", "f4"),  # The latency, or NaN if it was not measured.
+        ("done", "?"),  # False if it was skipped.
+    ]
 )
+#: `name` is the class id: an index into `Run.names`.
 DETECTION_DTYPE = np.dtype([("box", "f4", 4), ("score", "f4"), ("name", "u4")])
-_MOST_REASONS = 100
+_MAX_SKIP_REASONS = 100
 
 
 @dataclass
 class Run:
-    """A frame's `tag` indexes `tags`, and a detection's `name` indexes `names`. Detections are best first.
-
-    `skipped` says why the first frames that were skipped were. `losses` says what is missing from the recording.
-    """
+    """What one detector found in one recording. `RunBuilder` makes one."""
 
     recording: Recording
     topic: str | None
+    #: The detector's class names.
     names: list[str]
+    #: Of FRAME_DTYPE.
     frames: Table
+    #: The frames' distinct frame_ids, or the images' paths below the recording's folder.
     tags: list[str]
+    #: Of DETECTION_DTYPE, frame after frame, and best first within each.
     detections: Table
+    #: Why frames were skipped. Only the first reasons are kept.
     skipped: list[str] = field(default_factory=list)
+    #: What is missing from the recording.
     losses: list[str] = field(default_factory=list)
-    #: Of recorded detections: what was odd about them, and whether `names` has more than the classes that occur.
+    #: What was odd about recorded detections.
     notes: list[str] = field(default_factory=list)
+    #: False if `names` has only the classes that occur, as recorded detections may.
     lists_classes: bool = True
 
-    def found_in(self, index: int) -> Table:
-        """One frame's detections."""
+    def detections_in(self, index: int) -> Detections:
+        """Return one frame's detections. Their boxes and scores are views of the table."""
         ends = self.frames["end"]
-        return self.detections[ends[index - 1] if index else 0 : ends[index]]
+        start = ends[index - 1] if index else 0
+        rows = self.detections[start : ends[index]]
+        class_ids = rows["name"].astype(np.int32)
+        labels = [self.names[class_id] for class_id in class_ids.tolist()]
+        return Detections(rows["box"], rows["score"], class_ids, labels)
+
+    def found_in(self, index: int) -> Table:  # TEMPORARY
+        return _to_table(self.detections_in(index))
+
+    def detection_counts(self) -> NDArray[np.int64]:
+        """Return each frame's number of detections."""
+        return np.diff(self.frames["end"], prepend=0)
+
+    def set_detections(self, by_frame: Iterable[Detections | None]) -> None:
+        """Replace all detections. `by_frame` has one item for each frame."""
+        packed = bytearray()
+        for index, found in enumerate(by_frame):
+            self.frames["end"][index] = _pack(found, packed)
+        self.detections = np.frombuffer(packed, DETECTION_DTYPE)
 
     def tag(self, index: int) -> str:
-        """One frame's frame_id, or its file's name."""
+        """Return a frame's frame_id, or its image's path below the recording's folder."""
         return self.tags[int(self.frames["tag"][index])]
 
     def title(self, index: int) -> str:
-        """What to call a frame in a message."""
+        """Return what to call a frame in a message."""
         if self.recording.kind == "images":
             return self.tag(index)
+        title = f"{self.recording.path.name} frame {index}"
         stamp = int(self.frames["stamp"][index])
-        stamped = self.recording.kind == "bag" and stamp != NO_STAMP
-        return f"{self.recording.path.name} frame {index}" + (f", stamp {format_stamp(stamp)}" if stamped else "")
+        if self.recording.kind == "bag" and stamp != NO_STAMP:
+            title += f", stamp {format_stamp(stamp)}"
+        return title
 
-    def lose(self, losses: Sequence[str]) -> None:
-        """Add what is missing from a bag that its labels or detections came from."""
+    def add_losses(self, losses: Sequence[str]) -> None:
+        """Record what is missing from the recording, or from a bag that its labels or detections came from."""
         self.losses += [loss for loss in losses if loss not in self.losses]
 
+    lose = add_losses  # TEMPORARY
+
     def skip(self, index: int, reason: str) -> None:
-        """Leave a frame out."""
+        """Leave a frame out of the scoring."""
         self.frames["done"][index] = False
-        if len(self.skipped) < _MOST_REASONS:
+        if len(self.skipped) < _MAX_SKIP_REASONS:
             self.skipped.append(f"{self.title(index)}: {reason}")
 
 
-def as_table(found: Detections) -> Table:
-    """A detector's result as rows of DETECTION."""
-    rows = np.empty(len(found), DETECTION_DTYPE)
-    rows["box"] = found.boxes
-    rows["score"] = found.scores
-    rows["name"] = found.class_ids
-    return rows
+class RunBuilder:
+    """Collects a `Run` frame by frame, without keeping a Python object for each."""
+
+    def __init__(self, recording: Recording, topic: str | None = None, names: Sequence[str] = ()) -> None:
+        self._recording = recording
+        self._topic = topic
+        self._names = list(names)
+        self._frames = bytearray()
+        self._detections = bytearray()
+        self._tag_indices: dict[str, int] = {}
+        self._skip_reasons: dict[int, str] = {}
+
+    def append(
+        self,
+        found: Detections | None,
+        *,
+        tag: str,
+        size: tuple[int, int],
+        stamp: int = 0,
+        time: int = 0,
+        ms: float = math.nan,
+        skip_reason: str | None = None,
+    ) -> None:
+        """Add the next frame, with its detections if it has any. The keywords are as in FRAME_DTYPE."""
+        if skip_reason and len(self._skip_reasons) < _MAX_SKIP_REASONS:
+            index = len(self._frames) // FRAME_DTYPE.itemsize
+            self._skip_reasons[index] = skip_reason
+        tag_index = self._tag_indices.setdefault(tag, len(self._tag_indices))
+        end = _pack(found, self._detections)
+        done = skip_reason is None
+        self._frames += np.array((stamp, time, tag_index, size, end, ms, done), FRAME_DTYPE).tobytes()
+
+    def build(self) -> Run:
+        """Return the run. No frame can be added afterwards."""
+        run = Run(
+            recording=self._recording,
+            topic=self._topic,
+            names=self._names,
+            frames=np.frombuffer(self._frames, FRAME_DTYPE),
+            tags=list(self._tag_indices),
+            detections=np.frombuffer(self._detections, DETECTION_DTYPE),
+        )
+        for index, reason in self._skip_reasons.items():
+            run.skip(index, reason)
+        return run
 
 
-def read_through(playback: Playback, detector: SteadyDetector | None, quietly: bool = False) -> Run:
-    """Decode every frame and detect in it. Raises InputError if no frame can be read."""
-    frames = bytearray()
-    detections = bytearray()
-    tags = dict[str, int]()
-    reasons = dict[int, str]()
+def _pack(found: Detections | None, packed: bytearray) -> int:
+    """Append the detections as rows of DETECTION_DTYPE, and return how many rows there then are."""
+    if found:
+        rows = np.empty(len(found), DETECTION_DTYPE)
+        rows["box"] = found.boxes
+        rows["score"] = found.scores
+        rows["name"] = found.class_ids
+        packed += rows.tobytes()
+    return len(packed) // DETECTION_DTYPE.itemsize
+
+
+def _to_table(found: Detections) -> Table:  # TEMPORARY
+    _pack(found, packed := bytearray())
+    return np.frombuffer(packed, DETECTION_DTYPE)
+
+
+def read_through(playback: Any, detector: Any, quietly: bool = False) -> Run:  # TEMPORARY
+    from contextlib import closing
+    from importlib import import_module
+
+    from jsk_dl_perception.errors import InputError
+    from jsk_dl_perception.progress import with_progress
+
+    outcomes = import_module("jsk_dl_perception.evaluation.inference.loop").outcomes
     recording = playback.recording
-    shots = playback.shots()
-    with closing(
-        outcomes(shots if quietly else with_progress(shots, recording.path.name, playback.length), detector)
-    ) as flow:
-        for index, (shot, size, found, spent, trouble) in enumerate(flow):
-            if trouble and len(reasons) < _MOST_REASONS:
-                reasons[index] = trouble
-            if found:
-                detections += as_table(found).tobytes()
-            tag = tags.setdefault(shot.tag, len(tags))
-            end = len(detections) // DETECTION_DTYPE.itemsize
-            frames += np.array((shot.stamp, shot.time, tag, size, end, spent, trouble is None), FRAME_DTYPE).tobytes()
     topic = playback.topic.name if playback.topic else None
-    names = list(detector.label_names if detector else ())
-    run = Run(
-        recording,
-        topic,
-        names,
-        np.frombuffer(frames, FRAME_DTYPE),
-        list(tags),
-        np.frombuffer(detections, DETECTION_DTYPE),
-    )
-    for index, reason in reasons.items():
-        run.skip(index, reason)
-    run.lose(playback.losses)
+    builder = RunBuilder(recording, topic, detector.label_names if detector else ())
+    frames = playback.frames() if quietly else with_progress(playback.frames(), recording.path.name, playback.length)
+    with closing(outcomes(frames, detector)) as flow:
+        for frame, size, found, ms, error in flow:
+            builder.append(
+                found, tag=frame.tag, size=size, stamp=frame.stamp, time=frame.time, ms=ms, skip_reason=error
+            )
+    run = builder.build()
+    run.add_losses(playback.losses)
     if not run.frames["done"].any():
         raise InputError(f"no frame of {recording.path} can be read: {'; '.join(run.skipped[:1] + run.losses)}")
     return run

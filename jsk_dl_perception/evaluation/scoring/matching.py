@@ -1,140 +1,285 @@
-"""One pass over the labelled frames, which gives each detection its marks. Every figure is made of these."""
+"""Matching each labelled frame's detections to its ground truth. Every metric is computed from these matches."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from jsk_dl_perception.boxes import Array, greedy_match, pairwise_iou
-from jsk_dl_perception.datasets.labels.annotations import CROWD, NORMAL, Table
+from jsk_dl_perception.boxes import Array, area, greedy_match, pairwise_iou
+from jsk_dl_perception.datasets.labels.annotations import CROWD, DIFFICULT, NORMAL, Table
 from jsk_dl_perception.datasets.labels.classes import ClassMapping
+from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.evaluation.inference.run import Run
 from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth
-from jsk_dl_perception.metrics import coco, voc
+from jsk_dl_perception.metrics import bootstrap, coco, voc
 from jsk_dl_perception.progress import with_progress
 
-MARK = np.dtype([("score", "f4"), ("name", "u4"), ("outcome", "u1"), *coco.FIELDS])
-#: At the working threshold. The worst miss is the largest, as a share of the frame; the worst alarm scores highest.
-TALLY = np.dtype([("hits", "u4"), ("misses", "u4"), ("alarms", "u4"), ("worst_miss", "f4"), ("worst_alarm", "f4")])
-#: In the confusion matrix: the column of an object that nothing found, and the row of a detection of nothing.
-NOTHING = -1
+#: One detection's matches: by COCO's rule, and its `outcome` by VOC's.
+MATCH_DTYPE = np.dtype([*coco.MATCH_FIELDS, ("outcome", "u1")])
+#: One frame's counts at the operating threshold, and its worst mistakes.
+FRAME_STATS_DTYPE = np.dtype(
+    [
+        ("true_positives", "u4"),
+        ("false_negatives", "u4"),
+        ("false_positives", "u4"),
+        ("largest_false_negative", "f4"),  # As a share of the frame's area.
+        ("top_false_positive_score", "f4"),
+    ]
+)
+#: In the confusion matrix, the detected class of a false negative and the labelled class of a false positive.
+BACKGROUND = -1
+_NOT_SCORED = -1
 
 
 @dataclass(frozen=True)
 class FrameMatches:
-    """One frame. `name` is an index of the scored classes in both tables, and `overlap` is 0 between classes."""
+    """One frame's objects and detections of the scored classes, matched by VOC's rule.
+
+    The class ids of both index `ClassMapping.names`.
+    """
 
     objects: Table
-    found: Table
-    overlap: Array
+    detections: Detections
+    #: By detection and object, and 0 between classes.
+    ious: Array
+    #: Each detection's outcome, whatever its score.
     outcomes: Array
-    #: At the working threshold: which objects were missed, and which detections were hits and false alarms.
-    missed: Array
-    hits: Array
-    alarms: Array
+    #: Masks of the detections, at the operating threshold.
+    true_positives: Array
+    false_positives: Array
+    #: A mask of the objects, at the operating threshold.
+    false_negatives: Array
+
+    # TEMPORARY: these four properties.
+    @property
+    def found(self) -> Table:
+        from jsk_dl_perception.evaluation.inference.run import _to_table
+
+        return _to_table(self.detections)
+
+    hits = property(lambda self: self.true_positives)
+    alarms = property(lambda self: self.false_positives)
+    missed = property(lambda self: self.false_negatives)
 
 
 class FrameMatcher:
-    """Marks frames of `truth` by their number."""
+    """Matches any frame of the ground truth, given its number.
+
+    The operating threshold is the score above which the live node would report a detection.
+    """
 
     def __init__(
-        self, runs: Sequence[Run], truth: GroundTruth, classes: ClassMapping, working: float, iou: float
+        self,
+        runs: Sequence[Run],
+        ground_truth: GroundTruth,
+        classes: ClassMapping,
+        operating_threshold: float = 0.0,  # TEMPORARY: both defaults, and the two parameters below.
+        iou_threshold: float = 0.0,
+        working: float = 0.0,
+        iou: float = 0.0,
     ) -> None:
         self.runs = runs
-        self.truth = truth
+        self.ground_truth = ground_truth
+        self.truth = ground_truth  # TEMPORARY
         self.classes = classes
-        self.working = working
-        self.iou = iou
-        self._of_labels = _lookup(truth.names, classes.of_labels)
-        self._of_runs = [_lookup(run.names, classes.of_detector) for run in runs]
+        self.operating_threshold = operating_threshold or working
+        self.iou_threshold = iou_threshold or iou
+        self._labelled_to_scored = _scored_class_ids(ground_truth.names, classes.of_labels)
+        self._detected_to_scored = [_scored_class_ids(run.names, classes.of_detector) for run in runs]
 
     def objects_in(self, number: int) -> Table:
-        """A frame's objects of the classes that are scored."""
-        return _scored(self.truth.objects_in(number), self._of_labels)
+        """Return a frame's objects of the scored classes."""
+        objects = self.ground_truth.objects_in(number)
+        class_ids = self._labelled_to_scored[objects["class_id"]]
+        is_scored = class_ids != _NOT_SCORED
+        scored: Table = objects[is_scored]
+        scored["class_id"] = class_ids[is_scored]
+        return scored
 
-    def frame(self, number: int) -> FrameMatches:
-        """Match a frame's detections by VOC's rule."""
-        run, index = self.truth.frames[number]
+    def detections_in(self, number: int) -> Detections:
+        """Return a frame's detections of the scored classes."""
+        run_index, index = map(int, self.ground_truth.frames[number])
+        found = self.runs[run_index].detections_in(index)
+        class_ids = self._detected_to_scored[run_index][found.class_ids]
+        is_scored = class_ids != _NOT_SCORED
+        if not is_scored.all():
+            found = found[is_scored]
+            class_ids = class_ids[is_scored]
+        labels = [self.classes.names[class_id] for class_id in class_ids.tolist()]
+        return replace(found, class_ids=class_ids, labels=labels)
+
+    def match(self, number: int) -> FrameMatches:
+        """Match a frame's detections to its objects by VOC's rule."""
         objects = self.objects_in(number)
-        found = _scored(self.runs[run].found_in(index), self._of_runs[run])
-        overlap = pairwise_iou(found["box"], objects["box"], objects["kind"] == CROWD)
-        overlap *= found["name"][:, None] == objects["name"]
-        outcomes, nearest = voc.match(overlap, objects, self.iou)
-        above = found["score"] > np.float32(self.working)
-        missed = objects["kind"] == NORMAL
-        hits = above & (outcomes == voc.TRUE_POSITIVE)
-        missed[nearest[hits]] = False
-        return FrameMatches(objects, found, overlap, outcomes, missed, hits, above & (outcomes == voc.FALSE_POSITIVE))
+        found = self.detections_in(number)
+        is_crowd = objects["kind"] == CROWD
+        ious = pairwise_iou(found.boxes, objects["box"], is_crowd)
+        ious *= found.class_ids[:, None] == objects["class_id"]
+        outcomes, nearest = voc.match(ious, is_crowd, objects["kind"] == DIFFICULT, self.iou_threshold)
+        is_reported = found.scores > np.float32(self.operating_threshold)
+        true_positives = is_reported & (outcomes == voc.TRUE_POSITIVE)
+        false_negatives = objects["kind"] == NORMAL
+        false_negatives[nearest[true_positives]] = False
+        return FrameMatches(
+            objects=objects,
+            detections=found,
+            ious=ious,
+            outcomes=outcomes,
+            true_positives=true_positives,
+            false_positives=is_reported & (outcomes == voc.FALSE_POSITIVE),
+            false_negatives=false_negatives,
+        )
+
+    frame = match  # TEMPORARY
 
 
 @dataclass(frozen=True)
 class Matches:
-    """`ends` counts the `detections` up to and with each frame's. `confusion` is by labelled and detected class."""
+    """The matches of many frames, in compact tables."""
 
-    marker: FrameMatcher
-    #: The numbers of the frames of the marker's truth that were marked.
+    matcher: FrameMatcher
+    #: The frames' numbers in the matcher's ground truth.
     frames: Array
+    #: Of MATCH_DTYPE, frame after frame.
     detections: Table
+    #: The number of detections up to and including each frame's.
     ends: Array
-    tallies: Table
+    #: Of FRAME_STATS_DTYPE.
+    frame_stats: Table
+    #: How often each pair of a labelled and a detected class occurs, at the operating threshold.
     confusion: Counter[tuple[int, int]]
-    #: How many objects each class has: all that count, and those in each of COCO's ranges of area.
-    objects: Array
-    objects_by_area: Array
+    #: How many objects that count each class has: in all, and in each of COCO's ranges of area.
+    object_counts: Array
+    object_counts_by_area: Array
+
+    # TEMPORARY: these three properties.
+    marker = property(lambda self: self.matcher)
+    objects = property(lambda self: self.object_counts)
+
+    @property
+    def tallies(self) -> Any:
+        fields = ("hits", "u4"), ("misses", "u4"), ("alarms", "u4"), ("worst_miss", "f4"), ("worst_alarm", "f4")
+        return self.frame_stats.view(list(fields))
+
+    def bootstrap_sample(self, blocks: Array | None = None) -> bootstrap.Sample:
+        """Return the matches and the objects in the form in which they are resampled.
+
+        `blocks` has each frame's block, in place of the usual division.
+        """
+        if blocks is None:
+            blocks = self._frame_blocks()
+        class_ids = [_counted_class_ids(self.matcher.objects_in(number)) for number in self.frames]
+        return bootstrap.Sample(
+            matches=self.detections,
+            match_blocks=np.repeat(blocks, np.diff(self.ends, prepend=0)),
+            object_class_ids=np.concatenate(class_ids),
+            object_blocks=np.repeat(blocks, [len(each) for each in class_ids]),
+            block_count=int(blocks.max()) + 1,
+        )
+
+    def _frame_blocks(self) -> Array:
+        """Return each frame's block. An image is a block; a stream of n frames has √n, since neighbours look alike."""
+        run_indices, frame_indices = self.matcher.ground_truth.frames[self.frames].T
+        blocks = np.zeros(len(self.frames), np.int64)
+        first_block = 0
+        for run_index in np.unique(run_indices):
+            rows = np.flatnonzero(run_indices == run_index)
+            rows = rows[np.argsort(frame_indices[rows])]
+            is_stream = self.matcher.runs[run_index].recording.kind != "images"
+            block_count = round(len(rows) ** 0.5) if is_stream else len(rows)
+            blocks[rows] = first_block + np.arange(len(rows)) * block_count // len(rows)
+            first_block += block_count
+        return blocks
 
 
-def match_frames(marker: FrameMatcher, frames: Array) -> Matches:
-    """Mark these frames of the marker's truth."""
-    most = sum(len(marker.runs[run].found_in(index)) for run, index in marker.truth.frames[frames])
-    detections = np.zeros(most, MARK)
+def match_frames(matcher: FrameMatcher, frames: Array) -> Matches:
+    """Match the frames with these numbers, by VOC's rule and by COCO's."""
+    frame_refs = matcher.ground_truth.frames[frames]
+    detection_counts = [run.detection_counts() for run in matcher.runs]
+    # This is an upper bound, since some classes may not be scored.
+    table = np.zeros(sum(detection_counts[run_index][index] for run_index, index in frame_refs), MATCH_DTYPE)
     ends = np.zeros(len(frames), np.int64)
-    tallies = np.zeros(len(frames), TALLY)
-    counts = np.zeros(len(marker.classes.names), np.int64)
+    frame_stats = np.zeros(len(frames), FRAME_STATS_DTYPE)
+    object_counts = np.zeros(len(matcher.classes.names), np.int64)
     confusion = Counter[tuple[int, int]]()
-    matcher = coco.Matcher(detections, len(counts))
-    start = 0
-    for place, number in enumerate(with_progress(frames, "scoring", len(frames))):
-        frame = marker.frame(number)
-        run, index = marker.truth.frames[number]
-        own = detections[start : start + len(frame.found)]
-        own["score"] = frame.found["score"]
-        own["name"] = frame.found["name"]
-        own["outcome"] = frame.outcomes
-        matcher.add(start, frame.found, frame.objects, frame.overlap)
-        start = ends[place] = start + len(own)
-        np.add.at(counts, frame.objects["name"][frame.objects["kind"] == NORMAL], 1)
-        tallies[place] = _tally(frame, float(marker.runs[run].frames["size"][index].prod()))
-        confusion.update(_confusions(frame, marker.iou))
-    matcher.flush()
-    return Matches(marker, frames, detections[:start], ends, tallies, confusion, counts, matcher.objects)
+    coco_matcher = coco.Matcher(table, len(object_counts))
+    end = 0
+    for position, number in enumerate(with_progress(frames, "scoring", len(frames))):
+        frame = matcher.match(number)
+        start = end
+        end += len(frame.detections)
+        ends[position] = end
+        table["outcome"][start:end] = frame.outcomes
+        coco_matcher.add(start, frame.detections, _coco_objects(frame.objects), frame.ious)
+        np.add.at(object_counts, _counted_class_ids(frame.objects), 1)
+        run_index, index = frame_refs[position]
+        frame_stats[position] = _frame_stats(frame, float(matcher.runs[run_index].frames["size"][index].prod()))
+        confusion.update(_confusion_cells(frame, matcher.iou_threshold))
+    coco_matcher.flush()
+    return Matches(
+        matcher=matcher,
+        frames=frames,
+        detections=table[:end],
+        ends=ends,
+        frame_stats=frame_stats,
+        confusion=confusion,
+        object_counts=object_counts,
+        object_counts_by_area=coco_matcher.object_counts,
+    )
 
 
-def _lookup(names: Sequence[str], indices: Mapping[str, int]) -> Array:
-    return np.array([indices.get(name, NOTHING) for name in names], np.int64)
+def _scored_class_ids(names: Sequence[str], scored: Mapping[str, int]) -> Array:
+    return np.array([scored.get(name, _NOT_SCORED) for name in names], np.int32)
 
 
-def _scored(rows: Table, lookup: Array) -> Table:
-    names = lookup[rows["name"]]
-    kept: Table = rows[names != NOTHING]
-    kept["name"] = names[names != NOTHING]
-    return kept
+def _counted_class_ids(objects: Table) -> Array:
+    """Return the class ids of the objects that must be found."""
+    return np.asarray(objects["class_id"][objects["kind"] == NORMAL])
 
 
-def _tally(frame: FrameMatches, pixels: float) -> tuple[float, ...]:
-    missed = frame.objects["box"][frame.missed]
-    largest = (missed[:, 2:] - missed[:, :2]).prod(axis=1).max(initial=0) / max(pixels, 1)
-    return frame.hits.sum(), len(missed), frame.alarms.sum(), largest, frame.found["score"][frame.alarms].max(initial=0)
+def _coco_objects(objects: Table) -> coco.Objects:
+    return coco.Objects(
+        boxes=objects["box"],
+        class_ids=objects["class_id"],
+        areas=objects["area"],
+        is_crowd=objects["kind"] == CROWD,
+        is_difficult=objects["kind"] == DIFFICULT,
+    )
 
 
-def _confusions(frame: FrameMatches, iou: float) -> list[tuple[int, int]]:
-    """Hits come first, so that the diagonal agrees with recall. Then a false alarm may explain another class's miss."""
-    missed = frame.objects[frame.missed]
-    alarms = frame.found[frame.alarms]
-    labelled = missed["name"].tolist()
-    detected = alarms["name"].tolist()
-    overlap = pairwise_iou(alarms["box"], missed["box"]) * (alarms["name"][:, None] != missed["name"])
-    taken = dict(greedy_match(overlap, iou))
-    cells = [(name, name) for name in frame.found["name"][frame.hits].tolist()]
-    cells += [(labelled[taken[row]] if row in taken else NOTHING, name) for row, name in enumerate(detected)]
-    return cells + [(name, NOTHING) for column, name in enumerate(labelled) if column not in taken.values()]
+def _frame_stats(frame: FrameMatches, frame_area: float) -> tuple[float, ...]:
+    """Return a row of FRAME_STATS_DTYPE."""
+    missed_boxes = frame.objects["box"][frame.false_negatives]
+    false_scores = frame.detections.scores[frame.false_positives]
+    return (
+        int(np.count_nonzero(frame.true_positives)),
+        len(missed_boxes),
+        len(false_scores),
+        area(missed_boxes).max(initial=0) / max(frame_area, 1),
+        false_scores.max(initial=0),
+    )
+
+
+def _confusion_cells(frame: FrameMatches, iou_threshold: float) -> list[tuple[int, int]]:
+    """Return the labelled and the detected class of each of a frame's entries in the confusion matrix.
+
+    True positives come first, so that the diagonal agrees with recall. Then a false positive may be paired with a
+    false negative of another class.
+    """
+    found = frame.detections
+    cells = [(class_id, class_id) for class_id in found.class_ids[frame.true_positives].tolist()]
+    labelled = frame.objects["class_id"][frame.false_negatives]
+    detected = found.class_ids[frame.false_positives]
+    pairs = {}
+    if len(labelled) and len(detected):
+        ious = pairwise_iou(found.boxes[frame.false_positives], frame.objects["box"][frame.false_negatives])
+        ious *= detected[:, None] != labelled
+        pairs = dict(greedy_match(ious, iou_threshold))
+    for row, class_id in enumerate(detected.tolist()):
+        cells.append((int(labelled[pairs[row]]) if row in pairs else BACKGROUND, class_id))
+    for column, class_id in enumerate(labelled.tolist()):
+        if column not in pairs.values():
+            cells.append((class_id, BACKGROUND))
+    return cells

@@ -37,8 +37,8 @@ def random_case(folder, seed, count=30):
 def test_the_twelve_are_those_of_pycocotools_on_the_saved_detections(seed, tmp_path, monkeypatch):
     if seed > 1:
         # The ways for a long recording.
-        monkeypatch.setattr("jsk_dl_perception.metrics.coco._BATCH", 20)
-        monkeypatch.setattr("jsk_dl_perception.metrics.coco._LARGE", 20)
+        monkeypatch.setattr("jsk_dl_perception.metrics.coco._BOXES_PER_BATCH", 20)
+        monkeypatch.setattr("jsk_dl_perception.metrics.coco._MANY_DETECTIONS", 20)
     path, labels = random_case(tmp_path, seed)
     saved = tmp_path / "found.json"
     result = result_of("eval", path, "--detections", FOUND, "--labels", labels, "--save-coco", saved)
@@ -78,7 +78,7 @@ def test_a_resample_has_the_ap_of_a_data_set_with_those_frames_repeated(tmp_path
     labels.write_text(json.dumps(content))
     found = repeated(json.loads((tmp_path / "found.json").read_text()), "image_id")
     (tmp_path / "found.json").write_text(json.dumps(found))
-    (aps,) = weighted_ap(result.marks, np.arange(30), weights[None])
+    (aps,) = weighted_ap(result.marks.bootstrap_sample(np.arange(30)), weights[None])
     assert [aps.mean(), aps[0]] == pytest.approx(by_pycocotools(labels, tmp_path / "found.json")[:2], abs=1e-12)
 
 
