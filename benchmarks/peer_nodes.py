@@ -15,19 +15,21 @@ from vision_msgs.msg import Detection2D, Detection2DArray, ObjectHypothesisWithP
 
 
 def echo(data):
-    """The least that a node can do: the serialised header, and an empty list."""
+    """Return the least that a node can send: the frame's serialised header, and an empty list."""
+    # The byte order and the stamp take 12 bytes. Then comes the length of the frame_id.
     end = 16 + int.from_bytes(data[12:16], "little")
     return data[:end] + bytes(-end % 4 + 4)
 
 
 def detect(predict, image):
+    """Return an Image's Detection2DArray, built as a plain rclpy node would."""
     (result,) = predict(np.frombuffer(image.data, np.uint8).reshape(image.height, image.width, 3))
     found = Detection2DArray(header=image.header)
-    for left, top, right, bottom, score, kind in result.boxes.data.tolist():
+    for left, top, right, bottom, score, class_id in result.boxes.data.tolist():
         detection = Detection2D(header=image.header, results=[ObjectHypothesisWithPose()])
         hypothesis = detection.results[0].hypothesis
         box = detection.bbox
-        hypothesis.class_id = result.names[int(kind)]
+        hypothesis.class_id = result.names[int(class_id)]
         hypothesis.score = score
         box.center.position.x = (left + right) / 2
         box.center.position.y = (top + bottom) / 2

@@ -6,7 +6,7 @@
     scripts/env python benchmarks/through_ros.py idle video.avi yolov8n.onnx
 
 latency: from publishing a frame to receiving its detections, beside the nodes of peer_nodes.py. It needs Ultralytics.
-cameras: eight that fire together, each with a node of its own. The models take turns among them.
+cameras: eight that publish together, each with a node of its own. The models take turns among them.
 depth: a node with tracks and 3D, from 848x480 depth in another frame, beside a plain one that is sent the same.
 idle: the processor time of a node, its supervisor and its worker once the frames have stopped.
 """
@@ -30,16 +30,16 @@ from tf2_msgs.msg import TFMessage
 from vision_msgs.msg import Detection2DArray, Detection3DArray
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
-from support.depth_camera import LATCHED, depth_at, info_of, link
+from support.depth_camera import camera_info, depth_image, transform
 from support.machine import processes
-from support.ros import Peer, image
+from support.ros import LATCHED, Peer, image
 from support.scenes import BARREL, Lens
 
 RATE = 30
 
 
 class Camera:
-    """Frames and results stay serialised here, so that little of a latency is the benchmark's own."""
+    """Publishes a clip and times the results. Both stay serialised, so that little of a latency is its own."""
 
     def __init__(self, peer, name, clip):
         self.namespace = f"{peer.get_namespace()}/{name}"
@@ -49,55 +49,60 @@ class Camera:
         self._publisher = peer.create_publisher(Image, f"{name}/image", 5)
         peer.create_subscription(Detection2DArray, f"{name}/detector/detections", self._receive, 10, raw=True)
 
-    def fire(self):
+    def publish(self):
         data = stamped(self._clip[len(self.sent) % len(self._clip)], len(self.sent))
         self.sent.append(time.perf_counter())
         self._publisher.publish(data)
 
     def _receive(self, data):
-        self._note(self.latencies, data)
+        self._record_latency(self.latencies, data)
 
-    def _note(self, latencies, data):
+    def _record_latency(self, latencies, data):
         seconds, nanoseconds = struct.unpack_from("<iI", data, 4)
         number = round((seconds + nanoseconds / 1e9) * RATE)
         latencies[number] = 1000 * (time.perf_counter() - self.sent[number])
 
 
 class DepthCamera(Camera):
-    """It sends each frame's depth just before the frame."""
+    """A camera that also sends each frame's depth just before the frame."""
 
     def __init__(self, peer, name, clip):
         super().__init__(peer, name, clip)
-        self.solid = {}
+        self.latencies_3d = {}
         metres = np.random.default_rng(0).normal(2, 0.02, (480, 848)).astype("f4")
         self._depth = peer.create_publisher(Image, f"{name}/depth/image", 5)
-        self._metres = memoryview(serialize_message(depth_at(metres, 0, frame_id="depth")))
+        self._metres = memoryview(serialize_message(depth_image(metres, 0, frame_id="depth")))
         for topic, lens in (("", Lens((1280, 720), 910.0, BARREL.d)), ("/depth", Lens((848, 480), 425.0))):
-            peer.create_publisher(CameraInfo, f"{name}{topic}/camera_info", LATCHED).publish(info_of(lens))
+            peer.create_publisher(CameraInfo, f"{name}{topic}/camera_info", LATCHED).publish(camera_info(lens))
         topic = f"{name}/detector/detections_3d"
-        peer.create_subscription(Detection3DArray, topic, partial(self._note, self.solid), 10, raw=True)
+        peer.create_subscription(
+            Detection3DArray, topic, partial(self._record_latency, self.latencies_3d), 10, raw=True
+        )
 
-    def fire(self):
+    def publish(self):
         self._depth.publish(stamped(self._metres, len(self.sent)))
-        super().fire()
+        super().publish()
 
 
 def stamped(message, number):
+    """Return a serialised message with the stamp of the frame of this number."""
     return b"".join([message[:4], struct.pack("<iI", *divmod(number * 10**9 // RATE, 10**9)), message[12:]])
 
 
-def film(peer, cameras, count):
-    """For each camera, the latencies of those of these frames that were answered."""
+def play(peer, cameras, count):
+    """Publish `count` frames. Return each camera's latencies for those that were answered, and the rate reached."""
     firsts = [len(camera.sent) for camera in cameras]
     began = time.monotonic()
     for tick in range(1, count + 1):
         for camera in cameras:
-            camera.fire()
+            camera.publish()
         peer.spin(max(began + tick / RATE - time.monotonic(), 0.001))
     rate = count / (time.monotonic() - began)
     peer.spin(0.3)
-    answered = zip((camera.latencies for camera in cameras), firsts, strict=True)
-    return [[ms for number, ms in its.items() if number >= first] for its, first in answered], rate
+    answered = []
+    for camera, first in zip(cameras, firsts, strict=True):
+        answered.append([ms for number, ms in camera.latencies.items() if number >= first])
+    return answered, rate
 
 
 def start(peer, cameras, models, device, **settings):
@@ -107,8 +112,8 @@ def start(peer, cameras, models, device, **settings):
 
 
 def warm_up(peer, cameras):
-    peer.until(lambda: all(film(peer, cameras, 1)[0]), 120)
-    film(peer, cameras, RATE)
+    peer.until(lambda: all(play(peer, cameras, 1)[0]), 120)
+    play(peer, cameras, RATE)
 
 
 def latency(peer, clip, options):
@@ -121,11 +126,13 @@ def latency(peer, clip, options):
     times = {name: [] for name in cameras}
     for _ in range(4):
         for name, camera in cameras.items():
-            times[name] += film(peer, [camera], int(options.seconds * RATE / 16))[0][0]
-    added = {name: np.median(its) - np.median(times["echo"]) for name, its in times.items()}
-    for name, its in times.items():
-        median, p99 = np.percentile(its, [50, 99])
-        print(f"{name:<18} {len(its)} frames   median {median:6.2f} ms   p99 {p99:6.2f} ms   adds {added[name]:.2f} ms")
+            times[name] += play(peer, [camera], int(options.seconds * RATE / 16))[0][0]
+    added = {name: np.median(values) - np.median(times["echo"]) for name, values in times.items()}
+    for name, values in times.items():
+        median, p99 = np.percentile(values, [50, 99])
+        print(
+            f"{name:<18} {len(values)} frames   median {median:6.2f} ms   p99 {p99:6.2f} ms   adds {added[name]:.2f} ms"
+        )
     print(f"ours adds {added['ours'] / min(added['ultralytics_fp32'], added['ultralytics_fp16']):.2f} of the peer's")
 
 
@@ -134,27 +141,33 @@ def cameras(peer, clip, options):
     count = int(options.seconds * RATE)
     start(peer, eight, options.models, options.device)
     warm_up(peer, eight)
-    answered, rate = film(peer, eight, count)
+    answered, rate = play(peer, eight, count)
     median, p99, worst = np.percentile(np.concatenate(answered), [50, 99, 100])
     print(f"{sum(map(len, answered))} of {8 * count} frames answered at {rate:.1f} Hz", end="; ")
     print(f"median {median:.1f} ms, p99 {p99:.1f} ms, worst {worst:.1f} ms; {len(processes('server'))} worker")
 
 
 def depth(peer, clip, options):
-    plain, full = both = [DepthCamera(peer, name, clip) for name in ("plain", "full")]
-    links = [link("base", "camera"), link("base", "depth", (-0.059, 0, 0))]
-    peer.create_publisher(TFMessage, "/tf_static", LATCHED).publish(TFMessage(transforms=links))
+    plain = DepthCamera(peer, "plain", clip)
+    full = DepthCamera(peer, "full", clip)
+    both = [plain, full]
+    transforms = [transform("base", "camera"), transform("base", "depth", (-0.059, 0, 0))]
+    peer.create_publisher(TFMessage, "/tf_static", LATCHED).publish(TFMessage(transforms=transforms))
     start(peer, [plain], options.models, options.device)
     start(peer, [full], options.models, options.device, track=True, depth="depth/image", target_frame="base")
     warm_up(peer, both)
-    full.solid.clear()
+    full.latencies_3d.clear()
     times = {plain: [], full: []}
     count = int(options.seconds * RATE / 8)
     for camera in both * 4:
-        times[camera] += film(peer, [camera], count)[0][0]
-    for name, its in {"2D alone": times[plain], "2D with both": times[full], "3D": [*full.solid.values()]}.items():
-        median, p99 = np.percentile(its, [50, 99])
-        print(f"{name:<12} {len(its)} of {4 * count} frames   median {median:6.2f} ms   p99 {p99:6.2f} ms")
+        times[camera] += play(peer, [camera], count)[0][0]
+    for name, values in {
+        "2D alone": times[plain],
+        "2D with both": times[full],
+        "3D": [*full.latencies_3d.values()],
+    }.items():
+        median, p99 = np.percentile(values, [50, 99])
+        print(f"{name:<12} {len(values)} of {4 * count} frames   median {median:6.2f} ms   p99 {p99:6.2f} ms")
 
 
 def idle(peer, clip, options):

@@ -2,24 +2,33 @@
 
 from launch.actions import OpaqueFunction
 
-from jsk_dl_perception.ros.launch.actions import argument, detector_arguments, detector_with_camera
-from jsk_dl_perception.settings import DEPTH
+from jsk_dl_perception.ros.launch.actions import (
+    NOT_WITH_FEEDER,
+    detector_arguments,
+    detector_with_feeder,
+    optional_argument,
+)
 from launch import LaunchDescription
 
-CAMERA_ARGUMENTS = (
-    ("source", "An image, a folder, a video or a webcam's number. Unset: three sample photos.", ""),
-    ("output", "Where to save the overlay.", "demo_overlay.jpg"),
-    ("frames", "How many frames to take from a video or a webcam.", "30"),
-)
-NOT_OFFERED = ("image", "autostart", *DEPTH)
+
+def camera_arguments():
+    return [
+        optional_argument("source", "An image, a folder, a video or a webcam's number. Unset: three sample photos."),
+        optional_argument("output", "Where to save the overlay.", "demo_overlay.jpg"),
+        optional_argument("frames", "How many frames to take from a video or a webcam.", "30"),
+    ]
 
 
 def start(context):
-    given = {**context.launch_configurations, "image": "demo/image"}
-    hears = {"detections": "detections", "overlay": "image"}
-    return detector_with_camera("demo", "demo_camera", given, [key for key, _, _ in CAMERA_ARGUMENTS], hears)
+    return detector_with_feeder(
+        context.launch_configurations,
+        title="demo",
+        feeder="demo_camera",
+        parameters=[argument.name for argument in camera_arguments()],
+        outputs={"detections": "detections", "overlay": "image"},
+    )
 
 
 def generate_launch_description():
-    arguments = [*(argument(*entry) for entry in CAMERA_ARGUMENTS), *detector_arguments(without=NOT_OFFERED)]
+    arguments = [*camera_arguments(), *detector_arguments(without=NOT_WITH_FEEDER)]
     return LaunchDescription([*arguments, OpaqueFunction(function=start)])

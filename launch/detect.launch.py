@@ -6,6 +6,9 @@ from jsk_dl_perception.ros.launch.actions import detector_arguments, detector_no
 from launch import LaunchDescription
 
 
+def start(context):
+    return [detector_node("detector", context.launch_configurations)]
+
+
 def generate_launch_description():
-    start = OpaqueFunction(function=lambda context: [detector_node("detector", context.launch_configurations)])
-    return LaunchDescription([*detector_arguments(), start])
+    return LaunchDescription([*detector_arguments(), OpaqueFunction(function=start)])

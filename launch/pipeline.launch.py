@@ -2,12 +2,15 @@
 
 from launch.actions import OpaqueFunction
 
-from jsk_dl_perception.ros.launch.actions import argument, detector_arguments, pipeline_nodes
+from jsk_dl_perception.ros.launch.actions import detector_arguments, optional_argument, pipeline_nodes
 from jsk_dl_perception.settings import TOPICS
 from launch import LaunchDescription
 
 
+def start(context):
+    return pipeline_nodes(context.launch_configurations)
+
+
 def generate_launch_description():
-    config = argument("config", "A YAML file, or a shipped one: usb_camera, realsense, zed or cpu_board.")
-    start = OpaqueFunction(function=lambda context: pipeline_nodes(context.launch_configurations))
-    return LaunchDescription([config, *detector_arguments(without=("image", *TOPICS)), start])
+    config = optional_argument("config", "A YAML file, or a shipped one: usb_camera, realsense, zed or cpu_board.")
+    return LaunchDescription([config, *detector_arguments(without=("image", *TOPICS)), OpaqueFunction(function=start)])

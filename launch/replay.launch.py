@@ -2,25 +2,36 @@
 
 from launch.actions import OpaqueFunction
 
-from jsk_dl_perception.ros.launch.actions import argument, detector_arguments, detector_with_camera
-from jsk_dl_perception.settings import DEPTH
+from jsk_dl_perception.ros.launch.actions import (
+    NOT_WITH_FEEDER,
+    detector_arguments,
+    detector_with_feeder,
+    optional_argument,
+)
 from launch import LaunchDescription
 
-PLAYER_ARGUMENTS = (
-    ("source", "A bag, a video or a folder of images.", ""),
-    ("topic", "The bag's image topic, if it has several.", ""),
-    ("rate", "At most this many times the recorded speed. 0: as fast as the detector answers.", "0"),
-    ("output", "A bag to save the detections in, such as detections.mcap.", ""),
-)
-NOT_OFFERED = ("image", "autostart", *DEPTH)
+
+def player_arguments():
+    return [
+        optional_argument("source", "A bag, a video or a folder of images."),
+        optional_argument("topic", "The bag's image topic, if it has several."),
+        optional_argument(
+            "rate", "At most this many times the recorded speed. 0: as fast as the detector answers.", "0"
+        ),
+        optional_argument("output", "A bag to save the detections in, such as detections.mcap."),
+    ]
 
 
 def start(context):
-    given = {**context.launch_configurations, "image": "replay/image"}
-    hears = {"detections": "detections", "label_info": "label_info"}
-    return detector_with_camera("replay", "player", given, [key for key, _, _ in PLAYER_ARGUMENTS], hears)
+    return detector_with_feeder(
+        context.launch_configurations,
+        title="replay",
+        feeder="player",
+        parameters=[argument.name for argument in player_arguments()],
+        outputs={"detections": "detections", "label_info": "label_info"},
+    )
 
 
 def generate_launch_description():
-    arguments = [*(argument(*entry) for entry in PLAYER_ARGUMENTS), *detector_arguments(without=NOT_OFFERED)]
+    arguments = [*player_arguments(), *detector_arguments(without=NOT_WITH_FEEDER)]
     return LaunchDescription([*arguments, OpaqueFunction(function=start)])

@@ -2,23 +2,28 @@
 
 from launch.actions import OpaqueFunction
 
-from jsk_dl_perception.ros.launch.actions import argument, detector_arguments, detector_node
+from jsk_dl_perception.ros.launch.actions import detector_arguments, detector_node, optional_argument
 from launch import LaunchDescription
 
-FAMILIES = ("ssd", "yolo")
-EACH_NODES_OWN = ("name", "model", "label_names")
+PREFIXES = ("ssd", "yolo")
+# Each node has these for itself, as in `ssd_model`.
+PREFIXED_ARGUMENTS = ("name", "model", "label_names")
 
 
 def start(context):
-    given = context.launch_configurations
-    return [
-        detector_node(
-            f"{family}_object_detector", {**given, **{key: given[f"{family}_{key}"] for key in EACH_NODES_OWN}}
-        )
-        for family in FAMILIES
-    ]
+    arguments = context.launch_configurations
+    nodes = []
+    for prefix in PREFIXES:
+        own = {name: arguments[f"{prefix}_{name}"] for name in PREFIXED_ARGUMENTS}
+        nodes.append(detector_node(f"{prefix}_object_detector", {**arguments, **own}))
+    return nodes
 
 
 def generate_launch_description():
-    own = [argument(f"{f}_{key}", f"`{key}` for the {f.upper()} node.") for f in FAMILIES for key in EACH_NODES_OWN]
-    return LaunchDescription([*own, *detector_arguments(without=EACH_NODES_OWN), OpaqueFunction(function=start)])
+    prefixed = [
+        optional_argument(f"{prefix}_{name}", f"`{name}` for the {prefix.upper()} node.")
+        for prefix in PREFIXES
+        for name in PREFIXED_ARGUMENTS
+    ]
+    shared = detector_arguments(without=PREFIXED_ARGUMENTS)
+    return LaunchDescription([*prefixed, *shared, OpaqueFunction(function=start)])

@@ -8,7 +8,7 @@ from PIL import Image
 from jsk_dl_perception import InputError
 from jsk_dl_perception.images.compressed import decode_image, decode_message
 from jsk_dl_perception.images.encodings import to_frame
-from support.cameras import NOISE, in_encoding, stating_size
+from support.cameras import NOISE, image_stating_size, in_encoding
 
 
 def encoded(suffix, pixels=NOISE):
@@ -30,7 +30,9 @@ def test_a_compressed_mosaic_gets_its_colours(encoding):
 def test_an_exif_tag_turns_a_file_but_not_a_message():
     file = io.BytesIO()
     exif = Image.Exif()
-    exif[0x0112] = 6
+    orientation = 0x0112
+    quarter_turn = 6
+    exif[orientation] = quarter_turn
     Image.fromarray(NOISE).save(file, "JPEG", exif=exif)
     assert decode_image(file.getvalue(), "photo").shape == (14, 10, 3)
     assert decode_message(file.getvalue(), "jpeg").pixels.shape == (10, 14, 3)
@@ -63,4 +65,4 @@ def test_a_png_chunk_that_states_gigabytes_never_reaches_the_decoder(monkeypatch
 def test_a_stated_size_past_the_limit_never_reaches_the_decoder(monkeypatch, suffix, side):
     monkeypatch.delattr(cv2, "imdecode")
     with pytest.raises(InputError, match=r"limit .* 67108864 pixels"):
-        decode_image(stating_size(suffix, side), "photo")
+        decode_image(image_stating_size(suffix, side), "photo")

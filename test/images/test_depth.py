@@ -1,6 +1,5 @@
 import random
 import struct
-from contextlib import suppress
 
 import cv2
 import numpy as np
@@ -8,18 +7,18 @@ import pytest
 
 from jsk_dl_perception import InputError
 from jsk_dl_perception.images.depth import decode_depth, decode_rvl, unpack_depth
-from support.depth_codecs import COMPRESSED, compressed_depth, rvl
+from support.depth_codecs import COMPRESSED_FORMATS, compressed_depth, encode_rvl
 
 METRES = np.float32([[2, 0, 0.5, 2], [0, 0, 3.25, 1]])
 
 
 @pytest.mark.parametrize("big_endian", [False, True])
 @pytest.mark.parametrize(
-    ("encoding", "kind", "unit"),
+    ("encoding", "dtype", "unit"),
     [("16UC1", "u2", 1000), ("mono16", "u2", 1000), ("32FC1", "f4", 1), ("64FC1", "f8", 1)],
 )
-def test_units_come_from_the_encoding_whatever_the_layout(encoding, kind, unit, big_endian):
-    rows = [row.tobytes() + b"pad" for row in (METRES * unit).astype(f"{'>' if big_endian else '<'}{kind}")]
+def test_units_come_from_the_encoding_whatever_the_layout(encoding, dtype, unit, big_endian):
+    rows = [row.tobytes() + b"pad" for row in (METRES * unit).astype(f"{'>' if big_endian else '<'}{dtype}")]
     assert unpack_depth(b"".join(rows), encoding, 4, 2, len(rows[0]), big_endian).tolist() == METRES.tolist()
 
 
@@ -27,14 +26,17 @@ def test_the_largest_integer_is_no_measurement():
     assert unpack_depth(b"\xff\xff\xd0\x07", "16UC1", 2, 1, 4, False).tolist() == [[0, 2]]
 
 
-@pytest.mark.parametrize("form", [*COMPRESSED, "mono16; compressedDepth png", "16UC1"])
-def test_compressed_depth(form):
-    assert decode_depth(compressed_depth(METRES, form), form) == pytest.approx(METRES, abs=0.0012)
+@pytest.mark.parametrize("depth_format", [*COMPRESSED_FORMATS, "mono16; compressedDepth png", "16UC1"])
+def test_compressed_depth(depth_format):
+    assert decode_depth(compressed_depth(METRES, depth_format), depth_format) == pytest.approx(METRES, abs=0.0012)
 
 
-@pytest.mark.parametrize("form", ["png", "", "16UC1; png compressed mono16"])
-def test_a_plain_png_is_millimetres(form):
-    assert decode_depth(cv2.imencode(".png", np.uint16(METRES * 1000))[1].tobytes(), form).tolist() == METRES.tolist()
+@pytest.mark.parametrize("depth_format", ["png", "", "16UC1; png compressed mono16"])
+def test_a_plain_png_is_millimetres(depth_format):
+    assert (
+        decode_depth(cv2.imencode(".png", np.uint16(METRES * 1000))[1].tobytes(), depth_format).tolist()
+        == METRES.tolist()
+    )
 
 
 def test_rvl_as_image_transport_writes_it():
@@ -46,11 +48,11 @@ def test_rvl_as_image_transport_writes_it():
 def test_rvl_is_lossless(holes):
     generator = np.random.default_rng(0)
     pixels = np.uint16(generator.integers(1, 1 << 16, (61, 83)) * (generator.random((61, 83)) >= holes))
-    assert np.array_equal(decode_rvl(rvl(pixels)), pixels)
+    assert np.array_equal(decode_rvl(encode_rvl(pixels)), pixels)
 
 
 @pytest.mark.parametrize(
-    ("data", "form", "message"),
+    ("data", "depth_format", "message"),
     [
         (b"", "16UC1; compressedDepth", "has only 0 bytes"),
         (bytes(99), "16UC1; compressedDepth png", "is not an image that can be decoded"),
@@ -62,9 +64,9 @@ def test_rvl_is_lossless(holes):
     ],
     ids=range(7),
 )
-def test_what_is_no_depth_is_refused(data, form, message):
+def test_what_is_no_depth_is_refused(data, depth_format, message):
     with pytest.raises(InputError, match=message):
-        decode_depth(data, form)
+        decode_depth(data, depth_format)
 
 
 def test_a_colour_image_or_short_data_is_refused():
@@ -76,15 +78,15 @@ def test_a_colour_image_or_short_data_is_refused():
 
 def test_damaged_rvl_is_refused_or_keeps_its_size():
     pixels = np.uint16(np.arange(600).reshape(20, 30) % 7 * 300)
-    good = rvl(pixels)
+    good = encode_rvl(pixels)
     generator = random.Random(0)
     refused = 0
     for _ in range(500):
         data = bytearray(good)
         at = generator.randrange(8, len(good))
         data[at : at + generator.randrange(9)] = generator.choice([generator.randbytes(4), b"\xff" * 8, b""])
-        refused += 1
-        with suppress(InputError):
+        try:
             assert decode_rvl(bytes(data)).shape == pixels.shape
-            refused -= 1
+        except InputError:
+            refused += 1
     assert refused > 100

@@ -3,7 +3,7 @@ import pytest
 
 from jsk_dl_perception import InputError
 from jsk_dl_perception.images.encodings import to_colour, to_frame, unpack_image
-from support.cameras import ENCODINGS, NOISE, by_cv_bridge, in_encoding, message_fields
+from support.cameras import ENCODINGS, NOISE, cv_bridge_results, in_encoding, message_fields
 
 RED = 200
 GREEN = 90
@@ -15,6 +15,7 @@ V = 181
 
 
 def tiled(*rows):
+    """Return an 8x8 image that repeats these rows of pixels."""
     return np.tile(np.array(rows, np.uint8), (8 // len(rows), 8 // len(rows[0])) + (1,) * (np.ndim(rows) - 2))
 
 
@@ -89,7 +90,7 @@ def test_pixels_that_do_not_fit_their_encoding_are_refused(pixels, encoding, mes
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_the_colours_are_cv_bridges_however_the_rows_are_stored(encoding):
     pixels = in_encoding(NOISE, encoding)
-    expected = by_cv_bridge()[encoding]
+    expected = cv_bridge_results()[encoding]
     for padding, big_endian in [(0, False), (7, False), (5, True)]:
         fields = message_fields(pixels, encoding, padding, big_endian)
         shape = fields["width"], fields["height"], fields["step"]

@@ -19,11 +19,11 @@ def test_a_rectangle_maps_back_to_where_it_was(resize, size):
 
 
 def test_where_each_mode_puts_a_720p_frame():
-    placements = {
+    transforms = {
         mode: fit_to_canvas((1280, 720), Canvas((1333, 800) if mode == "short_side" else (640, 640), "rgb", mode, 0))
         for mode in RESIZE_MODES
     }
-    assert {mode: (p.offset, p.size) for mode, p in placements.items()} == {
+    assert {mode: (each.offset, each.size) for mode, each in transforms.items()} == {
         "stretch": ((0, 0), (640, 640)),
         "letterbox": ((0, 140), (640, 360)),
         "letterbox_top_left": ((0, 0), (640, 360)),

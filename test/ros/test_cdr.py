@@ -1,7 +1,6 @@
 """The package's own reading and writing of messages, beside rclpy's."""
 
 import struct
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,61 +8,75 @@ from rclpy.serialization import deserialize_message, serialize_message
 from std_msgs.msg import Header
 from vision_msgs.msg import Detection2D, Detection2DArray, Detection3D, Detection3DArray, ObjectHypothesisWithPose
 
-from jsk_dl_perception.detections import Detections
-from jsk_dl_perception.ros.cdr import serialise_detections, serialise_detections_3d, split_image
+from jsk_dl_perception.detections import NO_TRACK, Detections
+from jsk_dl_perception.ros.cdr import serialize_detections, serialize_detections_3d, split_image
 from support.ros import header, image
 
 # Every length modulo 8, for the padding after them.
 NAMES = ["", "猫", *("abcdefgh"[:length] for length in range(1, 9))]
 
 
+def one_of_each_name(**arrays):
+    """Return a detection for each of NAMES, whose box and score follow from its index."""
+    count = len(NAMES)
+    return Detections(
+        boxes=np.float32([[index, 1, index + 4, 8] for index in range(count)]),
+        scores=np.arange(count, dtype=np.float32) / 16,
+        class_ids=np.zeros(count, np.int32),
+        labels=NAMES,
+        **arrays,
+    )
+
+
+def hypothesis(index):
+    result = ObjectHypothesisWithPose()
+    result.hypothesis.class_id = NAMES[index]
+    result.hypothesis.score = index / 16
+    return result
+
+
 @pytest.mark.parametrize("frame_id", NAMES)
 def test_detections_are_what_rclpy_would_send(frame_id):
     stamped = header(-5, frame_id)
-    expected = []
     stamped.stamp.nanosec = 999_999_999
-    for index, name in enumerate(NAMES):
-        expected.append(Detection2D(header=stamped, results=[ObjectHypothesisWithPose()], id=str(index or "")))
-        hypothesis = expected[-1].results[0].hypothesis
-        box = expected[-1].bbox
-        hypothesis.class_id = name
-        hypothesis.score = index / 16
-        box.center.position.x = index + 2.0
-        box.center.position.y = 4.5
-        box.size_x = 4.0
-        box.size_y = 7.0
-    boxes = np.float32([[index, 1, index + 4, 8] for index in range(len(NAMES))])
+    expected = []
+    for index in range(len(NAMES)):
+        detection = Detection2D(header=stamped, results=[hypothesis(index)], id=str(index or ""))
+        detection.bbox.center.position.x = index + 2.0
+        detection.bbox.center.position.y = 4.5
+        detection.bbox.size_x = 4.0
+        detection.bbox.size_y = 7.0
+        expected.append(detection)
+    found = one_of_each_name(track_ids=np.array([NO_TRACK, *range(1, len(NAMES))]))
     for count in (0, len(NAMES)):
-        found = Detections(boxes[:count], np.arange(count, dtype="f4") / 16, np.zeros(count, "i4"), NAMES[:count])
-        found = replace(found, track_ids=np.array([index or -1 for index in range(count)], "i8"))
-        message = deserialize_message(serialise_detections(found, stamped), Detection2DArray)
+        message = deserialize_message(serialize_detections(found[:count], stamped), Detection2DArray)
         assert message == Detection2DArray(header=stamped, detections=expected[:count])
 
 
 @pytest.mark.parametrize("frame_id", NAMES)
-def test_boxes_in_space_are_what_rclpy_would_send(frame_id):
+def test_3d_boxes_are_what_rclpy_would_send(frame_id):
     stamped = header(5, frame_id)
+    centres, sizes = np.random.default_rng(0).random((2, len(NAMES), 3))
+    rotations = np.tile([0.1, 0.3, 0.5, 0.8], (len(NAMES), 1))
+    without_depth = [3, 8]
+    for array in (centres, sizes, rotations):
+        array[without_depth] = np.nan
     expected = []
-    placed = [0, 1, 2, 4, 5, 6, 7, 9]
-    centres, sizes = np.random.default_rng(0).random((2, len(placed), 3))
-    for index, centre, size in zip(placed, centres, sizes, strict=True):
-        expected.append(Detection3D(header=stamped, results=[ObjectHypothesisWithPose()], id=str(11**index)))
-        (result,) = expected[-1].results
-        box = expected[-1].bbox
-        place = box.center.position
-        turn = box.center.orientation
-        place.x, place.y, place.z, box.size.x, box.size.y, box.size.z = *centre.tolist(), *size.tolist()
-        turn.x, turn.y, turn.z, turn.w = rotation = 0.1, 0.3, 0.5, 0.8
-        result.hypothesis.class_id = NAMES[index]
-        result.hypothesis.score = index / 16
-        result.pose.pose = box.center
-    found = Detections(np.zeros((10, 4), "f4"), np.arange(10, dtype="f4") / 16, np.zeros(10, "i4"), NAMES)
-    arrays = {"centres_3d": centres, "sizes_3d": sizes, "rotations_3d": np.array([rotation])}
-    padded = {name: np.full((10, array.shape[1]), np.nan) for name, array in arrays.items()}
-    for name, array in arrays.items():
-        padded[name][placed] = array
-    data = serialise_detections_3d(replace(found, track_ids=11 ** np.arange(10), **padded), stamped)
-    assert deserialize_message(data, Detection3DArray) == Detection3DArray(header=stamped, detections=expected)
+    for index in range(len(NAMES)):
+        if index in without_depth:
+            continue
+        detection = Detection3D(header=stamped, results=[hypothesis(index)], id=str(11**index))
+        box = detection.bbox
+        orientation = box.center.orientation
+        box.center.position.x, box.center.position.y, box.center.position.z = centres[index].tolist()
+        box.size.x, box.size.y, box.size.z = sizes[index].tolist()
+        orientation.x, orientation.y, orientation.z, orientation.w = rotations[index].tolist()
+        detection.results[0].pose.pose = box.center
+        expected.append(detection)
+    track_ids = 11 ** np.arange(len(NAMES))
+    found = one_of_each_name(track_ids=track_ids, centres_3d=centres, sizes_3d=sizes, rotations_3d=rotations)
+    message = deserialize_message(serialize_detections_3d(found, stamped), Detection3DArray)
+    assert message == Detection3DArray(header=stamped, detections=expected)
 
 
 @pytest.mark.parametrize("frame_id", NAMES)

@@ -18,9 +18,11 @@ ROS_PARAMETERS = {"use_sim_time", "start_type_description_service"}
 
 
 def rows(page, heading):
-    """The cells of the tables in a section."""
-    section = re.split(r"\n#+ ", f"\n{(ROOT / 'docs' / page).read_text()}".partition(f"# {heading}\n")[2])[0]
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in section.splitlines() if line.startswith("| `")]
+    """Return the cells of the tables in a section."""
+    _, _, after_heading = (ROOT / "docs" / page).read_text().partition(f"# {heading}\n")
+    section = re.split(r"\n#+ ", after_heading)[0]
+    lines = [line for line in section.splitlines() if line.startswith("| `")]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 
 
 def quoted(text):
@@ -28,21 +30,22 @@ def quoted(text):
 
 
 def topics_of(peer, name):
-    """Each as its name relative to the node, its direction and its type."""
-    space = peer.get_namespace()
+    """Return a node's topics, each as its name relative to the node, its direction and its type."""
+    namespace = peer.get_namespace()
     found = set()
-    if (name, space) not in peer.get_node_names_and_namespaces():
+    if (name, namespace) not in peer.get_node_names_and_namespaces():
         return found
-    ways = {"in": peer.get_subscriber_names_and_types_by_node, "out": peer.get_publisher_names_and_types_by_node}
-    for way, ask in ways.items():
-        for topic, (kind,) in ask(name, space):
-            relative = topic.replace(f"{space}/{name}/", "~/").removeprefix(f"{space}/")
-            found |= {(relative, way, kind.replace("/msg", ""))} if topic not in ROS_TOPICS else set()
+    getters = {"in": peer.get_subscriber_names_and_types_by_node, "out": peer.get_publisher_names_and_types_by_node}
+    for direction, get_topics in getters.items():
+        for topic, (type_name,) in get_topics(name, namespace):
+            if topic not in ROS_TOPICS:
+                relative = topic.replace(f"{namespace}/{name}/", "~/").removeprefix(f"{namespace}/")
+                found.add((relative, direction, type_name.replace("/msg", "")))
     return found
 
 
-def hold_topics(peer, name, listed):
-    wanted = {(quoted(topic)[0], way, quoted(kind)[0]) for topic, way, kind, *_ in listed}
+def assert_topics(peer, name, listed):
+    wanted = {(quoted(topic)[0], direction, quoted(type_name)[0]) for topic, direction, type_name, *_ in listed}
     with suppress(AssertionError):
         peer.until(lambda: topics_of(peer, name) >= wanted, 30)
     peer.spin(0.5)
@@ -56,7 +59,7 @@ def parameters_of(peer, name):
 
 
 def test_it_lists_every_executable():
-    installed = re.findall(r'f"(\w+) = \{NAME\}\.nodes\.', (ROOT / "setup.py").read_text())
+    installed = re.findall(r'f"(\w+) = \{NAME\}\.ros\.', (ROOT / "setup.py").read_text())
     assert [quoted(row[0])[0] for heading in ("Nodes", "Feeders") for row in rows("nodes.md", heading)] == installed
 
 
@@ -69,20 +72,28 @@ def test_the_detectors_parameters_and_defaults(peer, row):
     assert declared.keys() == listed.keys() and declared.pop("model") == model and declared.pop("autostart") is False
     for key, value in declared.items():
         _, default, _, live, _ = listed[key]
-        # The manual has words for what is unset.
-        assert NODE[key].parse(default.strip("`")) == value if value != "" else "`" not in default, key
+        if value == "":
+            # The manual has words for what is unset.
+            assert "`" not in default, key
+        else:
+            assert NODE[key].parse(default.strip("`")) == value, key
         assert (live == "yes") == NODE[key].live, key
 
 
-@pytest.mark.parametrize("solid", [False, True], ids=["2D", "3D"])
-def test_the_detectors_topics_and_diagnostics(peer, spotter, solid):
-    space = {"depth": "depth", "depth_camera_info": "depth_camera_info", "target_frame": "odom"} if solid else {}
-    names = [quoted(row[0])[0] for row in rows("nodes.md", "Nodes")][: None if solid else 1]
+@pytest.mark.parametrize("with_depth", [False, True], ids=["2D", "3D"])
+def test_the_detectors_topics_and_diagnostics(peer, spotter, with_depth):
+    names = ["detector"]
+    parameters = {}
+    listed = rows("nodes.md", "Topics")
+    if with_depth:
+        names = [quoted(row[0])[0] for row in rows("nodes.md", "Nodes")]
+        parameters = {"depth": "depth", "depth_camera_info": "depth_camera_info", "target_frame": "odom"}
+        listed += rows("nodes.md", "With depth")
     for name in names:
-        peer.run(name, model=spotter, **space)
+        peer.run(name, model=spotter, **parameters)
     for name in names:
-        hold_topics(peer, name, rows("nodes.md", "Topics") + rows("nodes.md", "With depth") * solid)
-    part, page = ("3D", "3d.md") if solid else ("detection", "nodes.md")
+        assert_topics(peer, name, listed)
+    part, page = ("3D", "3d.md") if with_depth else ("detection", "nodes.md")
     keys = {key for row in rows(page, "Diagnostics") for key in quoted(row[0])}
     assert next_status(peer, part=part)[1].keys() == keys
 
@@ -93,5 +104,5 @@ def test_the_feeders(peer, tmp_path, row):
     parameters = quoted(row[1])
     # Both wait for a detector.
     peer.run(name, source=video(tmp_path / "clip.avi", 2))
-    hold_topics(peer, name, rows("nodes.md", f"{name}'s topics"))
+    assert_topics(peer, name, rows("nodes.md", f"{name}'s topics"))
     assert parameters_of(peer, name).keys() == set(parameters)

@@ -16,6 +16,7 @@ from ament_index_python.packages import get_package_prefix
 from rcl_interfaces.srv import ListParameters
 from rclpy.executors import SingleThreadedExecutor
 from rclpy.node import Node
+from rclpy.qos import DurabilityPolicy, QoSProfile
 from sensor_msgs.msg import CompressedImage, Image
 from std_msgs.msg import Header
 
@@ -23,18 +24,28 @@ from jsk_dl_perception.ros.launch.actions import node_environment
 from support.cameras import in_encoding, message_fields
 
 PACKAGE = "jsk_dl_perception"
+LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 
 
 def header(number, frame_id="camera"):
+    """Return a header whose stamp is this whole number of seconds."""
     stamped = Header(frame_id=frame_id)
     stamped.stamp.sec = number
     return stamped
 
 
 def header_at(seconds, frame_id="camera"):
+    """Return a header whose stamp may have a fraction of a second."""
     stamped = Header(frame_id=frame_id)
     stamped.stamp.sec, stamped.stamp.nanosec = divmod(round(seconds * 1e9), 10**9)
     return stamped
+
+
+def image(pixels, number=0, **changes):
+    """Return a bgr8 Image. `changes` replace its fields, whether they then fit the pixels or not."""
+    height, width, channels = pixels.shape
+    fields = {"height": height, "width": width, "step": width * channels, "encoding": "bgr8", **changes}
+    return Image(header=header(number), data=array("B", pixels.tobytes()), **fields)
 
 
 def image_at(pixels, seconds, frame_id="camera"):
@@ -43,37 +54,36 @@ def image_at(pixels, seconds, frame_id="camera"):
     return message
 
 
-def image(pixels, number=0, **changes):
-    height, width, depth = pixels.shape
-    fields = {"height": height, "width": width, "step": width * depth, "encoding": "bgr8", **changes}
-    return Image(header=header(number), data=array("B", pixels.tobytes()), **fields)
-
-
-def encoded(pixels, encoding, number=0, **layout):
+def encoded_image(pixels, encoding, number=0, **layout):
+    """Return the Image that a camera with this encoding would send for bgr8 pixels."""
     fields = message_fields(in_encoding(pixels, encoding), encoding, **layout)
     return Image(header=header(number), **{**fields, "data": array("B", fields["data"])})
 
 
-def compressed(data, form="jpeg", number=0):
-    return CompressedImage(header=header(number), format=form, data=array("B", bytes(data)))
+def compressed_image(data, image_format="jpeg", number=0):
+    return CompressedImage(header=header(number), format=image_format, data=array("B", bytes(data)))
 
 
 def boxes(message):
-    spans = [
-        (d.bbox.center.position.x, d.bbox.center.position.y, d.bbox.size_x, d.bbox.size_y) for d in message.detections
-    ]
-    return [[x - width / 2, y - height / 2, x + width / 2, y + height / 2] for x, y, width, height in spans]
+    """Return the boxes of a Detection2DArray as x1, y1, x2, y2."""
+    corners = []
+    for detection in message.detections:
+        centre = detection.bbox.center.position
+        half_width = detection.bbox.size_x / 2
+        half_height = detection.bbox.size_y / 2
+        corners.append([centre.x - half_width, centre.y - half_height, centre.x + half_width, centre.y + half_height])
+    return corners
 
 
 def labels(message):
     return [detection.results[0].hypothesis.class_id for detection in message.detections]
 
 
-def ids(message):
+def track_ids(message):
     return [detection.id for detection in message.detections]
 
 
-class Started:
+class LoggedProcess:
     """A process, with its output in a file."""
 
     def __init__(self, command, log):
@@ -88,6 +98,7 @@ class Started:
         return self._log.read_text()
 
     def stop(self, number=signal.SIGINT):
+        """Send a signal and return the exit status. Whatever is then left of it and its children is killed."""
         children = psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
         self.process.send_signal(number)
         try:
@@ -100,7 +111,7 @@ class Started:
 
 
 class Peer(Node):
-    """In a namespace of its own, so that no test hears another."""
+    """The test's own node, and the processes that it starts. It has its own namespace, so no test hears another."""
 
     def __init__(self, folder=None, namespace=None):
         context = rclpy.Context()
@@ -108,52 +119,67 @@ class Peer(Node):
         with patch.dict(os.environ, node_environment(os.environ)):
             rclpy.init(context=context, signal_handler_options=rclpy.signals.SignalHandlerOptions.NO)
             super().__init__("peer", namespace=namespace or f"test_{secrets.token_hex(4)}", context=context)
-        self._spinner = SingleThreadedExecutor(context=context)
-        self._spinner.add_node(self)
+        self._test_executor = SingleThreadedExecutor(context=context)
+        self._test_executor.add_node(self)
         self._folder = folder
         self.started = []
 
     def start(self, *command):
-        self.started.append(Started(command, self._folder / f"{len(self.started)}.log"))
+        """Start a process, which ends with `close`."""
+        self.started.append(LoggedProcess(command, self._folder / f"{len(self.started)}.log"))
         return self.started[-1]
 
     def run(self, executable="detector", namespace=None, **parameters):
+        """Start one of the package's nodes, on the CPU unless `device` is given."""
         return self.start(*self.command(executable, namespace, **parameters))
 
     def command(self, executable="detector", namespace=None, **parameters):
+        """Return the command line of `run`."""
         path = os.path.join(get_package_prefix(PACKAGE), "lib", PACKAGE, executable)
-        values = [
-            word for name, value in {"device": "cpu", **parameters}.items() for word in ("-p", f"{name}:={value}")
-        ]
-        return [path, "--ros-args", "-r", f"__ns:={namespace or self.get_namespace()}", *values]
+        command = [path, "--ros-args", "-r", f"__ns:={namespace or self.get_namespace()}"]
+        for name, value in {"device": "cpu", **parameters}.items():
+            command += ["-p", f"{name}:={value}"]
+        return command
 
     def launch(self, file, **arguments):
+        """Start one of the package's launch files. An argument that is None is left out."""
         arguments = {"namespace": self.get_namespace(), **arguments}
         values = (f"{name}:={value}" for name, value in arguments.items() if value is not None)
         return self.start("ros2", "launch", PACKAGE, file, *values)
 
-    def listen(self, kind, topic, qos=100):
-        """The list that the topic's messages are appended to."""
+    def listen(self, message_type, topic, qos=100):
+        """Subscribe, and return the list that the topic's messages are appended to."""
         messages = []
-        self.create_subscription(kind, topic, messages.append, qos)
+        self.create_subscription(message_type, topic, messages.append, qos)
         return messages
 
     def spin(self, seconds):
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
-            self._spinner.spin_once(left)
+            self._test_executor.spin_once(left)
 
     def until(self, condition, seconds=60):
+        """Spin until the condition holds, and return its value. A timeout fails with every process's output."""
         deadline = time.monotonic() + seconds
         while not (value := condition()):
             assert time.monotonic() < deadline, "\n".join(["timed out", *(each.output for each in self.started)])
-            self._spinner.spin_once(0.02)
+            self._test_executor.spin_once(0.02)
         return value
+
+    def publish_until(self, condition, publisher, message, interval=0.2):
+        """Publish a message again and again until the condition holds, and return its value."""
+
+        def publish_and_check():
+            publisher.publish(message)
+            self.spin(interval)
+            return condition()
+
+        return self.until(publish_and_check)
 
     def connect(self, camera, results, message):
         """Publish until there is an answer, which shows that discovery is complete both ways, and forget it."""
         results.clear()
-        self.until(lambda: camera.publish(message) or self.spin(0.3) or results)
+        self.publish_until(lambda: results, camera, message, interval=0.3)
         self._await_backlog(camera, results, message)
         while results:
             results.clear()
@@ -168,34 +194,36 @@ class Peer(Node):
             deadline = time.monotonic() + seconds
             camera.publish(last)
             while time.monotonic() < deadline:
-                self._spinner.spin_once(0.02)
+                self._test_executor.spin_once(0.02)
                 if results[-1].header == last.header:
                     return
         raise AssertionError("\n".join(["the last frame got no result", *(each.output for each in self.started)]))
 
-    def call(self, kind, name, **fields):
-        future = self.begin_call(kind, name, **fields)
+    def call(self, service_type, name, **fields):
+        """Call a service, and return its response."""
+        future = self.begin_call(service_type, name, **fields)
         self.until(future.done)
         return future.result()
 
-    def begin_call(self, kind, name, **fields):
-        client = self.create_client(kind, name)
+    def begin_call(self, service_type, name, **fields):
+        """Call a service, and return the future of its response."""
+        client = self.create_client(service_type, name)
         self.until(client.service_is_ready)
-        self._await_way_back(name.rpartition("/")[0])
-        return client.call_async(kind.Request(**fields))
+        self._await_client_discovery(name.rpartition("/")[0])
+        return client.call_async(service_type.Request(**fields))
 
-    def _await_way_back(self, node):
+    def _await_client_discovery(self, node):
         """Fast DDS drops a response if the server has not yet discovered its client (ros2/ros2 issue 1253).
 
         Clients are announced in order, so an answer to a later one, whose request is safe to repeat, ends that risk.
         """
         probe = self.create_client(ListParameters, f"{node}/list_parameters")
-        asked = []
+        futures = []
 
         def answered():
-            asked.append(probe.call_async(ListParameters.Request()))
-            self._spinner.spin_until_future_complete(asked[-1], 0.2)
-            return any(future.done() for future in asked)
+            futures.append(probe.call_async(ListParameters.Request()))
+            self._test_executor.spin_until_future_complete(futures[-1], 0.2)
+            return any(future.done() for future in futures)
 
         self.until(probe.service_is_ready)
         self.until(answered)

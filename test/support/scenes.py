@@ -10,7 +10,10 @@ from support.spotter import BGR
 
 @dataclass(frozen=True)
 class Lens:
-    """The centre counts from the middle of the first pixel, as CameraInfo's does."""
+    """A camera's intrinsics. `focus` is the focal length in pixels, and `k`, `d` and `model` are as in CameraInfo.
+
+    The principal point counts from the middle of the first pixel, as CameraInfo's does.
+    """
 
     size: tuple = (640, 480)
     focus: float = 500.0
@@ -21,7 +24,8 @@ class Lens:
     def k(self):
         return (self.focus, 0.0, self.size[0] / 2 + 7, 0.0, 1.02 * self.focus, self.size[1] / 2 - 5, 0.0, 0.0, 1.0)
 
-    def bend(self, x, y):
+    def distort(self, x, y):
+        """Return where the lens shows the rays through x and y at z = 1."""
         r2 = x * x + y * y
         if self.model == "equidistant":
             angle = np.arctan(np.sqrt(r2))
@@ -33,41 +37,46 @@ class Lens:
 
 
 @cache
-def rays_of(lens):
+def _pixel_rays(lens):
+    """Return the ray [height, width, 3] through each pixel. The distortion is undone by iteration."""
     rows, columns = np.indices(lens.size[::-1], dtype=float)
     seen = np.array([(columns - lens.k[2]) / lens.k[0], (rows - lens.k[5]) / lens.k[4]])
     rays = seen.copy()
     for _ in range(40 if lens.d else 0):
-        rays += seen - lens.bend(*rays)
+        rays += seen - lens.distort(*rays)
     return np.dstack([*rays, np.ones_like(rows)])
 
 
 @dataclass(frozen=True)
 class Board:
+    """A rectangle that faces along z, in metres."""
+
     centre: tuple
     size: tuple = (0.3, 0.4)
     colour: str = "red"
 
 
-def turned(angle):
-    """About y, which in an optical frame points down."""
+def _rotation_about_y(angle):
+    """Return a rotation matrix. In an optical frame y points down."""
     return np.array([[np.cos(angle), 0, np.sin(angle)], [0, 1, 0], [-np.sin(angle), 0, np.cos(angle)]])
 
 
 def render(lens, *boards, place=(0, 0, 0), angle=0.0, wall=5.0):
-    """The bgr8 pixels and the metres that a camera sees from this place. The wall is black."""
-    rays = rays_of(lens) @ turned(angle).T
+    """Return the bgr8 pixels and the metres that a camera sees from this place. The wall is black."""
+    rays = _pixel_rays(lens) @ _rotation_about_y(angle).T
     pixels = np.zeros(rays.shape, np.uint8)
     depth = (wall - place[2]) / rays[..., 2]
     for board in boards:
-        far = (board.centre[2] - place[2]) / rays[..., 2]
-        off = np.abs(rays[..., :2] * far[..., None] + place[:2] - board.centre[:2])
-        hit = (off < np.divide(board.size, 2)).all(axis=2) & (far < depth)
-        pixels[hit], depth[hit] = BGR.get(board.colour, 0), far[hit]
+        distance = (board.centre[2] - place[2]) / rays[..., 2]
+        from_centre = np.abs(rays[..., :2] * distance[..., None] + place[:2] - board.centre[:2])
+        visible = (from_centre < np.divide(board.size, 2)).all(axis=2) & (distance < depth)
+        pixels[visible] = BGR.get(board.colour, 0)
+        depth[visible] = distance[visible]
     return pixels, depth.astype(np.float32)
 
 
 def bounding_box(pixels):
+    """Return the box round all that is not black."""
     rows, columns = np.nonzero(pixels.any(axis=2))
     return np.float32([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
 

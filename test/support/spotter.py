@@ -14,6 +14,7 @@ BGR = {"red": (0, 0, 255), "green": (0, 255, 0), "blue": (255, 0, 0), "yellow": 
 
 
 def build(busywork=0, names=NAMES, gain=8.0):
+    """Return the model. `busywork` adds that many slow convolutions, and a higher `gain` gives higher scores."""
     builder = Builder()
     image = "images"
     if busywork:
@@ -40,12 +41,13 @@ def build(busywork=0, names=NAMES, gain=8.0):
 
 
 def write(path, **options):
+    """Save the model that `build` makes with these options, and return the path."""
     onnx.save(build(**options), path)
     return path
 
 
 def scene(*squares, size=(320, 320)):
-    """A black bgr8 frame with squares (colour, left, top) that are an eighth of its longer side wide."""
+    """Return a black bgr8 frame with squares (colour, left, top) that are an eighth of its longer side wide."""
     pixels = np.zeros((size[1], size[0], 3), np.uint8)
     side = max(size) // 8
     for colour, left, top in squares:

@@ -1,115 +1,233 @@
-"""What 3D needs beside a frame's boxes: its depth image, the calibrations and the transforms."""
+"""Gathering what 3D needs beside a frame's boxes: its depth image, the calibrations and the transforms."""
 
+import re
 import time
 from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
 
 from rclpy.node import Node
-from std_msgs.msg import Header
+from rclpy.serialization import deserialize_message
+from sensor_msgs.msg import CameraInfo
 
 from jsk_dl_perception.errors import DetectorError, InputError
 from jsk_dl_perception.geometry3d.boxes3d import DepthImage, DepthView
-from jsk_dl_perception.geometry3d.camera import Pose
+from jsk_dl_perception.geometry3d.camera import Calibration, Camera, Pose
 from jsk_dl_perception.images.depth import Depth
-from jsk_dl_perception.ros.depth.camera_info import InfoInput, beside, named_rectified
-from jsk_dl_perception.ros.depth.synchronizer import Claim, DepthPairing
-from jsk_dl_perception.ros.depth.transforms import NotYetError, Transforms
-from jsk_dl_perception.ros.inputs.image import ImageInput
-from jsk_dl_perception.ros.inputs.subscription import Arrival
+from jsk_dl_perception.ros.cdr import RawMessage, without_stamp
+from jsk_dl_perception.ros.depth.synchronizer import DepthMatch, DepthSynchronizer, StampedDepth
+from jsk_dl_perception.ros.depth.transforms import StampedFrameId, TransformListener, tf2_name
+from jsk_dl_perception.ros.inputs.subscription import (
+    AdaptiveSubscription,
+    ImageSubscription,
+    NotYetAvailableError,
+    published_topics,
+)
 from jsk_dl_perception.ros.messages import read_depth
-from jsk_dl_perception.settings import NodeSettings
+from jsk_dl_perception.settings import DepthSettings
 
+_CAMERA_INFO_TYPES = {"sensor_msgs/msg/CameraInfo": CameraInfo}
 # After so long without a depth image, the nearest so far is used. So the last frame needs no successor.
 _QUIET_SECONDS = 0.2
+# It is also used so long after the frame arrived, though older depth images still come.
+_MAX_MATCH_SECONDS = 4 * _QUIET_SECONDS
 
 
-class UnpairedError(DetectorError):
+class NoMatchingDepthError(DetectorError):
     """Depth images come, but none was taken with this frame."""
 
 
+class _DecodedDepth(NamedTuple):
+    message: RawMessage
+    metres: Depth
+    frame_id: str
+
+
 class DepthInputs:
-    """The subscriptions. `on_news` is called when any has a message."""
+    """Subscribes to depth, calibration and TF while `is_wanted()`, and calls `on_input` for each of their messages."""
 
     def __init__(
-        self, node: Node, settings: NodeSettings, awake: Callable[[], bool], on_news: Callable[[], None]
+        self, node: Node, settings: DepthSettings, is_wanted: Callable[[], bool], on_input: Callable[[], None]
     ) -> None:
-        self._logger = node.get_logger()
-        self._on_news = on_news
-        self.pairing = DepthPairing()
-        self._decoded: tuple[Arrival, Depth, str] | None = None
         assert settings.depth
-        self.depth = ImageInput(node, settings.depth, self._take, awake)
-        self.transforms = Transforms(node, awake, on_news)
-        image = node.resolve_topic_name("image")
-        said = settings.rectified
-        self._rectified = {
-            name: named_rectified(topic) if said == "auto" else said in (name, "both")
-            for name, topic in (("image", image), ("depth", self.depth.topic))
-        }
-        self._info = InfoInput(node, settings.camera_info or beside(image), awake, on_news)
-        self._depth_info_given, guess = bool(settings.depth_camera_info), beside(self.depth.topic)
+        self._logger = node.get_logger()
+        self._on_input = on_input
+        self._last_decoded: _DecodedDepth | None = None
+        self.synchronizer = DepthSynchronizer()
+        self.depth = ImageSubscription(node, settings.depth, self._on_depth, is_wanted)
+        self._transforms = TransformListener(node, is_wanted, on_input)
+
+        image_topic = node.resolve_topic_name("image")
+        self._image_is_rectified = _is_rectified("image", image_topic, settings)
+        self._depth_is_rectified = _is_rectified("depth", self.depth.topic, settings)
+        image_info_topic = settings.camera_info or _camera_info_topic(image_topic)
+        self._image_info = _CameraInfoSubscription(node, image_info_topic, is_wanted, on_input)
+        self._depth_info_is_given = bool(settings.depth_camera_info)
+        depth_info_topic = settings.depth_camera_info or _camera_info_topic(self.depth.topic)
         self._depth_info = None
         # The colour camera's calibration is never taken for another camera's by guess.
-        if self._depth_info_given or guess != self._info.topic:
-            self._depth_info = InfoInput(node, settings.depth_camera_info or guess, awake, on_news)
-        self._followers = [each for each in (self._info, self._depth_info, self.depth) if each]
+        if self._depth_info_is_given or depth_info_topic != self._image_info.topic:
+            self._depth_info = _CameraInfoSubscription(node, depth_info_topic, is_wanted, on_input)
+        self._subscriptions = [each for each in (self._image_info, self._depth_info, self.depth) if each]
 
-    def follow(self, settings: NodeSettings) -> None:
-        """Subscribe or unsubscribe now."""
-        self.transforms.needs_moving |= bool(settings.target_frame)
-        for follower in (self.transforms.moving, *self._followers):
-            follower.follow()
+    def update_subscriptions(self, settings: DepthSettings) -> None:
+        """Subscribe or unsubscribe now, as needed."""
+        if settings.target_frame:
+            self._transforms.needs_dynamic = True
+        self._transforms.update_subscription()
+        for subscription in self._subscriptions:
+            subscription.update()
 
-    def _take(self, arrival: Arrival) -> None:
-        self.pairing.add(arrival)
-        self._on_news()
+    def rewind(self, stamp: int) -> None:
+        """Forget the depth images and the transforms from before the colour images went back to this stamp."""
+        self.synchronizer.rewind(stamp)
+        self._transforms.rewind(stamp)
 
-    def gather(self, claim: Claim, header: Header, size: tuple[int, int], settings: NodeSettings) -> DepthView:
-        """Raises NotYetError for what is worth waiting for."""
-        camera, calibrated_frame = self._info.camera(size, self._rectified["image"], "camera_info")
-        colour = (header.frame_id or calibrated_frame, claim.stamp)
-        target = settings.target_frame
-        to_target = self.transforms.pose((target, claim.stamp), colour) if target else Pose()
-        arrival, stamp = self._paired(claim, settings.depth_tolerance)
-        if not self._decoded or self._decoded[0] is not arrival:
-            self._decoded = arrival, *read_depth(arrival.data, arrival.kind)
-        _, metres, frame = self._decoded
-        apart = bool(frame and colour[0]) and frame.lstrip("/") != colour[0].lstrip("/")
-        if apart and calibrated_frame == frame:
-            raise InputError(f"{self._info.topic} is for the depth's frame {frame!r}; camera_info must be the image's")
-        its_own = None
-        if self._depth_info and (apart or self._depth_info_given or self._depth_info.has_come):
-            its_size = metres.shape[1], metres.shape[0]
-            its_own, _ = self._depth_info.camera(its_size, self._rectified["depth"], "depth_camera_info")
-        elif apart:
-            raise InputError(f"the depth is in frame {frame!r} and the image in {colour[0]!r}; set depth_camera_info")
-        if not its_own:
-            # Nothing in the messages can show whether it is.
-            self._logger.info(f"{self.depth.topic} has no camera_info, so it is taken to be aligned", once=True)
+    def gather(self, match: DepthMatch, frame_id: str, size: tuple[int, int], settings: DepthSettings) -> DepthView:
+        """Return what is needed to locate the boxes of a colour image with this frame_id and size.
+
+        Raises NotYetAvailableError for what is worth waiting for, NoMatchingDepthError if the image has no depth, and
+        InputError for an input that cannot be used.
+        """
+        camera, calibration_frame = self._image_info.camera(size, self._image_is_rectified, "camera_info")
+        image = StampedFrameId(frame_id or calibration_frame, match.stamp)
+        target_frame = settings.target_frame or ""
+        image_to_target = Pose()
+        if target_frame:
+            image_to_target = self._transforms.lookup(StampedFrameId(target_frame, match.stamp), image)
+
+        nearest = self._matched_depth(match, settings.depth_tolerance)
+        depth = self._decode(nearest.message)
+        in_other_frame = _are_different_frames(depth.frame_id, image.frame_id)
+        if in_other_frame and calibration_frame == depth.frame_id:
+            raise InputError(
+                f"{self._image_info.topic} is for the depth's frame {depth.frame_id!r}; camera_info must be the image's"
+            )
+        depth_camera = self._depth_camera(depth, image.frame_id)
         # The camera may have turned between the two stamps.
-        pose = self.transforms.pose(colour, (frame if apart else colour[0], stamp), target or "")
-        return DepthView(camera, DepthImage(metres, its_own, pose), to_target)
-
-    def _paired(self, claim: Claim, tolerance: float) -> tuple[Arrival, int]:
-        with self.pairing.lock:
-            depth = claim.depth
-            stamp = claim.depth_stamp
-            gap = claim.gap
-            settled = claim.settled
-        if depth is None:
-            raise NotYetError(f"no depth image has come on {self.depth.topic}")
-        if gap > tolerance:
-            side = "later" if stamp > claim.stamp else "earlier"
-            reason = f"the nearest stamp on {self.depth.topic} is {gap:.3f} s {side}; depth_tolerance is {tolerance:g}"
-            raise UnpairedError(reason) if settled else NotYetError(reason)
-        now = time.monotonic()
-        if not settled and now < min(
-            max(claim.at, self.depth.heard_at) + _QUIET_SECONDS, claim.at + 4 * _QUIET_SECONDS
-        ):
-            raise NotYetError("a nearer depth image may still come")
-        return depth, stamp
+        depth_source = StampedFrameId(depth.frame_id if in_other_frame else image.frame_id, nearest.stamp)
+        depth_to_image = self._transforms.lookup(image, depth_source, fixed_frame=target_frame)
+        return DepthView(camera, DepthImage(depth.metres, depth_camera, depth_to_image), image_to_target)
 
     def close(self) -> None:
         """Unsubscribe for good."""
-        self.transforms.close()
-        for follower in self._followers:
-            follower.close()
+        self._transforms.close()
+        for subscription in self._subscriptions:
+            subscription.close()
+
+    def _on_depth(self, message: RawMessage) -> None:
+        self.synchronizer.add_depth(message)
+        self._on_input()
+
+    def _matched_depth(self, match: DepthMatch, tolerance: float) -> StampedDepth:
+        """Return a colour image's depth image, once no nearer one is worth waiting for."""
+        nearest, is_final = self.synchronizer.read(match)
+        if nearest is None:
+            raise NotYetAvailableError(f"no depth image has come on {self.depth.topic}")
+        gap = abs(nearest.stamp - match.stamp) * 1e-9
+        if gap > tolerance:
+            side = "later" if nearest.stamp > match.stamp else "earlier"
+            reason = f"the nearest stamp on {self.depth.topic} is {gap:.3f} s {side}; depth_tolerance is {tolerance:g}"
+            raise NoMatchingDepthError(reason) if is_final else NotYetAvailableError(reason)
+        quiet_at = max(match.received_at, self.depth.silent_since) + _QUIET_SECONDS
+        if not is_final and time.monotonic() < min(quiet_at, match.received_at + _MAX_MATCH_SECONDS):
+            raise NotYetAvailableError("a nearer depth image may still come")
+        return nearest
+
+    def _decode(self, message: RawMessage) -> _DecodedDepth:
+        """Decode a depth image. The last is kept, since a frame may be tried again, and frames may share one."""
+        if self._last_decoded is None or self._last_decoded.message is not message:
+            metres, header = read_depth(message)
+            self._last_decoded = _DecodedDepth(message, metres, header.frame_id)
+        return self._last_decoded
+
+    def _depth_camera(self, depth: _DecodedDepth, image_frame: str) -> Camera | None:
+        """Return the depth image's own camera, or None if it is aligned to the colour image."""
+        in_other_frame = _are_different_frames(depth.frame_id, image_frame)
+        if self._depth_info and (in_other_frame or self._depth_info_is_given or self._depth_info.has_message):
+            height, width = depth.metres.shape
+            camera, _ = self._depth_info.camera((width, height), self._depth_is_rectified, "depth_camera_info")
+            return camera
+        if in_other_frame:
+            raise InputError(
+                f"the depth is in frame {depth.frame_id!r} and the image in {image_frame!r}; set depth_camera_info"
+            )
+        # Nothing in the messages can show whether it is.
+        self._logger.info(f"{self.depth.topic} has no camera_info, so it is taken to be aligned", once=True)
+        return None
+
+
+class _CameraInfoSubscription(AdaptiveSubscription):
+    """Keeps the latest calibration on a topic, whatever its stamp.
+
+    It subscribes until it has a message even while it is not wanted, since there may be only one.
+    """
+
+    def __init__(self, node: Node, topic: str, is_wanted: Callable[[], bool], on_input: Callable[[], None]) -> None:
+        self._data = b""
+        self._on_input = on_input
+        super().__init__(
+            node,
+            topic,
+            on_message=self._keep,
+            is_wanted=lambda: not self.has_message or is_wanted(),
+            message_types=_CAMERA_INFO_TYPES,
+            queue_depth=1,
+            latched=True,
+        )
+
+    @property
+    def has_message(self) -> bool:
+        """Whether a message has come."""
+        return bool(self._data)
+
+    def camera(self, size: tuple[int, int], rectified: bool, setting_name: str) -> tuple[Camera, str]:
+        """Return the camera of such images, and its frame_id.
+
+        Raises NotYetAvailableError, which names the setting for this topic, if no message has come.
+        """
+        if self.has_message:
+            return _parse_camera_info(self._data, self.topic, size, rectified)
+        candidates = ", ".join(published_topics(self._node, _CAMERA_INFO_TYPES)) or "none"
+        raise NotYetAvailableError(
+            f"no CameraInfo has come on {self.topic}; set {setting_name}. Such topics: {candidates}"
+        )
+
+    def _keep(self, message: RawMessage) -> None:
+        # Without their stamps a camera's messages are all alike, and so are parsed only once.
+        self._data = without_stamp(message.data)
+        self._on_input()
+
+
+@lru_cache(maxsize=8)
+def _parse_camera_info(data: bytes, topic: str, size: tuple[int, int], rectified: bool) -> tuple[Camera, str]:
+    info = deserialize_message(data, CameraInfo)
+    calibration = Calibration(
+        origin=topic,
+        size=(info.width, info.height),
+        k=tuple(map(float, info.k)),
+        p=tuple(map(float, info.p)),
+        d=tuple(map(float, info.d)),
+        model=info.distortion_model,
+        roi=(info.roi.x_offset, info.roi.y_offset, info.roi.width, info.roi.height),
+    )
+    return calibration.camera(size, rectified), info.header.frame_id
+
+
+def _camera_info_topic(image_topic: str) -> str:
+    """Return the topic on which image_transport has an image's calibration."""
+    namespace = re.sub(r"/compressed(Depth)?$", "", image_topic).rpartition("/")[0]
+    return f"{namespace}/camera_info"
+
+
+def _is_rectified(role: str, topic: str, settings: DepthSettings) -> bool:
+    """Return whether the `image` or the `depth` is free of lens distortion."""
+    if settings.rectified == "auto":
+        # As `image_rect_color` and `rect/image` are.
+        return bool(re.search(r"[/_]rect(ified)?([/_]|$)", topic))
+    return settings.rectified in (role, "both")
+
+
+def _are_different_frames(first: str, second: str) -> bool:
+    """Return whether two frame_ids differ. An empty one may stand for any frame."""
+    return bool(first and second) and tf2_name(first) != tf2_name(second)

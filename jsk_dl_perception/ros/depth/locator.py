@@ -1,11 +1,11 @@
-"""The 3D half of a node. It has a thread of its own, so that 2D never waits for depth or TF."""
+"""The thread that adds 3D boxes to each frame's detections, so that 2D never waits for depth or TF."""
 
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from rclpy.node import Node
 from std_msgs.msg import Header
@@ -13,151 +13,163 @@ from std_msgs.msg import Header
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.geometry3d.boxes3d import DepthView
 from jsk_dl_perception.processor import FrameProcessor
-from jsk_dl_perception.ros.depth.inputs import DepthInputs, UnpairedError
-from jsk_dl_perception.ros.depth.outputs import SolidOutputs
-from jsk_dl_perception.ros.depth.synchronizer import Claim
-from jsk_dl_perception.ros.depth.transforms import NotYetError
-from jsk_dl_perception.ros.diagnostics import DepthHealth
-from jsk_dl_perception.ros.inputs.timeline import Moment
-from jsk_dl_perception.ros.process import ThrottledLogger, reason_of
-from jsk_dl_perception.settings import NodeSettings
+from jsk_dl_perception.ros.depth.inputs import DepthInputs, NoMatchingDepthError
+from jsk_dl_perception.ros.depth.outputs import DETECTIONS_3D_TOPIC, OPTIONAL_3D_TOPICS, LocatedResult
+from jsk_dl_perception.ros.depth.synchronizer import DepthMatch
+from jsk_dl_perception.ros.diagnostics import DepthDiagnostics, ThrottledLogger, describe_error
+from jsk_dl_perception.ros.inputs.subscription import NotYetAvailableError
+from jsk_dl_perception.ros.inputs.timeline import FrameTime
+from jsk_dl_perception.ros.outputs import FrameResult, ResultPublishers
+from jsk_dl_perception.settings import DepthSettings
 
-# How long a frame's boxes wait for their depth and transforms, and how often they look when nothing comes.
-_PATIENCE_SECONDS = 1.0
-_LOOK_SECONDS = 0.05
+# How long a frame's boxes wait for their depth and transforms, and how often they are tried when nothing comes.
+_TIMEOUT_SECONDS = 1.0
+_RETRY_SECONDS = 0.05
 # A frame is dropped once so many newer ones are ready too, so that a slow machine does not fall behind.
-_BACKLOG = 3
+_MAX_BACKLOG = 3
+#: Says whether the node takes an input now, given a way to ask whether the outputs that need it have subscribers.
+WantsInput = Callable[[Callable[[], bool]], bool]
 
 
 @dataclass(frozen=True, eq=False)
 class _Job:
-    claim: Claim
-    header: Header
-    size: tuple[int, int]
+    """A frame's detections that wait for their 3D boxes. The frame's pixels are not kept."""
+
     found: Detections
+    header: Header
+    frame_size: tuple[int, int]
+    depth_match: DepthMatch
     processor: FrameProcessor
-    settings: NodeSettings
-    since: float = field(default_factory=time.monotonic)
+    settings: DepthSettings
+    submitted_at: float = field(default_factory=time.monotonic)
 
 
 class Locator:
-    """It takes depth while `wanted`, which is given whether a 3D topic has a subscriber."""
+    """Queues each frame's detections until their depth and transforms have come, and publishes their 3D boxes."""
 
-    def __init__(self, node: Node, settings: NodeSettings, wanted: Callable[[Callable[[], bool]], bool]) -> None:
-        self.outputs = SolidOutputs(node)
-        self.health = DepthHealth()
+    def __init__(self, node: Node, settings: DepthSettings, wants_input: WantsInput) -> None:
+        self._publishers = ResultPublishers(node, DETECTIONS_3D_TOPIC, OPTIONAL_3D_TOPICS)
+        self.diagnostics = DepthDiagnostics()
         self._jobs: deque[_Job] = deque()
         self._lock = threading.Lock()
-        self._news = threading.Event()
+        self._wake_up = threading.Event()
         self._closed = False
-        self._oldest = 0.0
-        self._wanted = wanted
-        self.inputs = DepthInputs(node, settings, self.is_awake, self._wake)
-        self._complaints = ThrottledLogger(node.get_logger(), "no 3D result for a frame")
-        self._thread = threading.Thread(target=self._work, name="locate", daemon=True)
+        self._drop_before = 0.0
+        self._wants_input = wants_input
+        self.inputs = DepthInputs(node, settings, self.wants_depth, self._on_input)
+        self._error_log = ThrottledLogger(node.get_logger(), "no 3D result for a frame")
+        self._thread = threading.Thread(target=self._locate_loop, name="locate", daemon=True)
         self._thread.start()
 
-    def is_awake(self) -> bool:
-        """Whether depth is taken now."""
-        return self._wanted(self.outputs.is_heard)
+    def has_subscribers(self) -> bool:
+        """Return whether a 3D topic has a subscriber."""
+        return self._publishers.has_subscribers()
 
-    def claim(self, moment: Moment, at: float) -> Claim | None:
-        """Call it as each colour frame arrives."""
-        if moment.rewound:
-            self.forget(at)
-            self.inputs.pairing.rewind(moment.stamp)
-            self.inputs.transforms.rewind(moment.stamp)
-        return self.inputs.pairing.claim(moment.stamp, at) if self.is_awake() else None
+    def wants_depth(self) -> bool:
+        """Return whether depth should be subscribed to now."""
+        return self._wants_input(self.has_subscribers)
+
+    def start_matching(self, frame_time: FrameTime, received_at: float) -> DepthMatch | None:
+        """Start looking for the depth of a colour frame that has just arrived. Return None if no 3D is wanted."""
+        if frame_time.rewound:
+            self.drop_frames_before(received_at)
+            self.inputs.rewind(frame_time.stamp)
+        return self.inputs.synchronizer.start_matching(frame_time.stamp, received_at) if self.wants_depth() else None
 
     def submit(
-        self,
-        claim: Claim,
-        header: Header,
-        size: tuple[int, int],
-        found: Detections,
-        processor: FrameProcessor,
-        settings: NodeSettings,
+        self, result: FrameResult, depth_match: DepthMatch, processor: FrameProcessor, settings: DepthSettings
     ) -> None:
-        """Hand over a frame's boxes and their ids. It returns at once."""
+        """Queue a frame's detections, with the processor and the settings that made them. It returns at once."""
         with self._lock:
-            if claim.at < self._oldest:
-                self.health.dropped(1)
+            if depth_match.received_at < self._drop_before:
+                self.diagnostics.count_dropped()
                 return
-            self._jobs.append(_Job(claim, header, size, found, processor, settings))
-        self._news.set()
+            job = _Job(
+                found=result.found,
+                header=result.header,
+                frame_size=result.frame.size,
+                depth_match=depth_match,
+                processor=processor,
+                settings=settings,
+            )
+            self._jobs.append(job)
+        self._wake_up.set()
 
-    def forget(self, before: float) -> None:
-        """Publish nothing for the frames that arrived before this time."""
+    def drop_frames_before(self, received_at: float) -> None:
+        """Publish nothing for the frames that arrived before this time on the steady clock."""
         with self._lock:
-            self.health.dropped(len(self._jobs))
-            self._oldest = before
+            self.diagnostics.count_dropped(len(self._jobs))
+            self._drop_before = received_at
             self._jobs.clear()
 
     def close(self) -> None:
         """Stop, and withdraw the topics."""
-        self.forget(time.monotonic())
+        self.drop_frames_before(time.monotonic())
         self._closed = True
-        self._news.set()
+        self._wake_up.set()
         self._thread.join()
         self.inputs.close()
-        self.outputs.close()
+        self._publishers.close()
 
-    def _wake(self) -> None:
+    def _on_input(self) -> None:
         if self._jobs:
-            self._news.set()
+            self._wake_up.set()
 
-    def _work(self) -> None:
+    def _locate_loop(self) -> None:
         while True:
-            self._news.clear()
+            self._wake_up.clear()
             if self._closed:
                 return
             with self._lock:
                 jobs = list(self._jobs)
-            if not (jobs and self._serve(jobs[0], jobs[_BACKLOG:][:1])):
-                self._news.wait(_LOOK_SECONDS if jobs else None)
+            if not jobs:
+                self._wake_up.wait()
+            elif not self._try_oldest(jobs):
+                self._wake_up.wait(_RETRY_SECONDS)
 
-    def _serve(self, job: _Job, newer: Sequence[_Job]) -> bool:
-        """False if it has to wait."""
+    def _try_oldest(self, jobs: list[_Job]) -> bool:
+        """Publish, drop or fail the oldest job. Return False if it has to wait instead."""
+        job = jobs[0]
         try:
-            if any(map(self._is_ready, newer)):
-                self._finish(job, lambda: self.health.dropped(1))
+            if len(jobs) > _MAX_BACKLOG and self._is_ready(jobs[_MAX_BACKLOG]):
+                self._finish(job, self.diagnostics.count_dropped)
                 return True
             located = job.processor.locate(job.found, self._gather(job))
             header = Header(stamp=job.header.stamp, frame_id=job.settings.target_frame or job.header.frame_id)
-
-            def publish() -> None:
-                self.outputs.publish(located, header)
-                self.health.processed(len(located) - len(located.boxes_3d()))
-
-            self._finish(job, publish)
+            self._finish(job, partial(self._publish, LocatedResult(located, header)))
         # Whatever went wrong with one frame, the next one must be served.
         except Exception as error:
-            if isinstance(error, NotYetError) and time.monotonic() < job.since + _PATIENCE_SECONDS:
+            if isinstance(error, NotYetAvailableError) and time.monotonic() < job.submitted_at + _TIMEOUT_SECONDS:
                 return False
-            self._fail(job, error)
+            self._finish(job, partial(self._report_failure, error))
         return True
 
     def _gather(self, job: _Job) -> DepthView:
-        return self.inputs.gather(job.claim, job.header, job.size, job.settings)
+        return self.inputs.gather(job.depth_match, job.header.frame_id, job.frame_size, job.settings)
 
     def _is_ready(self, job: _Job) -> bool:
-        with suppress(Exception):
-            return bool(self._gather(job))
-        return False
+        try:
+            self._gather(job)
+        except Exception:
+            return False
+        return True
 
-    def _fail(self, job: _Job, error: Exception) -> None:
-        def report() -> None:
-            # Depth that is slower than colour leaves frames without a partner, which is no fault.
-            if isinstance(error, UnpairedError) and self.health.is_flowing():
-                self.health.dropped(1)
-            else:
-                self.health.failed(reason_of(error))
-                self._complaints.add(reason_of(error))
-
-        self._finish(job, report)
-
-    def _finish(self, job: _Job, outcome: Callable[[], None]) -> None:
+    def _finish(self, job: _Job, report_outcome: Callable[[], None]) -> None:
+        """Report a job's outcome and take it off the queue, unless it has been dropped meanwhile."""
         with self._lock:
             if self._jobs and self._jobs[0] is job:
-                outcome()
+                report_outcome()
                 self._jobs.popleft()
+
+    def _publish(self, result: LocatedResult) -> None:
+        self._publishers.publish_detections(result)
+        self._publishers.publish_optional(result)
+        self.diagnostics.count_processed(boxes_without_depth=len(result.found) - len(result.found.boxes_3d()))
+
+    def _report_failure(self, error: Exception) -> None:
+        # Depth that is slower than colour leaves frames without a match, which is no fault.
+        if isinstance(error, NoMatchingDepthError) and self.diagnostics.has_recent_result():
+            self.diagnostics.count_dropped()
+        else:
+            self.diagnostics.count_failed(describe_error(error))
+            self._error_log.error(describe_error(error))

@@ -1,88 +1,100 @@
-"""The depth image that belongs to each colour image.
+"""Finding the depth image that belongs to each colour image. Stamps are in nanoseconds.
 
 message_filters would hold colour frames back until their depth came, and the last pair until a later one did.
 """
 
-import math
 import threading
 from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 from weakref import WeakSet
 
-from jsk_dl_perception.ros.inputs.subscription import Arrival
-from jsk_dl_perception.ros.inputs.timeline import LATEST, Rewinds, stamp_of
+from jsk_dl_perception.ros.cdr import RawMessage, read_stamp
+from jsk_dl_perception.ros.inputs.timeline import MAX_LATENESS, RewindDetector
 
 # Depth that comes before its colour image waits for it. Large frames wait in smaller numbers.
-_MOST_FRAMES = 30
-_LEAST_FRAMES = 3
-_MOST_BYTES = 64 << 20
+_MAX_WAITING_FRAMES = 30
+_MIN_WAITING_FRAMES = 3
+_MAX_WAITING_BYTES = 64 << 20
+
+
+class StampedDepth(NamedTuple):
+    """A depth image that has not been decoded, and its stamp."""
+
+    stamp: int
+    message: RawMessage
 
 
 @dataclass(eq=False)
-class Claim:
-    """A colour image's hold on the nearest depth so far, which lasts however long its detection takes."""
+class DepthMatch:
+    """The depth image nearest to one colour image so far. It is kept however long that image's detection takes."""
 
+    #: The colour image's stamp, and when it arrived on the steady clock.
     stamp: int
-    at: float
-    depth: Arrival | None = None
-    depth_stamp: int = 0
+    received_at: float
+    nearest: StampedDepth | None = None
     #: No nearer depth can come, since one has come that is not older than the image.
-    settled: bool = False
+    is_final: bool = False
 
-    @property
-    def gap(self) -> float:
-        """The seconds between the two stamps."""
-        return abs(self.depth_stamp - self.stamp) * 1e-9 if self.depth else math.inf
-
-    def offer(self, stamp: int, depth: Arrival) -> None:
-        """Take this depth if it is the nearest."""
+    def offer(self, depth: StampedDepth) -> None:
+        """Take this depth image if it is the nearest."""
+        stamp_gap, arrival_gap = self._gaps(depth)
         # Without stamps, only their arrival says that two images belong together.
-        if stamp == self.stamp == 0 and abs(depth.at - self.at) > LATEST * 1e-9:
+        if depth.stamp == self.stamp == 0 and arrival_gap > MAX_LATENESS * 1e-9:
             return
-        if self.depth is None or (abs(stamp - self.stamp), abs(depth.at - self.at)) < (
-            abs(self.depth_stamp - self.stamp),
-            abs(self.depth.at - self.at),
-        ):
-            self.depth = depth
-            self.depth_stamp = stamp
+        if self.nearest is None or (stamp_gap, arrival_gap) < self._gaps(self.nearest):
+            self.nearest = depth
         # One that is far ahead may be the last before a rewind.
-        self.settled |= 0 <= stamp - self.stamp <= LATEST
+        if 0 <= depth.stamp - self.stamp <= MAX_LATENESS:
+            self.is_final = True
+
+    def _gaps(self, depth: StampedDepth) -> tuple[int, float]:
+        return abs(depth.stamp - self.stamp), abs(depth.message.received_at - self.received_at)
 
 
-class DepthPairing:
-    """`lock` guards the claims too."""
+class DepthSynchronizer:
+    """Offers each depth image to the colour images that are in progress, and keeps recent ones for those to come."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self._recent: deque[tuple[int, Arrival]] = deque(maxlen=_MOST_FRAMES)
-        self._claims: WeakSet[Claim] = WeakSet()
-        self._rewinds = Rewinds()
+        # It guards the matches too.
+        self._lock = threading.Lock()
+        self._recent: deque[StampedDepth] = deque(maxlen=_MAX_WAITING_FRAMES)
+        # A match leaves this set when its frame is finished or dropped.
+        self._matches: WeakSet[DepthMatch] = WeakSet()
+        self._rewinds = RewindDetector()
 
-    def add(self, depth: Arrival) -> None:
+    def add_depth(self, message: RawMessage) -> None:
         """Take a depth image."""
-        if (stamp := stamp_of(depth.data)) is None:
+        stamp = read_stamp(message.data)
+        if stamp is None:
             return
-        with self.lock:
-            if self._rewinds.is_rewind(stamp):
+        depth = StampedDepth(stamp, message)
+        with self._lock:
+            if self._rewinds.update(stamp):
                 self._recent.clear()
-            self._recent.append((stamp, depth))
-            while len(self._recent) > max(_LEAST_FRAMES, _MOST_BYTES // len(depth.data)):
+            self._recent.append(depth)
+            while len(self._recent) > max(_MIN_WAITING_FRAMES, _MAX_WAITING_BYTES // len(message.data)):
                 self._recent.popleft()
-            for claim in self._claims:
-                claim.offer(stamp, depth)
+            for match in self._matches:
+                match.offer(depth)
 
-    def claim(self, stamp: int, at: float) -> Claim:
-        """Start looking for a colour image's depth."""
-        claim = Claim(stamp, at)
-        with self.lock:
-            for recent in self._recent:
-                claim.offer(*recent)
-            self._claims.add(claim)
-        return claim
+    def start_matching(self, stamp: int, received_at: float) -> DepthMatch:
+        """Return a colour image's match, which improves as depth images come."""
+        match = DepthMatch(stamp, received_at)
+        with self._lock:
+            for depth in self._recent:
+                match.offer(depth)
+            self._matches.add(match)
+        return match
+
+    def read(self, match: DepthMatch) -> tuple[StampedDepth | None, bool]:
+        """Return a match's `nearest` and `is_final` as of one moment. Any thread may call it."""
+        with self._lock:
+            return match.nearest, match.is_final
 
     def rewind(self, stamp: int) -> None:
-        """The colour images have gone back to this stamp. Depth that has done so first is kept."""
-        with self.lock:
-            self._claims.clear()
-            if self._rewinds.is_ahead_of(stamp):
+        """Forget what came before the colour images went back to this stamp. Depth that went back first is kept."""
+        with self._lock:
+            self._matches.clear()
+            if self._rewinds.would_rewind(stamp):
                 self._recent.clear()

@@ -1,8 +1,8 @@
-"""tf2's tree of frames, which starts afresh when time goes back."""
+"""Listening to TF and looking up transforms, in a buffer that starts afresh when time goes back."""
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, QoSProfile
@@ -11,89 +11,118 @@ from rclpy.time import Time
 from tf2_msgs.msg import TFMessage
 from tf2_py import BufferCore, TransformException
 
-from jsk_dl_perception.errors import DetectorError, did_you_mean, one_line
+from jsk_dl_perception.errors import did_you_mean, one_line
 from jsk_dl_perception.geometry3d.camera import Pose
-from jsk_dl_perception.ros.inputs.subscription import AdaptiveSubscription, Arrival
-from jsk_dl_perception.ros.inputs.timeline import Rewinds
+from jsk_dl_perception.ros.cdr import RawMessage
+from jsk_dl_perception.ros.inputs.subscription import AdaptiveSubscription, NotYetAvailableError
+from jsk_dl_perception.ros.inputs.timeline import RewindDetector
 
 _AUTHORITY = "jsk_dl_perception"
+_QUEUE_DEPTH = 100
 
 
-class NotYetError(DetectorError):
-    """Something is missing that may still come."""
+class StampedFrameId(NamedTuple):
+    """A TF frame at one time, in nanoseconds."""
+
+    frame_id: str
+    stamp: int
 
 
-class _Moving(AdaptiveSubscription):
-    TYPES = {"tf2_msgs/msg/TFMessage": TFMessage}  # noqa: RUF012
-    DEPTH = 100
+def tf2_name(frame_id: str) -> str:
+    """Return a frame's name without the leading slash that ROS 1 allows and tf2 refuses."""
+    return frame_id.lstrip("/")
 
 
-class Transforms:
-    """tf2_ros's listener is not used: it does not see a bag loop without /clock, and it always takes all of /tf."""
+class TransformListener:
+    """Subscribes to /tf_static, and to /tf while it is needed and `is_wanted()`. Each message calls `on_input`.
 
-    def __init__(self, node: Node, awake: Callable[[], bool], on_news: Callable[[], None]) -> None:
+    tf2_ros's listener is not used: it does not see a bag loop without /clock, and it always takes all of /tf.
+    """
+
+    def __init__(self, node: Node, is_wanted: Callable[[], bool], on_input: Callable[[], None]) -> None:
         self._node = node
-        self._on_news = on_news
+        self._on_input = on_input
         #: A robot's /tf takes much of a core to read, so it is left alone until static transforms have not sufficed.
-        self.needs_moving = False
-        self._static: dict[str, Any] = {}
-        self._reset()
-        self.moving = _Moving(node, "/tf", self._take_moving, lambda: self.needs_moving and awake())
-        kept = QoSProfile(depth=100, durability=DurabilityPolicy.TRANSIENT_LOCAL)
-        self._subscription = node.create_subscription(TFMessage, "/tf_static", self._take_static, kept)
+        self.needs_dynamic = False
+        self._static_by_child: dict[str, Any] = {}
+        self._reset_buffer()
+        self._dynamic_subscription = AdaptiveSubscription(
+            node,
+            "/tf",
+            on_message=self._on_dynamic,
+            is_wanted=lambda: self.needs_dynamic and is_wanted(),
+            message_types={"tf2_msgs/msg/TFMessage": TFMessage},
+            queue_depth=_QUEUE_DEPTH,
+        )
+        latched = QoSProfile(depth=_QUEUE_DEPTH, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+        self._static_subscription = node.create_subscription(TFMessage, "/tf_static", self._on_static, latched)
 
-    def _reset(self) -> None:
-        buffer = BufferCore()
-        for transform in self._static.values():
-            buffer.set_transform_static(transform, _AUTHORITY)
-        # One for each frame, since each publisher has a delay of its own.
-        self._buffer = buffer
-        self._rewinds = defaultdict[str, Rewinds](Rewinds)
+    def lookup(self, target: StampedFrameId, source: StampedFrameId, fixed_frame: str = "") -> Pose:
+        """Return the transform from `source` to `target`. Raises NotYetAvailableError if TF does not have it.
 
-    def _take_static(self, message: TFMessage) -> None:
-        for transform in message.transforms:
-            self._static[transform.child_frame_id] = transform
-            self._buffer.set_transform_static(transform, _AUTHORITY)
-        self._on_news()
-
-    def _take_moving(self, arrival: Arrival) -> None:
-        for transform in deserialize_message(arrival.data, TFMessage).transforms:
-            stamp = transform.header.stamp.sec * 10**9 + transform.header.stamp.nanosec
-            if self._rewinds[transform.child_frame_id].is_ahead_of(stamp):
-                self._reset()
-            self._rewinds[transform.child_frame_id].is_rewind(stamp)
-            self._buffer.set_transform(transform, _AUTHORITY)
-        self._on_news()
-
-    def rewind(self, stamp: int) -> None:
-        """The images have gone back to this stamp. If TF has done so first, what it has sent since is kept."""
-        if any(frame.is_ahead_of(stamp) for frame in self._rewinds.values()):
-            self._reset()
-
-    def pose(self, target: tuple[str, int], source: tuple[str, int], fixed: str = "") -> Pose:
-        """From one frame and stamp to another, given a frame that has not moved in between. Else the target's stamp."""
-        # ROS 1's names may start with a slash, which tf2 refuses.
-        to = target[0].lstrip("/")
-        start = source[0].lstrip("/")
-        fixed = fixed.lstrip("/")
-        buffer, now, then = self._buffer, *(Time(nanoseconds=max(stamp, 0)) for _, stamp in (target, source))
-        if to == start and not (fixed and now != then):
+        `fixed_frame` is one that has not moved between the two stamps. Without it, the target's stamp holds for both.
+        """
+        target_frame = tf2_name(target.frame_id)
+        source_frame = tf2_name(source.frame_id)
+        fixed_frame = tf2_name(fixed_frame)
+        # The executor's thread may replace it meanwhile.
+        buffer = self._buffer
+        target_time = Time(nanoseconds=max(target.stamp, 0))
+        source_time = Time(nanoseconds=max(source.stamp, 0))
+        if target_frame == source_frame and (not fixed_frame or target_time == source_time):
             return Pose()
         try:
-            if fixed:
-                found = buffer.lookup_transform_full_core(to, now, start, then, fixed)
+            if fixed_frame:
+                found = buffer.lookup_transform_full_core(
+                    target_frame, target_time, source_frame, source_time, fixed_frame
+                )
             else:
-                found = buffer.lookup_transform_core(to, start, now)
+                found = buffer.lookup_transform_core(target_frame, source_frame, target_time)
         except TransformException as error:
-            self.needs_moving = True
+            self.needs_dynamic = True
             known = buffer._getFrameStrings()
-            hints = "".join(did_you_mean(name, known, 0.75) for name in {to, start, fixed} if name not in known)
-            raise NotYetError(f"TF does not lead from {start!r} to {to!r}: {one_line(error)}{hints}") from None
-        turn = found.transform.rotation
-        move = found.transform.translation
-        return Pose((turn.x, turn.y, turn.z, turn.w), (move.x, move.y, move.z))
+            unknown = {target_frame, source_frame, fixed_frame}.difference(known)
+            hints = "".join(did_you_mean(name, known, 0.75) for name in unknown)
+            raise NotYetAvailableError(
+                f"TF does not lead from {source_frame!r} to {target_frame!r}: {one_line(error)}{hints}"
+            ) from None
+        rotation = found.transform.rotation
+        translation = found.transform.translation
+        return Pose((rotation.x, rotation.y, rotation.z, rotation.w), (translation.x, translation.y, translation.z))
+
+    def rewind(self, stamp: int) -> None:
+        """Forget what came before the images went back to this stamp. If TF went back first, nothing is lost."""
+        if any(rewinds.would_rewind(stamp) for rewinds in self._rewinds_by_child.values()):
+            self._reset_buffer()
+
+    def update_subscription(self) -> None:
+        """Subscribe to /tf or unsubscribe now, as needed."""
+        self._dynamic_subscription.update()
 
     def close(self) -> None:
-        """Unsubscribe."""
-        self.moving.close()
-        self._node.destroy_subscription(self._subscription)
+        """Unsubscribe for good."""
+        self._dynamic_subscription.close()
+        self._node.destroy_subscription(self._static_subscription)
+
+    def _reset_buffer(self) -> None:
+        buffer = BufferCore()
+        for transform in self._static_by_child.values():
+            buffer.set_transform_static(transform, _AUTHORITY)
+        self._buffer = buffer
+        # One for each frame, since each publisher has a delay of its own.
+        self._rewinds_by_child: defaultdict[str, RewindDetector] = defaultdict(RewindDetector)
+
+    def _on_static(self, message: TFMessage) -> None:
+        for transform in message.transforms:
+            self._static_by_child[transform.child_frame_id] = transform
+            self._buffer.set_transform_static(transform, _AUTHORITY)
+        self._on_input()
+
+    def _on_dynamic(self, message: RawMessage) -> None:
+        for transform in deserialize_message(message.data, TFMessage).transforms:
+            stamp = transform.header.stamp.sec * 10**9 + transform.header.stamp.nanosec
+            if self._rewinds_by_child[transform.child_frame_id].would_rewind(stamp):
+                self._reset_buffer()
+            self._rewinds_by_child[transform.child_frame_id].update(stamp)
+            self._buffer.set_transform(transform, _AUTHORITY)
+        self._on_input()

@@ -1,1 +1,1 @@
-"""The detector node."""
+"""The detector node: its executables, lifecycle, parameters and stream of frames."""

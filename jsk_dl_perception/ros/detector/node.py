@@ -1,4 +1,4 @@
-"""The detector node: its lifecycle and its parameters."""
+"""The detector node: its lifecycle, changes of its parameters, and its reports on /diagnostics."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -11,90 +11,106 @@ from rcl_interfaces.msg import SetParametersResult
 from rclpy.clock import Clock, ClockType
 from rclpy.impl.implementation_singleton import rclpy_implementation
 from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
+from rclpy.parameter import Parameter
 
+from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.errors import DetectorError, InputError
-from jsk_dl_perception.ros.detector import parameters
-from jsk_dl_perception.ros.detector.parameters import ParameterServices
-from jsk_dl_perception.ros.detector.stream import Setup, Stream, load_detector
-from jsk_dl_perception.ros.inputs.image import ImageInput
-from jsk_dl_perception.ros.process import reason_of
+from jsk_dl_perception.images.encodings import Frame
+from jsk_dl_perception.processor import FrameProcessor
+from jsk_dl_perception.ros.detector.parameters import (
+    AsyncParameterServices,
+    check_changes,
+    declare_settings,
+    read_settings,
+)
+from jsk_dl_perception.ros.detector.stream import DetectionStream, StreamConfig
+from jsk_dl_perception.ros.diagnostics import describe_error
+from jsk_dl_perception.ros.inputs.subscription import ImageSubscription
 from jsk_dl_perception.settings import DETECTOR, NODE, NodeSettings, typo_warnings
 from jsk_dl_perception.tracking.tracker import Tracker
 
 _REPORT_SECONDS = 1.0
 # Reports must not stop with a paused simulation.
-_STEADY = Clock(clock_type=ClockType.STEADY_TIME)
+_STEADY_CLOCK = Clock(clock_type=ClockType.STEADY_TIME)
 
 
 class DetectorNode(LifecycleNode):  # type: ignore[misc]
-    """Configuring loads the model, and activating subscribes to the camera."""
+    """A lifecycle node. Configuring loads the model, and activating subscribes to the camera."""
 
-    def __init__(self, name: str, model: str) -> None:
+    def __init__(self, name: str, default_model: str) -> None:
         super().__init__(name)
-        self._default_model = model
-        self._tracker = Tracker()
-        self._stream: Stream | None = None
-        self._troubles: dict[str, str | None] = {}
         #: Why the last `configure` failed.
-        self.failure: Exception | None = None
-        parameters.declare(self, model)
+        self.configure_error: Exception | None = None
+        self._default_model = default_model
+        self._tracker = Tracker()
+        self._stream: DetectionStream | None = None
+        # By topic: why it was silent at the last report.
+        self._silence_reasons: dict[str, str | None] = {}
+        declare_settings(self, default_model)
         for warning in typo_warnings(self._parameter_overrides):
             self.get_logger().warning(warning)
-        self._setting = ParameterServices(self, self._change)
-        self._survive_invalid_transitions()
+        self._async_services = AsyncParameterServices(self, self._change_parameters)
+        self._refuse_invalid_transitions()
         # diagnostic_updater is not used: its timer stops with a paused simulation clock.
         self._diagnostics = self.create_publisher(DiagnosticArray, "/diagnostics", 10)
-        self.create_timer(_REPORT_SECONDS, self._report, clock=_STEADY)
+        self.create_timer(_REPORT_SECONDS, self._publish_diagnostics, clock=_STEADY_CLOCK)
 
     def settings(self) -> NodeSettings:
-        """The parameters' checked values."""
-        return parameters.read(self, self._default_model, {})
+        """Return the parameters' checked values. Raises InputError for a bad one."""
+        return read_settings(self, self._default_model, changes={})
 
-    def on_configure(self, _: object) -> Any:
+    def on_configure(self, _: object) -> TransitionCallbackReturn:
         """Load the model and advertise the outputs."""
         try:
             settings = self.settings()
             self.get_logger().info(f"loading {settings.model}")
             with ExitStack() as on_failure:
-                detector = on_failure.enter_context(load_detector(settings))
-                self._stream = Stream(self, Setup.of(detector, settings, self._tracker))
+                detector = on_failure.enter_context(_load_detector(settings))
+                self._stream = DetectionStream(self, self._stream_config(detector, settings))
                 on_failure.pop_all()
         # rclpy would swallow it without a word.
         except Exception as error:
-            self.failure = error
-            self.get_logger().error(reason_of(error))
+            self.configure_error = error
+            self.get_logger().error(describe_error(error))
             return TransitionCallbackReturn.FAILURE
         return TransitionCallbackReturn.SUCCESS
 
-    def on_activate(self, _: object) -> Any:
+    def on_activate(self, _: object) -> TransitionCallbackReturn:
         """Start taking frames."""
-        assert self._stream
-        self._stream.set_active(True)
-        depth = f", with depth from {self._stream.locator.inputs.depth.topic}" if self._stream.locator else ""
-        lazily = " while someone listens" * self._stream.setup.settings.lazy
-        self.get_logger().info(f"detecting on {self._stream.input.topic}{lazily}{depth}")
+        stream = self._stream
+        assert stream
+        stream.set_active(True)
+        message = f"detecting on {stream.camera.topic}"
+        if stream.config.settings.lazy:
+            message += " while someone listens"
+        if stream.locator:
+            message += f", with depth from {stream.locator.inputs.depth.topic}"
+        self.get_logger().info(message)
         return TransitionCallbackReturn.SUCCESS
 
-    def on_deactivate(self, _: object) -> Any:
+    def on_deactivate(self, _: object) -> TransitionCallbackReturn:
         """Stop taking frames, and keep the model."""
         assert self._stream
         self._stream.set_active(False)
         return TransitionCallbackReturn.SUCCESS
 
-    def release(self, _: object = None) -> Any:
+    def release(self, _: object = None) -> TransitionCallbackReturn:
         """Free all that configuring and activating took."""
         if self._stream:
             self._stream.close()
         self._stream = None
         return TransitionCallbackReturn.SUCCESS
 
-    on_cleanup = on_shutdown = on_error = release
+    on_cleanup = release
+    on_shutdown = release
+    on_error = release
 
-    def _survive_invalid_transitions(self) -> None:
+    def _refuse_invalid_transitions(self) -> None:
+        """Have `change_state` answer an impossible transition with a failure. rclpy's error would end the node."""
         service = next(service for service in self.services if service.srv_type is ChangeState)
         change_state = service.callback
 
-        def guarded(request: Any, response: Any) -> Any:
+        def guarded_change_state(request: Any, response: Any) -> Any:
             try:
                 return change_state(request, response)
             except rclpy_implementation.RCLError:
@@ -102,66 +118,87 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
                 response.success = False
                 return response
 
-        service.callback = guarded
+        service.callback = guarded_change_state
 
-    async def _change(self, changes: list[Any]) -> Any:
+    def _stream_config(self, detector: Detector, settings: NodeSettings) -> StreamConfig:
+        """Return a stream's config. Raises InputError if the settings name a class that the model does not have."""
+        return StreamConfig(FrameProcessor(detector, settings, self._tracker, settings.priority), settings)
+
+    async def _change_parameters(self, changes: list[Parameter]) -> SetParametersResult:
         """Apply all of the changes, or none."""
         try:
-            values = parameters.checked(self, changes)
+            values = check_changes(self, changes)
             if self._stream and values:
-                return await self._change_running(self._stream, changes, values)
+                return await self._reconfigure(self._stream, changes, values)
             return self.set_parameters_atomically(changes)
         # An error that left a service would end the node.
         except Exception as error:
             names = ", ".join(change.name for change in changes)
-            self.get_logger().warning(f"the change of {names} is refused: {reason_of(error)}")
-            return SetParametersResult(successful=False, reason=reason_of(error))
+            self.get_logger().warning(f"the change of {names} is refused: {describe_error(error)}")
+            return SetParametersResult(successful=False, reason=describe_error(error))
 
-    async def _change_running(self, stream: Stream, changes: list[Any], values: Mapping[str, Any]) -> Any:
-        old = stream.setup
-        settings = parameters.read(self, self._default_model, values)
-        slow = [
-            name for name in values if not NODE[name].live and getattr(settings, name) != getattr(old.settings, name)
-        ]
-        for name in set(slow) - DETECTOR.keys():
-            raise InputError(f"{name} is read when the node configures; deactivate and clean it up first")
+    async def _reconfigure(
+        self, stream: DetectionStream, changes: list[Parameter], values: Mapping[str, object]
+    ) -> SetParametersResult:
+        """Switch the stream to new settings between two frames. While a new model loads, the old one goes on."""
+        old = stream.config
+        settings = read_settings(self, self._default_model, values)
         detector = old.detector
-        # The same name may stand for new weights.
-        if slow or "model" in values:
+        if _needs_reload(old.settings, settings, values):
             self.get_logger().info(f"loading {settings.model}")
-            detector = await self._setting.in_background(partial(load_detector, settings, stream.last_frame))
+            detector = await self._async_services.in_background(partial(_load_detector, settings, stream.last_frame))
         try:
             if stream is not self._stream:
                 raise DetectorError("the node was cleaned up while the model loaded")
-            setup = Setup.of(detector, settings, self._tracker)
+            config = self._stream_config(detector, settings)
             result = self.set_parameters_atomically(changes)
             if result.successful:
-                done = stream.change(setup)
-                if not done.is_set():
-                    await self._setting.in_background(done.wait)
+                old_config_unused = stream.set_config(config)
+                if not old_config_unused.is_set():
+                    await self._async_services.in_background(old_config_unused.wait)
             return result
         finally:
-            for unused in {old.detector, detector} - {stream.setup.detector}:
+            for unused in {old.detector, detector} - {stream.config.detector}:
                 unused.close()
 
-    def _report(self) -> None:
-        if not (stream := self._stream):
+    def _publish_diagnostics(self) -> None:
+        stream = self._stream
+        if not stream:
             return
-        name = self.get_fully_qualified_name()[1:]
-        inactive = None if stream.active else "inactive"
-        trouble = inactive or self._trouble(stream.input)
-        statuses = [stream.health.report(f"{name}: detection", trouble, stream.is_awake())]
+        name = self.get_fully_qualified_name().removeprefix("/")
+        warning = self._check_silence(stream.camera) if stream.active else "inactive"
+        statuses = [stream.diagnostics.report(f"{name}: detection", warning, stream.wants_frames())]
         if locator := stream.locator:
-            trouble = inactive or self._trouble(locator.inputs.depth)
-            statuses.append(locator.health.report(f"{name}: 3D", trouble, locator.is_awake()))
+            warning = self._check_silence(locator.inputs.depth) if stream.active else "inactive"
+            statuses.append(locator.diagnostics.report(f"{name}: 3D", warning, locator.wants_depth()))
         report = DiagnosticArray(status=statuses)
         report.header.stamp = self.get_clock().now().to_msg()
         self._diagnostics.publish(report)
 
-    def _trouble(self, camera: ImageInput) -> str | None:
-        """Why it is silent, which is logged when it changes."""
-        trouble = camera.trouble()
-        if trouble and trouble != self._troubles.get(camera.topic):
-            self.get_logger().warning(trouble)
-        self._troubles[camera.topic] = trouble
-        return trouble
+    def _check_silence(self, camera: ImageSubscription) -> str | None:
+        """Return why a camera is silent, if it is, and log the reason when it changes."""
+        reason = camera.explain_silence()
+        if reason and reason != self._silence_reasons.get(camera.topic):
+            self.get_logger().warning(reason)
+        self._silence_reasons[camera.topic] = reason
+        return reason
+
+
+def _needs_reload(old: NodeSettings, new: NodeSettings, given: Mapping[str, object]) -> bool:
+    """Return whether the given settings need the model loaded again. Raises InputError for one that cannot change."""
+    not_live = [name for name in given if not NODE[name].live and getattr(new, name) != getattr(old, name)]
+    for name in not_live:
+        if name not in DETECTOR:
+            raise InputError(f"{name} is read when the node configures; deactivate and clean it up first")
+    # The same name may stand for new weights.
+    return bool(not_live) or "model" in given
+
+
+def _load_detector(settings: NodeSettings, warm_up_frame: Frame | None = None) -> Detector:
+    """Load a model. A `warm_up_frame` also has it do what such a frame needs, such as a load for its shape."""
+    with ExitStack() as on_failure:
+        detector = on_failure.enter_context(Detector.from_settings(settings))
+        if warm_up_frame:
+            detector.detect(warm_up_frame.pixels, warm_up_frame.layout)
+        on_failure.pop_all()
+    return detector

@@ -1,53 +1,45 @@
-"""The flow of frames through a configured node."""
+"""The way of frames through a configured node: from the camera's topic, through the processor, to the outputs."""
 
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from rclpy.node import Node
 
 from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.processor import FrameProcessor, TimedFrame
-from jsk_dl_perception.ros.depth.synchronizer import Claim
+from jsk_dl_perception.ros.cdr import RawMessage
+from jsk_dl_perception.ros.depth.synchronizer import DepthMatch
 from jsk_dl_perception.ros.detector.mailbox import Mailbox
-from jsk_dl_perception.ros.detector.outputs import Outputs
-from jsk_dl_perception.ros.diagnostics import Health
-from jsk_dl_perception.ros.inputs.image import ImageInput
-from jsk_dl_perception.ros.inputs.subscription import Arrival
-from jsk_dl_perception.ros.inputs.timeline import Moment, Timeline
-from jsk_dl_perception.ros.messages import read_serialised
-from jsk_dl_perception.ros.process import ThrottledLogger, reason_of
+from jsk_dl_perception.ros.diagnostics import DetectionDiagnostics, ThrottledLogger, describe_error
+from jsk_dl_perception.ros.inputs.subscription import ImageSubscription
+from jsk_dl_perception.ros.inputs.timeline import FrameTime, Timeline
+from jsk_dl_perception.ros.messages import read_frame
+from jsk_dl_perception.ros.outputs import (
+    DETECTIONS_TOPIC,
+    OPTIONAL_TOPICS,
+    FrameResult,
+    ModelInfoPublishers,
+    ResultPublishers,
+)
 from jsk_dl_perception.settings import NodeSettings
-from jsk_dl_perception.tracking.tracker import Tracker
 
-# A node's detector, with the settings under which it runs.
+if TYPE_CHECKING:
+    from jsk_dl_perception.ros.depth.locator import Locator
 
-
-def load_detector(settings: NodeSettings, trial: Frame | None = None) -> Detector:
-    """Load a model. With a `trial` frame, it has also done what such a frame needs, such as a load for its shape."""
-    with ExitStack() as on_failure:
-        detector = on_failure.enter_context(Detector.from_settings(settings))
-        if trial:
-            detector.detect(trial.pixels, trial.layout)
-        on_failure.pop_all()
-    return detector
+# For how long the executor's thread leaves the GIL to the detection of a new frame.
+_YIELD_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
-class Setup:
-    """A change replaces it whole, so that no frame sees half of one."""
+class StreamConfig:
+    """A node's settings and the processor made from them. It is replaced whole, so no frame sees half of a change."""
 
     processor: FrameProcessor
     settings: NodeSettings
-
-    @classmethod
-    def of(cls, detector: Detector, settings: NodeSettings, tracker: Tracker) -> "Setup":
-        """Raises InputError if the settings name a class that the model does not have."""
-        return cls(FrameProcessor(detector, settings, tracker, settings.priority), settings)
 
     @property
     def detector(self) -> Detector:
@@ -55,123 +47,138 @@ class Setup:
         return self.processor.detector
 
 
-if TYPE_CHECKING:
-    from jsk_dl_perception.ros.depth.locator import Locator
+class _WaitingFrame(NamedTuple):
+    message: RawMessage
+    time: FrameTime
+    #: None if the frame needs no 3D.
+    depth_match: DepthMatch | None
 
-_YIELD_SECONDS = 0.005
 
+class DetectionStream:
+    """Takes the camera's frames and publishes their results.
 
-class Stream:
-    """Detection has a thread of its own, so that services and newer frames are taken while a frame runs."""
+    The executor's thread puts each frame in a mailbox. Detection has a thread of its own, so that services and newer
+    frames are taken while a frame runs. With depth, it hands its results on to the locator's thread.
+    """
 
-    def __init__(self, node: Node, setup: Setup) -> None:
-        self.setup = setup
+    def __init__(self, node: Node, config: StreamConfig) -> None:
+        self.config = config
         self.active = False
         #: The latest frame that got a result.
         self.last_frame: Frame | None = None
         self.locator: Locator | None = None
-        if setup.settings.depth:
+        if config.settings.depth:
             # Imported here, since tf2 and the marker messages would slow the start of every node.
             from jsk_dl_perception.ros.depth import locator
 
-            self.locator = locator.Locator(node, setup.settings, self._wanted)
-        self.outputs = Outputs(node)
-        self.health = Health()
+            self.locator = locator.Locator(node, config.settings, self._wants_input)
+        self._publishers = ResultPublishers(node, DETECTIONS_TOPIC, OPTIONAL_TOPICS)
+        self._model_info = ModelInfoPublishers(node)
+        self.diagnostics = DetectionDiagnostics()
         self._timeline = Timeline()
-        self._arrived_at = 0.0
-        self._mailbox: Mailbox[tuple[Arrival, Moment, Claim | None]] = Mailbox(0)
-        self._publishing = threading.Lock()
-        self._active_since = 0.0
+        self._last_received_at = 0.0
+        self._mailbox: Mailbox[_WaitingFrame] = Mailbox(max_rate=0)
+        # Held while a frame's outcome goes out, so that none does once `set_active(False)` has returned.
+        self._publish_lock = threading.Lock()
+        self._active_changed_at = 0.0
         self._frame_done = threading.Event()
         self._frame_done.set()
-        self.input = ImageInput(node, "image", self._receive, self.is_awake)
-        self._complaints = ThrottledLogger(node.get_logger(), f"no result for a frame on {self.input.topic}")
-        self.change(setup)
-        threading.Thread(target=self._work, name="detect", daemon=True).start()
+        self.camera = ImageSubscription(node, "image", self._on_image, self.wants_frames)
+        self._error_log = ThrottledLogger(node.get_logger(), f"no result for a frame on {self.camera.topic}")
+        self.set_config(config)
+        threading.Thread(target=self._detection_loop, name="detect", daemon=True).start()
 
-    def is_awake(self) -> bool:
-        """Whether it takes frames now."""
-        return self._wanted(lambda: self.outputs.is_heard() or bool(self.locator and self.locator.outputs.is_heard()))
+    def wants_frames(self) -> bool:
+        """Return whether the camera should be subscribed to now."""
+        return self._wants_input(self._has_subscribers)
 
-    def _wanted(self, is_heard: Callable[[], bool]) -> bool:
-        return self.active and (not self.setup.settings.lazy or is_heard())
-
-    def change(self, setup: Setup) -> threading.Event:
-        """Run the next frames with this. The event is set once no frame uses the last setup."""
-        self.setup = setup
-        settings = setup.settings
-        self.health.watch(settings.model, setup.detector)
-        self.outputs.describe(settings.model, setup.detector.label_names, settings.score_thresh)
-        self._mailbox.limit(settings.max_rate)
-        self._follow()
+    def set_config(self, config: StreamConfig) -> threading.Event:
+        """Run the next frames with this config. Return an event that is set once no frame uses the old one."""
+        self.config = config
+        settings = config.settings
+        self.diagnostics.set_detector(settings.model, config.detector)
+        self._model_info.publish(settings.model, config.detector.label_names, settings.score_thresh)
+        self._mailbox.set_max_rate(settings.max_rate)
+        self._update_subscriptions()
         return self._frame_done
 
     def set_active(self, active: bool) -> None:
-        """Start or stop at once. A frame that came before this publishes nothing."""
-        with self._publishing:
+        """Start or stop at once. A frame that came before this call publishes nothing."""
+        with self._publish_lock:
             self.active = active
-            self._active_since = time.monotonic()
+            self._active_changed_at = time.monotonic()
         if self.locator:
-            self.locator.forget(self._active_since)
-        self._follow()
-
-    def _follow(self) -> None:
-        if self.locator:
-            self.locator.inputs.follow(self.setup.settings)
-        self.input.follow()
+            self.locator.drop_frames_before(self._active_changed_at)
+        self._update_subscriptions()
 
     def close(self) -> None:
         """Stop, withdraw the topics and free the model."""
         self.set_active(False)
-        self.input.close()
+        self.camera.close()
         self._mailbox.close()
         if self.locator:
             self.locator.close()
-        self.setup.detector.close()
-        self.outputs.close()
+        self.config.detector.close()
+        self._publishers.close()
+        self._model_info.close()
 
-    def _receive(self, arrival: Arrival) -> None:
-        moment = self._timeline.place(arrival.data, arrival.at)
-        claim = self.locator.claim(moment, arrival.at) if self.locator else None
-        replaced = self._mailbox.put((arrival, moment, claim), afresh=moment.rewound)
-        self.health.received(replaced)
-        before = self._arrived_at
-        self._arrived_at = arrival.at
+    def _wants_input(self, has_subscribers: Callable[[], bool]) -> bool:
+        return self.active and (not self.config.settings.lazy or has_subscribers())
+
+    def _has_subscribers(self) -> bool:
+        return self._publishers.has_subscribers() or bool(self.locator and self.locator.has_subscribers())
+
+    def _update_subscriptions(self) -> None:
+        if self.locator:
+            self.locator.inputs.update_subscriptions(self.config.settings)
+        self.camera.update()
+
+    def _on_image(self, message: RawMessage) -> None:
+        """Hand a frame to the detection thread. This runs on the executor's."""
+        frame_time = self._timeline.update(message)
+        depth_match = self.locator.start_matching(frame_time, message.received_at) if self.locator else None
+        waiting = _WaitingFrame(message, frame_time, depth_match)
+        replaced_another = self._mailbox.put(waiting, reset_rate_limit=frame_time.rewound)
+        self.diagnostics.count_received(replaced_another)
+        interval = message.received_at - self._last_received_at
+        self._last_received_at = message.received_at
         # Back in the executor this thread would hold the GIL for as long as a GPU takes over the frame. Frames that
-        # come thick and fast must not queue up behind it, though.
-        if not replaced and arrival.at - before > 2 * _YIELD_SECONDS:
-            self._mailbox.await_idle(_YIELD_SECONDS)
+        # come in quick succession must not queue up behind it, though.
+        if not replaced_another and interval > 2 * _YIELD_SECONDS:
+            self._mailbox.wait_for_idle_consumer(_YIELD_SECONDS)
 
-    def _work(self) -> None:
-        while taken := self._mailbox.take():
-            # It is in place before the setup is read, so `change` cannot miss a frame that has the old one.
+    def _detection_loop(self) -> None:
+        while waiting := self._mailbox.take():
+            # It is in place before the config is read, so `set_config` cannot miss a frame that has the old one.
             self._frame_done = threading.Event()
             try:
-                if self._is_current(taken[0]):
-                    self._process(*taken, self.setup)
+                if self._may_publish(waiting):
+                    self._process(waiting, self.config)
             # Whatever went wrong with one frame, the next one must be served.
             except Exception as error:
-                self._fail(taken[0], reason_of(error))
+                self._report_failure(waiting, describe_error(error))
             self._frame_done.set()
 
-    def _is_current(self, arrival: Arrival) -> bool:
-        return self.active and arrival.at >= self._active_since
+    def _may_publish(self, waiting: _WaitingFrame) -> bool:
+        return self.active and waiting.message.received_at >= self._active_changed_at
 
-    def _process(self, arrival: Arrival, moment: Moment, claim: Claim | None, setup: Setup) -> None:
-        frame, header = read_serialised(arrival.data, arrival.kind)
-        found = setup.processor.process(TimedFrame(frame, moment.seconds, moment.era))
-        with self._publishing:
-            if not self._is_current(arrival):
+    def _process(self, waiting: _WaitingFrame, config: StreamConfig) -> None:
+        frame, header = read_frame(waiting.message)
+        found = config.processor.process(TimedFrame(frame, waiting.time.seconds, waiting.time.sequence))
+        result = FrameResult(frame, found, header)
+        with self._publish_lock:
+            if not self._may_publish(waiting):
                 return
-            self.outputs.publish(found, header)
-            self.health.processed(time.monotonic() - arrival.at)
+            self._publishers.publish_detections(result)
+            self.diagnostics.count_processed(latency=time.monotonic() - waiting.message.received_at)
             self.last_frame = frame
-            if self.locator and claim:
-                self.locator.submit(claim, header, frame.size, found, setup.processor, setup.settings)
-            self.outputs.publish_overlay(frame, found, header)
+            if self.locator and waiting.depth_match:
+                self.locator.submit(result, waiting.depth_match, config.processor, config.settings)
+            # Last, so that neither the detections nor 3D wait for drawing.
+            self._publishers.publish_optional(result)
 
-    def _fail(self, arrival: Arrival, reason: str) -> None:
-        with self._publishing:
-            if self._is_current(arrival):
-                self.health.failed(reason)
-                self._complaints.add(reason)
+    def _report_failure(self, waiting: _WaitingFrame, reason: str) -> None:
+        with self._publish_lock:
+            if self._may_publish(waiting):
+                self.diagnostics.count_failed(reason)
+                self._error_log.error(reason)

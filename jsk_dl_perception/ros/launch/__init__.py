@@ -1,1 +1,1 @@
-"""What the launch files share."""
+"""What the launch files share. `ros2 launch` runs it in ROS's own Python, which may lack the pip packages."""

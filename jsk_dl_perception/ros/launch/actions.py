@@ -1,7 +1,8 @@
-"""What the launch files share. `ros2 launch` runs it in ROS's own Python, which may lack the pip packages."""
+"""The launch files' arguments, and the nodes that they start."""
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,121 +15,151 @@ from launch_ros.parameter_descriptions import ParameterValue
 from jsk_dl_perception.errors import InputError, did_you_mean
 from jsk_dl_perception.files import expand_path
 from jsk_dl_perception.ros.launch.pipeline import read_pipeline
-from jsk_dl_perception.settings import LAUNCHED, TOPICS, typo_warnings
+from jsk_dl_perception.settings import DEPTH, LAUNCHED, TOPICS, typo_warnings
 
 PACKAGE = "jsk_dl_perception"
-_PROFILE = "FASTRTPS_DEFAULT_PROFILES_FILE"
-_USERS_OWN = (_PROFILE, "FASTDDS_DEFAULT_PROFILES_FILE", "FASTDDS_BUILTIN_TRANSPORTS")
+#: The detector's arguments that have no use beside a feeder, which sends only colour frames.
+NOT_WITH_FEEDER = ("image", "autostart", *DEPTH)
+_DDS_PROFILE_VARIABLE = "FASTRTPS_DEFAULT_PROFILES_FILE"
+_DDS_VARIABLES = (_DDS_PROFILE_VARIABLE, "FASTDDS_DEFAULT_PROFILES_FILE", "FASTDDS_BUILTIN_TRANSPORTS")
 # With these glibc keeps a frame's memory for the next one, and does not fault in new pages each time.
-_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "33554432", "MALLOC_TRIM_THRESHOLD_": "268435456"}
+_MALLOC_VARIABLES = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
 
-def argument(name: str, description: str, default: str = "") -> DeclareLaunchArgument:
-    """A launch argument that need not be given."""
+def optional_argument(name: str, description: str, default: str = "") -> DeclareLaunchArgument:
+    """Declare a launch argument that need not be given."""
     return DeclareLaunchArgument(name, default_value=default, description=description)
 
 
 def detector_arguments(without: Iterable[str] = ()) -> list[DeclareLaunchArgument]:
-    """The arguments that `detector_node` reads."""
+    """Declare the arguments that `detector_node` reads."""
     arguments = [
-        argument("image", "The camera's topic, raw or compressed.", "image"),
-        argument("name", "The node's name.", "detector"),
-        argument("namespace", "The node's namespace."),
-        argument("params_file", "A ROS parameter file. Launch arguments win over it."),
-        *(argument(name, setting.help) for name, setting in LAUNCHED.items()),
+        optional_argument("image", "The camera's topic, raw or compressed.", "image"),
+        optional_argument("name", "The node's name.", "detector"),
+        optional_argument("namespace", "The node's namespace."),
+        optional_argument("params_file", "A ROS parameter file. Launch arguments win over it."),
+        *(optional_argument(name, setting.help) for name, setting in LAUNCHED.items()),
     ]
-    return [declared for declared in arguments if declared.name not in without]
-
-
-def node_environment(variables: Mapping[str, str]) -> dict[str, str]:
-    """What to add to a node's environment. Nothing that the user has set is replaced."""
-    added = {name: value for name, value in _MALLOC.items() if name not in variables}
-    if not any(map(variables.get, _USERS_OWN)) and not Path("DEFAULT_FASTRTPS_PROFILES.xml").exists():
-        # ROS adds its localhost transports to a profile's, so a profile with open UDP would undo the limit.
-        local = variables.get("ROS_LOCALHOST_ONLY") == "1"
-        local |= (
-            variables.get("ROS_DISTRO") != "humble" and variables.get("ROS_AUTOMATIC_DISCOVERY_RANGE") == "LOCALHOST"
-        )
-        name = "fastdds_localhost.xml" if local else "fastdds.xml"
-        added[_PROFILE] = os.path.join(get_package_share_directory(PACKAGE), "config", name)
-    return added
-
-
-def as_given(value: Any) -> Any:
-    """A parameter value that launch will not read as YAML once more."""
-    if isinstance(value, list):
-        return ParameterValue(value, value_type=list[str])
-    return ParameterValue(value, value_type=str) if isinstance(value, str) else value
+    return [argument for argument in arguments if argument.name not in without]
 
 
 def detector_node(
-    executable: str, given: Mapping[str, str], planned: Mapping[str, Any] | None = None, **options: Any
+    executable: str, arguments: Mapping[str, str], defaults: Mapping[str, object] | None = None, **options: Any
 ) -> Node:
-    """A detector node. Only the values in `given` that are not empty are forwarded, and they win over `planned`."""
-    values = {name: value for name, value in (planned or {}).items() if name in LAUNCHED}
-    values |= {name: setting.parse(given[name]) for name, setting in LAUNCHED.items() if given.get(name)}
-    for warning in typo_warnings(given):
+    """Return the action that starts a detector node. `options` go to launch_ros's `Node`.
+
+    Only the launch arguments that are not empty are forwarded. They win over `defaults`, and both over `params_file`.
+    Raises InputError for a bad argument.
+    """
+    values = dict(defaults or {})
+    values |= {name: setting.parse(arguments[name]) for name, setting in LAUNCHED.items() if arguments.get(name)}
+    for warning in typo_warnings(arguments):
         get_logger(PACKAGE).warning(warning)
-    files = [str(expand_path(given["params_file"]))] if given.get("params_file") else []
-    if files and not os.path.isfile(files[0]):
-        # launch_ros would only warn, and run with the defaults.
-        raise InputError(f"params_file {files[0]} does not exist")
+    files = [_parameter_file(arguments["params_file"])] if arguments.get("params_file") else []
     return Node(
         package=PACKAGE,
         executable=executable,
-        name=given.get("name") or executable,
-        namespace=given.get("namespace") or None,
-        parameters=[*files, {name: as_given("" if value is None else value) for name, value in values.items()}],
-        remappings=[("image", given.get("image") or "image")],
+        name=arguments.get("name") or executable,
+        namespace=arguments.get("namespace") or None,
+        parameters=[*files, {name: _parameter_value(value) for name, value in values.items()}],
+        remappings=[("image", arguments.get("image") or "image")],
         additional_env=node_environment(os.environ),
         output="screen",
         **options,
     )
 
 
-def pipeline_nodes(given: Mapping[str, str]) -> list[Node]:
-    """A node for each detector of each camera in the file `config`."""
-    folder = Path(get_package_share_directory(PACKAGE), "config/pipelines")
-    config = given["config"]
-    shipped = {file.stem: file for file in sorted(folder.glob("*.yaml"))}
-    if not (path := shipped.get(config) or expand_path(config)).exists() or not config:
-        hint = did_you_mean(config, shipped)
-        raise InputError(f"config must be a file or one of {', '.join(shipped)}, not {config!r}{hint}")
+def _parameter_file(argument: str) -> str:
+    path = str(expand_path(argument))
+    if not os.path.isfile(path):
+        # launch_ros would only warn, and run with the defaults.
+        raise InputError(f"params_file {path} does not exist")
+    return path
+
+
+def _parameter_value(value: object) -> object:
+    """Return a value in a form that launch will not read as YAML once more. None becomes the empty string."""
+    if isinstance(value, list):
+        return ParameterValue(value, value_type=list[str])
+    if value is None or isinstance(value, str):
+        return ParameterValue(value or "", value_type=str)
+    return value
+
+
+def pipeline_nodes(arguments: Mapping[str, str]) -> list[Node]:
+    """Return a node for each detector of each camera in the file `config`. Raises InputError for a bad file."""
     # A topic belongs to one camera. A launch file that includes this one may have its own of that name.
-    common = {key: value for key, value in given.items() if key not in TOPICS}
+    common = {name: value for name, value in arguments.items() if name not in TOPICS}
     nodes = []
-    for each in read_pipeline(path):
-        namespace = f"{given['namespace'].rstrip('/')}/{each.camera}" if given["namespace"] else each.camera
-        own = {"namespace": namespace, "name": each.name or given["name"], "image": each.values["image"]}
-        nodes.append(detector_node("detector", common | own, each.values))
+    for spec in read_pipeline(_find_pipeline(arguments["config"])):
+        namespace = f"{arguments['namespace'].rstrip('/')}/{spec.camera}" if arguments["namespace"] else spec.camera
+        own = {"namespace": namespace, "name": spec.name or arguments["name"], "image": spec.values["image"]}
+        parameters = {name: value for name, value in spec.values.items() if name in LAUNCHED}
+        nodes.append(detector_node("detector", common | own, defaults=parameters))
     return nodes
 
 
-def detector_with_camera(
-    what: str, executable: str, given: Mapping[str, str], parameters: Iterable[str], hears: Mapping[str, str]
+def _find_pipeline(config: str) -> Path:
+    folder = Path(get_package_share_directory(PACKAGE), "config/pipelines")
+    shipped = {file.stem: file for file in sorted(folder.glob("*.yaml"))}
+    path = shipped.get(config) or expand_path(config)
+    if not config or not path.exists():
+        hint = did_you_mean(config, shipped)
+        raise InputError(f"config must be a file or one of {', '.join(shipped)}, not {config!r}{hint}")
+    return path
+
+
+def detector_with_feeder(
+    arguments: Mapping[str, str], *, title: str, feeder: str, parameters: Iterable[str], outputs: Mapping[str, str]
 ) -> list[Node]:
-    """A detector, and a node that feeds it. The launch ends with either. `hears` maps topics to the detector's."""
+    """Return a detector node, and the node `feeder` that sends it frames. The launch ends with either of them.
 
-    def finish(event: Any, context: Any) -> Shutdown | None:
-        if context.is_shutdown:
-            return None
-        if event.returncode:
-            # Only an exception gives the launch a non-zero status.
-            raise RuntimeError(f"the {what} failed: {event.process_name} ended with status {event.returncode}")
-        return Shutdown(reason=f"the {what} is over")
-
-    name = given["name"] or "detector"
-    camera = Node(
+    `title` names the launch in messages and in the image's topic. `parameters` are the arguments that go to the feeder,
+    and `outputs` maps each topic that it subscribes to to the detector's own name for it.
+    """
+    image_topic = f"{title}/image"
+    detector_name = arguments["name"] or "detector"
+    remappings = [(topic, f"{detector_name}/{output}") for topic, output in outputs.items()]
+    on_exit = partial(_end_launch, title)
+    feeder_node = Node(
         package=PACKAGE,
-        executable=executable,
-        namespace=given["namespace"] or None,
-        parameters=[{key: as_given(given[key]) for key in parameters}],
-        remappings=[("image", given["image"]), *((own, f"{name}/{its}") for own, its in hears.items())],
+        executable=feeder,
+        namespace=arguments["namespace"] or None,
+        parameters=[{name: _parameter_value(arguments[name]) for name in parameters}],
+        remappings=[("image", image_topic), *remappings],
         additional_env=node_environment(os.environ),
         output="screen",
-        on_exit=finish,
+        on_exit=on_exit,
     )
-    return [detector_node("detector", {**given, "autostart": "true"}, on_exit=finish), camera]
+    detector = detector_node("detector", {**arguments, "image": image_topic, "autostart": "true"}, on_exit=on_exit)
+    return [detector, feeder_node]
+
+
+def _end_launch(title: str, event: Any, context: Any) -> Shutdown | None:
+    """End the launch because one of its processes has ended."""
+    if context.is_shutdown:
+        return None
+    if event.returncode:
+        # Only an exception gives the launch a non-zero status.
+        raise RuntimeError(f"the {title} failed: {event.process_name} ended with status {event.returncode}")
+    return Shutdown(reason=f"the {title} is over")
+
+
+def node_environment(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables to add to these, for a node that handles large frames. None of the user's is replaced."""
+    added = {name: value for name, value in _MALLOC_VARIABLES.items() if name not in variables}
+    has_own_profile = any(map(variables.get, _DDS_VARIABLES)) or Path("DEFAULT_FASTRTPS_PROFILES.xml").exists()
+    if not has_own_profile:
+        # ROS adds its localhost transports to a profile's, so a profile with open UDP would undo the limit.
+        profile = "fastdds_localhost.xml" if _is_limited_to_localhost(variables) else "fastdds.xml"
+        added[_DDS_PROFILE_VARIABLE] = os.path.join(get_package_share_directory(PACKAGE), "config", profile)
+    return added
+
+
+def _is_limited_to_localhost(variables: Mapping[str, str]) -> bool:
+    if variables.get("ROS_LOCALHOST_ONLY") == "1":
+        return True
+    return variables.get("ROS_DISTRO") != "humble" and variables.get("ROS_AUTOMATIC_DISCOVERY_RANGE") == "LOCALHOST"
 
 
 environment = node_environment  # TEMPORARY

@@ -1,11 +1,9 @@
-"""The demo's other half: it shows a detector node some pictures, prints the answers and saves an overlay."""
+"""The camera of demo.launch.py: it sends a detector node some pictures, prints the results and saves an overlay."""
 
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
-from rcl_interfaces.msg import ParameterDescriptor
-from rclpy.node import Node
 from sensor_msgs.msg import Image
 from std_msgs.msg import Header
 from vision_msgs.msg import Detection2DArray
@@ -14,33 +12,24 @@ from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import expand_path
 from jsk_dl_perception.images.encodings import Pixels
 from jsk_dl_perception.images.files import SourceFrame, find_sources, read_frames, save_image
-from jsk_dl_perception.ros.messages import image_message, read_image
-from jsk_dl_perception.ros.process import run
-from jsk_dl_perception.ros.tools.request import ask, wait
+from jsk_dl_perception.ros.messages import image_message, image_to_frame
+from jsk_dl_perception.ros.process import run_with_ros
+from jsk_dl_perception.ros.tools.feeder import Feeder
 
-_PHOTOS = ("astronaut.png", "chelsea.png", "coffee.png")
-
-
-def _sample_photos() -> list[str]:
-    package = find_spec("skimage")
-    if package is None or package.origin is None:
-        raise InputError("the demo's photos come with scikit-image; install it, or give source:=FILE")
-    return [str(Path(package.origin).with_name("data") / name) for name in _PHOTOS]
+_SAMPLE_PHOTOS = ("astronaut.png", "chelsea.png", "coffee.png")
 
 
-class DemoCamera(Node):  # type: ignore[misc]
-    """Sends each frame only after the last was answered, so that none is dropped however slow the model is."""
+class DemoCamera(Feeder):
+    """Feeds a detector the pictures of `source`. Raises InputError for a bad parameter."""
 
     def __init__(self) -> None:
         super().__init__("demo_camera")
-        anything = ParameterDescriptor(dynamic_typing=True)
-        source, self._output, frames = (
-            str(self.declare_parameter(name, default, anything).value)
-            for name, default in (("source", ""), ("output", "demo_overlay.jpg"), ("frames", 30))
-        )
+        source = self.text_parameter("source")
+        self._output = self.text_parameter("output", "demo_overlay.jpg")
+        frames = self.text_parameter("frames", 30)
         if not frames.isdecimal() or int(frames) < 1:
             raise InputError(f"frames must be a whole number from 1 up, not {frames!r}")
-        self._most_frames = int(frames)
+        self._max_frames = int(frames)
         self._sources = find_sources([source] if source else _sample_photos())
         self._results: list[Detection2DArray] = []
         self._overlays: list[Image] = []
@@ -48,35 +37,39 @@ class DemoCamera(Node):  # type: ignore[misc]
         self.create_subscription(Detection2DArray, "detections", self._results.append, 1)
         self.create_subscription(Image, "overlay", self._overlays.append, 1)
 
-    def show(self) -> None:
-        """Run every picture, and save the overlay with the most detections."""
+    def run(self) -> int:
+        """Send every picture, save the overlay with the most detections, and return the exit status."""
         # No deadline: a download may take long, and the launch ends if the detector fails.
-        wait(self, self._camera.get_subscription_count)
-        most = -1
+        self.spin_until(self._camera.get_subscription_count)
+        most_detections = -1
         path = expand_path(self._output)
         for source in self._sources:
-            for picture in islice(read_frames(source), self._most_frames):
-                count, overlay = self._ask(picture)
-                if count > most:
-                    most = count
+            for picture in islice(read_frames(source), self._max_frames):
+                count, overlay = self._detect(picture)
+                if count > most_detections:
+                    most_detections = count
                     save_image(path, overlay)
         print(f"Saved an overlay as {path}", flush=True)
+        return 0
 
-    def _ask(self, picture: SourceFrame) -> tuple[int, Pixels]:
+    def _detect(self, picture: SourceFrame) -> tuple[int, Pixels]:
+        """Send a picture and print its detections. Return their number and the overlay."""
         header = Header(stamp=self.get_clock().now().to_msg(), frame_id="demo_camera")
         message = image_message(picture.pixels, header)
-        inboxes = (self._results, self._overlays)
-        result, overlay = ask(self, self._camera, message, inboxes, picture.title)
-        best = [detection.results[0].hypothesis for detection in result.detections]
-        print(f"{picture.title}: {', '.join(f'{h.class_id} {h.score:.2f}' for h in best) or 'nothing'}", flush=True)
-        return len(best), read_image(overlay, memoryview(overlay.data)).pixels
+        result, overlay = self.request(self._camera, message, [self._results, self._overlays], picture.title)
+        hypotheses = [detection.results[0].hypothesis for detection in result.detections]
+        summary = ", ".join(f"{each.class_id} {each.score:.2f}" for each in hypotheses)
+        print(f"{picture.title}: {summary or 'nothing'}", flush=True)
+        return len(hypotheses), image_to_frame(overlay, memoryview(overlay.data)).pixels
 
 
-def _show() -> int:
-    DemoCamera().show()
-    return 0
+def _sample_photos() -> list[str]:
+    package = find_spec("skimage")
+    if package is None or package.origin is None:
+        raise InputError("the demo's photos come with scikit-image; install it, or give source:=FILE")
+    return [str(Path(package.origin).with_name("data") / name) for name in _SAMPLE_PHOTOS]
 
 
 def main() -> int:
-    """Run the demo camera."""
-    return run("demo_camera", _show)
+    """Run the `demo_camera` node, and return its exit status."""
+    return run_with_ros("demo_camera", lambda: DemoCamera().run())

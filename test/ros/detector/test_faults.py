@@ -11,20 +11,20 @@ from diagnostic_msgs.msg import DiagnosticStatus
 from sensor_msgs.msg import Image
 from vision_msgs.msg import Detection2DArray
 
-from support.detector_node import RED, ask, connected, next_status
+from support.detector_node import RED, next_status, result_for, start_and_connect
 from support.machine import processes, wait_for, worker_of
 from support.ros import image, labels
 
 
-def test_it_stays_up_counts_lost_frames_and_names_its_rung(peer, saboteur, spotter):
-    node, camera, results = connected(peer, model=spotter, device="cuda")
+def test_it_stays_up_counts_lost_frames_and_names_its_backend(peer, saboteur, spotter):
+    node, camera, results = start_and_connect(peer, model=spotter, device="cuda")
     for faults, number in enumerate([signal.SIGKILL, signal.SIGSTOP], 1):
         worker_of("cuda:0").send_signal(number)
-        assert labels(ask(peer, camera, results, image(RED))) == ["red"]
+        assert labels(result_for(peer, camera, results, image(RED))) == ["red"]
         _, values = next_status(peer, lambda _, values, faults=faults: values["worker_faults"] == str(faults))
         assert (values["rung"], values["frames_failed"]) == ("cudnn-fp16", "0")
 
-    # The third fault on this rung steps down, and the retry then faults on the next.
+    # The third fault on this back end steps down, and the retry then faults on the next.
     saboteur.spoil("illegal address", "cudnn")
     results.clear()
     camera.publish(image(RED, 1))
@@ -32,7 +32,7 @@ def test_it_stays_up_counts_lost_frames_and_names_its_rung(peer, saboteur, spott
     assert results == [] and "no result for a frame" in node.output
     saboteur.heal()
     # The first may wait for a load for so long that the node reports a silent camera.
-    assert [labels(ask(peer, camera, results, image(RED, number))) for number in (2, 3)] == [["red"]] * 2
+    assert [labels(result_for(peer, camera, results, image(RED, number))) for number in (2, 3)] == [["red"]] * 2
     status, values = next_status(peer, lambda status, _: status.level == DiagnosticStatus.WARN)
     assert (values["rung"], values["precision"], values["fallback_reason"]) == ("cudnn-fp32", "fp32", "")
     assert "illegal memory access" in values["rung_reason"] and values["rung_reason"] in node.output

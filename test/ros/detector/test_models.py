@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from support.detector_node import ask, connected
+from support.detector_node import result_for, start_and_connect
 from support.machine import shared
 from support.ros import boxes, image, labels
 from support.seeding import photo
@@ -16,8 +16,8 @@ def test_a_caffe_ssd_with_its_label_map_never_publishes_the_background(peer, tmp
     (tmp_path / "labelmap.prototxt").write_text("item { name: 'background' label: 0 }\nitem { name: '顔' label: 1 }")
     model = shared("models/caffe/yuface-v1.caffemodel")
     names = tmp_path / "labelmap.prototxt"
-    node, camera, results = connected(peer, model=model, label_names=names, multi_label="true")
-    found = ask(peer, camera, results, image(photo("faces")))
+    node, camera, results = start_and_connect(peer, model=model, label_names=names, multi_label="true")
+    found = result_for(peer, camera, results, image(photo("faces")))
     assert labels(found) == ["顔"] * 3 and boxes(found)[0] == pytest.approx([308.8, 124.1, 334, 162.5], abs=0.1)
     assert "set input.mean and input.std in a descriptor" in node.output
 
@@ -36,6 +36,6 @@ def test_a_parameter_file_is_read_as_meant(peer, spotter, tmp_path, monkeypatch)
     monkeypatch.setenv("AMENT_PREFIX_PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("HOME", str(tmp_path))
     node = peer.launch("detect.launch.py", params_file=tmp_path / "p.yaml")
-    _, camera, results = connected(peer, node=node)
-    found = ask(peer, camera, results, image(scene(("red", 0, 0), ("green", 40, 0), ("blue", 80, 0))))
+    _, camera, results = start_and_connect(peer, node=node)
+    found = result_for(peer, camera, results, image(scene(("red", 0, 0), ("green", 40, 0), ("blue", 80, 0))))
     assert labels(found) == ["rouge", "1", "bleu"]

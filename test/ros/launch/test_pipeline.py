@@ -16,7 +16,7 @@ from jsk_dl_perception import InputError
 from jsk_dl_perception.ros.launch.pipeline import read_pipeline
 from support import spotter as spotters
 from support.machine import ROOT, processes
-from support.ros import boxes, ids, image_at, labels
+from support.ros import boxes, image_at, labels, track_ids
 from support.spotter import scene
 
 ROBOT = """
@@ -46,26 +46,28 @@ def test_a_fast_and_a_slow_camera_share_the_worker(peer, spotter, on_device, tmp
     nodes = {"fast/quick": "red", "fast/heavy": "rot", "slow/detector": "bleu"}
     results = {node: peer.listen(Detection2DArray, f"{node}/detections") for node in nodes}
     # Equal stamps and frames, so only a frame's content can tell whose a result is. The square moves with the stamp.
-    looks = {"fast": ("red", 40), "slow": ("blue", 64)}
+    squares = {"fast": ("red", 40), "slow": ("blue", 64)}
     ticks = count()
 
     def box(camera, tick):
-        side = looks[camera][1]
+        side = squares[camera][1]
         return [tick % 8 * side, 0, (tick % 8 + 1) * side, side]
 
-    def film(names):
+    def send_frames(names):
         tick = next(ticks)
-        for name in (name for name in names if name == "fast" or tick % 9 == 0):
-            colour, side = looks[name]
+        for name in names:
+            if name == "slow" and tick % 9:
+                continue
+            colour, side = squares[name]
             cameras[name].publish(image_at(scene((colour, *box(name, tick)[:2]), size=(8 * side,) * 2), tick))
         peer.spin(1 / 30)
         return tick
 
-    peer.until(lambda: film(cameras) and all(results.values()), 120)
-    first = film(cameras)
-    last = [film(cameras) for _ in range(150)][-1]
-    seen = {node: [each.header.stamp.sec for each in its] for node, its in results.items()}
-    counts = {node: sum(first < tick <= last for tick in its) for node, its in seen.items()}
+    peer.until(lambda: send_frames(cameras) and all(results.values()), 120)
+    first = send_frames(cameras)
+    for _ in range(150):
+        last = send_frames(cameras)
+    counts = {node: sum(first < each.header.stamp.sec <= last for each in results[node]) for node in nodes}
     print(f"measured: of 150 fast frames and 16 or 17 slow ones, these were answered: {counts}")
     # Shares of the frames, and no times, so that a slow machine passes.
     assert counts["fast/quick"] > counts["fast/heavy"] >= 3 and counts["slow/detector"] >= 8
@@ -73,15 +75,21 @@ def test_a_fast_and_a_slow_camera_share_the_worker(peer, spotter, on_device, tmp
 
     for stopped, going in (("fast", "slow"), ("slow", "fast")):
         topic = cameras[stopped].topic_name
-        began = film([going])
+        began = send_frames([going])
         peer.destroy_publisher(cameras[stopped])
-        peer.until(lambda going=going, topic=topic: film([going]) and f"nothing publishes {topic}" in launch.output)
-        assert all(its[-1].header.stamp.sec > began for node, its in results.items() if node.startswith(going))
+        peer.until(
+            lambda going=going, topic=topic: send_frames([going]) and f"nothing publishes {topic}" in launch.output
+        )
+        assert all(
+            messages[-1].header.stamp.sec > began for node, messages in results.items() if node.startswith(going)
+        )
         cameras[stopped] = peer.create_publisher(Image, topic, 5)
-    for node, its in results.items():
-        stamps = [each.header.stamp.sec for each in its]
-        assert [(labels(each), boxes(each)) for each in its] == [([nodes[node]], [box(node[:4], n)]) for n in stamps]
-        assert stamps == sorted(set(stamps)) and all(ids(each) != [""] for each in its)
+    for node, messages in results.items():
+        stamps = [each.header.stamp.sec for each in messages]
+        assert [(labels(each), boxes(each)) for each in messages] == [
+            ([nodes[node]], [box(node[:4], n)]) for n in stamps
+        ]
+        assert stamps == sorted(set(stamps)) and all(track_ids(each) != [""] for each in messages)
     priority, rate = peer.call(GetParameters, "fast/heavy/get_parameters", names=["priority", "max_rate"]).values
     assert (priority.integer_value, rate.double_value) == (10, 2)
     assert launch.stop() == 0 and launch.output.count("finished cleanly") == 3

@@ -1,3 +1,5 @@
+"""The launch files, through `ros2 launch`."""
+
 import os
 import subprocess
 import sys
@@ -41,7 +43,7 @@ def test_detect_forwards_only_what_is_given_and_applies_the_profile(peer, spotte
     camera = peer.create_publisher(Image, "camera/raw", 1)
     results = peer.listen(Detection2DArray, "front/detections")
     message = image(scene(("red", 0, 0), ("green", 40, 0), ("blue", 80, 0)))
-    peer.until(lambda: camera.publish(message) or peer.spin(0.2) or results)
+    peer.publish_until(lambda: results, camera, message)
     assert labels(results[0]) == ["no", "2"]
     assert peer.call(GetParameters, "front/get_parameters", names=["score_thresh"]).values[0].double_value == 0.5
     (node,) = psutil.Process(launch.process.pid).children()
@@ -103,5 +105,7 @@ def test_a_demo_that_fails_says_so_with_its_status(peer, spotter, argument, mess
 def test_ros2_run_finds_train_ssd(tmp_path):
     command = ["ros2", "run", "jsk_dl_perception", "train_ssd.py", "--train-dataset-dir", tmp_path / "none"]
     result = subprocess.run([*command, "--out-dir", tmp_path / "out", "--gpu", "-1"], text=True, capture_output=True)
-    said = "none: no such folder" if find_spec("torch") else "this needs the `train` extra, but torch is not installed"
-    assert result.returncode != 0 and said in result.stderr
+    message = (
+        "none: no such folder" if find_spec("torch") else "this needs the `train` extra, but torch is not installed"
+    )
+    assert result.returncode != 0 and message in result.stderr

@@ -18,7 +18,7 @@ from jsk_dl_perception.ros.launch.actions import node_environment
 from launch import LaunchDescription
 from support import oracle
 from support.machine import has_mapped, processes, shared
-from support.ros import PACKAGE, Peer, image
+from support.ros import PACKAGE, Peer, boxes, image
 
 DEVICE = os.environ["JSK_DL_TEST_DEVICE"]
 NAMESPACE = f"test_{os.getpid()}"
@@ -31,7 +31,7 @@ NODES = {
 
 def generate_test_description():
     path = os.path.join(get_package_share_directory(PACKAGE), "launch/ssd_and_yolo.launch.py")
-    arguments = {f"{family}_model": str(model) for family, (model, _) in NODES.items()}
+    arguments = {f"{prefix}_model": str(model) for prefix, (model, _) in NODES.items()}
     arguments |= {"namespace": NAMESPACE, "image": "camera/image_raw", "device": DEVICE, "cpu_fallback": "false"}
     include = IncludeLaunchDescription(PythonLaunchDescriptionSource(path), launch_arguments=arguments.items())
     return LaunchDescription([include, launch_testing.actions.ReadyToTest()])
@@ -44,23 +44,17 @@ def video():
 
 
 def rows_of(message):
-    rows = []
-    for found in message.detections:
-        centre = found.bbox.center.position
-        half_x = found.bbox.size_x / 2
-        half_y = found.bbox.size_y / 2
-        best = found.results[0].hypothesis
-        # With no names given, a class's name is its number.
-        rows.append(
-            [centre.x - half_x, centre.y - half_y, centre.x + half_x, centre.y + half_y, best.score, int(best.class_id)]
-        )
+    """Return a row for each detection: its box, its score and its class id."""
+    best = [detection.results[0].hypothesis for detection in message.detections]
+    # With no names given, a class's name is its number.
+    rows = [[*box, each.score, int(each.class_id)] for box, each in zip(boxes(message), best, strict=True)]
     return np.reshape(rows, (-1, 6))
 
 
 class WhileRunning(unittest.TestCase):
     def test_boxes_and_processes(self, proc_output):
-        for family in NODES:
-            proc_output.assertWaitFor("detecting on", process=f"{family}_object_detector", timeout=120)
+        for prefix in NODES:
+            proc_output.assertWaitFor("detecting on", process=f"{prefix}_object_detector", timeout=120)
         frames = [image(pixels, number) for number, pixels in enumerate(islice(video(), FRAMES))]
         results = self.play(frames)
 
@@ -77,16 +71,16 @@ class WhileRunning(unittest.TestCase):
         )
         self.assertEqual(with_cuda, [] if DEVICE == "cpu" else [server])
 
-        for family, (path, reference) in NODES.items():
+        for prefix, (path, reference) in NODES.items():
             session = oracle.session(path)
             ours = []
             theirs = []
-            for result in results[family]:
+            for result in results[prefix]:
                 expected = reference(session, np.reshape(frames[result.header.stamp.sec].data, (720, 1280, 3)))
                 ours += oracle.matched(rows_of(result), expected)
                 theirs += oracle.matched(expected, rows_of(result))
             print(
-                f"measured: {family} answered {len(results[family])} of {FRAMES} frames; {np.mean(ours):.2%} of its "
+                f"measured: {prefix} answered {len(results[prefix])} of {FRAMES} frames; {np.mean(ours):.2%} of its "
                 f"{len(ours)} boxes and {np.mean(theirs):.2%} of ONNX Runtime's {len(theirs)} have a match"
             )
             self.assertGreater(len(theirs), 20)
@@ -98,7 +92,7 @@ class WhileRunning(unittest.TestCase):
         peer = Peer(namespace=NAMESPACE)
         self.addCleanup(peer.close)
         camera = peer.create_publisher(Image, "camera/image_raw", 5)
-        results = {family: peer.listen(Detection2DArray, f"{family}_object_detector/detections") for family in NODES}
+        results = {prefix: peer.listen(Detection2DArray, f"{prefix}_object_detector/detections") for prefix in NODES}
         for answers in results.values():
             peer.connect(camera, answers, frames[0])
         for answers in results.values():

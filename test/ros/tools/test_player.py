@@ -19,6 +19,7 @@ from support.scoring import result_of
 
 
 def detections(folder, *arguments):
+    """Run `jsk-dl eval`. Return its frame counts, and each detection's image and class, and its box and score."""
     frames = result_of("eval", *arguments, "--save-coco", folder / "found.json")["frames"]
     found = json.loads((folder / "found.json").read_text())
     rows = np.array([[*each["bbox"], 100 * each["score"]] for each in found])
@@ -28,9 +29,9 @@ def detections(folder, *arguments):
 def test_the_live_node_gives_what_the_direct_read_gives(peer, on_device, tmp_path):
     clip = shared("data/video/vtest.avi")
     # They were recorded a microsecond apart, two share each stamp, and one is no image.
-    shots = [each.pixels for each in islice(read_frames(Source(clip, clip)), 12)]
+    pictures = [each.pixels for each in islice(read_frames(Source(clip, clip)), 12)]
     messages = [
-        bags.compressed(b"no" if n == 5 else each, bags.stamp(n // 2), form="jpeg") for n, each in enumerate(shots)
+        bags.compressed(b"no" if n == 5 else each, bags.stamp(n // 2), form="jpeg") for n, each in enumerate(pictures)
     ]
     messages[5].header = bags.header(1, "camera")
     path = bags.ros1(tmp_path / "run", [(bags.CAMERA, 1000 * n + 1, m) for n, m in enumerate(messages)])

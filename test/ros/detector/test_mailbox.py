@@ -1,3 +1,5 @@
+"""The mailbox between the executor's thread and the detection thread."""
+
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +21,7 @@ def test_an_item_waits_for_the_rate_until_that_is_lifted():
         taken = pool.submit(mailbox.take)
         time.sleep(0.1)
         mailbox.put("c")
-        mailbox.limit(0)
+        mailbox.set_max_rate(0)
         assert taken.result(10) == "c"
         taken = pool.submit(mailbox.take)
         mailbox.close()

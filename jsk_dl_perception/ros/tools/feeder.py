@@ -1,0 +1,54 @@
+"""The base of the nodes that send a detector one frame at a time, so that none is dropped however slow the model is."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import rclpy
+from rcl_interfaces.msg import ParameterDescriptor
+from rclpy.node import Node
+from rclpy.publisher import Publisher
+
+from jsk_dl_perception.errors import DetectorError
+from jsk_dl_perception.ros.process import SPIN_SECONDS
+
+# Generous, since the model may be DETR on a small board.
+_ANSWER_TIMEOUT_SECONDS = 180.0
+_RESEND_SECONDS = 15.0
+
+
+class Feeder(Node):  # type: ignore[misc]
+    """A node that publishes a frame, and waits for the detector's answer before it sends the next."""
+
+    def text_parameter(self, name: str, default: object = "") -> str:
+        """Declare a parameter that may be given in any type, and return its value as text."""
+        return str(self.declare_parameter(name, default, ParameterDescriptor(dynamic_typing=True)).value)
+
+    def spin_until(self, condition: Callable[[], object], timeout: float = math.inf) -> None:
+        """Spin until the condition holds, or for `timeout` seconds."""
+        deadline = time.monotonic() + timeout
+        while not condition() and time.monotonic() < deadline:
+            rclpy.spin_once(self, timeout_sec=SPIN_SECONDS)
+
+    def request(self, camera: Publisher, frame: Any, inboxes: Sequence[list[Any]], title: str) -> list[Any]:
+        """Publish a frame, and return the message with its header from each list that a subscription fills.
+
+        Raises DetectorError, which names the frame by its `title`, if no answer comes.
+        """
+
+        def is_answered() -> bool:
+            for inbox in inboxes:
+                inbox[:] = [answer for answer in inbox if answer.header == frame.header]
+            return all(inboxes)
+
+        deadline = time.monotonic() + _ANSWER_TIMEOUT_SECONDS
+        for inbox in inboxes:
+            inbox.clear()
+        while not is_answered():
+            if time.monotonic() > deadline:
+                raise DetectorError(f"the detector did not answer {title} in {_ANSWER_TIMEOUT_SECONDS:g} s")
+            # Sent again after a long wait, since the detector may not have discovered this node the first time.
+            camera.publish(frame)
+            self.spin_until(is_answered, _RESEND_SECONDS)
+        return [inbox[0] for inbox in inboxes]
