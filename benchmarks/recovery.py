@@ -31,24 +31,24 @@ def kill(*_):
     worker_of("cuda:0").kill()
 
 
-def spoil_cudnn(saboteur):
+def break_cudnn(saboteur):
     (saboteur.folder / "libcudnn.so.9").write_text("no library")
     kill()
 
 
 # A fault is something done to a running worker, or variables with which the node starts.
 FAULTS = {
-    "an illegal address": lambda saboteur: saboteur.spoil("illegal address", once=True),
+    "an illegal address": lambda saboteur: saboteur.inject("illegal address", once=True),
     "SIGKILL": kill,
     "SIGSTOP": lambda _: worker_of("cuda:0").send_signal(signal.SIGSTOP),
-    "cuDNN unloadable, and SIGKILL": spoil_cudnn,
+    "cuDNN unloadable, and SIGKILL": break_cudnn,
     "CUDA_VISIBLE_DEVICES empty": {"CUDA_VISIBLE_DEVICES": ""},
     "a memory-pool limit": {"CUPY_GPU_MEMORY_LIMIT": str(8 << 20)},
 }
 
 
-def silence(fault, model, messages, folder):
-    """The seconds from the fault until detections flow again, and the node's diagnostics then."""
+def measure_silence(fault, model, messages, folder):
+    """Return the seconds from the fault until detections flow again, and the node's diagnostics then."""
     saboteur = Saboteur(folder, real=True)
     at_start = isinstance(fault, dict)
     variables = {
@@ -68,7 +68,8 @@ def silence(fault, model, messages, folder):
         times[:] = [time.monotonic()]
         peer.until(lambda: len(times) > 10)
         _, values = next_status(peer)
-        if node.process.poll() is not None or values["worker_faults"] != str(int(not at_start)):
+        expected_faults = "0" if at_start else "1"
+        if node.process.poll() is not None or values["worker_faults"] != expected_faults:
             sys.exit(f"the node did not meet the fault as it should:\n{node.output}")
         # A result that was on its way may come before the silence.
         after = max(range(1, 10), key=lambda index: times[index] - times[index - 1])
@@ -82,11 +83,12 @@ def main():
     options = parser.parse_args()
     keep_ros_local()
     messages = cycle([image(frame) for frame in frames_720p(options.video, 10)])
+    # These fill the caches of compiled kernels.
     for settings in ({}, {"use_cudnn": False, "precision": "fp32"}):
         Detector(options.model, cpu_fallback=False, **settings).close()
     for name, fault in FAULTS.items():
         with tempfile.TemporaryDirectory() as folder:
-            seconds, values = silence(fault, options.model, messages, Path(folder))
+            seconds, values = measure_silence(fault, options.model, messages, Path(folder))
         print(f"{name:32} {seconds:.1f} s, then on {values['rung']}; {values['frames_failed']} frames failed")
         print(f"    {values['rung_reason']}")
 

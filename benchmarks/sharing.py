@@ -14,8 +14,10 @@ from jsk_dl_perception import Detector
 
 
 def load(model, device):
+    """Return a detector, and the seconds that it took to load."""
     began = time.perf_counter()
-    return Detector(model, device=device, cpu_fallback=False), time.perf_counter() - began
+    detector = Detector(model, device=device, cpu_fallback=False)
+    return detector, time.perf_counter() - began
 
 
 def report(case, detector, seconds, frames):
@@ -37,7 +39,8 @@ def main():
         # Long enough for the worker to leave.
         time.sleep(2)
 
-    with load(options.other, options.device)[0] as other, ThreadPoolExecutor(1) as pool:
+    other, _ = load(options.other, options.device)
+    with other, ThreadPoolExecutor(1) as pool:
         loading = pool.submit(load, options.model, options.device)
         times = []
         while not loading.done():

@@ -25,14 +25,27 @@ from support.machine import processes
 
 WARM_UP_ROUNDS = 2
 LARGEST = 1920, 1080
+MAX_MEMORY_GROWTH = 0.02
 
 
 def measure(watched, device):
+    """Return the memory and the open descriptors of the watched processes, by name."""
     figures = {f"{role}, resident MiB": process.memory_info().rss / 2**20 for role, process in watched.items()}
     if device != "cpu":
-        query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-        figures["GPU, MiB in use"] = sum(map(float, subprocess.check_output(query).split()))
+        command = ["nvidia-smi", "--command-gpu=memory.used", "--format=csv,noheader,nounits"]
+        figures["GPU, MiB in use"] = sum(map(float, subprocess.check_output(command).split()))
     return figures | {f"{role}, descriptors": process.num_fds() for role, process in watched.items()}
+
+
+def report_growth(samples):
+    """Print how each figure has changed since the warm-up, and return whether any has grown too much."""
+    grown = False
+    for name, first in samples[WARM_UP_ROUNDS - 1].items():
+        later = [sample[name] for sample in samples[WARM_UP_ROUNDS:]]
+        growth = max(later) / first - 1
+        grown |= growth > 0 if "descriptors" in name else growth >= MAX_MEMORY_GROWTH
+        print(f"{name:28} first {first:7.1f}  last {later[-1]:7.1f}  most {max(later):7.1f}  {growth:+.2%}")
+    return grown
 
 
 def main():
@@ -54,7 +67,7 @@ def main():
         yield pictures[0]
 
     settings = {"device": options.device, "cpu_fallback": False}
-    each = options.frames // options.reloads
+    frames_per_round = options.frames // options.reloads
     samples = []
     with tempfile.TemporaryDirectory() as folder:
         os.environ["JSK_DL_RUNTIME_DIR"] = folder
@@ -64,22 +77,18 @@ def main():
             boxes = 0
             for _ in range(WARM_UP_ROUNDS + options.reloads):
                 with Detector(options.model, **settings) as detector:
-                    boxes += sum(map(len, detector.detect_many(frames(each))))
+                    boxes += sum(map(len, detector.detect_many(frames(frames_per_round))))
                     other.detect(pictures[0])
                     if detector.stepped_down or detector.worker_faults:
-                        sys.exit(f"the run did not stay on its first rung and worker: {detector.rung_reason}")
+                        sys.exit(f"the run did not stay on its first back end and worker: {detector.rung_reason}")
                 # Long enough for the worker to free the model, so that the next round loads it anew.
                 time.sleep(0.5)
                 samples.append(measure(watched, options.device))
-    print(f"after warm-up: {each * options.reloads} frames and {options.reloads} reloads on {detector.rung}")
+    print(
+        f"after warm-up: {frames_per_round * options.reloads} frames and {options.reloads} reloads on {detector.rung}"
+    )
     print(f"in all: {boxes} boxes in {time.monotonic() - began:.0f} s")
-    grown = False
-    for name, first in samples[WARM_UP_ROUNDS - 1].items():
-        later = [sample[name] for sample in samples[WARM_UP_ROUNDS:]]
-        growth = max(later) / first - 1
-        grown |= growth > 0 if "descriptors" in name else growth >= 0.02
-        print(f"{name:28} first {first:7.1f}  last {later[-1]:7.1f}  most {max(later):7.1f}  {growth:+.2%}")
-    sys.exit(int(grown))
+    sys.exit(int(report_growth(samples)))
 
 
 if __name__ == "__main__":

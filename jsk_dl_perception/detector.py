@@ -11,7 +11,8 @@ from typing import Any, Generic, TypeVar
 from numpy.typing import NDArray
 
 from jsk_dl_perception.detections import Detections
-from jsk_dl_perception.engines.base import DetectionParams, EngineOptions, to_detections
+from jsk_dl_perception.engines.backends import fallback_order
+from jsk_dl_perception.engines.base import DetectionParams, to_detections
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.images.encodings import Frame, to_frame
 from jsk_dl_perception.images.preprocess import fit_to_canvas
@@ -97,11 +98,12 @@ class Detector:
         names_source = settings.label_names or descriptor.label_names
         names = read_names(names_source) if names_source else None
         threads = settings.cpu_threads or min(_MAX_DEFAULT_THREADS, len(os.sched_getaffinity(0)))
-        options = EngineOptions(settings.precision, settings.use_cudnn, threads)
-        request = LoadRequest.of(descriptor, options, settings.match_aspect)
+        device = device_name(settings.device)
+        backends = fallback_order(device, settings.precision, settings.use_cudnn, settings.cpu_fallback)
+        request = LoadRequest.for_current_files(descriptor, backends[0], threads, settings.match_aspect)
 
         self.descriptor = descriptor
-        self._client = FallbackClient(settings.model, request, device_name(settings.device), settings.cpu_fallback)
+        self._client = FallbackClient(settings.model, request, device, backends)
         try:
             if fixed_backend:
                 self._client.fix_backend()
@@ -129,7 +131,7 @@ class Detector:
     @property
     def rung(self) -> str:
         """The name of the active back end: `cudnn-fp16`, `cudnn-fp32`, `cuda-fp16`, `cuda-fp32` or `cpu`."""
-        return self._client.active.model_info.backend.rung
+        return self._client.active.model_info.backend.name
 
     @property
     def rung_reason(self) -> str:

@@ -19,6 +19,8 @@ from jsk_dl_perception.errors import InputError
 PACKAGE_PARENT = Path(os.path.abspath(__file__)).parents[1]
 #: How often a parent looks for a hang.
 TICK_SECONDS = 0.2
+#: How much of the end of a child's output to keep for `last_output_line`.
+QUOTED_OUTPUT_BYTES = 2000
 #: One JSON object from a child.
 Report = dict[str, Any]
 _PR_SET_PDEATHSIG = 1

@@ -1,13 +1,13 @@
-"""What a problem is made of, and the commands that repair a machine. They are only ever shown, never run."""
+"""Word the remedy: what a problem is made of, and the commands that repair a machine. They are shown, never run."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jsk_dl_perception.doctor.facts import Facts, version
+from jsk_dl_perception.doctor.facts import Facts, parse_version
 
 _FRONTEND = "nvidia-cudnn-frontend>=1.19,<1.27"
-# The extras of setup.py, spelt out: the package is not on PyPI, and pip would not upgrade what an extra already has.
+#: The extras of setup.py, spelt out: the package is not on PyPI, and pip would not upgrade what an extra already has.
 EXTRAS = {
     "cuda12": [
         "cupy-cuda12x>=14,<15",
@@ -25,57 +25,79 @@ EXTRAS = {
     ],
     "jetson": ["cupy-cuda12x>=14,<15", _FRONTEND],
 }
-# CUDA 13, and cuDNN from 9.11 on, have dropped the GPUs before this.
+#: CUDA 13, and cuDNN from 9.11 on, have dropped the GPUs before this.
 TURING = (7, 5)
 USE_CPU = "set device to cpu"
 
 
 @dataclass(frozen=True)
 class Problem:
-    """`cause` is a name for programs. The rest are for people."""
+    """What is wrong with a machine, and how to repair it. The fields' names are keys of the doctor's JSON."""
 
+    #: A name for programs. The other fields are for people.
     cause: str
     found: str
     needed: str
     remedy: str
 
 
-def pip(facts: Facts, remove: Iterable[str] = (), install: Iterable[str] = (), *flags: str) -> str:
-    """The command that changes the packages of the interpreter that was checked."""
+def pip_command(facts: Facts, remove: Sequence[str] = (), install: Sequence[str] = (), reinstall: bool = False) -> str:
+    """Return the shell command that removes and then installs packages of the interpreter that was checked."""
     start = [facts.executable, "-m", "pip"]
-    steps = [(["uninstall", "-y"], list(remove)), (["install", "--upgrade", *flags], list(install))]
-    return " && ".join(shlex.join([*start, *verb, *names]) for verb, names in steps if names)
+    steps = []
+    if remove:
+        steps.append([*start, "uninstall", "-y", *remove])
+    if install:
+        flags = ["--upgrade", "--force-reinstall"] if reinstall else ["--upgrade"]
+        steps.append([*start, "install", *flags, *install])
+    return " && ".join(map(shlex.join, steps))
 
 
 def best_extra(facts: Facts) -> str:
-    """The extra that suits the GPU and its driver. A CUDA 12 that suits them is not given up for 13."""
+    """Return the extra that suits the GPU and its driver. A CUDA 12 that suits them is not given up for 13."""
     if facts.jetpack:
         return "jetson" if facts.jetpack <= 6 else "cuda13"
-    can_13 = version(facts.driver_cuda) >= (13,) and (not facts.capability or version(facts.capability) >= TURING)
-    return "cuda13" if can_13 and (facts.cupy_cuda != 12 or version(facts.capability)[:1] == (11,)) else "cuda12"
+    can_run_13 = parse_version(facts.driver_cuda) >= (13,) and not _is_before_turing(facts)
+    # No CUDA 12 knows the GPUs of compute capability 11.
+    can_keep_12 = facts.cupy_cuda == 12 and parse_version(facts.capability)[:1] != (11,)
+    return "cuda13" if can_run_13 and not can_keep_12 else "cuda12"
 
 
-def right_packages(facts: Facts) -> str:
-    """Replace whatever CUDA packages there are by the set that suits the machine."""
+def install_cuda_packages(facts: Facts) -> str:
+    """Return the remedy that replaces whatever CUDA packages there are by the set that suits the machine."""
     extra = best_extra(facts)
-    wanted = EXTRAS[extra]
-    if facts.capability and version(facts.capability) < TURING:
-        wanted = [requirement.replace("cudnn-cu12>=9,<10", "cudnn-cu12>=9,<9.11") for requirement in wanted]
-    names = {requirement.partition(">")[0] for requirement in wanted}
+    requirements = EXTRAS[extra]
+    if _is_before_turing(facts):
+        requirements = [each.replace("cudnn-cu12>=9,<10", "cudnn-cu12>=9,<9.11") for each in requirements]
+    wanted = {requirement.partition(">")[0] for requirement in requirements}
+    remove = {name for name in facts.packages if name.startswith(("cupy", "nvidia-")) and name not in wanted}
+    # The variants of these share their files, so removing one breaks the others.
     cudnn = [name for name in facts.packages if name.startswith("nvidia-cudnn-cu")]
-    remove = [name for name in facts.packages if name.startswith(("cupy", "nvidia-")) and name not in names]
-    # These share their files with their namesakes, so removing one breaks the other.
-    for family in (facts.cupy, cudnn):
-        remove += family if set(family) & set(remove) else []
-    command = pip(facts, sorted(set(remove)), wanted)
+    for variants in (facts.cupy, cudnn):
+        if not remove.isdisjoint(variants):
+            remove.update(variants)
+    command = pip_command(facts, remove=sorted(remove), install=requirements)
     if extra == "jetson":
         return f"use JetPack's own CUDA and cuDNN: sudo apt install nvidia-jetpack && {command}"
     return f"install the {extra} extra's packages: {command}"
 
 
-def newer_driver(facts: Facts) -> str:
-    """Install a driver that suits the GPU."""
+def install_driver(facts: Facts) -> str:
+    """Return the remedy that installs a driver that suits the GPU."""
     if facts.jetpack or facts.board:
         return "reinstall JetPack's own driver: sudo apt install --reinstall nvidia-l4t-cuda"
     where = " on the host" if facts.container else ""
     return f"install a current NVIDIA driver{where} (on Ubuntu: sudo ubuntu-drivers install), and reboot"
+
+
+def _is_before_turing(facts: Facts) -> bool:
+    return bool(facts.capability) and parse_version(facts.capability) < TURING
+
+
+newer_driver = install_driver  # TEMPORARY
+
+
+# TEMPORARY
+def pip(facts: Facts, remove: Sequence[str] = (), install: Sequence[str] = (), *flags: str) -> str:
+    """Use `pip_command`."""
+    return pip_command(facts, remove, install, bool(flags))

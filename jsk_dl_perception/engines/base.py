@@ -1,4 +1,4 @@
-"""What the worker asks of an engine."""
+"""The interface of an engine, and the types that pass through it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jsk_dl_perception.detections import Detections
+from jsk_dl_perception.engines.backends import Backend
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.preprocess import ResizeTransform
@@ -50,6 +51,7 @@ class NotFiniteError(DetectorError):
         super().__init__(f"the model's output is not finite; {advice}")
 
 
+# TEMPORARY: use backends.Backend.
 @dataclass(frozen=True)
 class EngineOptions:
     """The settings that change how a model is prepared."""
@@ -62,6 +64,8 @@ class EngineOptions:
     def rung(self) -> str:
         """The name of the GPU's rung, once the precision is settled."""
         return f"{'cudnn' if self.use_cudnn else 'cuda'}-{self.precision}"
+
+    name = rung
 
     def downward(self) -> list["EngineOptions"]:
         """These options, and then those of each lower rung on the GPU."""
@@ -77,77 +81,86 @@ class DetectionParams:
     nms_thresh: float
     max_detections: int
     multi_label: bool = False
+    #: The ids of the classes to keep. None keeps all.
     classes: Sequence[int] | None = None
     priority: int = 0
 
-    def wanted(self, class_count: int) -> NDArray[np.bool_]:
-        """For each class, whether it is kept."""
-        return np.ones(class_count, bool) if self.classes is None else np.isin(np.arange(class_count), self.classes)
+    def class_mask(self, class_count: int) -> NDArray[np.bool_]:
+        """Return, for each class, whether it is kept."""
+        if self.classes is None:
+            return np.ones(class_count, bool)
+        return np.isin(np.arange(class_count), self.classes)
+
+    wanted = class_mask  # TEMPORARY
 
 
 Job = tuple[Frame, DetectionParams]
 
 
+def sample_job() -> Job:
+    """Return a frame and parameters for trying a model out."""
+    # Patches of colour reach more of a network than a flat frame does.
+    patches = np.random.default_rng(0).integers(0, 256, (15, 20, 3), np.uint8)
+    frame = Frame(patches.repeat(16, axis=0).repeat(16, axis=1), "bgr8")
+    return frame, DetectionParams(score_thresh=0, nms_thresh=1, max_detections=16)
+
+
 @dataclass(frozen=True)
 class BackendInfo:
-    """How a model runs, in the words that users see."""
+    """How a prepared model runs, in the words that users see."""
 
     device: str
     precision: str
-    rung: str
-    # A sentence for the log, such as which library runs the convolutions.
+    #: The name of the back end.
+    name: str
+    #: A sentence for the log, such as which library runs the convolutions.
     summary: str
-    # What a GPU engine has left to the CPU, in words, and how many convolutions that holds.
+    #: What a GPU engine has left to the CPU, in words, and how many convolutions that holds.
     cpu_part: str = ""
     cpu_convolutions: int = 0
-    # Set where the model's size follows the frame's, but the runner is right for this one canvas only.
+    #: Set where the model's size follows the frame's, but the runner is right for this one canvas only.
     only_size: Sequence[int] | None = None
 
-
-def sample_job() -> Job:
-    """A frame and a query for trying a model out. Patches of colour reach more of a network than a flat frame does."""
-    patches = np.random.default_rng(0).integers(0, 256, (15, 20, 3), np.uint8)
-    return Frame(patches.repeat(16, 0).repeat(16, 1), "bgr8"), DetectionParams(0, 1, 16)
+    rung = property(lambda self: self.name)  # TEMPORARY
 
 
 class Runner(Protocol):
     """A model that is ready for frames."""
 
     backend: BackendInfo
-    # The most frames in a batch.
+    #: The most frames in a batch.
     capacity: int
 
-    def run(self, frame: Frame, query: DetectionParams) -> Result:
-        """The frame's detections on the model's canvas, best first."""
+    def run(self, frame: Frame, params: DetectionParams) -> Result:
+        """Return the frame's detections on the model's canvas, best first."""
 
     def run_batch(self, jobs: Sequence[Job]) -> list[Result]:
-        """Exactly what `run` gives for each frame."""
+        """Return exactly what `run` gives for each frame."""
 
 
 class Engine(Protocol):
-    """One device. `prepare` is called by the loading thread, and all else by the serving thread."""
+    """Runs models on one device. Its constructor takes the device's index.
 
-    def prepare(self, model: "Model", options: EngineOptions) -> Runner:
-        """Make a model ready."""
+    The worker's serving thread runs frames and pins memory. Its loading thread does everything else.
+    """
 
-    def tidy(self) -> None:
-        """Give the system back the memory of the runners that have gone. The loading thread calls it."""
+    def resolve(self, backend: Backend) -> Backend:
+        """Return the back end that one with the precision `auto` stands for on this device. Others stay as they are."""
+
+    def load_libraries(self, backend: Backend) -> None:
+        """Load what a back end needs beyond the engine itself, such as cuDNN, unless that has been done."""
+
+    def prepare(self, model: "Model", backend: Backend, cpu_threads: int = 1) -> Runner:
+        """Make a model ready for frames."""
+
+    def check_health(self) -> None:
+        """Raise if the device has met an error from which only a new process recovers. Any thread may call it."""
+
+    def release_memory(self) -> None:
+        """Give the system back the memory of the runners that have been dropped."""
 
     def pin(self, memory: NDArray[Any]) -> None:
-        """Learn that frames will arrive in this memory."""
+        """Prepare for frames that will arrive in this memory."""
 
     def unpin(self, memory: NDArray[Any]) -> None:
         """Let go of memory that is about to be unmapped."""
-
-
-class GpuEngine(Engine, Protocol):
-    """An engine whose answers are checked, and whose errors may outlast the call that met them."""
-
-    def settle(self, options: EngineOptions) -> EngineOptions:
-        """The options with `auto` replaced by what it comes to on this GPU."""
-
-    def start_cudnn(self) -> None:
-        """Load cuDNN and create its handle, unless that has been done."""
-
-    def verify(self) -> None:
-        """Raise if CUDA has met an error from which only a new process recovers. Any thread may call it."""

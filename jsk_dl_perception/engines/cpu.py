@@ -6,29 +6,38 @@ from typing import Any
 import onnx
 from numpy.typing import NDArray
 
-from jsk_dl_perception.engines.base import BackendInfo, DetectionParams, EngineOptions, Job, Result
+from jsk_dl_perception.engines.backends import CPU, Backend
+from jsk_dl_perception.engines.base import BackendInfo, DetectionParams, Job, Result
 from jsk_dl_perception.engines.nms import postprocess
 from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import attributes
 from jsk_dl_perception.graph.sessions import open_session
-from jsk_dl_perception.graph.traversal import attributes
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.preprocess import preprocess
 from jsk_dl_perception.models.model import PIXELS, Model
 
+# Before this opset, Softmax flattens its input and so means something else.
+_SOFTMAX_ON_ONE_AXIS = 13
+
 
 def _with_faster_softmax(model: onnx.ModelProto) -> onnx.ModelProto:
-    """ONNX Runtime takes a softmax over channels one cell at a time, which is a tenth of YOLOv8n's time."""
+    """Return the model with each softmax over channels that feeds a convolution written out as plain operators.
+
+    ONNX Runtime takes such a softmax one cell at a time, which is a tenth of YOLOv8n's time.
+    """
     builder = Builder(model)
     nodes = model.graph.node
-    convolved = {name for node in nodes if node.op_type == "Conv" for name in node.input[:1]}
-    slow = {n.output[0] for n in nodes if n.op_type == "Softmax" and attributes(n).get("axis") == 1} & convolved
-    if not slow or builder.opset < 13:
+    convolved = {node.input[0] for node in nodes if node.op_type == "Conv" and node.input}
+    softmaxes = {node.output[0] for node in nodes if node.op_type == "Softmax" and attributes(node).get("axis") == 1}
+    slow = softmaxes & convolved
+    if not slow or builder.opset < _SOFTMAX_ON_ONE_AXIS:
         return model
     for node in nodes:
         if slow.isdisjoint(node.output):
             builder.nodes.append(node)
         else:
-            powers = builder.op("Exp", builder.op("Sub", node.input[0], builder.reduce("Max", node.input[0], 1)))
+            logits = node.input[0]
+            powers = builder.op("Exp", builder.op("Sub", logits, builder.reduce("Max", logits, 1)))
             builder.op("Div", powers, builder.reduce("Sum", powers, 1), output=node.output[0])
     return builder.finish(model.graph.input, model.graph.output)
 
@@ -40,34 +49,49 @@ class CpuRunner:
     capacity = 1
 
     def __init__(self, model: Model, threads: int) -> None:
-        self.backend = BackendInfo("cpu", "fp32", "cpu", f"ONNX Runtime with {threads} thread{'s' * (threads > 1)}")
+        summary = f"ONNX Runtime with {threads} {'threads' if threads > 1 else 'thread'}"
+        self.backend = BackendInfo(device="cpu", precision=CPU.precision, name=CPU.name, summary=summary)
         self._canvas = model.canvas
-        self._suppression = model.nms_rules
-        self._extras = list(model.extras)
+        self._nms_rules = model.nms_rules
+        self._extra_names = list(model.extras)
         self._session = open_session(_with_faster_softmax(model.graph), threads)
 
-    def run(self, frame: Frame, query: DetectionParams) -> Result:
-        """The frame's detections on the model's canvas, best first."""
-        boxes, scores, *extras = self._session.run({PIXELS: preprocess(frame, self._canvas)[None]})
-        return postprocess(boxes, scores, query, self._suppression, extras=dict(zip(self._extras, extras, strict=True)))
+    def run(self, frame: Frame, params: DetectionParams) -> Result:
+        """Return the frame's detections on the model's canvas, best first."""
+        boxes, scores, *others = self._session.run({PIXELS: preprocess(frame, self._canvas)[None]})
+        extras = dict(zip(self._extra_names, others, strict=True))
+        return postprocess(boxes, scores, params, self._nms_rules, extras=extras)
 
     def run_batch(self, jobs: Sequence[Job]) -> list[Result]:
-        """What `run` gives for each frame."""
+        """Return what `run` gives for each frame."""
         return [self.run(*job) for job in jobs]
 
 
 class CpuEngine:
-    """Runs every model, anywhere."""
+    """The engine that runs every model, on every machine."""
 
-    def prepare(self, model: Model, options: EngineOptions) -> CpuRunner:
-        """Make a model ready."""
-        return CpuRunner(model, options.cpu_threads)
+    def __init__(self, index: int = 0) -> None:
+        """There is only one such device."""
 
-    def tidy(self) -> None:
-        """A session frees its memory as it goes."""
+    def resolve(self, backend: Backend) -> Backend:
+        """Return the back end, whose precision is always FP32."""
+        return backend
+
+    def load_libraries(self, backend: Backend) -> None:
+        """Do nothing: ONNX Runtime is all that it needs."""
+
+    def prepare(self, model: Model, backend: Backend = CPU, cpu_threads: int = 1) -> CpuRunner:
+        """Open a session for a model."""
+        return CpuRunner(model, cpu_threads)
+
+    def check_health(self) -> None:
+        """Do nothing: no error outlasts the call that met it."""
+
+    def release_memory(self) -> None:
+        """Do nothing: a session frees its memory when it is dropped."""
 
     def pin(self, memory: NDArray[Any]) -> None:
-        """The CPU reads any memory as it is."""
+        """Do nothing: the CPU reads any memory as it is."""
 
     def unpin(self, memory: NDArray[Any]) -> None:
-        """Nothing was pinned."""
+        """Do nothing: nothing was pinned."""

@@ -1,1 +1,1 @@
-"""The worker process, its supervisor, and the client side of both."""
+"""The worker process, its supervisor, and the client side of both. The modules here are what those three share."""

@@ -1,66 +1,70 @@
-"""What a client asks the worker to load, and what it learns of the loaded model."""
+"""What a client asks of the worker, and what it learns of a loaded model.
+
+Each `decode` checks what it reads, and raises one of `protocol.DECODING_ERRORS` for nonsense.
+"""
 
 import json
 import os
 import stat
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from jsk_dl_perception.engines.base import BackendInfo, EngineOptions, result_dtype
+from jsk_dl_perception.engines.backends import Backend, backend_named
+from jsk_dl_perception.engines.base import BackendInfo, DetectionParams
 from jsk_dl_perception.errors import DetectorError, InputError
+from jsk_dl_perception.images.encodings import LAYOUTS, check_size
 from jsk_dl_perception.images.preprocess import Canvas
 from jsk_dl_perception.models.descriptor import Descriptor, parse_descriptor
-from jsk_dl_perception.settings import DETECTOR
+from jsk_dl_perception.settings import NODE
 
 
 @dataclass(frozen=True)
 class LoadRequest:
-    """Equal orders share one model. `stamp` tells one version of the model's files from another."""
+    """A model, and how to run it. Clients with equal requests share one loaded model."""
 
     descriptor: Descriptor
-    options: EngineOptions
-    stamp: str
+    backend: Backend
+    cpu_threads: int
+    #: Tells one version of the model's files from another.
+    file_stamp: str
     match_aspect: bool = False
-    # The smaller canvas that the model is cut to. Only the worker orders that.
+    #: The smaller canvas that the model is cropped to. Only the worker itself asks for that.
     crop: tuple[int, int] | None = None
 
     @classmethod
-    def of(cls, descriptor: Descriptor, options: EngineOptions, match_aspect: bool = False) -> "LoadRequest":
-        """An order for the files as they are now. Names are each client's own, so they are no part of it."""
-        return cls(replace(descriptor, label_names=None), options, stamp_of(descriptor), match_aspect)
-
-    @classmethod
-    def decode(cls, fields: dict[str, Any]) -> "LoadRequest":
-        """The order that `asdict` turned into JSON."""
-        descriptor = parse_descriptor(fields["descriptor"], Path("/"))
-        if not isinstance(fields["stamp"], str):
-            raise TypeError("the stamp is not text")
-        options = EngineOptions(
-            **{name: DETECTOR[name].parse(fields["options"][name]) for name in vars(EngineOptions())}
+    def for_current_files(
+        cls, descriptor: Descriptor, backend: Backend, cpu_threads: int = 1, match_aspect: bool = False
+    ) -> "LoadRequest":
+        """Return a request for the model's files as they are now. Raises InputError if they cannot be read."""
+        return cls(
+            # Class names are each client's own.
+            replace(descriptor, label_names=None),
+            backend,
+            cpu_threads=cpu_threads,
+            file_stamp=_file_stamp(descriptor),
+            match_aspect=match_aspect,
         )
-        return cls(descriptor, options, fields["stamp"], bool(fields["match_aspect"]))
 
     def at_size(self, canvas: Canvas, size: tuple[int, int]) -> "LoadRequest":
-        """The order for the same model with its canvas, which follows the frame, fixed at one size."""
+        """Return the request for the same model with its canvas, which follows the frame, fixed at one size."""
         if canvas.step:
             return replace(self, crop=size)
-        form = replace(self.descriptor.input, size=size, resize="stretch")
-        return replace(self, descriptor=replace(self.descriptor, input=form), match_aspect=False)
+        fixed_input = replace(self.descriptor.input, size=size, resize="stretch")
+        return replace(self, descriptor=replace(self.descriptor, input=fixed_input), match_aspect=False)
 
-    def check_unchanged(self) -> None:
-        """Raise DetectorError unless the files are still those that were ordered."""
-        if stamp_of(self.descriptor) != self.stamp:
+    def check_files_unchanged(self) -> None:
+        """Raise DetectorError unless the files are still those that were asked for."""
+        if _file_stamp(self.descriptor) != self.file_stamp:
             weights = self.descriptor.weights
             raise DetectorError(f"{weights} has changed since the detector opened it; start the detector again")
 
 
-def stamp_of(descriptor: Descriptor) -> str:
-    """A text that changes when the model's files do."""
+def _file_stamp(descriptor: Descriptor) -> str:
+    """Return a text that changes when the model's files do."""
     try:
         files = [os.stat(path) for path in descriptor.files]
     except OSError as error:
@@ -71,9 +75,84 @@ def stamp_of(descriptor: Descriptor) -> str:
     return " ".join(f"{file.st_ino}:{file.st_size}:{file.st_mtime_ns}" for file in files)
 
 
+class LoadMessage(NamedTuple):
+    """The first packet of a connection."""
+
+    request: LoadRequest
+    #: The connections of one client share an id, under which they are scheduled.
+    client_id: str
+    code_checksum: str
+
+    def encode(self) -> bytes:
+        """Return the packet."""
+        fields = {
+            "descriptor": asdict(self.request.descriptor),
+            "backend": self.request.backend.name,
+            "cpu_threads": self.request.cpu_threads,
+            "file_stamp": self.request.file_stamp,
+            "match_aspect": self.request.match_aspect,
+            "client_id": self.client_id,
+            "code_checksum": self.code_checksum,
+        }
+        return json.dumps(fields).encode()
+
+    @classmethod
+    def decode(cls, packet: bytes) -> "LoadMessage":
+        """Undo `encode`."""
+        fields = json.loads(packet)
+        if not isinstance(fields["file_stamp"], str):
+            raise TypeError("the file stamp is not text")
+        request = LoadRequest(
+            parse_descriptor(fields["descriptor"], Path("/")),
+            backend_named(fields["backend"]),
+            cpu_threads=NODE["cpu_threads"].parse(fields["cpu_threads"]) or 1,
+            file_stamp=fields["file_stamp"],
+            match_aspect=bool(fields["match_aspect"]),
+        )
+        return cls(request, str(fields["client_id"]), str(fields["code_checksum"]))
+
+
+class FrameRequest(NamedTuple):
+    """Asks for the detections in the frame that is in the shared buffer."""
+
+    #: Width and height.
+    size: tuple[int, int]
+    layout: str
+    params: DetectionParams
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The shape of the frame's pixels."""
+        width, height = self.size
+        return height, width, LAYOUTS[self.layout].channels
+
+    def encode(self) -> bytes:
+        """Return the packet."""
+        return json.dumps({"size": self.size, "layout": self.layout, "params": vars(self.params)}).encode()
+
+    @classmethod
+    def decode(cls, packet: bytes) -> "FrameRequest":
+        """Undo `encode`."""
+        fields = json.loads(packet)
+        width, height = fields["size"]
+        check_size(width, height)
+        given = fields["params"]
+        params = DetectionParams(
+            score_thresh=float(given["score_thresh"]),
+            nms_thresh=float(given["nms_thresh"]),
+            max_detections=NODE["max_detections"].parse(given["max_detections"]),
+            multi_label=bool(given["multi_label"]),
+            classes=None if given["classes"] is None else np.array(given["classes"], np.int32).ravel().tolist(),
+            priority=NODE["priority"].parse(given["priority"]),
+        )
+        if not (0 <= params.score_thresh <= 1 and 0 <= params.nms_thresh <= 1):
+            raise ValueError("a threshold is out of range")
+        return cls((width, height), fields["layout"], params)
+
+
 @dataclass(frozen=True)
 class ModelInfo:
-    """A model that is ready, as its clients see it. The fields are those of `Model` and its provenance."""
+    """A loaded model, as its clients see it. The fields are those of `Model` and its provenance."""
 
     backend: BackendInfo
     canvas: Canvas
@@ -85,18 +164,15 @@ class ModelInfo:
     caution: str
     extras: Mapping[str, Sequence[int]]
 
-    @cached_property
-    def result_dtype(self) -> np.dtype[np.void]:
-        """The fields of one detection of this model."""
-        return result_dtype(self.extras)
-
     def encode(self) -> bytes:
-        """As JSON."""
+        """Return it as JSON."""
         return json.dumps(asdict(self)).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "ModelInfo":
         """Undo `encode`."""
         fields = json.loads(data)
-        canvas = Canvas(**{**fields["canvas"], "size": tuple(fields["canvas"]["size"])})
-        return cls(**{**fields, "backend": BackendInfo(**fields["backend"]), "canvas": canvas})
+        fields["backend"] = BackendInfo(**fields["backend"])
+        fields["canvas"]["size"] = tuple(fields["canvas"]["size"])
+        fields["canvas"] = Canvas(**fields["canvas"])
+        return cls(**fields)

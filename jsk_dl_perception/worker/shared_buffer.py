@@ -1,85 +1,165 @@
-"""Shared memory for one frame and its answer. It has no name, so a killed process leaves none behind."""
+"""The shared memory for one frame and its answer, and the copying of a frame into it.
+
+The memory has no name, so a killed process leaves none behind. It has three parts:
+
+    | progress text | answer | pixels |
+
+The answer has a part of its own, so that the pixels outlast a worker that dies while it answers.
+"""
 
 import fcntl
 import math
 import mmap
 import os
+import queue
 import struct
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.engines.base import Result, result_dtype
-from jsk_dl_perception.images.encodings import MAX_PIXELS
+from jsk_dl_perception.engines.base import result_dtype
+from jsk_dl_perception.images.encodings import MAX_PIXELS, Pixels
 from jsk_dl_perception.processes import memory_file
 from jsk_dl_perception.settings import MAX_DETECTIONS
 
-# The answer has its own part, so that the pixels outlast a worker that dies while it answers.
-_MIN_ANSWER_BYTES = 1 << 20
-_BOXES_ONLY = result_dtype({})
-_NOTE = struct.Struct("128p")
+_PROGRESS = struct.Struct("128p")
+_MAX_FRAME_BYTES = 4 * MAX_PIXELS
 # Linux's numbers, which a Python that was built for an old system does not name.
-_ADD_SEALS = 1033
-_GET_SEALS = 1034
-_SEAL = 1
-_SHRINK = 2
-_GROW = 4
+_F_ADD_SEALS = 1033
+_F_GET_SEALS = 1034
+_F_SEAL_SEAL = 1
+_F_SEAL_SHRINK = 2
+_F_SEAL_GROW = 4
+
+# With a smaller frame or fewer cores, waking a copying thread costs more than it saves. A third thread gained nothing.
+_MIN_PARALLEL_BYTES = 1_500_000
+_CORES_PER_THREAD = 2
+_MAX_COPY_THREADS = 2
 
 
-def _whole_pages(size: int) -> int:
-    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+class AnswerFormat(NamedTuple):
+    """What a buffer's answer consists of. Both sides know it, so it is not stored in the buffer."""
+
+    dtype: np.dtype[np.generic]
+    max_count: int
+
+    @classmethod
+    def of_detections(cls, extras: Mapping[str, Sequence[int]]) -> "AnswerFormat":
+        """Return the format for the frames of a model with these extra outputs."""
+        return cls(result_dtype(extras), MAX_DETECTIONS)
+
+    @property
+    def pixel_offset(self) -> int:
+        """Where the pixels start."""
+        return _round_up_to_pages(_PROGRESS.size + self.max_count * self.dtype.itemsize)
 
 
-def _answer_bytes(dtype: np.dtype[np.void]) -> int:
-    return max(_MIN_ANSWER_BYTES, _whole_pages(_NOTE.size + MAX_DETECTIONS * dtype.itemsize))
+#: The format of the buffer that comes with a `LoadMessage`, whose answer is a `ModelInfo` as JSON.
+MODEL_INFO_FORMAT = AnswerFormat(np.dtype(np.uint8), (1 << 20) - _PROGRESS.size)
+
+
+def _round_up_to_pages(size: int) -> int:
+    return (size + mmap.PAGESIZE - 1) // mmap.PAGESIZE * mmap.PAGESIZE
+
+
+def create_buffer_file(answer_format: AnswerFormat, pixel_bytes: int = 0) -> int:
+    """Return the descriptor of a new memory file for a `SharedBuffer`."""
+    descriptor = memory_file("jsk_dl_frame")
+    os.ftruncate(descriptor, answer_format.pixel_offset + _round_up_to_pages(pixel_bytes))
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+    return descriptor
 
 
 class SharedBuffer:
-    """A mapping of a memory file. It is unmapped with its last view."""
+    """A mapping of a memory file, which is unmapped with its last view. Raises ValueError for an unsafe file."""
 
-    def __init__(self, descriptor: int, dtype: np.dtype[np.void] = _BOXES_ONLY) -> None:
-        self._dtype = dtype
-        self._answer_bytes = _answer_bytes(dtype)
+    def __init__(self, descriptor: int, answer_format: AnswerFormat) -> None:
         # Reading a file that has shrunk raises SIGBUS, with which one client could end the worker.
-        if not fcntl.fcntl(descriptor, _GET_SEALS) & _SHRINK:
-            raise ValueError("the slot is not sealed")
-        # Pinning makes all of it resident, so a larger one could take the machine's memory.
-        if os.fstat(descriptor).st_size > self._answer_bytes + 4 * MAX_PIXELS:
-            raise ValueError("the slot is too large")
-        self.memory: NDArray[np.uint8] = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+        if not fcntl.fcntl(descriptor, _F_GET_SEALS) & _F_SEAL_SHRINK:
+            raise ValueError("the shared buffer is not sealed")
+        #: The bytes of pixels that fit.
+        self.capacity = os.fstat(descriptor).st_size - answer_format.pixel_offset
         if self.capacity < 0:
-            raise ValueError("the slot is too small")
+            raise ValueError("the shared buffer is too small")
+        # Pinning makes all of it resident, so a larger one could take the machine's memory.
+        if self.capacity > _MAX_FRAME_BYTES:
+            raise ValueError("the shared buffer is too large")
+        mapping = mmap.mmap(descriptor, answer_format.pixel_offset + self.capacity)
+        self.memory: NDArray[np.uint8] = np.frombuffer(mapping, np.uint8)
+        #: All the room for the answer. A reply says how much of it is in use.
+        self.answer: NDArray[Any] = np.frombuffer(
+            mapping, answer_format.dtype, count=answer_format.max_count, offset=_PROGRESS.size
+        )
+        self._pixels = self.memory[answer_format.pixel_offset :]
 
-    @staticmethod
-    def create(capacity: int, dtype: np.dtype[np.void] = _BOXES_ONLY) -> int:
-        """The descriptor of a new memory file for this many bytes of pixels."""
-        descriptor = memory_file("jsk_dl_frame")
-        os.ftruncate(descriptor, _answer_bytes(dtype) + _whole_pages(capacity))
-        fcntl.fcntl(descriptor, _ADD_SEALS, _SHRINK | _GROW | _SEAL)
-        return descriptor
-
-    @property
-    def capacity(self) -> int:
-        """The bytes of pixels that fit."""
-        return len(self.memory) - self._answer_bytes
-
-    def pixels(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-        """A view of the frame."""
-        return self.memory[self._answer_bytes : self._answer_bytes + math.prod(shape)].reshape(shape)
-
-    def answer(self, size: int) -> NDArray[np.uint8]:
-        """A view of an answer of this many bytes."""
-        return self.memory[_NOTE.size : self._answer_bytes][:size]
+    def pixels(self, shape: tuple[int, ...]) -> Pixels:
+        """Return a view of the frame. Raises ValueError if one of this shape does not fit."""
+        return self._pixels[: math.prod(shape)].reshape(shape)
 
     @property
-    def note(self) -> str:
+    def progress(self) -> str:
         """What the worker is doing about a request that takes long."""
-        return str(_NOTE.unpack_from(self.memory.data)[0].decode(errors="replace"))
+        (text,) = _PROGRESS.unpack_from(self.memory.data)
+        # It is only quoted, and may be read while it is written.
+        return str(text.decode(errors="replace"))
 
-    @note.setter
-    def note(self, text: str) -> None:
-        _NOTE.pack_into(self.memory.data, 0, text.encode())
+    @progress.setter
+    def progress(self, text: str) -> None:
+        _PROGRESS.pack_into(self.memory.data, 0, text.encode())
 
-    def result(self, count: int) -> Result:
-        """A view of the answer as detections."""
-        return self.answer(count * self._dtype.itemsize).view(self._dtype)
+
+class _CopyJob(NamedTuple):
+    #: The target and the source of each part that no thread has taken yet.
+    parts: list[tuple[Pixels, Pixels]]
+    #: Gets one item for each part that has been copied.
+    finished: queue.SimpleQueue[None]
+
+
+def copy_in_parallel(target: Pixels, source: Pixels) -> None:
+    """Copy between arrays of one shape. One core takes longer over that than a GPU over the network, so several do it.
+
+    The caller copies any part that no other thread has begun in time.
+    """
+    jobs, thread_count = _copy_threads(os.getpid()) if source.nbytes >= _MIN_PARALLEL_BYTES else (None, 0)
+    if jobs is None or not thread_count:
+        np.copyto(target, source)
+        return
+    # The caller starts first, so it takes the last part, which has three shares where the others have two.
+    shares = 2 * thread_count + 3
+    tops = [len(source) * 2 * index // shares for index in range(thread_count + 1)]
+    parts = [(target[top:bottom], source[top:bottom]) for top, bottom in pairwise([*tops, None])]
+    job = _CopyJob(parts, queue.SimpleQueue())
+    for _ in range(thread_count):
+        jobs.put(job)
+    _copy_parts(job)
+    for _ in tops:
+        job.finished.get()
+
+
+def _copy_parts(job: _CopyJob) -> None:
+    with suppress(IndexError):
+        while True:
+            np.copyto(*job.parts.pop())
+            job.finished.put(None)
+
+
+@cache
+def _copy_threads(_process_id: int) -> tuple[queue.SimpleQueue[_CopyJob], int]:
+    """Start the copying threads, and return their queue and number. A fork copies no thread, so each process must."""
+    jobs: queue.SimpleQueue[_CopyJob] = queue.SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            _copy_parts(jobs.get())
+
+    # The caller is one of the threads that copy.
+    count = min(_MAX_COPY_THREADS, len(os.sched_getaffinity(0)) // _CORES_PER_THREAD - 1)
+    for _ in range(count):
+        threading.Thread(target=serve, name="copy", daemon=True).start()
+    return jobs, max(count, 0)

@@ -1,4 +1,4 @@
-"""`jsk-dl doctor`, on this machine and on spoilt copies of it."""
+"""`jsk-dl doctor`, on this machine and on broken copies of it."""
 
 import json
 import os
@@ -10,22 +10,26 @@ from importlib.util import find_spec
 import pytest
 
 from jsk_dl_perception import Detector
+from jsk_dl_perception.doctor.diagnosis import judge
 from jsk_dl_perception.doctor.facts import STAGES
+from jsk_dl_perception.doctor.gather import gather_facts
 from support.cameras import debians_cv_bridge
 from support.machine import ROOT, has_driver, jsk_dl, processes, shared
 from support.real_models import MODELS
 
 
 def doctor(*arguments):
+    """Run the command, and return its exit status, its JSON, and the status of each stage."""
     result = jsk_dl("doctor", "--json", "-", *arguments)
     report = json.loads(result.stdout)
-    assert [entry["stage"] for entry in report["stages"]] == list(STAGES) and not processes()
+    assert [entry["stage"] for entry in report["stages"]] == list(STAGES)
+    assert not processes()
     return result.returncode, report, {entry["stage"]: entry["status"] for entry in report["stages"]}
 
 
 @pytest.fixture
 def old_nvidia(tmp_path, monkeypatch):
-    """A function that puts stand-ins for the named libraries on the library path."""
+    """Return a function that puts stand-ins for the named libraries on the library path."""
     if has_driver() or not shutil.which("gcc"):
         pytest.skip("needs gcc, and a machine without NVIDIA's own libraries")
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
@@ -41,19 +45,10 @@ def old_nvidia(tmp_path, monkeypatch):
 
 def test_the_cpu_with_a_model(spotter):
     status, report, stages = doctor("--device", "cpu", "--model", os.path.relpath(spotter, ROOT))
-    assert (status, report["format_version"], report["ok"], report["rung"], report["problem"]) == (
-        0,
-        1,
-        True,
-        "cpu",
-        None,
-    )
-    assert [stage for stage in STAGES if stages[stage] == "ok" and stage != "cv_bridge"] == [
-        "python",
-        *["ros"] * ("ROS_DISTRO" in os.environ),
-        "cpu",
-        "model",
-    ]
+    assert (status, report["format_version"], report["ok"]) == (0, 1, True)
+    assert (report["rung"], report["problem"]) == ("cpu", None)
+    expected = ["python", "ros", "cpu", "model"] if "ROS_DISTRO" in os.environ else ["python", "cpu", "model"]
+    assert [stage for stage in STAGES if stages[stage] == "ok" and stage != "cv_bridge"] == expected
 
 
 @pytest.mark.parametrize(
@@ -69,6 +64,13 @@ def test_cv_bridge_is_tried_out_and_a_broken_one_is_only_a_warning(shadow, code,
     exit_status, report, stages = doctor("--device", "cpu")
     assert (exit_status, report["rung"], stages["cv_bridge"]) == (0, "cpu", status)
     assert found in report["stages"][-1]["found"]
+
+
+def test_a_ros_package_that_is_missing_is_named(shadow, monkeypatch):
+    monkeypatch.setenv("ROS_DISTRO", "jazzy")
+    shadow("rclpy", "raise ModuleNotFoundError('gone', name='vision_msgs')")
+    problem = judge(gather_facts("cpu", stages=["ros"])).failures[0].problem
+    assert problem.remedy == "sudo apt install ros-jazzy-vision-msgs"
 
 
 def test_a_gpu_that_is_not_there_is_explained_in_words_and_in_a_file(tmp_path):
@@ -109,13 +111,12 @@ def test_another_command_points_to_it_when_a_library_is_broken(shadow):
 
 
 @pytest.mark.skipif(find_spec("cupy") is not None, reason="pip's libraries would win")
-def test_an_old_stack_is_read_from_its_libraries_and_explained_at_a_start(old_nvidia, tmp_path, spotter):
+def test_old_libraries_are_read_and_explained_at_a_start(old_nvidia, tmp_path, spotter):
     old_nvidia("libcuda.so.1", *(find_library(name) or f"lib{name}.so" for name in ("cudart", "nvrtc", "cudnn")))
     _, report, stages = doctor()
     assert (report["problem"]["cause"], report["facts"]["free_mib"]) == ("cuda_older_than_gpu", 10000)
-    assert (stages["device"], stages["cudnn"]) == ("ok", "failed") and str(tmp_path / "libcuda.so.1") in report[
-        "libraries"
-    ]
+    assert (stages["device"], stages["cudnn"]) == ("ok", "failed")
+    assert str(tmp_path / "libcuda.so.1") in report["libraries"]
     with Detector(spotter) as detector:
         for part in ("CUDA 9.1 is older than GeForce RTX 2080 Ti", "cuDNN 7.1.3 is older", report["problem"]["remedy"]):
             assert part in detector.fallback_reason
@@ -155,8 +156,8 @@ def test_a_cudnn_that_crashes_leaves_the_kernel_stage_to_pass(shadow, spotter):
 @pytest.mark.gpu
 @pytest.mark.parametrize("saboteur", ["gpu"], indirect=True)
 @pytest.mark.parametrize(("fault", "found"), [("crash", "signal 6"), ("nonsense", "not among the CPU's")])
-def test_a_model_that_fails_on_one_rung_is_tried_on_the_next(saboteur, fault, found):
-    saboteur.spoil(fault, "cudnn-fp16", "load" if fault == "crash" else "frame")
+def test_a_model_that_fails_on_one_backend_is_tried_on_the_next(saboteur, fault, found):
+    saboteur.inject(fault, "cudnn-fp16", "load" if fault == "crash" else "frame")
     status, report, _ = doctor("--model", shared("models/onnx/ultraface_rfb320.onnx"))
     assert (status, report["rung"], report["problem"]["remedy"]) == (1, "cudnn-fp32", "set precision to fp32")
     assert found in report["problem"]["found"]

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def shared(relative):
-    """A file of the test data, or a skip."""
+    """Return the path of a file of the test data, or skip the test."""
     path = Path(os.environ.get("JSK_DL_TEST_DATA", ROOT.parent / "shared"), relative).absolute()
     if not path.exists():
         pytest.skip("needs real weights and data: set JSK_DL_TEST_DATA (see docs/development.md)")
@@ -23,6 +23,7 @@ def shared(relative):
 
 
 def cached_detr():
+    """Return the catalog's name of DETR if it has been downloaded, or skip the test."""
     from jsk_dl_perception.models.catalog import CATALOG
 
     if not CATALOG["detr-resnet-50"].path.exists():
@@ -42,34 +43,37 @@ def why_no_gpu():
 
 
 def processes(role="", folder=None):
-    """The live processes that inherited this test's runtime folder. `role` is `supervisor` or `server`."""
+    """Return the live processes that inherited this test's runtime folder. `role` is `supervisor` or `server`."""
     folder = str(folder or os.environ["JSK_DL_RUNTIME_DIR"])
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            named = not role or f"jsk_dl_perception.worker.{role}.main" in process.cmdline()
-            if named and process.environ().get("JSK_DL_RUNTIME_DIR") == folder:
+            # `start_child` gives the module as an argument of its own.
+            has_role = not role or f"jsk_dl_perception.worker.{role}.main" in process.cmdline()
+            if has_role and process.environ().get("JSK_DL_RUNTIME_DIR") == folder:
                 found.append(process)
     return found
 
 
 def worker_of(device):
+    """Return this test's one worker process for `cpu` or `cuda:N`."""
     (found,) = (process for process in processes("server") if device in process.cmdline())
     return found
 
 
 def has_mapped(process, part):
+    """Return whether a process has loaded a library whose path holds `part`."""
     return part in Path(f"/proc/{process.pid}/maps").read_text()
 
 
 def peak_memory(process):
-    """The most bytes that the process has had resident."""
+    """Return the most bytes that the process has had resident."""
     lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
 
 
 def wait_for(condition, seconds=30):
-    """The condition's first true value. The limit only keeps a broken test from hanging."""
+    """Return the condition's first true value. The limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still not true after {seconds} s"
@@ -78,11 +82,12 @@ def wait_for(condition, seconds=30):
 
 
 def start_python(*arguments, **options):
-    """A Python process that imports the checkout."""
+    """Start a Python process that imports the checkout."""
     return subprocess.Popen([sys.executable, *map(str, arguments)], **{"cwd": ROOT, "text": True, **options})
 
 
 def jsk_dl(*arguments):
+    """Run the command line to its end, and check that it has printed no traceback."""
     command = [sys.executable, "-m", "jsk_dl_perception", *map(str, arguments)]
     result = subprocess.run(command, cwd=ROOT, text=True, capture_output=True, check=False)
     assert "Traceback" not in result.stderr, result.stderr

@@ -1,4 +1,4 @@
-// Enough of libcuda, libcudart, libnvrtc and libcudnn for the capability check to find an RTX 2080 Ti with a current
+// Enough of libcuda, libcudart, libnvrtc and libcudnn for `jsk-dl doctor` to find an RTX 2080 Ti with a current
 // driver, CUDA 9.1 and cuDNN 7.1.3.
 #include <stddef.h>
 #include <string.h>

@@ -1,6 +1,6 @@
-"""Faults on demand in a worker's engine. All else is real: processes, supervisor, gate and clients.
+"""Fault injection in a worker's engine. All else is real: the processes, the supervisor, the self-test and the clients.
 
-On a GPU the real engine is wrapped. Without one, the CPU engine stands in for it, so that CI walks the ladder too.
+On a GPU the real engine is wrapped. Without one, the CPU engine stands in for it, so that CI tests the fallback too.
 """
 
 import json
@@ -11,126 +11,150 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-HOOK = """
+SERVER = "jsk_dl_perception.worker.server.main"
+SUPERVISOR = "jsk_dl_perception.worker.supervisor.main"
+STAGES = "jsk_dl_perception.doctor.stages"
+CUDA_ENGINE = "jsk_dl_perception.engines.cuda.runtime.engine"
+SITECUSTOMIZE = """
 import sys
-if any(word.startswith(("jsk_dl_perception.worker.", "jsk_dl_perception.doctor.")) for word in sys.orig_argv):
+if set(sys.orig_argv) & {modules!r}:
     from support import sabotage
-    sabotage.install({folder!r}, {real})
+    sabotage.install({folder!r}, real={real})
 """
-ENGINE = "jsk_dl_perception.engines.cuda.runtime.engine"
-ILLEGAL = 'extern "C" __global__ void stray(int* nowhere) { *nowhere = 1; }'
+ILLEGAL_ADDRESS_KERNEL = 'extern "C" __global__ void stray(int* nowhere) { *nowhere = 1; }'
+SELF_TEST_CANVAS = (8, 8)
 
 
 class Saboteur:
-    """The test's side. Workers started with `path` on PYTHONPATH obey it."""
+    """The test's side. Workers that are started with `path` on PYTHONPATH obey it, through files in its folder."""
 
     def __init__(self, folder, real):
         self.folder = Path(folder)
         self.real = real
         self.path = f"{folder}{os.pathsep}{Path(__file__).parents[1]}"
-        (self.folder / "sitecustomize.py").write_text(HOOK.format(folder=str(folder), real=real))
+        hook = SITECUSTOMIZE.format(modules={SERVER, SUPERVISOR, STAGES}, folder=str(folder), real=real)
+        (self.folder / "sitecustomize.py").write_text(hook)
         if not real:
             (self.folder / "cupy.py").touch()
-        self.heal()
+        self.clear()
 
-    def spoil(self, fault, rungs="", when="frame", once=False, classes=None):
-        """`when` is `test`, `load` or `frame`; `rungs` is how their names start; `classes` picks one model."""
-        self._write({"fault": fault, "rungs": rungs, "when": when, "once": once, "classes": classes})
+    def inject(self, fault, backends="", when="frame", once=False, classes=None):
+        """Make runners fail. The faults are listed in `FaultyRunner`.
 
-    def heal(self):
+        `backends` is how their names start. `when` is `test` (the self-test), `load` or `frame`. `classes` picks one
+        model by its number of classes.
+        """
+        self._write({"fault": fault, "backends": backends, "when": when, "once": once, "classes": classes})
+
+    def clear(self):
+        """Inject no more faults."""
         self._write({})
 
+    def spoil(self, fault, rungs="", **options):  # TEMPORARY
+        self.inject(fault, rungs, **options)
+
+    heal = clear  # TEMPORARY
+
     def prepared(self):
-        """The input size of each model that the engine has prepared."""
+        """Return the input size of each model that the engine has prepared."""
         return [tuple(map(int, line.split())) for line in (self.folder / "prepared").read_text().splitlines()]
 
     def batches(self):
-        """The number of frames in each batch that has run."""
+        """Return the number of frames in each batch that has run."""
         return list(map(int, (self.folder / "batches").read_text().split()))
 
     def shorten_waits(self, monkeypatch, seconds):
+        """Set the first back-off, in this process and in the supervisors."""
         monkeypatch.setattr("jsk_dl_perception.worker.faults._FIRST_WAIT_SECONDS", seconds)
         (self.folder / "wait").write_text(str(seconds))
 
-    def _write(self, order):
-        (self.folder / "next").write_text(json.dumps(order))
-        (self.folder / "next").replace(self.folder / "order")
+    def _write(self, injection):
+        # In one step, since a worker may be reading it.
+        (self.folder / "next").write_text(json.dumps(injection))
+        (self.folder / "next").replace(self.folder / "injection")
 
 
 def install(folder, real):
-    if os.path.exists(f"{folder}/wait"):
+    """Patch this child process. `sitecustomize` calls it at startup."""
+    folder = Path(folder)
+    if (folder / "wait").exists():
         from jsk_dl_perception.worker import faults
 
-        faults._FIRST_WAIT_SECONDS = float(Path(folder, "wait").read_text())
-    role = sys.orig_argv[2].removesuffix(".main").rpartition(".")[2]
-    if not (
-        (role == "server" and "cpu" not in sys.orig_argv) or (role == "stages" and real and "model" in sys.orig_argv)
-    ):
+        faults._FIRST_WAIT_SECONDS = float((folder / "wait").read_text())
+    is_gpu_worker = SERVER in sys.orig_argv and "cpu" not in sys.orig_argv
+    is_doctor_with_model = STAGES in sys.orig_argv and "model" in sys.orig_argv
+    if not (is_gpu_worker or (real and is_doctor_with_model)):
         return
+    if real:
+        __import__(CUDA_ENGINE)
+    else:
+        sys.modules[CUDA_ENGINE] = SimpleNamespace(CudaEngine=stand_in_class())
+
+    class FaultyEngine(sys.modules[CUDA_ENGINE].CudaEngine):
+        def prepare(self, model, backend, cpu_threads=1):
+            runner = super().prepare(model, backend, cpu_threads)
+            with (folder / "prepared").open("a") as file:
+                print(*model.canvas.size, file=file)
+            return FaultyRunner(runner, self, folder, model)
+
+    sys.modules[CUDA_ENGINE].CudaEngine = FaultyEngine
+
+
+def stand_in_class():
+    """Return a CPU engine that passes for a GPU with tensor cores."""
+    from jsk_dl_perception.engines.backends import TENSOR_CORES
+    from jsk_dl_perception.engines.base import MAX_BATCH_SIZE
     from jsk_dl_perception.engines.cpu import CpuEngine
-    from jsk_dl_perception.engines.cuda.compiler.lowering import only_size
+    from jsk_dl_perception.engines.cuda.compiler.lowering import fixed_canvas_size
 
     class StandIn(CpuEngine):
-        poisoned = False
+        has_sticky_error = False
 
-        def __init__(self, _):
-            pass
+        def resolve(self, backend):
+            return backend.resolve(TENSOR_CORES)
 
-        def settle(self, options):
-            return replace(options, precision="fp16") if options.precision == "auto" else options
-
-        def start_cudnn(self):
-            pass
-
-        def prepare(self, model, options):
-            runner = super().prepare(model, options)
-            options = self.settle(options)
-            runner.backend = replace(runner.backend, device="cuda:0", precision=options.precision, rung=options.rung)
-            runner.backend = replace(runner.backend, only_size=only_size(model))
-            runner.capacity = 8
+        def prepare(self, model, backend, cpu_threads=1):
+            runner = super().prepare(model, backend, cpu_threads)
+            backend = self.resolve(backend)
+            runner.backend = replace(
+                runner.backend,
+                device="cuda:0",
+                precision=backend.precision,
+                name=backend.name,
+                only_size=fixed_canvas_size(model),
+            )
+            runner.capacity = MAX_BATCH_SIZE
             return runner
 
-        def verify(self):
-            if self.poisoned:
+        def check_health(self):
+            if self.has_sticky_error:
                 raise RuntimeError("cudaErrorIllegalAddress: an illegal memory access was encountered")
 
-    if real:
-        __import__(ENGINE)
-    else:
-        sys.modules[ENGINE] = SimpleNamespace(CudaEngine=StandIn)
-
-    class Spoilt(sys.modules[ENGINE].CudaEngine):
-        def prepare(self, model, options):
-            runner = super().prepare(model, options)
-            with open(f"{folder}/prepared", "a") as file:
-                print(*model.canvas.size, file=file)
-            return Runner(runner, self, Path(folder, "order"), model)
-
-    sys.modules[ENGINE].CudaEngine = Spoilt
+    return StandIn
 
 
-class Runner:
-    def __init__(self, runner, engine, order, model):
+class FaultyRunner:
+    """Wraps a runner, and fails as the saboteur has asked."""
+
+    def __init__(self, runner, engine, folder, model):
         self.backend = runner.backend
+        self.capacity = runner.capacity
         self._runner = runner
         self._engine = engine
-        self._order = order
-        self._classes = model.class_count
-        self._when = "test" if model.canvas.size == (8, 8) else "load"
-        self.capacity = runner.capacity
+        self._folder = folder
+        self._class_count = model.class_count
+        self._phase = "test" if model.canvas.size == SELF_TEST_CANVAS else "load"
 
-    def run(self, frame, query):
-        return self.run_batch([(frame, query)])[0]
+    def run(self, frame, params):
+        return self.run_batch([(frame, params)])[0]
 
     def run_batch(self, jobs):
-        if self._when == "frame":
-            with self._order.with_name("batches").open("a") as file:
+        from jsk_dl_perception.engines.base import NotFiniteError
+
+        if self._phase == "frame":
+            with (self._folder / "batches").open("a") as file:
                 print(len(jobs), file=file)
-        order = json.loads(self._order.read_text())
-        meant = order.get("when") == self._when and order["classes"] in (None, self._classes)
-        fault = order["fault"] if meant and self.backend.rung.startswith(order["rungs"]) else None
-        if fault and order["once"]:
-            self._order.write_text("{}")
+        fault = self._take_fault()
         if fault == "crash":
             os.abort()
         if fault == "hang":
@@ -140,26 +164,37 @@ class Runner:
         if fault == "memory":
             raise MemoryError("Out of memory allocating 1,000 bytes")
         if fault == "nan":
-            from jsk_dl_perception.engines.base import NotFiniteError
-
             raise NotFiniteError(self.backend.precision)
         if fault == "illegal address":
-            self._poison()
+            self._access_illegal_address()
         if fault == "slow":
             time.sleep(1.2)
         results = self._runner.run_batch(jobs)
-        self._when = "frame"
-        for rows in results:
-            rows["box"] *= 0.5 if fault == "nonsense" else 1
+        self._phase = "frame"
+        if fault == "nonsense":
+            for result in results:
+                result["box"] *= 0.5
         return results
 
-    def _poison(self):
-        if hasattr(self._engine, "poisoned"):
-            self._engine.poisoned = True
-            self._engine.verify()
+    def _take_fault(self):
+        """Return the fault that is meant for this batch, or None."""
+        path = self._folder / "injection"
+        injection = json.loads(path.read_text())
+        if injection.get("when") != self._phase or injection["classes"] not in (None, self._class_count):
+            return None
+        if not self.backend.name.startswith(injection["backends"]):
+            return None
+        if injection["once"]:
+            path.write_text("{}")
+        return injection["fault"]
+
+    def _access_illegal_address(self):
+        if hasattr(self._engine, "has_sticky_error"):
+            self._engine.has_sticky_error = True
+            self._engine.check_health()
         import cupy
         import numpy
 
         # The frame that follows on the same stream is what meets the error.
-        with self._engine._gpu.serving:
-            cupy.RawKernel(ILLEGAL, "stray")((1,), (1,), (numpy.uint64(8),))
+        with self._engine._gpu.serving_stream:
+            cupy.RawKernel(ILLEGAL_ADDRESS_KERNEL, "stray")((1,), (1,), (numpy.uint64(8),))

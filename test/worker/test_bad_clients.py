@@ -6,31 +6,33 @@ import signal
 import socket
 import subprocess
 from contextlib import closing, suppress
-from dataclasses import asdict
 
 import pytest
 
 from jsk_dl_perception import Detector, DetectorError
-from jsk_dl_perception.engines.base import DetectionParams, EngineOptions
+from jsk_dl_perception.engines.backends import CPU, backend_named
+from jsk_dl_perception.engines.base import DetectionParams, result_dtype
 from jsk_dl_perception.errors import BackendError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.models.descriptor import Descriptor
 from jsk_dl_perception.processes import child_environment
 from jsk_dl_perception.worker.address import CODE_CHECKSUM
 from jsk_dl_perception.worker.client.connection import Connection, connect
-from jsk_dl_perception.worker.messages import LoadRequest
-from jsk_dl_perception.worker.protocol import error_reply, send
-from jsk_dl_perception.worker.shared_buffer import SharedBuffer
+from jsk_dl_perception.worker.messages import FrameRequest, LoadMessage, LoadRequest
+from jsk_dl_perception.worker.protocol import encode_error, send
+from jsk_dl_perception.worker.shared_buffer import MODEL_INFO_FORMAT, AnswerFormat, create_buffer_file
 from support.damage import assert_withstands, damaged_bytes, damaged_fields
 from support.machine import peak_memory, processes, start_python, worker_of
 from support.spotter import scene
 
 RED = scene(("red", 0, 0))
-QUERY = DetectionParams(0.25, 0.5, 10)
+PARAMS = DetectionParams(score_thresh=0.25, nms_thresh=0.5, max_detections=10)
+FRAME_FIELDS = json.loads(FrameRequest((320, 320), "bgr8", PARAMS).encode())
 
 
 @pytest.fixture
 def bystander(spotter):
+    """Yield a detector, and check afterwards that it has kept its worker."""
     with Detector(spotter, device="cpu") as detector:
         before = set(processes())
         yield detector
@@ -38,84 +40,91 @@ def bystander(spotter):
         assert before <= set(processes())
 
 
-def order_for(model):
-    return LoadRequest.of(Descriptor(str(model)), EngineOptions())
+def request_for(model, backend=CPU):
+    return LoadRequest.for_current_files(Descriptor(str(model)), backend)
 
 
-def assert_cut_off(message, capacity=0):
+def load_fields(model):
+    return json.loads(LoadMessage(request_for(model), "", CODE_CHECKSUM).encode())
+
+
+def open_connection():
+    return closing(Connection("cpu", child_environment()))
+
+
+def assert_cut_off(message, pixel_bytes=0):
+    """Check that the worker ends a connection that starts with these bytes, or with these fields and a buffer."""
     with connect("cpu", child_environment()) as connection:
         if isinstance(message, bytes):
             connection.send(message)
         else:
-            slot = SharedBuffer.create(capacity)
-            send(connection, message, slot)
-            os.close(slot)
+            descriptor = create_buffer_file(MODEL_INFO_FORMAT, pixel_bytes)
+            send(connection, json.dumps(message).encode(), descriptor)
+            os.close(descriptor)
         connection.settimeout(10)
         assert connection.recv(100) == b""
 
 
+def damaged_packet(fields, seed):
+    text = json.dumps(fields)
+    if seed % 4:
+        return json.dumps(damaged_fields(json.loads(text), seed)).encode()
+    # An empty packet would read as the end of the connection.
+    return damaged_bytes(text.encode(), seed) or b" "
+
+
 def test_nonsense_ends_only_its_own_connection(bystander, spotter):
-    order = asdict(order_for(spotter))
-    for message in [b"\x80\x04 not json", b"[]", b"[" * 60000, b'{"load": 1}', {"load": {"descriptor": None}}, {}]:
+    good = load_fields(spotter)
+    for message in [b"\x80\x04 not json", b"[]", b"[" * 60000, b'{"descriptor": 1}', {"descriptor": None}, {}]:
         assert_cut_off(message)
     for change in [
-        {"options": {**order["options"], "cpu_threads": 10**6}},
-        {"options": {**order["options"], "precision": "int3"}},
-        {"descriptor": {**order["descriptor"], "weights": 0}},
-        {"stamp": []},
+        {"cpu_threads": 10**6},
+        {"backend": "cudnn-int3"},
+        {"descriptor": {**good["descriptor"], "weights": 0}},
+        {"file_stamp": []},
     ]:
-        assert_cut_off({"load": order | change, "client": "", "edition": CODE_CHECKSUM})
-    assert_cut_off({"load": order, "client": "", "edition": CODE_CHECKSUM}, capacity=1 << 40)
+        assert_cut_off(good | change)
+    assert_cut_off(good, pixel_bytes=1 << 40)
 
 
 def test_a_nonsensical_frame_ends_only_its_own_connection(bystander, spotter):
-    good = {"size": [320, 320], "layout": "bgr8", "query": vars(QUERY)}
     for change in [
         {"size": [4000, 4000]},
         {"size": [-1, 5]},
         {"size": [2.5, 3]},
         {"layout": "smell"},
-        {"query": {**vars(QUERY), "score_thresh": float("nan")}},
-        {"query": {**vars(QUERY), "max_detections": 10**9}},
-        {"query": {**vars(QUERY), "classes": [10**30]}},
+        {"params": {**vars(PARAMS), "score_thresh": float("nan")}},
+        {"params": {**vars(PARAMS), "max_detections": 10**9}},
+        {"params": {**vars(PARAMS), "classes": [10**30]}},
     ]:
-        with closing(Connection("cpu", child_environment())) as lane:
-            lane.load(order_for(spotter), "")
-            lane.submit(Frame(RED, "bgr8"), QUERY)
-            assert len(lane.collect()) == 1
-            send(lane._connection, good | change)
+        with open_connection() as connection:
+            connection.load(request_for(spotter), "")
+            connection.submit(Frame(RED, "bgr8"), PARAMS)
+            assert len(connection.collect()) == 1
+            send(connection._socket, json.dumps(FRAME_FIELDS | change).encode())
             with pytest.raises(DetectorError, match="closed the connection"):
-                lane.collect()
-
-
-def damaged_message(message, seed):
-    text = json.dumps(message)
-    return (
-        json.dumps(damaged_fields(json.loads(text), seed)).encode() if seed % 4 else damaged_bytes(text.encode(), seed)
-    )
+                connection.collect()
 
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("kind", ["load", "frame"])
 def test_a_damaged_request_is_answered_or_ends_only_its_own_connection(bystander, spotter, kind):
-    order = order_for(spotter)
+    request = request_for(spotter)
+    fields = load_fields(spotter) if kind == "load" else FRAME_FIELDS
     before = peak_memory(worker_of("cpu"))
-    requests = {
-        "load": {"load": asdict(order), "client": "", "edition": CODE_CHECKSUM},
-        "frame": {"size": [320, 320], "layout": "bgr8", "query": vars(QUERY)},
-    }
 
     def ask(seed):
-        with closing(Connection("cpu", child_environment())) as lane:
+        with open_connection() as connection:
             if kind == "frame":
-                lane.load(order, "")
-            slot = lane._new_slot(RED.nbytes)
-            socket.send_fds(lane._connection, [damaged_message(requests[kind], seed) or b" "], [slot])
-            os.close(slot)
-            lane._receive()
+                connection.load(request, "")
+            descriptor = connection._replace_buffer(RED.nbytes)
+            socket.send_fds(connection._socket, [damaged_packet(fields, seed)], [descriptor])
+            os.close(descriptor)
+            connection._receive_answer()
 
-    with closing(Connection("cpu", child_environment())) as keeper:
-        keeper.load(order, "")
+    # It keeps the model loaded between the others.
+    with open_connection() as keeper:
+        keeper.load(request, "")
         assert_withstands(ask, 150)
     assert peak_memory(worker_of("cpu")) < before + (100 << 20)
 
@@ -123,33 +132,38 @@ def test_a_damaged_request_is_answered_or_ends_only_its_own_connection(bystander
 def test_a_damaged_reply_is_a_fault_of_the_worker(monkeypatch):
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     monkeypatch.setattr("jsk_dl_perception.worker.client.connection.connect", lambda *_: ours)
-    replies = [{"count": 1}, error_reply(BackendError("no")), {"count": 0, "more": [1]}]
+    replies = [{"count": 1}, json.loads(encode_error(BackendError("no"))), {"count": 0, "more": [1]}]
 
     def ask(seed):
-        lane.submit(Frame(RED, "bgr8"), QUERY)
+        connection.submit(Frame(RED, "bgr8"), PARAMS)
         theirs.recv(1 << 16)
-        theirs.send(damaged_message(replies[seed % 3], seed) or b" ")
-        assert lane.collect().shape[1] == 6
+        theirs.send(damaged_packet(replies[seed % 3], seed))
+        result = connection.collect()
+        assert (result.ndim, result.dtype) == (1, result_dtype({}))
 
-    with theirs, closing(Connection("cpu", {})) as lane:
-        os.close(lane._new_slot(RED.nbytes))
+    with theirs, open_connection() as connection:
+        connection._answer_format = AnswerFormat.of_detections({})
+        os.close(connection._replace_buffer(RED.nbytes))
         assert_withstands(ask, 300)
 
 
-def test_a_model_that_is_a_pipe_holds_up_no_loading(bystander, spotter, tmp_path):
+def test_a_model_that_is_a_pipe_holds_up_no_loading(bystander, tmp_path):
     os.mkfifo(tmp_path / "pipe.onnx")
-    with (
-        closing(Connection("cpu", child_environment())) as lane,
-        pytest.raises(DetectorError, match="must be ordinary files"),
-    ):
-        lane.load(LoadRequest(Descriptor(str(tmp_path / "pipe.onnx")), EngineOptions(), ""), "")
+    request = LoadRequest(Descriptor(str(tmp_path / "pipe.onnx")), CPU, cpu_threads=1, file_stamp="")
+    with open_connection() as connection, pytest.raises(DetectorError, match="must be ordinary files"):
+        connection.load(request, "")
+
+
+def test_the_cpus_worker_starts_no_engine_of_another_device(bystander, spotter):
+    with open_connection() as connection, pytest.raises(DetectorError, match="does not run cuda-fp32"):
+        connection.load(request_for(spotter, backend_named("cuda-fp32")), "")
 
 
 def test_a_client_that_never_reads_or_never_speaks(bystander, spotter):
-    with connect("cpu", child_environment()), closing(Connection("cpu", child_environment())) as lane:
-        lane.load(order_for(spotter), "")
+    with connect("cpu", child_environment()), open_connection() as connection:
+        connection.load(request_for(spotter), "")
         for _ in range(600):
-            lane.submit(Frame(RED, "bgr8"), QUERY)
+            connection.submit(Frame(RED, "bgr8"), PARAMS)
             assert bystander.detect(RED).labels == ["red"]
 
 
@@ -178,11 +192,5 @@ def test_a_client_that_leaks_connections(bystander):
     try:
         assert len(connections) > 500 and bystander.detect(RED).labels == ["red"]
     finally:
-        list(map(socket.socket.close, connections))
-
-
-def test_memory_that_could_shrink_under_the_worker_is_refused():
-    with open(os.memfd_create("unsealed", os.MFD_ALLOW_SEALING), "r+b") as file:
-        file.truncate(1 << 21)
-        with pytest.raises(ValueError, match="not sealed"):
-            SharedBuffer(file.fileno())
+        for connection in connections:
+            connection.close()

@@ -1,4 +1,4 @@
-"""A model on one rung, for any number of threads, with one retry after a fault."""
+"""A model on one back end, for any number of threads, with one retry after a fault of the worker."""
 
 import os
 import secrets
@@ -15,7 +15,7 @@ from jsk_dl_perception.worker.client.connection import Connection
 from jsk_dl_perception.worker.messages import LoadRequest, ModelInfo
 from jsk_dl_perception.worker.protocol import WorkerFaultError
 
-# The supervisor bars a model that faults three times. Another client's model may do so on each of three rungs.
+# The supervisor blocks a model at its third fault. Another client's model may fault so on each of three back ends.
 _LOAD_TRIES = 10
 
 
@@ -24,143 +24,152 @@ class PendingRequest:
     """A frame in flight, with all that a retry needs."""
 
     client: "Client"
-    lane: Connection
+    connection: Connection
+    #: The copy in the connection's shared buffer.
     frame: Frame
-    query: DetectionParams
+    params: DetectionParams
 
 
 class Client:
-    """Keeps a lane for each frame that has been in flight at once. The worker schedules them as one client.
+    """A pool of connections: one for each frame that has been in flight at once. The worker schedules them as one.
 
-    `on_fault` is told once of each worker that is lost while it holds the model.
+    `on_fault` is called once for each worker that is lost while it holds the model.
     """
 
-    def __init__(self, device: str, order: LoadRequest, on_fault: Callable[[WorkerFaultError], None]) -> None:
+    def __init__(self, device: str, request: LoadRequest, on_fault: Callable[[WorkerFaultError], None]) -> None:
         self.device = device
-        self._order = order
+        self._request = request
         self._on_fault = on_fault
-        self._name = secrets.token_hex(8)
-        # Libraries change the environment as they go, and every lane must lead to the same worker.
+        self._id = secrets.token_hex(8)
+        # Libraries change the environment as they go, and every connection must lead to the same worker.
         self._environment = child_environment()
-        self._closed = self._wanted = False
-        self._forget()
+        self._closed = False
+        self._keep_loaded = False
+        self._reset_pool()
 
     def load(self) -> ModelInfo:
-        """Wait until the model is ready, and keep it so until `rest`."""
-        self._wanted = True
-        lane, loaded = self._open()
-        self._release(lane)
-        return loaded
+        """Wait until the model is ready, and keep it so until `unload`. Raises DetectorError if it cannot be loaded."""
+        self._keep_loaded = True
+        connection, info = self._connect()
+        self._return_to_pool(connection)
+        return info
 
-    def submit(self, frame: Frame, query: DetectionParams) -> PendingRequest:
-        """Start on a frame, whose pixels the caller may then change. Every ticket must be collected."""
+    def submit(self, frame: Frame, params: DetectionParams) -> PendingRequest:
+        """Start on a frame, whose pixels the caller may then change. Every pending request must be collected."""
         self._check_open()
         with self._lock:
-            lane = self._idle.pop() if self._idle else None
-        return self._submit(lane or self._open()[0], frame, query)
+            connection = self._idle.pop() if self._idle else None
+        if connection is None:
+            connection, _ = self._connect()
+        return self._submit_on(connection, frame, params)
 
-    def collect(self, ticket: PendingRequest) -> Result:
-        """Wait for a frame's detections."""
+    def collect(self, pending: PendingRequest) -> Result:
+        """Wait for a frame's detections and return them. If the worker is lost, the frame is run once more."""
         try:
-            return self._finish(ticket.lane)
+            return self._collect_from(pending.connection)
         except WorkerFaultError:
-            lane, _ = self._open()
-        return self._finish(self._submit(lane, ticket.frame, ticket.query).lane)
+            connection, _ = self._connect()
+        self._submit_on(connection, pending.frame, pending.params)
+        return self._collect_from(connection)
 
-    def rest(self) -> None:
+    def unload(self) -> None:
         """Let the model go once the frames in flight are answered."""
-        self._wanted = False
+        self._keep_loaded = False
         self._close_idle()
 
     def close(self) -> None:
         """Release the model. Threads that are waiting get a DetectorError."""
         self._closed = True
-        self._leave_parent()
+        self._reset_after_fork()
         with self._lock:
-            for lane in self._lanes:
-                lane.interrupt()
-        self.rest()
+            for connection in self._connections:
+                connection.interrupt()
+        self.unload()
 
-    def _forget(self) -> None:
+    def _reset_pool(self) -> None:
         self._lock = threading.Lock()
-        self._process = os.getpid()
-        self._lanes: set[Connection] = set()
+        self._process_id = os.getpid()
+        self._connections: set[Connection] = set()
         self._idle: list[Connection] = []
-        # The lanes that were answered since the last fault.
-        self._sound: set[Connection] = set()
+        # Those that have loaded the model since the last fault.
+        self._healthy: set[Connection] = set()
 
-    def _leave_parent(self) -> None:
-        # After a fork the lanes are the parent's, and sharing them would cross the answers.
-        if self._process != os.getpid():
-            self._forget()
+    def _reset_after_fork(self) -> None:
+        # After a fork the connections are the parent's, and sharing them would cross the answers.
+        if self._process_id != os.getpid():
+            self._reset_pool()
 
     def _check_open(self) -> None:
-        self._leave_parent()
+        self._reset_after_fork()
         if self._closed:
             raise DetectorError("the detector is closed")
 
-    def _open(self) -> tuple[Connection, ModelInfo]:
+    def _connect(self) -> tuple[Connection, ModelInfo]:
+        """Open a connection and load the model on it, trying again after a fault."""
         for _ in range(_LOAD_TRIES - 1):
             with suppress(WorkerFaultError):
-                return self._open_once()
-        return self._open_once()
+                return self._connect_once()
+        return self._connect_once()
 
-    def _open_once(self) -> tuple[Connection, ModelInfo]:
+    def _connect_once(self) -> tuple[Connection, ModelInfo]:
         self._check_open()
-        lane = Connection(self.device, self._environment)
+        connection = Connection(self.device, self._environment)
         try:
             with self._lock:
-                self._lanes.add(lane)
+                self._connections.add(connection)
+            # A `close` that came just now could not interrupt this connection yet.
             self._check_open()
-            loaded = lane.load(self._order, self._name)
+            info = connection.load(self._request, self._id)
         except BaseException:
-            self._discard(lane)
+            self._discard(connection)
             raise
         with self._lock:
-            self._sound.add(lane)
-        return lane, loaded
+            self._healthy.add(connection)
+        return connection, info
 
-    def _submit(self, lane: Connection, frame: Frame, query: DetectionParams) -> PendingRequest:
+    def _submit_on(self, connection: Connection, frame: Frame, params: DetectionParams) -> PendingRequest:
         try:
-            alone = len(self._lanes) == len(self._idle) + 1
-            return PendingRequest(self, lane, lane.submit(frame, query, alone), query)
+            only_frame_in_flight = len(self._connections) == len(self._idle) + 1
+            in_buffer = connection.submit(frame, params, low_latency=only_frame_in_flight)
+            return PendingRequest(self, connection, in_buffer, params)
         except BaseException:
-            self._discard(lane)
+            self._discard(connection)
             raise
 
-    def _finish(self, lane: Connection) -> Result:
+    def _collect_from(self, connection: Connection) -> Result:
         try:
-            return lane.collect()
+            return connection.collect()
         except WorkerFaultError as fault:
             self._check_open()
             with self._lock:
-                news = lane in self._sound
-                if news:
-                    self._sound.clear()
-            if news:
+                is_new_fault = connection in self._healthy
+                if is_new_fault:
+                    self._healthy.clear()
+            if is_new_fault:
                 # They lead to the same dead worker.
                 self._close_idle()
                 self._on_fault(fault)
             raise
         finally:
-            self._release(lane)
+            self._return_to_pool(connection)
 
-    def _release(self, lane: Connection) -> None:
+    def _return_to_pool(self, connection: Connection) -> None:
+        """Keep a connection for the next frame if it can be used again, or else close it."""
         with self._lock:
-            if self._wanted and lane in self._sound and not (lane.busy or self._closed):
-                self._idle.append(lane)
+            if self._keep_loaded and connection in self._healthy and not (connection.busy or self._closed):
+                self._idle.append(connection)
                 return
-        self._discard(lane)
+        self._discard(connection)
 
     def _close_idle(self) -> None:
         with self._lock:
             idle = self._idle
             self._idle = []
-        for lane in idle:
-            self._discard(lane)
+        for connection in idle:
+            self._discard(connection)
 
-    def _discard(self, lane: Connection) -> None:
+    def _discard(self, connection: Connection) -> None:
         with self._lock:
-            self._lanes.discard(lane)
-            self._sound.discard(lane)
-        lane.close()
+            self._connections.discard(connection)
+            self._healthy.discard(connection)
+        connection.close()

@@ -1,4 +1,4 @@
-"""One connection, as a client sees it: a model, a slot, and one frame in flight."""
+"""A client's connection to the worker of a device. The supervisor, and with it the worker, is started if need be."""
 
 import logging
 import os
@@ -7,163 +7,198 @@ import signal
 import socket
 import struct
 import subprocess
-import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict
-from itertools import count
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from jsk_dl_perception.engines.base import DetectionParams, Result, result_dtype
+from jsk_dl_perception.engines.base import DetectionParams, Result
+from jsk_dl_perception.errors import BackendError
 from jsk_dl_perception.images.encodings import Frame
-from jsk_dl_perception.processes import last_output_line, timeout_scale
-from jsk_dl_perception.settings import MAX_DETECTIONS
-from jsk_dl_perception.worker.address import CODE_CHECKSUM, dial, socket_path
-from jsk_dl_perception.worker.client.copying import copy_pixels
-from jsk_dl_perception.worker.messages import LoadRequest, ModelInfo
+from jsk_dl_perception.processes import last_output_line, start_child, stop_child, timeout_scale
+from jsk_dl_perception.worker.address import CODE_CHECKSUM, socket_path, try_connect
+from jsk_dl_perception.worker.messages import FrameRequest, LoadMessage, LoadRequest, ModelInfo
 from jsk_dl_perception.worker.protocol import (
-    Message,
+    DECODING_ERRORS,
+    ErrorReply,
+    UnreadableReplyError,
     WorkerFaultError,
-    encode,
-    raise_if_error,
-    reading_reply,
+    decode_reply,
     receive,
     send,
 )
-from jsk_dl_perception.worker.shared_buffer import SharedBuffer
+from jsk_dl_perception.worker.shared_buffer import (
+    MODEL_INFO_FORMAT,
+    AnswerFormat,
+    SharedBuffer,
+    copy_in_parallel,
+    create_buffer_file,
+)
 
-# A connection to a device's worker, which is started if there is none.
-
-_SUPERVISOR = "jsk_dl_perception.worker.supervisor.main"
-_TRIES = 3
+_LOG = logging.getLogger(__name__)
+_SUPERVISOR_MODULE = "jsk_dl_perception.worker.supervisor.main"
+_START_TRIES = 3
+# Waking up takes a tenth as long as a small model, so an answer that is due this soon is waited for without sleeping.
+_SPIN_SECONDS = 0.0015
+_PROGRESS_REMINDER_SECONDS = 5
+# C's `struct timeval` for one second, and `struct ucred`: process, user and group.
+_ONE_SECOND = struct.pack("ll", 1, 0)
+_PEER_CREDENTIALS = struct.Struct("3i")
 
 
 def connect(device: str, environment: Mapping[str, str]) -> socket.socket:
-    """Connect to the worker for `cpu` or `cuda:N`. No lock is taken, so a client that stalls here holds up no other."""
+    """Connect to the worker for `cpu` or `cuda:N`. Raises WorkerFaultError if none can be started or reached.
+
+    No lock is taken, so a client that stalls here holds up no other.
+    """
     path = socket_path(device, environment)
-    printed = b""
+    output = b""
     try:
-        if connection := dial(path):
+        if connection := try_connect(path):
             return connection
-        for _ in range(_TRIES):
-            printed = _start_supervisor(device, path, environment)
-            if connection := dial(path):
+        for _ in range(_START_TRIES):
+            output = _start_supervisor(device, path, environment)
+            if connection := try_connect(path):
                 return connection
     except OSError as error:
-        printed = str(error).encode()
-    raise WorkerFaultError(f"cannot start or reach the {device} worker at {path}{last_output_line(printed)}")
-
-
-def wake_supervisor(connection: socket.socket) -> None:
-    """Let a supervisor that a signal has stopped go on. It watches the worker, and only its clients can watch it."""
-    with suppress(OSError):
-        pid, _, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        stopped = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].startswith(b" T")
-        if stopped and _SUPERVISOR.encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
-            os.kill(pid, signal.SIGCONT)
+        output = str(error).encode()
+    raise WorkerFaultError(f"cannot start or reach the {device} worker at {path}{last_output_line(output)}")
 
 
 def _start_supervisor(device: str, path: Path, environment: Mapping[str, str]) -> bytes:
-    """Return once a supervisor listens or has failed, with what it printed."""
+    """Start a supervisor, wait until it listens or has failed, and return the errors that it has printed."""
     # A bad value is refused here, where the error reaches the user.
     timeout_scale()
-    return subprocess.run(
-        [sys.executable, "-m", _SUPERVISOR, device, str(path)],
+    with start_child(
+        _SUPERVISOR_MODULE,
+        device,
+        path,
         env=environment,
         cwd="/",
         # Its own session spares it the Ctrl-C that is meant for one of its clients.
         start_new_session=True,
-        stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
-        check=False,
-    ).stderr
+    ) as launcher:
+        try:
+            return launcher.communicate()[1]
+        finally:
+            # The supervisor itself is a fork of this process, and goes on.
+            stop_child(launcher, 1)
 
 
-_LOG = logging.getLogger(__name__)
-_EAGER_SECONDS = 0.0015
-_REMINDER_SECONDS = 5
+def _resume_supervisor(connection: socket.socket) -> None:
+    """Let a supervisor that a signal has stopped go on. It watches the worker, and only its clients can watch it."""
+    with suppress(OSError):
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
+        pid, _, _ = _PEER_CREDENTIALS.unpack(credentials)
+        # The state follows the process's name, which is in brackets.
+        is_stopped = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].startswith(b" T")
+        if is_stopped and _SUPERVISOR_MODULE.encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
+            os.kill(pid, signal.SIGCONT)
+
+
+class _LastFrame(NamedTuple):
+    """What is kept from one frame to the next, since a camera's requests are all alike."""
+
+    #: The shape, the layout and the parameters.
+    key: tuple[tuple[int, ...], str, DetectionParams]
+    in_buffer: Frame
+    packet: bytes
 
 
 class Connection:
-    """Used by one thread at a time, except for `interrupt`."""
+    """A socket with one model, one shared buffer and at most one frame in flight.
+
+    One thread uses it at a time, except for `interrupt`.
+    """
 
     def __init__(self, device: str, environment: Mapping[str, str]) -> None:
         self._device = device
-        self._connection = connect(device, environment)
-        self._connection.setblocking(True)
+        self._socket = connect(device, environment)
+        self._socket.setblocking(True)
         # The kernel's timeout, unlike Python's, adds no system call to a frame.
-        self._connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 1, 0))
-        # Whether the slot holds a frame that is unanswered or may be needed again. Such a lane cannot be used again.
-        self.busy = False
-        self._dtype = result_dtype({})
-        self._last: tuple[object, Frame, bytes] | None = None
-        self._eager = False
-        self._waited = 0.0
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _ONE_SECOND)
         self._poll = select.poll()
-        self._poll.register(self._connection, select.POLLIN)
+        self._poll.register(self._socket, select.POLLIN)
+        #: Whether the buffer holds a frame that is unanswered or may be needed again. Then it must not be reused.
+        self.busy = False
+        self._model_name = ""
+        self._answer_format = MODEL_INFO_FORMAT
+        self._buffer: SharedBuffer
+        self._last_frame: _LastFrame | None = None
+        self._low_latency = False
+        self._last_wait_seconds = 0.0
 
-    def load(self, order: LoadRequest, client: str) -> ModelInfo:
-        """Wait until the model is ready."""
-        self._model, descriptor = os.path.basename(order.descriptor.weights), self._new_slot(0)
-        self._slot.note = f"waiting for the {self._device} worker"
-        self._send({"load": asdict(order), "client": client, "edition": CODE_CHECKSUM}, descriptor)
-        with reading_reply():
-            info = ModelInfo.decode(self._slot.answer(self._receive()["size"]).tobytes())
-            self._dtype = info.result_dtype
+    def load(self, request: LoadRequest, client_id: str) -> ModelInfo:
+        """Wait until the model is ready, and return what the worker says of it. Raises DetectorError if it fails."""
+        self._model_name = os.path.basename(request.descriptor.weights)
+        descriptor = self._replace_buffer(pixel_bytes=0)
+        self._buffer.progress = f"waiting for the {self._device} worker"
+        self._send(LoadMessage(request, client_id, CODE_CHECKSUM).encode(), descriptor)
+        answer = self._receive_answer()
+        try:
+            info = ModelInfo.decode(answer.tobytes())
+            self._answer_format = AnswerFormat.of_detections(info.extras)
+        except DECODING_ERRORS as error:
+            raise UnreadableReplyError(error) from None
         return info
 
-    def submit(self, frame: Frame, query: DetectionParams, alone: bool = False) -> Frame:
-        """Hand a frame over. Returns its copy in the slot, which lasts until the next one.
+    def submit(self, frame: Frame, params: DetectionParams, low_latency: bool = False) -> Frame:
+        """Hand a frame over, and return its copy in the shared buffer, which lasts until the next one.
 
-        If the client has it `alone` in flight, processor time is spent to shorten its latency.
+        With `low_latency`, processor time is spent on getting the answer sooner.
         """
-        descriptor = self._new_slot(frame.pixels.nbytes) if frame.pixels.nbytes > self._slot.capacity else None
-        form = frame.pixels.shape, frame.layout, query
-        if not self._last or self._last[0] != form:
-            request = encode({"size": frame.size, "layout": frame.layout, "query": vars(query)})
-            self._last = form, Frame(self._slot.pixels(frame.pixels.shape), frame.layout), request
-        _, copy, request = self._last
-        (copy_pixels if alone else np.copyto)(copy.pixels, frame.pixels)
-        self._send(request, descriptor)
-        self._eager = alone
-        return copy
+        pixels = frame.pixels
+        descriptor = self._replace_buffer(pixels.nbytes) if pixels.nbytes > self._buffer.capacity else None
+        key = (pixels.shape, frame.layout, params)
+        if self._last_frame is None or self._last_frame.key != key:
+            in_buffer = Frame(self._buffer.pixels(pixels.shape), frame.layout)
+            self._last_frame = _LastFrame(key, in_buffer, FrameRequest(frame.size, frame.layout, params).encode())
+        _, in_buffer, packet = self._last_frame
+        if low_latency:
+            copy_in_parallel(in_buffer.pixels, pixels)
+        else:
+            np.copyto(in_buffer.pixels, pixels)
+        self._send(packet, descriptor)
+        self._low_latency = low_latency
+        return in_buffer
 
     def collect(self) -> Result:
-        """Wait for the submitted frame's detections."""
-        began = time.monotonic()
-        # Waking up takes a tenth as long as a small model, so an answer that is due at once is awaited awake.
-        while self._eager and self._waited < _EAGER_SECONDS and time.monotonic() < began + _EAGER_SECONDS:
-            if self._poll.poll(0):
-                break
-        with reading_reply():
-            boxes = range(MAX_DETECTIONS + 1).index(self._receive()["count"])
-        self._waited = time.monotonic() - began
-        return self._slot.result(boxes).copy()
+        """Wait for the submitted frame's detections and return them. Raises DetectorError if it has failed."""
+        started = time.monotonic()
+        if self._low_latency and self._last_wait_seconds < _SPIN_SECONDS:
+            while time.monotonic() < started + _SPIN_SECONDS and not self._poll.poll(0):
+                pass
+        answer = self._receive_answer()
+        self._last_wait_seconds = time.monotonic() - started
+        return answer.copy()
 
     def interrupt(self) -> None:
-        """Make a thread that waits on this lane fail."""
+        """Make a thread that waits on this connection fail."""
         with suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         """End the connection."""
-        self._connection.close()
+        self._socket.close()
 
-    def _new_slot(self, capacity: int) -> int:
+    def _replace_buffer(self, pixel_bytes: int) -> int:
+        """Make a new shared buffer, and return its file descriptor, which must go with the next request."""
         self.busy = True
-        descriptor = SharedBuffer.create(capacity, self._dtype)
-        self._slot = SharedBuffer(descriptor, self._dtype)
-        self._last = None
+        descriptor = create_buffer_file(self._answer_format, pixel_bytes)
+        self._buffer = SharedBuffer(descriptor, self._answer_format)
+        self._last_frame = None
         return descriptor
 
-    def _send(self, request: Message | bytes, descriptor: int | None) -> None:
+    def _send(self, packet: bytes, descriptor: int | None) -> None:
         self.busy = True
         try:
-            send(self._connection, request, descriptor)
+            send(self._socket, packet, descriptor)
         except OSError:
             # Reading then gives the supervisor's account of the fault, or else the end of the connection.
             self.interrupt()
@@ -171,18 +206,31 @@ class Connection:
             if descriptor is not None:
                 os.close(descriptor)
 
-    def _receive(self) -> Message:
-        told = ""
-        for seconds in count(1):
+    def _receive_answer(self) -> NDArray[Any]:
+        """Wait for the reply, and return a view of the answer in the shared buffer, or raise the reply's error."""
+        reply = decode_reply(self._wait_for_packet())
+        if isinstance(reply, ErrorReply):
+            # After these the frame is run again, from this buffer, on another connection.
+            self.busy = issubclass(reply.error_class, WorkerFaultError | BackendError)
+            raise reply.to_error()
+        if reply.count > len(self._buffer.answer):
+            raise UnreadableReplyError(ValueError(f"an answer of length {reply.count} does not fit"))
+        self.busy = False
+        return self._buffer.answer[: reply.count]
+
+    def _wait_for_packet(self) -> bytes:
+        """Return the next packet. Once a second meanwhile, look after the supervisor and log the worker's progress."""
+        seconds = 0
+        logged = ""
+        while True:
             try:
-                reply, _ = receive(self._connection)
-                break
+                return receive(self._socket)[0]
             except BlockingIOError:
-                wake_supervisor(self._connection)
-                if (note := self._slot.note) and (note != told or seconds % _REMINDER_SECONDS == 0):
-                    _LOG.info("%s after %d s: %s", self._model, seconds, told := note)
+                seconds += 1
             except OSError as error:
                 raise WorkerFaultError(f"the {self._device} worker was lost: {error}") from None
-        self.busy = reply.get("error") in ("fault", "gpu", "rung")
-        raise_if_error(reply)
-        return reply
+            _resume_supervisor(self._socket)
+            progress = self._buffer.progress
+            if progress and (progress != logged or seconds % _PROGRESS_REMINDER_SECONDS == 0):
+                _LOG.info("%s after %d s: %s", self._model_name, seconds, progress)
+                logged = progress

@@ -1,4 +1,4 @@
-"""A model on the best rung that works: cuDNN in FP16, cuDNN in FP32, CUDA without cuDNN, the CPU."""
+"""A model on the best back end that works: falling back after a failure, and retrying the better ones later."""
 
 import logging
 import math
@@ -7,10 +7,11 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NoReturn
+from typing import NamedTuple
 
-from jsk_dl_perception.doctor.explain import explain_failure
-from jsk_dl_perception.engines.base import DetectionParams, EngineOptions, Result
+from jsk_dl_perception.doctor.diagnosis import explain_failure
+from jsk_dl_perception.engines.backends import Backend
+from jsk_dl_perception.engines.base import DetectionParams, Result
 from jsk_dl_perception.errors import BackendError, DetectorError, GpuUnavailableError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.worker.client.client import Client, PendingRequest
@@ -19,216 +20,262 @@ from jsk_dl_perception.worker.messages import LoadRequest, ModelInfo
 from jsk_dl_perception.worker.protocol import WorkerFaultError
 
 _LOG = logging.getLogger(__name__)
-# While the last rung is out no frame is answered, so trying it again can cost nothing.
-_LONGEST_OUTAGE_SECONDS = 60.0
+# While the last back end is out no frame is answered, so trying it again can cost nothing.
+_MAX_OUTAGE_SECONDS = 60.0
 
 
 @dataclass(eq=False)
-class _Rung:
+class _Candidate:
+    """One back end that the model may run on, and how it has fared there. Times are on the monotonic clock."""
+
+    backend: Backend
     client: Client
     failure: BackendError | None = None
-    failures: int = 0
+    failures_in_a_row: int = 0
     retry_at: float = -math.inf
-    taken_at: float = math.inf
-    longest_wait: float = math.inf
+    active_since: float = math.inf
+    max_wait_seconds: float = math.inf
 
-    def fail(self, error: BackendError) -> None:
+    def record_failure(self, error: BackendError) -> None:
+        """Unload the model, and decide when this back end may be tried again."""
         now = time.monotonic()
-        self.failures = 1 if now - self.taken_at > FORGET_SECONDS else self.failures + 1
-        self.retry_at = math.inf if error.lasting else now + min(back_off(self.failures), self.longest_wait)
-        # Its traceback would keep a frame's memory.
-        self.failure = BackendError(str(error), stack=error.stack)
-        self.taken_at = math.inf
-        self.client.rest()
+        if now - self.active_since > FORGET_SECONDS:
+            self.failures_in_a_row = 0
+        self.failures_in_a_row += 1
+        wait_seconds = min(back_off(self.failures_in_a_row), self.max_wait_seconds)
+        self.retry_at = math.inf if error.permanent else now + wait_seconds
+        # A copy, since the traceback would keep a frame's memory.
+        self.failure = BackendError(str(error), caused_by_machine=error.caused_by_machine)
+        self.active_since = math.inf
+        self.client.unload()
+
+
+class _Loaded(NamedTuple):
+    candidate: _Candidate
+    info: ModelInfo
 
 
 @dataclass(frozen=True)
 class ActiveBackend:
-    """The rung in use. `fallback_reason` is why it is not the first, or None."""
+    """The back end in use."""
 
     model_info: ModelInfo
+    #: Why it is not the first choice, or None if it is.
     fallback_reason: str | None
 
 
 @dataclass
 class FaultLog:
-    """Counts the workers that were lost with a model. Apart from the ladder, so that a dropped one is freed at once."""
+    """Counts and logs the workers that were lost with a model.
 
-    name: str
+    The clients call it and not the `FallbackClient`, so that one which is dropped is in no cycle and is freed at once.
+    """
+
+    model_name: str
     count: int = 0
 
     def add(self, fault: WorkerFaultError) -> None:
-        """Count and log one."""
+        """Count and log one fault."""
         self.count += 1
         # As text, since a handler that keeps the record would keep the frame's memory with the error.
-        _LOG.warning("%s. Loading %s again", str(fault), self.name)
+        _LOG.warning("%s. Loading %s again", str(fault), self.model_name)
 
 
 class FallbackClient:
-    """Steps down when a rung fails. While frames flow, it tries the rungs above again in the background."""
+    """Uses the first back end that works. While frames flow, it retries the better ones in the background."""
 
-    def __init__(self, name: str, order: LoadRequest, device: str, cpu_fallback: bool) -> None:
-        self._name = name
+    def __init__(self, model_name: str, request: LoadRequest, device: str, backends: Sequence[Backend]) -> None:
+        """Load the model, trying each of `backends` in the request. Raises DetectorError if it runs on none."""
+        self._model_name = model_name
         self._device = device
-        options = order.options
-        self.faults = FaultLog(name)
-        places = [] if device == "cpu" else [(device, each) for each in options.downward()]
-        if device == "cpu" or cpu_fallback:
-            places.append(("cpu", EngineOptions(cpu_threads=options.cpu_threads)))
-        self._rungs = [_Rung(Client(where, replace(order, options=how), self.faults.add)) for where, how in places]
-        self._rungs[-1].longest_wait = _LONGEST_OUTAGE_SECONDS
-        self._current: _Rung | None = None
-        self._climb_at = math.inf
-        self._climbing = False
-        self._held = False
+        self.faults = FaultLog(model_name)
+        self._candidates = [
+            _Candidate(backend, Client(backend.device(device), replace(request, backend=backend), self.faults.add))
+            for backend in backends
+        ]
+        self._candidates[-1].max_wait_seconds = _MAX_OUTAGE_SECONDS
+        self._current: _Candidate | None = None
+        self._retry_at = math.inf
+        self._is_retrying = False
+        self._is_fixed = False
         self._lock = threading.Lock()
-        self._process = os.getpid()
-        self._explained: dict[tuple[str, ...], str] = {}
+        self._process_id = os.getpid()
+        # The doctor's last explanation, and the failures that it is for.
+        self._explained_failures: list[str] = []
+        self._explanation = ""
         self.active: ActiveBackend
         try:
-            self._settle()
+            self._choose_backend()
         except BaseException:
             self.close()
             raise
 
-    def submit(self, frame: Frame, query: DetectionParams) -> PendingRequest:
-        """Start on a frame, whose pixels the caller may then change. Every ticket must be collected."""
-        if self._process != os.getpid():
-            # A fork copies no thread, so none would release the lock or finish the climb.
-            self._lock = threading.Lock()
-            self._process = os.getpid()
-            self._climbing = False
-            self._plan_climb()
-        rung = self._current or self._settle()
-        if time.monotonic() >= self._climb_at:
-            self._start_climbing()
+    def submit(self, frame: Frame, params: DetectionParams) -> PendingRequest:
+        """Start on a frame, whose pixels the caller may then change. Every pending request must be collected."""
+        if self._process_id != os.getpid():
+            self._reset_after_fork()
+        candidate = self._current or self._choose_backend()
+        if time.monotonic() >= self._retry_at:
+            self._start_retry()
         while True:
             try:
-                return rung.client.submit(frame, query)
+                return candidate.client.submit(frame, params)
             except BackendError as error:
-                rung = self._settle(rung.client, error)
+                candidate = self._choose_backend(candidate.client, error)
 
-    def collect(self, ticket: PendingRequest) -> Result:
-        """Wait for a frame's detections. A frame that fails on one rung is run again on the next."""
+    def collect(self, pending: PendingRequest) -> Result:
+        """Wait for a frame's detections and return them. A frame that fails on one back end is run on the next."""
         while True:
             try:
-                return ticket.client.collect(ticket)
+                return pending.client.collect(pending)
             except BackendError as error:
-                # With no rung to go to, one bad frame must not cost the next ones.
-                if ticket.client is self._rungs[-1].client:
+                # With no back end to go to, one bad frame must not cost the next ones.
+                if pending.client is self._candidates[-1].client:
                     raise DetectorError(str(error)) from None
-                self._settle(ticket.client, error)
-            ticket = self.submit(ticket.frame, ticket.query)
+                self._choose_backend(pending.client, error)
+            pending = self.submit(pending.frame, pending.params)
 
     def fix_backend(self) -> None:
-        """Keep the rung that is in use: a frame that fails on it is an error. Call it before the first frame."""
+        """Keep the back end that is in use: a frame that fails on it is an error. Call it before the first frame."""
         with self._lock:
             assert self._current
-            for rung in self._rungs:
-                if rung is not self._current:
-                    rung.client.close()
-            self._rungs = [self._current]
-            self._climb_at = math.inf
-            self._held = True
+            for candidate in self._candidates:
+                if candidate is not self._current:
+                    candidate.client.close()
+            self._candidates = [self._current]
+            self._retry_at = math.inf
+            self._is_fixed = True
 
     def close(self) -> None:
         """Release the model. Threads that are waiting get a DetectorError."""
-        for rung in self._rungs:
-            rung.client.close()
+        for candidate in self._candidates:
+            candidate.client.close()
 
-    def _settle(self, failed: Client | None = None, error: BackendError | None = None) -> _Rung:
-        """The rung to use, after leaving that of `failed` unless another thread has done so."""
+    def _reset_after_fork(self) -> None:
+        # A fork copies no thread, so none would release the lock or finish the retry.
+        self._lock = threading.Lock()
+        self._process_id = os.getpid()
+        self._is_retrying = False
+        self._schedule_retry()
+
+    def _better_than(self, candidate: _Candidate) -> list[_Candidate]:
+        return self._candidates[: self._candidates.index(candidate)]
+
+    def _choose_backend(self, failed: Client | None = None, error: BackendError | None = None) -> _Candidate:
+        """Return the back end to use, after leaving that of the `failed` client unless another thread has done so."""
         with self._lock:
-            rungs = self._rungs
+            candidates = self._candidates
             if error and self._current and self._current.client is failed:
-                rungs = rungs[rungs.index(self._current) :]
+                candidates = candidates[candidates.index(self._current) :]
                 self._current = None
-                _fail(rungs, error)
-            if self._current is None:
-                return self._take(*(_first_that_loads(rungs) or self._give_up()))
-            return self._current
+                _record_failure(candidates, error)
+            if self._current:
+                return self._current
+            loaded = _load_first(candidates)
+            if loaded is None:
+                raise DetectorError(self._describe_outage()) from None
+            self._activate(loaded)
+            return loaded.candidate
 
-    def _take(self, rung: _Rung, loaded: ModelInfo) -> _Rung:
-        above = self._rungs[: self._rungs.index(rung)]
-        backend = loaded.backend
-        trouble = self._trouble(above) if above else None
-        if trouble and backend.device == "cpu":
-            _LOG.warning("%s cannot run on %s: %s. Using the CPU", self._name, self._device, trouble)
-        elif trouble:
-            _LOG.warning("%s cannot run on its first rung: %s. Using %s", self._name, trouble, backend.rung)
-        _LOG.info("%s is ready on %s, rung %s: %s", self._name, backend.device, backend.rung, backend.summary)
+    def _activate(self, loaded: _Loaded) -> None:
+        candidate, info = loaded
+        better = self._better_than(candidate)
+        reason = self._describe_failures(better) if better else None
+        self._log_activation(candidate, info, reason)
+        candidate.failure = None
+        candidate.active_since = time.monotonic()
+        self.active = ActiveBackend(info, reason)
+        self._current = candidate
+        self._schedule_retry()
+
+    def _log_activation(self, candidate: _Candidate, info: ModelInfo, fallback_reason: str | None) -> None:
+        model = self._model_name
+        backend = info.backend
+        if fallback_reason and candidate.client.device != self._device:
+            engine = candidate.backend.engine.title
+            _LOG.warning("%s cannot run on %s: %s. Using %s", model, self._device, fallback_reason, engine)
+        elif fallback_reason:
+            _LOG.warning("%s cannot run on its first rung: %s. Using %s", model, fallback_reason, backend.name)
+        _LOG.info("%s is ready on %s, rung %s: %s", model, backend.device, backend.name, backend.summary)
         if backend.cpu_part:
             _LOG.log(logging.WARNING if backend.cpu_convolutions else logging.INFO, "%s", backend.cpu_part)
-        rung.failure = None
-        rung.taken_at = time.monotonic()
-        self.active = ActiveBackend(loaded, trouble)
-        self._current = rung
-        self._plan_climb()
-        return rung
 
-    def _give_up(self) -> NoReturn:
-        last = self._rungs[-1]
-        if last.client.device == "cpu":
-            raise DetectorError(f"{self._name} cannot run on the CPU: {self._trouble([last])}") from None
-        reason = f"{self._name} cannot run on {self._device}: {self._trouble(self._rungs)}"
-        raise DetectorError(reason + ". cpu_fallback is false, so the CPU is not used" * (not self._held)) from None
+    def _describe_outage(self) -> str:
+        """Return why the model runs on no back end."""
+        last = self._candidates[-1]
+        if last.backend.is_last_resort:
+            return f"{self._model_name} cannot run on {last.backend.engine.title}: {self._describe_failures([last])}"
+        message = f"{self._model_name} cannot run on {self._device}: {self._describe_failures(self._candidates)}"
+        return message if self._is_fixed else f"{message}. cpu_fallback is false, so the CPU is not used"
 
-    def _trouble(self, rungs: Sequence[_Rung]) -> str:
-        """What went wrong on these rungs, and where the machine is to blame, the cause and the remedy."""
-        failures = [rung.failure for rung in rungs if rung.failure]
+    def _describe_failures(self, candidates: Sequence[_Candidate]) -> str:
+        """Return what went wrong on these back ends, and where the machine is at fault, the cause and the remedy."""
+        failures = [candidate.failure for candidate in candidates if candidate.failure]
         text = "; ".join(dict.fromkeys(map(str, failures)))
-        if not any(failure.stack for failure in failures):
+        machine_failures = [str(failure) for failure in failures if failure.caused_by_machine]
+        if not machine_failures:
             return text
-        key = tuple(str(failure) for failure in failures if failure.stack)
-        if key not in self._explained:
-            self._explained = {key: explain_failure(rungs[0].client.device)}
-        return f"{text}. {self._explained[key]}"
+        # Looking at the machine takes seconds.
+        if machine_failures != self._explained_failures:
+            self._explanation = explain_failure(candidates[0].client.device)
+            self._explained_failures = machine_failures
+        return f"{text}. {self._explanation}"
 
-    def _plan_climb(self) -> None:
-        above = self._rungs[: self._rungs.index(self._current)] if self._current else []
-        self._climb_at = min((rung.retry_at for rung in above), default=math.inf)
+    def _schedule_retry(self) -> None:
+        better = self._better_than(self._current) if self._current else []
+        self._retry_at = min((candidate.retry_at for candidate in better), default=math.inf)
 
-    def _start_climbing(self) -> None:
+    def _start_retry(self) -> None:
         with self._lock:
-            self._climb_at = math.inf
-            if self._current and not self._climbing:
-                self._climbing, above = True, self._rungs[: self._rungs.index(self._current)]
-                threading.Thread(target=self._climb, args=[above], name="climb", daemon=True).start()
+            self._retry_at = math.inf
+            if self._current and not self._is_retrying:
+                self._is_retrying = True
+                better = self._better_than(self._current)
+                threading.Thread(target=self._retry, args=[better], name="retry", daemon=True).start()
 
-    def _climb(self, above: Sequence[_Rung]) -> None:
-        found = None
+    def _retry(self, better: Sequence[_Candidate]) -> None:
+        """Load the model on the best of these back ends that works, and switch to it. It runs on its own thread."""
+        loaded = None
         try:
-            found = _first_that_loads(above)
+            loaded = _load_first(better)
         except DetectorError as error:
-            for rung in above:
-                rung.fail(rung.failure or BackendError(str(error)))
+            for candidate in better:
+                candidate.record_failure(candidate.failure or BackendError(str(error)))
         with self._lock:
-            self._climbing = False
-            old = self._current
-            if found and found[0] is not old:
-                better = old is None or self._rungs.index(found[0]) < self._rungs.index(old)
-                if better:
-                    self._take(*found)
-                if unused := old if better else found[0]:
-                    unused.client.rest()
-            self._plan_climb()
+            self._is_retrying = False
+            if loaded:
+                self._switch_if_better(loaded)
+            self._schedule_retry()
+
+    def _switch_if_better(self, loaded: _Loaded) -> None:
+        # Another thread may have changed the back end while this one loaded.
+        current = self._current
+        if current is None:
+            self._activate(loaded)
+        elif loaded.candidate in self._better_than(current):
+            self._activate(loaded)
+            current.client.unload()
+        elif loaded.candidate is not current:
+            loaded.candidate.client.unload()
 
 
-def _first_that_loads(rungs: Sequence[_Rung]) -> tuple[_Rung, ModelInfo] | None:
-    for index, rung in enumerate(rungs):
-        if time.monotonic() < rung.retry_at:
+def _load_first(candidates: Sequence[_Candidate]) -> _Loaded | None:
+    """Load the model on the first back end that is due for a try and works. Return None if there is none."""
+    for index, candidate in enumerate(candidates):
+        if time.monotonic() < candidate.retry_at:
             continue
         try:
-            return rung, rung.client.load()
+            return _Loaded(candidate, candidate.client.load())
         except BackendError as error:
-            _fail(rungs[index:], error)
+            _record_failure(candidates[index:], error)
         except WorkerFaultError as error:
-            _fail(rungs[index:], GpuUnavailableError(str(error)))
+            _record_failure(candidates[index:], GpuUnavailableError(str(error)))
     return None
 
 
-def _fail(rungs: Sequence[_Rung], error: BackendError) -> None:
-    """Fail the first rung, or all on its device if the error rules that out."""
-    for rung in rungs if isinstance(error, GpuUnavailableError) else rungs[:1]:
-        if rung.client.device == rungs[0].client.device:
-            rung.fail(error)
+def _record_failure(candidates: Sequence[_Candidate], error: BackendError) -> None:
+    """Record an error on the first back end, or on all that share its device if the error rules that device out."""
+    affected = candidates if isinstance(error, GpuUnavailableError) else candidates[:1]
+    for candidate in affected:
+        if candidate.client.device == candidates[0].client.device:
+            candidate.record_failure(error)

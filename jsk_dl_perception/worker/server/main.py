@@ -8,110 +8,111 @@ import selectors
 import socket
 import sys
 import threading
+from functools import partial
 from typing import NoReturn
 
 import cv2
 
 from jsk_dl_perception.errors import one_line
 from jsk_dl_perception.processes import die_with_parent, timeout_scale
-from jsk_dl_perception.worker.faults import Bars
-from jsk_dl_perception.worker.protocol import receive
+from jsk_dl_perception.worker.faults import Block, Blocklist
+from jsk_dl_perception.worker.protocol import DECODING_ERRORS, receive
 from jsk_dl_perception.worker.server.model_cache import ModelCache
 from jsk_dl_perception.worker.server.scheduler import Scheduler
-from jsk_dl_perception.worker.server.session import BROKEN, Session
-from jsk_dl_perception.worker.watchdog import LOADING, SERVING, Activity
+from jsk_dl_perception.worker.server.session import Session
+from jsk_dl_perception.worker.watchdog import LOADING_THREAD, SERVING_THREAD, Heartbeat
 
-# Frames that wait for the same model run together. None waits for another to come.
-
-# A frame has hung after this long, and many times the slowest so far, and what NMS may need for each box asked for.
-_FRAME_SECONDS = 2.0
-_SLOWER = 20
-_BOX_SECONDS = 0.01
-
-
-def serve_next(waiting: Scheduler[Session], activity: Activity) -> None:
-    """Run the frame whose turn it is, with its company. Raises BrokenGpuError if only a new process can go on."""
-    first = waiting.take()
-    if (ready := first.chosen) is None:
-        # Its connection has been closed.
-        return
-    runner = ready.runner
-    sessions = [first, *waiting.take_along(lambda other: other.chosen is ready, runner.capacity - 1)]
-    jobs = [session.take_job() for session in sessions]
-    each = (_SLOWER * runner.slowest + _BOX_SECONDS * query.max_detections for _, query in jobs)
-    activity.begin(ready.subject, _FRAME_SECONDS + sum(each))
-    outcomes = runner.run_each(jobs)
-    for session, outcome in zip(sessions, outcomes, strict=True):
-        session.answer(outcome)
-    if not any(isinstance(outcome, Exception) for outcome in outcomes):
-        runner.audit()
-
-
-_CHECK_IN_SECONDS = 1.0
+# A batch has hung after this long, plus many times its slowest frame so far, plus what NMS may need for each box.
+_BATCH_SECONDS = 2.0
+_SLOWDOWN_ALLOWED = 20
+_SECONDS_PER_BOX = 0.01
+_HEARTBEAT_SECONDS = 1.0
+_GIL_SWITCH_SECONDS = 0.0002
 
 
 class Server:
-    """The serving thread's loop."""
+    """The serving thread's loop. The supervisor passes it each new connection through the `control` socket."""
 
-    def __init__(self, device: str, control: socket.socket, page: mmap.mmap, bars: Bars) -> None:
+    def __init__(self, device: str, control: socket.socket, watchdog_page: mmap.mmap, blocklist: Blocklist) -> None:
         self._control = control
-        self._activity = Activity(page, SERVING)
-        self._activity.rest()
-        self._library = ModelCache(device, Activity(page, LOADING), bars)
+        self._heartbeat = Heartbeat(watchdog_page, SERVING_THREAD)
+        self._heartbeat.idle()
+        self._models = ModelCache(device, Heartbeat(watchdog_page, LOADING_THREAD), blocklist)
         self._waiting: Scheduler[Session] = Scheduler()
         self._selector = selectors.DefaultSelector()
         self._selector.register(control, selectors.EVENT_READ, self._accept)
-        self._selector.register(self._library.wake, selectors.EVENT_READ, self._library.deliver)
+        self._selector.register(self._models.event_pipe, selectors.EVENT_READ, self._models.deliver_event)
 
     def run(self) -> None:
-        """Serve until the supervisor goes."""
-        check_in = _CHECK_IN_SECONDS * min(timeout_scale(), 1)
+        """Serve until the supervisor goes. Raises BrokenGpuError if only a new process can go on."""
+        idle_seconds = _HEARTBEAT_SECONDS * min(timeout_scale(), 1)
         while True:
-            for key, _ in self._selector.select(0 if self._waiting else check_in):
+            for key, _ in self._selector.select(0 if self._waiting else idle_seconds):
                 key.data()
             if self._waiting:
-                serve_next(self._waiting, self._activity)
-            self._activity.rest()
+                self._serve_batch()
+            self._heartbeat.idle()
+
+    def _serve_batch(self) -> None:
+        """Run the frame whose turn it is, together with those that wait for the same model. None waits for another."""
+        first = self._waiting.take()
+        model = first.frame_model
+        if model is None:
+            # Its connection has been closed.
+            return
+        runner = model.runner
+        others = self._waiting.take_matching(lambda session: session.frame_model is model, runner.capacity - 1)
+        sessions = [first, *others]
+        jobs = [session.take_job() for session in sessions]
+
+        limit_seconds = _BATCH_SECONDS
+        for _, params in jobs:
+            limit_seconds += _SLOWDOWN_ALLOWED * runner.slowest_seconds + _SECONDS_PER_BOX * params.max_detections
+        self._heartbeat.begin(model.task, limit_seconds)
+
+        outcomes = runner.run_each(jobs)
+        for session, outcome in zip(sessions, outcomes, strict=True):
+            session.answer(outcome)
+        if not any(isinstance(outcome, Exception) for outcome in outcomes):
+            runner.recheck_if_due()
 
     def _accept(self) -> None:
         _, descriptor = receive(self._control)
         assert descriptor is not None
-        session = Session(socket.socket(fileno=descriptor), self._library, self._enqueue)
-        self._selector.register(session.connection, selectors.EVENT_READ, lambda: self._read(session))
+        session = Session(socket.socket(fileno=descriptor), self._models, self._enqueue)
+        self._selector.register(session.connection, selectors.EVENT_READ, partial(self._read, session))
 
     def _enqueue(self, session: Session) -> None:
-        self._waiting.add(session.client, session, session.priority)
+        self._waiting.add(session.client_id, session, session.priority)
 
     def _read(self, session: Session) -> None:
         try:
-            session.read()
-        except BROKEN:
+            session.read_request()
+        except (OSError, *DECODING_ERRORS):
             self._selector.unregister(session.connection)
             session.close()
 
 
-def _die(error: BaseException | None) -> NoReturn:
+def _exit_with(error: BaseException | None) -> NoReturn:
     # The supervisor passes the last line on. Tearing CUDA down first could hang.
     os.write(2, f"\n{type(error).__name__}: {error and one_line(error)}\n".encode(errors="replace"))
     os._exit(1)
 
 
-def main() -> None:
+def main(device: str, supervisor_id: str, control_descriptor: str, page_descriptor: str, blocklist_json: str) -> None:
     """Serve the connections that the supervisor passes on."""
-    device, supervisor, control, page, bars = sys.argv[1:]
-    die_with_parent(int(supervisor))
-    threading.excepthook = lambda caught: _die(caught.exc_value)
+    die_with_parent(int(supervisor_id))
+    threading.excepthook = lambda caught: _exit_with(caught.exc_value)
     # `cpu_threads` is a promise, so OpenCV gets no pool of its own.
     cv2.setNumThreads(0)
     # A frame needs the GIL several times, and would wait 5 ms for it each time while a model loads.
-    sys.setswitchinterval(0.0002)
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     # What has been imported stays, and a collection that went through it would hold up a frame.
     gc.freeze()
     try:
-        Server(device, socket.socket(fileno=int(control)), mmap.mmap(int(page), 0), json.loads(bars)).run()
+        control = socket.socket(fileno=int(control_descriptor))
+        watchdog_page = mmap.mmap(int(page_descriptor), 0)
+        blocklist = {task: Block(*block) for task, block in json.loads(blocklist_json).items()}
+        Server(device, control, watchdog_page, blocklist).run()
     except BaseException as error:
-        _die(error)
-
-
-if __name__ == "__main__":
-    main()
+        _exit_with(error)

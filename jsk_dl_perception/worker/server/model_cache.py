@@ -1,4 +1,4 @@
-"""A GPU runs one input size with one plan. For a model whose size follows the frame's, each size is loaded apart."""
+"""The worker's models. Each is loaded once, on a thread of its own, and freed when its last user has released it."""
 
 import ctypes
 import gc
@@ -11,176 +11,211 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from jsk_dl_perception.doctor.guard import Watched
-from jsk_dl_perception.doctor.startup import Gate, open_gate
-from jsk_dl_perception.doctor.survey import MODEL_SECONDS, TRIAL_SECONDS
-from jsk_dl_perception.engines.base import Engine
+from jsk_dl_perception.doctor.gather import MODEL_SECONDS, SELF_TEST_SECONDS
+from jsk_dl_perception.doctor.runtime_checks import GuardedRunner
+from jsk_dl_perception.doctor.self_test import CheckedEngine
+from jsk_dl_perception.engines.backends import Backend, EngineSpec, device_index
+from jsk_dl_perception.engines.base import BackendInfo, Engine
 from jsk_dl_perception.errors import BackendError, DetectorError
-from jsk_dl_perception.models.cropping import cropped, following_aspect
+from jsk_dl_perception.images.preprocess import Canvas
+from jsk_dl_perception.models.cropping import aspect_matching_canvas, crop_model
 from jsk_dl_perception.models.loading import import_model
-from jsk_dl_perception.worker.faults import Bars
+from jsk_dl_perception.models.model import Model
+from jsk_dl_perception.worker.faults import Blocklist
 from jsk_dl_perception.worker.messages import LoadRequest, ModelInfo
-from jsk_dl_perception.worker.watchdog import Activity, clipped
-
-# The worker's models: each loaded once, on a thread of its own, and freed with its last user.
+from jsk_dl_perception.worker.watchdog import Heartbeat, shorten_task
 
 
 @dataclass(frozen=True)
-class Ready:
-    """A model that has run a frame. `subject` is what its faults are counted under."""
+class LoadedModel:
+    """A model that has run a frame."""
 
     engine: Engine
-    runner: Watched
-    loaded: ModelInfo
-    subject: str
+    runner: GuardedRunner
+    info: ModelInfo
+    #: What its faults are counted under.
+    task: str
 
 
-Outcome = Ready | DetectorError
-# Text says how far a load has come.
-User = Callable[[Outcome | str], None]
+@dataclass(frozen=True)
+class Progress:
+    """How far a load has come."""
+
+    text: str
+
+
+#: A load gives any number of `Progress` events, and then the model or an error.
+LoadEvent = Progress | LoadedModel | DetectorError
+#: A user of a model is known by the function that gets its events.
+Listener = Callable[[LoadEvent], None]
 
 
 @dataclass
 class _CacheEntry:
-    users: list[User] = field(default_factory=list)
-    ready: Ready | None = None
+    listeners: list[Listener] = field(default_factory=list)
+    model: LoadedModel | None = None
 
 
 class ModelCache:
-    """All methods belong to the serving thread, which calls `deliver` when `wake` can be read."""
+    """Shares models between sessions. It belongs to the serving thread, and leaves all slow work to a `_Loader`.
 
-    def __init__(self, device: str, activity: Activity, bars: Bars) -> None:
-        self.wake, self._waker = os.pipe()
-        self._device = device
-        self._activity = activity
-        self._bars = bars
-        self._gate: Gate | None = None
-        self._shelves: dict[LoadRequest, _CacheEntry] = {}
-        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._news: queue.SimpleQueue[tuple[LoadRequest, Outcome | str]] = queue.SimpleQueue()
-        threading.Thread(target=self._work, name="loader", daemon=True).start()
+    The serving thread must call `deliver_event` whenever the file descriptor `event_pipe` can be read.
+    """
 
-    def borrow(self, order: LoadRequest, user: User) -> None:
-        """Call `user` with the model or with the error, now or from `deliver`."""
-        if order not in self._shelves:
-            self._shelves[order] = _CacheEntry()
-            self._jobs.put(partial(self._load, order))
-        shelf = self._shelves[order]
-        shelf.users.append(user)
-        if shelf.ready:
-            user(shelf.ready)
+    def __init__(self, device: str, heartbeat: Heartbeat, blocklist: Blocklist) -> None:
+        self.event_pipe, self._event_pipe_writer = os.pipe()
+        self._events: queue.SimpleQueue[tuple[LoadRequest, LoadEvent]] = queue.SimpleQueue()
+        self._entries: dict[LoadRequest, _CacheEntry] = {}
+        self._loader = _Loader(device, heartbeat, blocklist, self._post_event)
 
-    def give_back(self, order: LoadRequest, user: User) -> None:
+    def acquire(self, request: LoadRequest, listener: Listener) -> None:
+        """Start to use a model. The listener gets it at once if it is loaded, or else the events of its load."""
+        if request not in self._entries:
+            self._entries[request] = _CacheEntry()
+            self._loader.load_later(request)
+        entry = self._entries[request]
+        entry.listeners.append(listener)
+        if entry.model:
+            listener(entry.model)
+
+    def release(self, request: LoadRequest, listener: Listener) -> None:
         """End a use of a model, or the wait for it."""
-        shelf = self._shelves.get(order)
-        if shelf and user in shelf.users:
-            shelf.users.remove(user)
-            self._free_if_unused(order)
+        entry = self._entries.get(request)
+        if entry and listener in entry.listeners:
+            entry.listeners.remove(listener)
+            self._free_if_unused(request)
 
-    def deliver(self) -> None:
-        """Tell a model's users the next news of its load."""
-        os.read(self.wake, 1)
-        order, outcome = self._news.get()
-        users = list(self._shelves[order].users)
-        if isinstance(outcome, Ready):
-            self._shelves[order].ready = outcome
-        elif isinstance(outcome, DetectorError):
-            del self._shelves[order]
-        for user in users:
-            user(outcome)
-        del outcome
-        self._free_if_unused(order)
+    def deliver_event(self) -> None:
+        """Pass the next event of a load to the model's listeners."""
+        os.read(self.event_pipe, 1)
+        request, event = self._events.get()
+        listeners = list(self._entries[request].listeners)
+        if isinstance(event, LoadedModel):
+            self._entries[request].model = event
+        elif isinstance(event, DetectorError):
+            del self._entries[request]
+        for listener in listeners:
+            listener(event)
+        # This thread must not hold the last reference to a model.
+        del event
+        self._free_if_unused(request)
 
-    def _free_if_unused(self, order: LoadRequest) -> None:
-        shelf = self._shelves.get(order)
-        if shelf and shelf.ready and not shelf.users:
-            del self._shelves[order]
-            # The last reference goes on the loading thread, which owns the cuDNN handle behind the model's plans.
-            held = [shelf.ready]
-            shelf.ready = None
-            self._jobs.put(partial(self._free, held))
+    def _post_event(self, request: LoadRequest, event: LoadEvent) -> None:
+        """Queue an event and wake the serving thread. The loading thread calls it."""
+        self._events.put((request, event))
+        os.write(self._event_pipe_writer, b".")
 
-    def _work(self) -> None:
+    def _free_if_unused(self, request: LoadRequest) -> None:
+        entry = self._entries.get(request)
+        if entry and entry.model and not entry.listeners:
+            del self._entries[request]
+            last_reference = [entry.model]
+            entry.model = None
+            self._loader.free_later(last_reference)
+
+
+class _Loader:
+    """The loading thread. It starts the engines, and loads and frees models, one after the other."""
+
+    def __init__(
+        self,
+        device: str,
+        heartbeat: Heartbeat,
+        blocklist: Blocklist,
+        post_event: Callable[[LoadRequest, LoadEvent], None],
+    ) -> None:
+        self._device = device
+        self._heartbeat = heartbeat
+        self._blocklist = blocklist
+        self._post_event = post_event
+        self._engines: dict[EngineSpec, CheckedEngine] = {}
+        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        threading.Thread(target=self._run, name="loader", daemon=True).start()
+
+    def load_later(self, request: LoadRequest) -> None:
+        """Queue the load of a model."""
+        self._jobs.put(partial(self._load, request))
+
+    def free_later(self, models: list[LoadedModel]) -> None:
+        """Queue the emptying of a list. The loading thread owns the cuDNN handle, so the models must end there."""
+        self._jobs.put(partial(self._free, models))
+
+    def _run(self) -> None:
         while True:
-            self._activity.rest()
+            self._heartbeat.idle()
             self._jobs.get()()
 
-    def _free(self, held: list[Ready]) -> None:
-        self._activity.begin(None, TRIAL_SECONDS)
-        held.clear()
+    def _free(self, models: list[LoadedModel]) -> None:
+        self._heartbeat.begin("", SELF_TEST_SECONDS)
+        models.clear()
         gc.collect()
-        if self._gate:
-            self._gate.engine.tidy()
+        for checked in self._engines.values():
+            checked.engine.release_memory()
         # glibc would keep what a load has freed, scattered among what it has not.
         with suppress(AttributeError):
             ctypes.CDLL(None).malloc_trim(0)
 
-    def _load(self, order: LoadRequest) -> None:
-        outcome: Outcome
+    def _load(self, request: LoadRequest) -> None:
+        outcome: LoadedModel | DetectorError
         try:
-            outcome = self._prepare(order)
+            outcome = self._build(request)
         except DetectorError as error:
             # Its traceback would keep a half-built model's memory.
             outcome = error.with_traceback(None)
             error.__context__ = None
         except Exception as error:
-            outcome = DetectorError(f"{order.descriptor.weights} could not be loaded: {type(error).__name__}: {error}")
-        self._tell(order, outcome)
+            weights = request.descriptor.weights
+            outcome = DetectorError(f"{weights} could not be loaded: {type(error).__name__}: {error}")
+        self._post_event(request, outcome)
+        # Give back what only the load itself has needed.
         self._free([])
 
-    def _tell(self, order: LoadRequest, news: Outcome | str) -> None:
-        self._news.put((order, news))
-        os.write(self._waker, b".")
+    def _build(self, request: LoadRequest) -> LoadedModel:
+        self._post_event(request, Progress(f"starting and checking {self._device}"))
+        checked = self._engine_for(request.backend)
+        backend = checked.test_backend(request.backend)
+        task = shorten_task(f"running {request.descriptor.weights} on {backend.name}")
+        self._begin_task(task, MODEL_SECONDS, caused_by_machine=False)
 
-    def _begin(self, subject: str, seconds: float, stack: bool = True) -> None:
-        until, reason = self._bars.get(subject, (0.0, ""))
-        if time.monotonic() < until:
-            raise BackendError(reason, stack=stack)
-        self._activity.begin(subject, seconds)
-
-    def _prepare(self, order: LoadRequest) -> Ready:
-        self._tell(order, f"starting and checking {self._device}")
-        gate = self._gate = self._gate or open_gate(self._device, self._begin)
-        subject = clipped(f"running {order.descriptor.weights} on {gate.open(order.options)}")
-        self._begin(subject, MODEL_SECONDS, stack=False)
         # Before, so that no pipe is opened; and after, since the file may be replaced while it is read.
-        order.check_unchanged()
-        self._tell(order, "reading the model")
-        model = import_model(order.descriptor)
-        order.check_unchanged()
-        model = cropped(model, order.crop) if order.crop else model
-        canvas = following_aspect(model) if order.match_aspect and not order.crop else model.canvas
-        self._tell(order, "preparing the model" if self._device == "cpu" else "compiling and testing its kernels")
-        runner = gate.prepare(model, order.options)
-        backend = replace(runner.backend, only_size=canvas.size) if canvas.step else runner.backend
-        facts = canvas, model.class_count, model.nms_thresh, model.names, model.box_limit
-        assert model.provenance
-        origin = model.provenance.head, model.provenance.caution
-        return Ready(gate.engine, runner, ModelInfo(backend, *facts, *origin, model.extras), subject)
+        request.check_files_unchanged()
+        self._post_event(request, Progress("reading the model"))
+        model = import_model(request.descriptor)
+        request.check_files_unchanged()
+        if request.crop:
+            model = crop_model(model, request.crop)
+        canvas = aspect_matching_canvas(model) if request.match_aspect and not request.crop else model.canvas
+
+        self._post_event(request, Progress(backend.engine.preparing_message))
+        runner = checked.prepare(model, backend, request.cpu_threads)
+        return LoadedModel(checked.engine, runner, _model_info(model, canvas, runner.backend), task)
+
+    def _engine_for(self, backend: Backend) -> CheckedEngine:
+        if backend.device(self._device) != self._device:
+            raise DetectorError(f"the {self._device} worker does not run {backend.name}")
+        if backend.engine not in self._engines:
+            self._engines[backend.engine] = CheckedEngine(backend.engine, device_index(self._device), self._begin_task)
+        return self._engines[backend.engine]
+
+    def _begin_task(self, task: str, limit_seconds: float, caused_by_machine: bool = True) -> None:
+        """Tell the watchdog of a task. Raises BackendError if it is blocked for having brought earlier workers down."""
+        block = self._blocklist.get(task)
+        if block and time.monotonic() < block.until:
+            raise BackendError(block.reason, caused_by_machine=caused_by_machine)
+        self._heartbeat.begin(task, limit_seconds)
 
 
-_MOST = 4
-
-
-class Sizes:
-    """The sizes that one connection has used last."""
-
-    def __init__(self, library: ModelCache) -> None:
-        self._library = library
-        self._held: dict[LoadRequest, User] = {}
-
-    def borrow(self, order: LoadRequest, user: User) -> None:
-        """Call `user` with the model or with the error, now or once it is loaded."""
-        before = self._held.pop(order, None)
-        # A new object each time, so that giving back the last use cannot end this one.
-        self._held[order] = partial(user)
-        self._library.borrow(order, self._held[order])
-        if before:
-            self._library.give_back(order, before)
-        self.keep(_MOST)
-
-    def keep(self, count: int) -> None:
-        """Give back all but the latest few."""
-        while len(self._held) > count:
-            oldest = next(iter(self._held))
-            self._library.give_back(oldest, self._held.pop(oldest))
+def _model_info(model: Model, canvas: Canvas, backend: BackendInfo) -> ModelInfo:
+    assert model.provenance
+    return ModelInfo(
+        # A canvas that follows the frame's aspect ratio needs a cropped model for each other size, on any engine.
+        backend=replace(backend, only_size=canvas.size) if canvas.step else backend,
+        canvas=canvas,
+        class_count=model.class_count,
+        nms_thresh=model.nms_thresh,
+        names=model.names,
+        box_limit=model.box_limit,
+        head=model.provenance.head,
+        caution=model.provenance.caution,
+        extras=model.extras,
+    )

@@ -4,167 +4,206 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from jsk_dl_perception.engines.base import DetectionParams, Job, Result
+from jsk_dl_perception.engines.base import Job, Result
 from jsk_dl_perception.errors import DetectorError
-from jsk_dl_perception.images.encodings import LAYOUTS, Frame, check_size
+from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.preprocess import fit_to_canvas
-from jsk_dl_perception.settings import NODE
 from jsk_dl_perception.worker.address import CODE_CHECKSUM
-from jsk_dl_perception.worker.messages import LoadRequest
-from jsk_dl_perception.worker.protocol import Message, error_reply, receive, send
-from jsk_dl_perception.worker.server.model_cache import ModelCache, Outcome, Ready, Sizes
-from jsk_dl_perception.worker.shared_buffer import SharedBuffer
+from jsk_dl_perception.worker.messages import FrameRequest, LoadMessage, LoadRequest
+from jsk_dl_perception.worker.protocol import encode_error, encode_success, receive, send
+from jsk_dl_perception.worker.server.model_cache import Listener, LoadedModel, LoadEvent, ModelCache, Progress
+from jsk_dl_perception.worker.shared_buffer import MODEL_INFO_FORMAT, AnswerFormat, SharedBuffer
 
-# What a closed connection or a message that breaks the protocol raises.
-BROKEN = (AttributeError, KeyError, OSError, OverflowError, RecursionError, TypeError, ValueError)
-_OTHER_EDITION = "the package has been changed on disk since this program imported it; start the program again"
+_CODE_CHANGED = "the package has been changed on disk since this program imported it; start the program again"
+_MAX_RECENT_SIZES = 4
+
+
+class _LastFrame(NamedTuple):
+    """What is kept from one frame to the next, since a camera's requests are all alike."""
+
+    packet: bytes
+    job: Job
+    canvas_size: tuple[int, int]
 
 
 class Session:
-    """A connection with its slot, its model and the frame that waits to be served."""
+    """A connection with its shared buffer, its model and the frame that waits to be served."""
 
-    def __init__(self, connection: socket.socket, library: ModelCache, enqueue: Callable[["Session"], None]) -> None:
+    def __init__(self, connection: socket.socket, models: ModelCache, enqueue: Callable[["Session"], None]) -> None:
         self.connection = connection
-        self.client = ""
-        self._library = library
+        self.client_id = ""
+        #: What the waiting frame runs on: the model, or its variant for the frame's size.
+        self.frame_model: LoadedModel | None = None
+        self._models = models
         self._enqueue = enqueue
-        self._sizes = Sizes(library)
-        self._order: LoadRequest | None = None
-        self._ready: Ready | None = None
-        #: The one of the model's sizes that the waiting frame runs on.
-        self.chosen: Ready | None = None
-        self._slot: SharedBuffer | None = None
-        self._waiting: Job | None = None
-        # A camera's requests are all alike, so the last one is kept with its job and the size of its canvas.
-        self._last: tuple[Message, Job, tuple[int, int]] | None = None
+        self._recent_sizes = _RecentSizes(models)
+        self._request: LoadRequest | None = None
+        self._model: LoadedModel | None = None
+        self._buffer: SharedBuffer | None = None
+        self._waiting_job: Job | None = None
+        self._last_frame: _LastFrame | None = None
 
-    def read(self) -> None:
-        """Take the next request. For a frame, the session is put in the queue. Raises one of BROKEN."""
-        request, descriptor = receive(self.connection)
+    def read_request(self) -> None:
+        """Read the next request and act on it. For a frame, the session is put in the queue.
+
+        Raises OSError if the connection has ended, and one of `DECODING_ERRORS` if the client breaks the protocol.
+        """
+        packet, descriptor = receive(self.connection)
         try:
-            if self._waiting or (self._order and not self._ready):
+            if self._waiting_job or (self._request and not self._model):
                 raise ValueError("a request came before the last was answered")
             if descriptor is not None:
-                self._swap_slot(
-                    SharedBuffer(descriptor, self._ready.loaded.result_dtype)
-                    if self._ready
-                    else SharedBuffer(descriptor)
-                )
+                self._map_buffer(descriptor)
         finally:
             if descriptor is not None:
                 os.close(descriptor)
-        if self._slot is None:
-            raise ValueError("the first request has no slot")
-        if self._order is None:
-            order = LoadRequest.decode(request["load"])
-            self.client = str(request["client"])
-            if request["edition"] != CODE_CHECKSUM:
-                self._reply(error_reply(DetectorError(_OTHER_EDITION)))
-                return
-            self._library.borrow(order, self._loaded)
-            self._order = order
-            return
-        assert self._ready
-        loaded = self._ready.loaded
-        if not self._last or self._last[0] is not request:
-            job = _read_frame(request, self._slot), _read_query(request["query"])
-            self._last = request, job, fit_to_canvas(job[0].size, loaded.canvas).canvas
-        _, self._waiting, size = self._last
-        if loaded.backend.only_size in (None, size):
-            self.chosen = self._ready
-            self._enqueue(self)
+        if self._buffer is None:
+            raise ValueError("a request came without a shared buffer")
+        if self._request is None:
+            self._start_load(LoadMessage.decode(packet))
         else:
-            self._sizes.borrow(self._order.at_size(loaded.canvas, size), self._choose)
+            self._start_frame(packet)
 
     @property
     def priority(self) -> int:
-        """That of the waiting frame."""
-        return self._waiting[1].priority if self._waiting else 0
+        """The priority of the waiting frame."""
+        return self._waiting_job[1].priority if self._waiting_job else 0
 
     def take_job(self) -> Job:
-        """The waiting frame, which must then be answered."""
-        assert self._waiting
-        job = self._waiting
-        self._waiting = None
-        self.chosen = None
+        """Return the waiting frame, which must then be answered."""
+        assert self._waiting_job
+        job = self._waiting_job
+        self._waiting_job = None
+        self.frame_model = None
         return job
 
     def answer(self, outcome: Result | DetectorError) -> None:
-        """Send a frame's detections, or why it has none."""
-        assert self._slot
+        """Send a frame's detections, or its error."""
+        assert self._buffer
         if isinstance(outcome, DetectorError):
-            self._reply(error_reply(outcome))
+            self._reply(encode_error(outcome))
         else:
-            self._slot.result(len(outcome))[:] = outcome
-            self._reply(b'{"count": %d}' % len(outcome))
+            self._buffer.answer[: len(outcome)] = outcome
+            self._reply(encode_success(len(outcome)))
 
     def close(self) -> None:
-        """Let go of the connection, the slot and the model."""
-        self._swap_slot(None)
-        self._waiting = self._ready = self.chosen = None
-        self._sizes.keep(0)
-        if self._order:
-            self._library.give_back(self._order, self._loaded)
+        """Let go of the connection, the shared buffer and the model."""
+        self._drop_buffer()
+        self._waiting_job = None
+        self._model = None
+        self.frame_model = None
+        self._recent_sizes.keep_latest(0)
+        if self._request:
+            self._models.release(self._request, self._on_load_event)
         # The supervisor holds the connection too, so closing alone would not end it.
         with self.connection, suppress(OSError):
             self.connection.shutdown(socket.SHUT_RDWR)
 
-    def _choose(self, outcome: Outcome | str) -> None:
-        assert self._slot
-        self._slot.note = f"{outcome}, for a new shape of frame" if isinstance(outcome, str) else ""
-        if isinstance(outcome, DetectorError):
-            self._waiting = None
-            self._reply(error_reply(outcome))
-        elif isinstance(outcome, Ready):
-            self.chosen = outcome
+    def _start_load(self, message: LoadMessage) -> None:
+        self.client_id = message.client_id
+        if message.code_checksum != CODE_CHECKSUM:
+            self._reply(encode_error(DetectorError(_CODE_CHANGED)))
+            return
+        self._models.acquire(message.request, self._on_load_event)
+        self._request = message.request
+
+    def _on_load_event(self, event: LoadEvent) -> None:
+        assert self._buffer
+        if isinstance(event, Progress):
+            self._buffer.progress = event.text
+            return
+        if isinstance(event, DetectorError):
+            self._reply(encode_error(event))
+            return
+        info = np.frombuffer(event.info.encode(), np.uint8)
+        if len(info) > len(self._buffer.answer):
+            self._reply(encode_error(DetectorError("the class names in the model's metadata take over 1 MiB")))
+            return
+        self._buffer.answer[: len(info)] = info
+        self._buffer.progress = ""
+        # The first frame brings a buffer of its own, whose answer has the format of this model's detections.
+        self._drop_buffer()
+        self._model = event
+        self._reply(encode_success(len(info)))
+
+    def _start_frame(self, packet: bytes) -> None:
+        assert self._request and self._model and self._buffer
+        info = self._model.info
+        if self._last_frame is None or self._last_frame.packet != packet:
+            request = FrameRequest.decode(packet)
+            frame = Frame(self._buffer.pixels(request.shape), request.layout)
+            canvas_size = fit_to_canvas(frame.size, info.canvas).canvas
+            self._last_frame = _LastFrame(packet, (frame, request.params), canvas_size)
+        _, self._waiting_job, canvas_size = self._last_frame
+        if info.backend.only_size in (None, canvas_size):
+            self.frame_model = self._model
+            self._enqueue(self)
+        else:
+            self._recent_sizes.acquire(self._request.at_size(info.canvas, canvas_size), self._on_size_event)
+
+    def _on_size_event(self, event: LoadEvent) -> None:
+        """Follow the load of the model's variant for the size of the waiting frame."""
+        assert self._buffer
+        if isinstance(event, Progress):
+            self._buffer.progress = f"{event.text}, for a new shape of frame"
+            return
+        self._buffer.progress = ""
+        if isinstance(event, DetectorError):
+            self._waiting_job = None
+            self._reply(encode_error(event))
+        else:
+            self.frame_model = event
             self._enqueue(self)
 
-    def _loaded(self, outcome: Outcome | str) -> None:
-        assert self._slot
-        if isinstance(outcome, str):
-            self._slot.note = outcome
-            return
-        if isinstance(outcome, DetectorError):
-            self._reply(error_reply(outcome))
-            return
-        data = np.frombuffer(outcome.loaded.encode(), np.uint8)
-        if len(self._slot.answer(len(data))) < len(data):
-            self._reply(error_reply(DetectorError("the class names in the model's metadata take over 1 MiB")))
-            return
-        self._slot.answer(len(data))[:] = data
-        self._ready = outcome
-        self._slot.note = ""
-        self._reply({"size": len(data)})
+    def _map_buffer(self, descriptor: int) -> None:
+        """Replace the shared buffer. Once there is a model, it is one for frames, and is pinned."""
+        answer_format = AnswerFormat.of_detections(self._model.info.extras) if self._model else MODEL_INFO_FORMAT
+        buffer = SharedBuffer(descriptor, answer_format)
+        self._drop_buffer()
+        self._buffer = buffer
+        if self._model:
+            self._model.engine.pin(buffer.memory)
 
-    def _swap_slot(self, slot: SharedBuffer | None) -> None:
-        # A slot without room for pixels only carries the answer to `load`.
-        if self._ready and self._slot and self._slot.capacity:
-            self._ready.engine.unpin(self._slot.memory)
-        self._slot = slot
-        self._last = None
-        if self._ready and slot and slot.capacity:
-            self._ready.engine.pin(slot.memory)
+    def _drop_buffer(self) -> None:
+        if self._model and self._buffer:
+            self._model.engine.unpin(self._buffer.memory)
+        self._buffer = None
+        self._last_frame = None
 
-    def _reply(self, message: Message | bytes) -> None:
+    def _reply(self, packet: bytes) -> None:
         # A client that has gone is noticed when its connection is next read.
         with suppress(OSError):
-            send(self.connection, message)
+            send(self.connection, packet)
 
 
-def _read_frame(request: Message, slot: SharedBuffer) -> Frame:
-    width, height = request["size"]
-    check_size(width, height)
-    return Frame(slot.pixels((height, width, LAYOUTS[request["layout"]][0])), request["layout"])
+class _RecentSizes:
+    """Keeps a model loaded at the sizes that one connection has used last.
 
+    A GPU's plan is for one input size. So a model whose size follows the frame's is loaded anew for each size.
+    """
 
-def _read_query(fields: Message) -> DetectionParams:
-    score = float(fields["score_thresh"])
-    overlap = float(fields["nms_thresh"])
-    if not (0 <= score <= 1 and 0 <= overlap <= 1):
-        raise ValueError("a threshold is out of range")
-    classes = None if fields["classes"] is None else np.array(fields["classes"], np.int32).ravel().tolist()
-    most, priority = (NODE[name].parse(fields[name]) for name in ("max_detections", "priority"))
-    return DetectionParams(score, overlap, most, bool(fields["multi_label"]), classes, priority)
+    def __init__(self, models: ModelCache) -> None:
+        self._models = models
+        # The oldest comes first.
+        self._listeners: dict[LoadRequest, Listener] = {}
+
+    def acquire(self, request: LoadRequest, listener: Listener) -> None:
+        """Acquire the model at one size, as `ModelCache.acquire` does, and release the oldest if there are too many."""
+        previous = self._listeners.pop(request, None)
+        # A new object each time, so that releasing the previous use cannot end this one.
+        self._listeners[request] = partial(listener)
+        self._models.acquire(request, self._listeners[request])
+        if previous:
+            self._models.release(request, previous)
+        self.keep_latest(_MAX_RECENT_SIZES)
+
+    def keep_latest(self, count: int) -> None:
+        """Release all but this many sizes."""
+        while len(self._listeners) > count:
+            oldest = next(iter(self._listeners))
+            self._models.release(oldest, self._listeners.pop(oldest))

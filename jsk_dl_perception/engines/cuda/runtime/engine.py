@@ -1,13 +1,19 @@
 """The CUDA engine: the owner of the context, the streams and the cuDNN handle."""
 
+# ruff: noqa: E402
+from jsk_dl_perception.engines.cuda.runtime.libraries import open_kernel_cache
+
+# Importing CuPy fails if it cannot create the folder for its compiled kernels.
+open_kernel_cache()
+
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import cupy
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
+from jsk_dl_perception.engines.backends import Backend
 from jsk_dl_perception.engines.base import EngineOptions
 from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
@@ -16,62 +22,62 @@ from jsk_dl_perception.engines.cuda.runtime.gpu import Gpu
 from jsk_dl_perception.engines.cuda.runtime.runner import CudaRunner
 from jsk_dl_perception.models.model import Model
 
-_FIRST_WITH_TENSOR_CORES = 70
-_FIRST_FOR_TILES = 80
+# The first compute capability that has the instructions of the tiled FP16 convolution.
+_TILED_CONVOLUTION = (8, 0)
 
 
 class CudaEngine:
-    """One GPU."""
+    """Runs models on one GPU. Raises LookupError if there is no GPU of this index."""
 
     def __init__(self, index: int) -> None:
         count = runtime.getDeviceCount()
         if index >= count:
-            raise LookupError(f"there is no cuda:{index}: CUDA sees {count} device{'s' * (count != 1)}")
+            raise LookupError(f"there is no cuda:{index}: CUDA sees {count} {'device' if count == 1 else 'devices'}")
         self._gpu = Gpu(index)
+        # CuPy writes 8.6 as "86".
+        self._capability = divmod(int(self._gpu.device.compute_capability), 10)
         self._cudnn: Cudnn | None = None
 
-    def settle(self, options: EngineOptions) -> EngineOptions:
-        """The options with `auto` replaced by what it comes to on this GPU."""
-        if options.precision != "auto":
-            return options
-        fast = int(self._gpu.device.compute_capability) >= _FIRST_WITH_TENSOR_CORES
-        return replace(options, precision="fp16" if fast else "fp32")
+    def resolve(self, backend: Backend) -> Backend:
+        """Return the back end with `auto` replaced by the best precision for this GPU."""
+        return backend.resolve(self._capability)
 
-    def start_cudnn(self) -> None:
-        """Load cuDNN and create its handle, unless that has been done."""
+    def load_libraries(self, backend: Backend) -> None:
+        """Load cuDNN and create its handle, if the back end uses it and that has not been done."""
         self._gpu.device.use()
-        self._cudnn = self._cudnn or Cudnn(self._gpu.loading.ptr)
+        if backend.use_cudnn and self._cudnn is None:
+            self._cudnn = Cudnn(self._gpu.loading_stream.ptr)
 
-    def prepare(self, model: Model, options: EngineOptions) -> CudaRunner:
-        """Compile a model and capture its graphs."""
+    def prepare(self, model: Model, backend: Backend, cpu_threads: int = 1) -> CudaRunner:
+        """Compile a model and capture its CUDA graphs."""
         self._gpu.device.use()
-        options = self.settle(options)
-        if options.use_cudnn:
-            self.start_cudnn()
-        tiles = options.precision == "fp16" and int(self._gpu.device.compute_capability) >= _FIRST_FOR_TILES
-        hardware = Hardware(options.use_cudnn, tiles, self._gpu.processors)
-        plan = compile_model(model, options.precision, hardware)
-        return CudaRunner(self._gpu, hardware, self._cudnn if options.use_cudnn else None, model, plan, options)
+        backend = self.resolve(backend)
+        self.load_libraries(backend)
+        tiles = backend.precision == "fp16" and self._capability >= _TILED_CONVOLUTION
+        hardware = Hardware(backend.use_cudnn, tiles, self._gpu.multiprocessor_count)
+        plan = compile_model(model, backend.precision, hardware)
+        options = EngineOptions(backend.precision, backend.use_cudnn, cpu_threads)  # TEMPORARY
+        return CudaRunner(self._gpu, hardware, self._cudnn if backend.use_cudnn else None, model, plan, options)
 
-    def verify(self) -> None:
-        """Raise if CUDA has met an error from which only a new process recovers: every later call repeats it."""
+    def check_health(self) -> None:
+        """Raise if CUDA has met a sticky error, which every later call repeats. Only a new process recovers."""
         self._gpu.device.use()
-        self._gpu.serving.synchronize()
+        self._gpu.serving_stream.synchronize()
 
-    def tidy(self) -> None:
-        """Give the driver back the memory of the runners that have gone."""
-        with self._gpu.capturing:
+    def release_memory(self) -> None:
+        """Give the driver back the memory of the runners that have been dropped."""
+        with self._gpu.capture_lock:
             self._gpu.device.use()
             cupy.get_default_memory_pool().free_all_blocks()
 
     def pin(self, memory: NDArray[Any]) -> None:
         """Let the GPU read the memory directly. Where that is refused, uploads are only slower."""
-        with self._gpu.capturing, suppress(runtime.CUDARuntimeError):
+        with self._gpu.capture_lock, suppress(runtime.CUDARuntimeError):
             self._gpu.device.use()
             runtime.hostRegister(memory.ctypes.data, memory.nbytes, 0)
 
     def unpin(self, memory: NDArray[Any]) -> None:
         """Undo `pin`."""
-        with self._gpu.capturing, suppress(runtime.CUDARuntimeError):
+        with self._gpu.capture_lock, suppress(runtime.CUDARuntimeError):
             self._gpu.device.use()
             runtime.hostUnregister(memory.ctypes.data)

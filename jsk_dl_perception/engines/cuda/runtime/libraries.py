@@ -1,4 +1,4 @@
-"""Loading NVIDIA's libraries, in the one order that both the engine and the capability check use."""
+"""Load NVIDIA's libraries, in the one order that both the engine and the doctor use."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 
 
 def preload(name: str) -> str | None:
-    """Load `cudart`, `nvrtc` or `cudnn`, and give its path. A pip package's copy wins over the system's."""
+    """Load `cudart`, `nvrtc` or `cudnn`, and return its path, or None. A pip package's copy wins over the system's."""
     from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
     with suppress(DynamicLibNotFoundError):
@@ -18,24 +18,30 @@ def preload(name: str) -> str | None:
 
 @cache
 def open_kernel_cache() -> str:
-    """Create CuPy's folder for compiled kernels, or say why not. Call it first: CuPy's import fails where this does."""
+    """Create CuPy's folder for compiled kernels. Return nothing, or else a warning that says why there is none.
+
+    Call it before importing CuPy, which fails where this does.
+    """
     try:
         os.makedirs(os.environ.get("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache")), exist_ok=True)
     except OSError as error:
         # Any folder that exists will do, since nothing is read from it or written to it.
         os.environ["CUPY_CACHE_DIR"] = "/"
-        return do_without_cache(error)
+        return cache_kernels_in_memory(error)
     return ""
 
 
-def do_without_cache(error: OSError) -> str:
-    """Have CuPy keep compiled kernels in memory only. Gives the reason in words."""
+def cache_kernels_in_memory(error: OSError) -> str:
+    """Have CuPy keep compiled kernels in memory only, and return a warning that quotes the cache folder's error."""
     os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
     return f"kernels are compiled at every start, since their cache fails ({error}); set CUPY_CACHE_DIR"
 
 
+do_without_cache = cache_kernels_in_memory  # TEMPORARY
+
+
 def import_frontend() -> Any:
-    """The cuDNN frontend's module."""
+    """Import and return the module of the cuDNN frontend."""
     open_kernel_cache()
     from cupy.cuda import nvrtc
 

@@ -1,14 +1,15 @@
+"""The facts that are read from a system's files."""
+
 import pytest
 
-from jsk_dl_perception.doctor.facts import Facts
-from jsk_dl_perception.doctor.survey import host_facts
+from jsk_dl_perception.doctor.gather import read_host_facts
 
 
-def gathered(root, files):
+def facts_of_system(root, files):
     for name, content in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(content)
-    return Facts(**host_facts(root))
+    return read_host_facts(root)
 
 
 @pytest.mark.parametrize(("release", "jetpack"), [(32, 4), (35, 5), (36, 6), (38, 7)])
@@ -18,7 +19,7 @@ def test_a_jetson(tmp_path, release, jetpack):
         "proc/device-tree/model": "NVIDIA Jetson Orin Nano Developer Kit\0",
         "dev/nvmap": "",
     }
-    facts = gathered(tmp_path, files)
+    facts = facts_of_system(tmp_path, files)
     assert (facts.l4t, facts.jetpack, facts.nvidia_hardware) == (f"{release}.4.3", jetpack, True)
     assert (facts.board, facts.device_files) == ("NVIDIA Jetson Orin Nano Developer Kit", {"/dev/nvmap": True})
 
@@ -31,7 +32,9 @@ def test_a_jetson(tmp_path, release, jetpack):
     ],
 )
 def test_a_container_on_a_host_with_a_driver(tmp_path, line):
-    facts = gathered(tmp_path, {".dockerenv": "", "proc/driver/nvidia/version": f"{line}\nGCC version:  12.3.0 \n"})
+    facts = facts_of_system(
+        tmp_path, {".dockerenv": "", "proc/driver/nvidia/version": f"{line}\nGCC version:  12.3.0 \n"}
+    )
     assert (facts.container, facts.driver, facts.nvidia_hardware, facts.jetpack) == (True, "535.183.01", True, None)
 
 
@@ -46,4 +49,4 @@ def test_a_container_on_a_host_with_a_driver(tmp_path, line):
     ],
 )
 def test_whether_there_is_an_nvidia_gpu(tmp_path, files, expected):
-    assert gathered(tmp_path, files).nvidia_hardware is expected
+    assert facts_of_system(tmp_path, files).nvidia_hardware is expected

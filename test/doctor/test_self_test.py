@@ -1,3 +1,5 @@
+"""What a worker does at its start when the GPU's libraries are missing, broken or wrong."""
+
 import os
 from functools import partial
 from importlib.util import find_spec
@@ -8,8 +10,9 @@ import pytest
 from numpy.lib.recfunctions import unstructured_to_structured
 
 from jsk_dl_perception import Detector, DetectorError
-from jsk_dl_perception.doctor.probe import check_agreement, check_convolution
-from jsk_dl_perception.engines.base import EngineOptions, result_dtype
+from jsk_dl_perception.doctor.self_test import check_agreement, check_convolution
+from jsk_dl_perception.engines.backends import backend_named
+from jsk_dl_perception.engines.base import result_dtype
 from support import networks
 from support.emulator import EmulatedRunner
 from support.machine import has_driver
@@ -99,7 +102,7 @@ def test_a_cudnn_kernel_that_is_wrong_for_one_shape_is_found(monkeypatch, filler
         Cudnn, "build", lambda self, shape, p: CudnnPlan(wrong, 0) if shape.target[0] == 24 else build(self, shape, p)
     )
     net = Network()
-    model = net.showing(net.conv(net.conv(net.conv(net.image, 3, 16), 16, 24), 24, 8))
+    model = net.values_as_boxes(net.conv(net.conv(net.conv(net.image, 3, 16), 16, 24), 24, 8))
     with pytest.raises(ArithmeticError, match=r"\(16, 6, 8\) to \(24, 6, 8\) is (off by|not finite)"):
         networks.prepare("gpu", model)
 
@@ -109,26 +112,26 @@ def test_a_cudnn_without_any_plan_does_not_pass_for_working(monkeypatch):
     monkeypatch.setattr("jsk_dl_perception.engines.cuda.runtime.cudnn_plans.Cudnn.build", lambda *_: None)
     net = Network()
     with pytest.raises(LookupError, match="has no kernel for any of the convolutions"):
-        networks.prepare("gpu", net.showing(net.conv(net.image, 3, 8)))
+        networks.prepare("gpu", net.values_as_boxes(net.conv(net.image, 3, 8)))
 
 
-@pytest.mark.parametrize("spoilt", [False, True])
-def test_the_probe_passes_fp16_and_fails_a_wrong_convolution(spoilt):
+@pytest.mark.parametrize("broken", [False, True])
+def test_the_self_test_passes_fp16_and_fails_a_wrong_convolution(broken):
     def prepare(model, _):
         runner = EmulatedRunner(model, "fp16")
-        if spoilt:
+        if broken:
             weights = next(step for step in runner.steps if hasattr(step, "shape")).weights
             runner.memory[weights][: weights.size // 4] = 0
         return runner
 
-    if spoilt:
+    if broken:
         with pytest.raises(ArithmeticError, match=r"differs from the CPU's by \d+%"):
-            check_convolution(SimpleNamespace(prepare=prepare), EngineOptions())
+            check_convolution(SimpleNamespace(prepare=prepare), backend_named("cudnn-fp16"))
     else:
-        assert check_convolution(SimpleNamespace(prepare=prepare), EngineOptions()) is None
+        assert check_convolution(SimpleNamespace(prepare=prepare), backend_named("cudnn-fp16")) is None
 
 
-def test_a_models_rows_may_change_places_but_not_values():
+def test_a_models_boxes_may_change_places_but_not_values():
     rows = np.random.default_rng(0).uniform(0, 1, (300, 6)).astype("f4") * [640, 640, 640, 640, 0.1, 0]
     as_result = partial(unstructured_to_structured, dtype=result_dtype({}))
     assert check_agreement(as_result(rows[20:36] * 1.01), as_result(rows), 16, 640) is None

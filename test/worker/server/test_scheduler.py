@@ -1,3 +1,5 @@
+"""The order in which the worker serves its clients."""
+
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -25,7 +27,7 @@ def test_a_batch_is_filled_from_every_client_and_leaves_the_others_their_turn():
     scheduler = Scheduler()
     for job in ("a1", "a2", "a3", "b1?", "b2", "c1?", "d1", "d2"):
         scheduler.add(job[0], job)
-    assert [scheduler.take(), *scheduler.take_along(str.isalnum, 4)] == ["a1", "a2", "b2", "d1", "a3"]
+    assert [scheduler.take(), *scheduler.take_matching(str.isalnum, 4)] == ["a1", "a2", "b2", "d1", "a3"]
     assert [scheduler.take() for _ in range(3)] == ["b1?", "c1?", "d2"] and not scheduler
 
 
@@ -38,7 +40,7 @@ def test_a_higher_priority_goes_first_and_a_lower_one_is_not_starved():
     served = [scheduler.take() for _ in range(90)]
     assert served[:3] == ["high"] * 3 and served.count("high") > 50 > served.count("plain") > served.count("low")
     assert all("low" in served[start : start + 7] for start in range(83))
-    assert scheduler.take_along(bool, 2) == ["high", "plain"]
+    assert scheduler.take_matching(bool, 2) == ["high", "plain"]
 
 
 def test_a_nodes_priority_decides_its_share_of_a_busy_worker(tmp_path):
@@ -54,6 +56,7 @@ def test_a_nodes_priority_decides_its_share_of_a_busy_worker(tmp_path):
             served.append(priority)
 
     with ExitStack() as stack, ThreadPoolExecutor(4) as pool:
-        list(pool.map(run, [stack.enter_context(Detector.from_settings(settings)) for _ in priorities], priorities))
+        detectors = [stack.enter_context(Detector.from_settings(settings)) for _ in priorities]
+        list(pool.map(run, detectors, priorities))
     # Taking turns, it would have 16.
     assert 1 <= served[:64].count(-10) <= 9

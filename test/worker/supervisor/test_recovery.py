@@ -32,7 +32,7 @@ for found in Detector(sys.argv[1], device="cpu").detect_many(frames):
 
 
 @pytest.mark.parametrize(
-    ("roles", "number", "cause"),
+    ("roles", "signal_number", "cause"),
     [
         (["server"], signal.SIGKILL, "ended by signal 9"),
         (["supervisor"], signal.SIGKILL, "was lost"),
@@ -40,18 +40,18 @@ for found in Detector(sys.argv[1], device="cpu").detect_many(frames):
         (["supervisor", "server"], signal.SIGSTOP, "was stopped by a signal"),
     ],
 )
-def test_detect_goes_on_after_a_signal(spotter, on_device, warned, roles, number, cause):
+def test_detect_goes_on_after_a_signal(spotter, on_device, warned, roles, signal_number, cause):
     with Detector(spotter, **on_device) as detector:
         (old,) = processes("server")
-        rung = detector.rung
+        backend = detector.rung
         results = detector.detect_many([RED] * 6)
         next(results)
         for role in roles:
-            processes(role)[0].send_signal(number)
+            processes(role)[0].send_signal(signal_number)
         wait_for(lambda: old not in processes("server") or old.status() == psutil.STATUS_STOPPED)
         assert [found.labels for found in results] == [["red"]] * 5
         assert detector.detect(RED).labels == ["red"]
-        assert old not in processes("server") and (detector.worker_faults, detector.rung) == (1, rung)
+        assert old not in processes("server") and (detector.worker_faults, detector.rung) == (1, backend)
     (warning,) = warned()
     assert cause in warning
 
@@ -87,14 +87,15 @@ def test_close_frees_a_thread_that_waits_on_a_stopped_worker(spotter):
 def test_a_pause_of_the_whole_machine_is_no_hang(spotter, monkeypatch):
     monkeypatch.setenv("JSK_DL_TIMEOUT_SCALE", "0.15")
     with Detector(spotter, device="cpu") as detector:
-        pair = processes("supervisor") + processes("server")
-        for process in reversed(pair):
-            process.suspend()
+        (supervisor,) = processes("supervisor")
+        (server,) = processes("server")
+        server.suspend()
+        supervisor.suspend()
         time.sleep(2)
         # The supervisor looks before the worker has checked in.
-        pair[0].resume()
+        supervisor.resume()
         time.sleep(0.01)
-        pair[1].resume()
+        server.resume()
         time.sleep(0.5)
         assert (detector.detect(RED).labels, detector.worker_faults) == (["red"], 0)
 
@@ -107,7 +108,7 @@ def test_a_bad_timeout_scale_is_named(spotter, monkeypatch):
 
 def test_fifty_kills_give_no_wrong_result_and_leave_nothing(spotter, tmp_path, runtime_folder):
     other = spotters.write(tmp_path / "other.onnx", names=["R", "G", "B"])
-    moments = random.Random(3)
+    chance = random.Random(3)
     stop = threading.Event()
     descriptors = len(os.listdir("/proc/self/fd"))
 
@@ -132,16 +133,16 @@ def test_fifty_kills_give_no_wrong_result_and_leave_nothing(spotter, tmp_path, r
 
     with Detector(spotter, device="cpu") as first, Detector(other, device="cpu") as second:
         with ThreadPoolExecutor(4) as pool:
-            jobs = [(first, "red", "red", 0), (first, "green", "green", 1), (second, "red", "R", 2)]
-            threads = [pool.submit(ask, *job) for job in (*jobs, (second, "blue", "B", 3))]
+            cases = [(first, "red", "red"), (first, "green", "green"), (second, "red", "R"), (second, "blue", "B")]
+            threads = [pool.submit(ask, *case, row) for row, case in enumerate(cases)]
             client = start_python("-c", BUSY_CLIENT, spotter, stderr=subprocess.DEVNULL)
             try:
-                for role in moments.sample(["server"] * 30 + ["supervisor"] * 12 + ["client"] * 8, 50):
+                for role in chance.sample(["server"] * 30 + ["supervisor"] * 12 + ["client"] * 8, 50):
                     # Half of the kills come at any time, and half once the worker is serving again.
-                    if moments.random() < 0.5:
+                    if chance.random() < 0.5:
                         with suppress(DetectorError):
                             first.detect(RED)
-                    time.sleep(moments.uniform(0, 0.4))
+                    time.sleep(chance.uniform(0, 0.4))
                     if role == "client":
                         client.kill()
                         client.wait()
@@ -162,6 +163,7 @@ def test_fifty_kills_give_no_wrong_result_and_leave_nothing(spotter, tmp_path, r
 
 
 def kill_one(role):
+    """Kill a process of this role, and return whether there was one."""
     with suppress(IndexError, psutil.NoSuchProcess):
         processes(role)[0].kill()
         return True
@@ -176,8 +178,8 @@ def test_a_model_over_the_memory_limit_fails_alone(spotter, monkeypatch):
         (worker,) = processes("server")
         with pytest.raises(DetectorError, match=r"for lack of memory.*cpu_fallback is false"):
             Detector(large, cpu_fallback=False)
-        with Detector(large) as fallen:
-            assert fallen.device == "cpu" and "lack of memory" in fallen.fallback_reason
+        with Detector(large) as on_cpu:
+            assert on_cpu.device == "cpu" and "lack of memory" in on_cpu.fallback_reason
         with pytest.raises(DetectorError, match="a frame failed on cudnn-fp16 for lack of memory"):
             small.detect(scene(size=(4000, 4000)))
         assert (small.detect(RED).labels, small.rung, small.worker_faults) == (["red"], "cudnn-fp16", 0)

@@ -1,4 +1,4 @@
-"""Machines that are written down, not run."""
+"""The diagnosis of machines that are written down as facts, not run."""
 
 import ast
 import shlex
@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+from jsk_dl_perception.doctor.diagnosis import judge
+from jsk_dl_perception.doctor.error_kinds import ErrorKind
 from jsk_dl_perception.doctor.facts import STAGES, Facts
 from jsk_dl_perception.doctor.remedies import EXTRAS
-from jsk_dl_perception.doctor.verdict import judge
 from support.machine import ROOT
 
 PIP = "/robot/.venv/lib/python3.10/site-packages/nvidia"
@@ -22,7 +23,11 @@ WHEELS = {
 # The stages that pass on every machine with a working driver.
 UP_TO_DEVICE = ["python", "cpu", "driver", "device"]
 BARE = Facts(python="3.10.12", architecture="x86_64", packages=BASE, passed=["python", "cpu"])
-NO_LIBCUDA = {"driver": "OSError: libcuda.so.1: cannot open shared object file: No such file or directory"}
+NO_LIBCUDA = BARE.with_error(
+    "driver",
+    "OSError: libcuda.so.1: cannot open shared object file: No such file or directory",
+    ErrorKind.LIBRARY_NOT_LOADED,
+)
 
 
 def pc(gpu="NVIDIA GeForce RTX 3060", capability="8.6", driver="550.144.03", driver_cuda="12.4", **more):
@@ -30,8 +35,8 @@ def pc(gpu="NVIDIA GeForce RTX 3060", capability="8.6", driver="550.144.03", dri
     return replace(BARE, gpu=gpu, capability=capability, driver=driver, driver_cuda=driver_cuda, **found | more)
 
 
-def stack(cuda, cudnn, folder=PIP, cudnn_cuda=None, **packages):
-    """CUDA and cuDNN, from pip's wheels or from the system."""
+def libraries(cuda, cudnn, folder=PIP, cudnn_cuda=None, **packages):
+    """Return the facts of CUDA and cuDNN, from pip's wheels or from the system."""
     major = int(cuda.split(".")[0])
     wheels = {**WHEELS[major], f"nvidia-cudnn-cu{major}": cudnn, **FRONTEND} if folder == PIP else {}
     return {
@@ -45,15 +50,15 @@ def stack(cuda, cudnn, folder=PIP, cudnn_cuda=None, **packages):
 
 def jetson(board, capability, l4t, cuda, cudnn, **more):
     machine = pc(board, capability, "", cuda, board=f"NVIDIA Jetson {board}", l4t=l4t, architecture="aarch64")
-    return replace(machine, **stack(cuda, cudnn, TOOLKIT) | more)
+    return replace(machine, **libraries(cuda, cudnn, TOOLKIT) | more)
 
 
 def failing(**errors):
-    """A whole run in which these stages fail."""
+    """Return the facts of a whole run in which these stages fail."""
     return {"errors": errors, "passed": [stage for stage in STAGES if stage not in (*errors, "ros", "model")]}
 
 
-GOOD = stack("12.9", "9.10.2")
+GOOD = libraries("12.9", "9.10.2")
 ON_ORIN = BASE | {"cupy-cuda12x": "14.2.0"} | FRONTEND
 NO_KERNEL = {"fp32": "CUDNN_STATUS_EXECUTION_FAILED", "fp16": "CUDNN_STATUS_EXECUTION_FAILED"}
 CUDA12 = "pip install --upgrade 'cupy-cuda12x>=14,<15' nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12"
@@ -62,21 +67,21 @@ NO_DEVICE = {"driver_error": "CUDA_ERROR_NO_DEVICE", "gpu": "", "capability": ""
 # The facts; each failing stage's cause; and what the first has found, needs and advises.
 MACHINES = {
     "RTX 2080 Ti, CUDA 9.1, cuDNN 7.1": (
-        pc("GeForce RTX 2080 Ti", "7.5", **stack("9.1", "7.1.3", TOOLKIT, cupy_cuda91="6.7.0")),
+        pc("GeForce RTX 2080 Ti", "7.5", **libraries("9.1", "7.1.3", TOOLKIT, cupy_cuda91="6.7.0")),
         {"cuda": "cuda_older_than_gpu", "cudnn": "cudnn_older_than_gpu"},
         "CUDA 9.1 is older than GeForce RTX 2080 Ti (compute capability 7.5)",
         "CUDA 12.0 or later",
         f"pip uninstall -y cupy-cuda91 && python3 -m {CUDA12} 'nvidia-cudnn-cu12>=9,<10'",
     ),
     "the same with the driver of its day": (
-        pc("GeForce RTX 2080 Ti", "7.5", "410.48", "10.0", **stack("9.1", "7.1.3", TOOLKIT)),
+        pc("GeForce RTX 2080 Ti", "7.5", "410.48", "10.0", **libraries("9.1", "7.1.3", TOOLKIT)),
         {"driver": "driver_too_old", "cuda": "cuda_older_than_gpu", "cudnn": "cudnn_older_than_gpu"},
         "driver 410.48 supports CUDA up to 10.0",
         "driver 525.60.13",
         "install a current NVIDIA driver",
     ),
     "GTX 1660, CUDA 10.1, cuDNN 7.0.5": (
-        pc("GeForce GTX 1660", "7.5", **stack("10.1", "7.0.5", TOOLKIT, "9.0")),
+        pc("GeForce GTX 1660", "7.5", **libraries("10.1", "7.0.5", TOOLKIT, "9.0")),
         {"cuda": "cuda_too_old", "cudnn": "cudnn_older_than_gpu"},
         "CUDA 10.1 is too old",
         "CUDA 12.0 or later",
@@ -123,35 +128,40 @@ MACHINES = {
         " nvidia-cudnn-cu12 && python3 -m pip install --upgrade 'cupy-cuda12x>=14,<15' 'nvidia-cudnn-frontend",
     ),
     "GTX 1080, cuDNN 9.19": (
-        pc("GeForce GTX 1080", "6.1", "580.95.05", "13.0", **stack("12.9", "9.19.0"), **failing(**NO_KERNEL)),
+        pc("GeForce GTX 1080", "6.1", "580.95.05", "13.0", **libraries("12.9", "9.19.0"), **failing(**NO_KERNEL)),
         {"cudnn": "cudnn_dropped_gpu", "fp32": "fp32_failed", "fp16": "fp16_failed"},
         "cuDNN 9.19.0 has dropped GeForce GTX 1080 (compute capability 6.1)",
         "cuDNN 9.0 to 9.10",
         f"{CUDA12} 'nvidia-cudnn-cu12>=9,<9.11'",
     ),
     "GTX 1080, CUDA 13": (
-        pc("GeForce GTX 1080", "6.1", "580.95.05", "13.0", **stack("13.0", "9.19.0")),
+        pc("GeForce GTX 1080", "6.1", "580.95.05", "13.0", **libraries("13.0", "9.19.0")),
         {"cuda": "cuda_dropped_gpu", "cudnn": "cudnn_dropped_gpu"},
         "CUDA 13 has dropped",
         "CUDA 12",
         f"{CUDA12} 'nvidia-cudnn-cu12>=9,<9.11'",
     ),
     "a 12.0 GPU, CUDA 12.4": (
-        pc("GeForce RTX 5090", "12.0", "570.133.07", "12.8", **stack("12.4", "9.1.0")),
+        pc("GeForce RTX 5090", "12.0", "570.133.07", "12.8", **libraries("12.4", "9.1.0")),
         {"cuda": "cuda_older_than_gpu", "cudnn": "cudnn_older_than_gpu"},
         "CUDA 12.4 is older than GeForce RTX 5090 (compute capability 12.0)",
         "CUDA 12.8 or later",
         f"packages: python3 -m {CUDA12}",
     ),
     "a CUDA 13 wheel, driver 535": (
-        pc(driver="535.183.01", driver_cuda="12.2", **stack("13.0", "9.19.0"), errors={"cuda": "InsufficientDriver"}),
+        pc(
+            driver="535.183.01",
+            driver_cuda="12.2",
+            **libraries("13.0", "9.19.0"),
+            errors={"cuda": "InsufficientDriver"},
+        ),
         {"driver": "wheel_newer_than_driver", "cuda": "cupy_broken"},
         "driver 535.183.01 supports CUDA up to 12.2, but cupy-cuda13x is for CUDA 13",
         "driver 580.65.06",
         f"uninstall -y cupy-cuda13x nvidia-cuda-nvrtc nvidia-cuda-runtime nvidia-cudnn-cu13 && python3 -m {CUDA12}",
     ),
     "two CuPy wheels": (
-        pc(**stack("12.9", "9.10.2", cupy_cuda11x="13.6.0")),
+        pc(**libraries("12.9", "9.10.2", cupy_cuda11x="13.6.0")),
         {"cuda": "two_cupy_wheels"},
         "cupy-cuda11x and cupy-cuda12x",
         "one CuPy",
@@ -159,7 +169,7 @@ MACHINES = {
     ),
     "two CUDA runtimes from pip": (
         replace(
-            pc(driver_cuda="13.0", **stack("12.9", "9.10.2", nvidia_cuda_runtime="13.0.96")),
+            pc(driver_cuda="13.0", **libraries("12.9", "9.10.2", nvidia_cuda_runtime="13.0.96")),
             runtimes={**GOOD["runtimes"], f"{PIP}/cu13/lib/libcudart.so.13": "13.0"},
         ),
         {"cuda": "two_cuda_runtimes"},
@@ -169,7 +179,7 @@ MACHINES = {
     ),
     "two CUDA runtimes, one the system's": (
         replace(
-            pc(driver_cuda="13.0", library_path=["/opt/ros/jazzy/lib", TOOLKIT], **stack("13.0", "9.19.0")),
+            pc(driver_cuda="13.0", library_path=["/opt/ros/jazzy/lib", TOOLKIT], **libraries("13.0", "9.19.0")),
             runtimes={f"{PIP}/libcudart.so.13": "13.0", f"{TOOLKIT}/libcudart.so.12": "12.4"},
         ),
         {"cuda": "two_cuda_runtimes"},
@@ -178,21 +188,21 @@ MACHINES = {
         f"take {TOOLKIT} out of LD_LIBRARY_PATH",
     ),
     "a container with no GPU passed in": (
-        replace(BARE, container=True, nvidia_hardware=True, packages=GOOD["packages"], errors=NO_LIBCUDA),
+        replace(NO_LIBCUDA, container=True, nvidia_hardware=True, packages=GOOD["packages"]),
         {"driver": "gpu_not_passed_in"},
         "this container has been given no GPU",
         "the host's GPU",
         "--gpus all",
     ),
     "such a container on a Jetson": (
-        replace(BARE, container=True, nvidia_hardware=True, l4t="36.4.0", errors=NO_LIBCUDA),
+        replace(NO_LIBCUDA, container=True, nvidia_hardware=True, l4t="36.4.0"),
         {"driver": "gpu_not_passed_in"},
         "no GPU",
         "the host's GPU",
         "--runtime nvidia",
     ),
     "arm64 with no CUDA": (
-        replace(BARE, architecture="aarch64", nvidia_hardware=False, errors=NO_LIBCUDA),
+        replace(NO_LIBCUDA, architecture="aarch64", nvidia_hardware=False),
         {"driver": "no_gpu"},
         "this aarch64 machine has no NVIDIA GPU",
         "an NVIDIA GPU",
@@ -207,6 +217,7 @@ MACHINES = {
             importing="onnxruntime",
             passed=["python"],
             errors={"cpu": "its process ended by signal 4 (Illegal instruction)"},
+            error_kinds={"cpu": ErrorKind.ILLEGAL_INSTRUCTION},
         ),
         {"cpu": "onnxruntime_illegal_instruction"},
         "onnxruntime 1.21.0 fails: its process ended by signal 4",
@@ -221,14 +232,20 @@ MACHINES = {
         "uninstall -y opencv-python-headless opencv-python && python3 -m pip install --upgrade opencv-python-headless",
     ),
     "ROS without vision_msgs": (
-        replace(BARE, device="cpu", ros="jazzy", errors={"ros": "ModuleNotFoundError: No module named 'vision_msgs'"}),
+        replace(
+            BARE,
+            device="cpu",
+            ros="jazzy",
+            errors={"ros": "ModuleNotFoundError: No module named 'vision_msgs'"},
+            missing_ros_module="vision_msgs",
+        ),
         {"ros": "ros_package_missing"},
         "ROS jazzy is sourced",
         "vision_msgs",
         "sudo apt install ros-jazzy-vision-msgs",
     ),
     "a GPU with no driver": (
-        replace(BARE, nvidia_hardware=True, errors=NO_LIBCUDA),
+        replace(NO_LIBCUDA, nvidia_hardware=True),
         {"driver": "no_driver"},
         "no NVIDIA driver",
         "525.60.13",
@@ -264,7 +281,7 @@ MACHINES = {
         "'cupy-cuda13x>=14,<15'",
     ),
     "a cuDNN for another CUDA": (
-        pc(**stack("12.9", "9.19.0", cudnn_cuda="13.1")),
+        pc(**libraries("12.9", "9.19.0", cudnn_cuda="13.1")),
         {"cudnn": "cudnn_for_other_cuda"},
         "built for CUDA 13.1, but the runtime is 12.9",
         "the same CUDA",
@@ -284,6 +301,34 @@ MACHINES = {
         "the CPU's result",
         "set precision to fp32",
     ),
+    "a GPU that computes wrong values": (
+        pc(**GOOD, **failing(kernel="it is off by 50%"), error_kinds={"kernel": ErrorKind.WRONG_VALUES}),
+        {"kernel": "kernel_failed"},
+        "it is off by 50%",
+        "the CPU's result",
+        "have the GPU tested",
+    ),
+    "a GPU that another program holds alone": (
+        pc(**GOOD).with_error("device", "CUDA_ERROR_DEVICE_UNAVAILABLE", ErrorKind.DEVICE_BUSY),
+        {"device": "gpu_unusable"},
+        "cuda:0 cannot be opened",
+        "a CUDA context",
+        "stop the programs that hold it",
+    ),
+    "a model that does not fit": (
+        pc(
+            **GOOD,
+            **failing(),
+            model="m.onnx",
+            model_rung="cpu",
+            model_failures={"cuda-fp32": "no room"},
+            error_kinds={"model": ErrorKind.OUT_OF_MEMORY},
+        ),
+        {"model": "model_too_large"},
+        "on cuda-fp32, no room",
+        "room on the GPU",
+        "use a smaller model",
+    ),
 }
 
 
@@ -298,27 +343,29 @@ def test_a_machine_gets_its_cause_and_remedy(facts, causes, found, needed, remed
 
 
 @pytest.mark.parametrize(
-    ("facts", "rung"),
+    ("facts", "backend"),
     [
         (pc(**GOOD), "cudnn-fp16"),
         (pc("GeForce GTX 1080", "6.1", **GOOD), "cudnn-fp32"),
-        (pc("GeForce RTX 5090", "12.0", "580.95.05", "13.0", **stack("13.0", "9.19.0")), "cudnn-fp16"),
+        (pc("GeForce RTX 5090", "12.0", "580.95.05", "13.0", **libraries("13.0", "9.19.0")), "cudnn-fp16"),
         (jetson("Orin Nano", "8.7", "36.4.3", "12.6", "9.3.0", packages=ON_ORIN), "cudnn-fp16"),
     ],
 )
-def test_a_sound_machine_gets_no_complaint(facts, rung):
-    verdict = judge(replace(facts, **failing()))
-    assert (verdict.rung, [finding.problem for finding in verdict.findings if finding.problem]) == (rung, [])
+def test_a_working_machine_has_no_problem(facts, backend):
+    diagnosis = judge(replace(facts, **failing()))
+    assert diagnosis.backend == backend
+    assert [finding.problem for finding in diagnosis.findings if finding.problem] == []
 
 
-def test_the_rung_is_the_best_that_passed():
+def test_the_backend_is_the_best_that_passed():
     names = "GTX 1080, cuDNN 9.19", "FP16 alone is broken", "arm64 with no CUDA", "ONNX Runtime dying on import"
-    assert [judge(MACHINES[name][0]).rung for name in names] == ["cuda-fp32", "cudnn-fp32", "cpu", None]
+    assert [judge(MACHINES[name][0]).backend for name in names] == ["cuda-fp32", "cudnn-fp32", "cpu", None]
 
 
-def test_a_stack_that_is_seen_to_work_gets_only_a_warning():
-    verdict = judge(replace(MACHINES["two CuPy wheels"][0], **failing()))
-    assert verdict.failures == [] and [each.stage for each in verdict.findings if each.status == "warning"] == ["cuda"]
+def test_libraries_that_are_seen_to_work_get_only_a_warning():
+    diagnosis = judge(replace(MACHINES["two CuPy wheels"][0], **failing()))
+    assert diagnosis.failures == []
+    assert [each.stage for each in diagnosis.findings if each.status == "warning"] == ["cuda"]
 
 
 def test_a_remedy_can_be_pasted_into_a_shell():

@@ -1,0 +1,147 @@
+"""Start an engine, and test it against the CPU before it may run a model. The worker does so at every start."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.util import find_spec
+
+import numpy as np
+from numpy.lib.recfunctions import structured_to_unstructured
+
+from jsk_dl_perception.doctor.error_kinds import WrongValuesError, as_backend_errors
+from jsk_dl_perception.doctor.gather import SELF_TEST_SECONDS
+from jsk_dl_perception.doctor.runtime_checks import GuardedRunner, RecheckedRunner
+from jsk_dl_perception.engines.backends import Backend, EngineSpec
+from jsk_dl_perception.engines.base import DetectionParams, Engine, Result, sample_job
+from jsk_dl_perception.engines.cpu import CpuEngine
+from jsk_dl_perception.errors import BackendError, GpuUnavailableError, one_line
+from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.images.encodings import Frame
+from jsk_dl_perception.models.descriptor import InputSpec
+from jsk_dl_perception.models.model import Model, finish_graph, make_canvas, normalise
+
+#: Called before a task that may crash or hang, with its description and the seconds that it may take. It raises
+#: BackendError for a task that has done so too often.
+BeginTask = Callable[[str, float], None]
+
+_SIDE = 8
+# The second convolution's sums are so long that it goes to cuDNN, while in FP16 the first takes our own kernel.
+_HIDDEN_CHANNELS = 512
+_OUTPUT_CHANNELS = 16
+_BOX_COUNT = _SIDE * _SIDE * _OUTPUT_CHANNELS // 4
+# A share of the largest value. FP16 is off by about a thousandth, and a broken library by far more.
+_CONVOLUTION_TOLERANCE = 0.01
+
+# How many of the CPU's boxes a real model's boxes are looked for in, and how near a match must be.
+_CPU_CANDIDATES = 300
+_BOX_TOLERANCE = 0.03
+_SCORE_TOLERANCE = 0.005
+_RELATIVE_SCORE_TOLERANCE = 0.25
+
+
+class CheckedEngine:
+    """An engine that runs models only on the back ends on which a real convolution has come out right.
+
+    The last resort is trusted: it has nothing to pass but the model's own first frame.
+    """
+
+    def __init__(self, spec: EngineSpec, index: int, begin_task: BeginTask) -> None:
+        """Start the engine. Raises GpuUnavailableError if it cannot be started."""
+        self.engine = _start_engine(spec, index, begin_task)
+        self._begin_task = begin_task
+        self._passed: set[Backend] = set()
+
+    def test_backend(self, backend: Backend) -> Backend:
+        """Test a back end, unless that has been done, and return it resolved. Raises BackendError if it fails."""
+        backend = self.engine.resolve(backend)
+        if backend.is_last_resort or backend in self._passed:
+            return backend
+        if backend.library:
+            self._begin_task(f"starting {backend.library}", SELF_TEST_SECONDS)
+            with as_backend_errors(self.engine, f"{backend.library} cannot be started", caused_by_machine=True):
+                self.engine.load_libraries(backend)
+        self._begin_task(f"testing {backend.name}", SELF_TEST_SECONDS)
+        with as_backend_errors(self.engine, f"a test convolution failed on {backend.name}", caused_by_machine=True):
+            check_convolution(self.engine, backend)
+        self._passed.add(backend)
+        return backend
+
+    def prepare(self, model: Model, backend: Backend, cpu_threads: int) -> GuardedRunner:
+        """Make a model ready on a back end from `test_backend`. Raises BackendError if a lower one may do better."""
+        if backend.is_last_resort:
+            return GuardedRunner(self.engine.prepare(model, backend, cpu_threads))
+        with as_backend_errors(self.engine, f"the model failed on {backend.name}"):
+            return RecheckedRunner(self.engine, self.engine.prepare(model, backend, cpu_threads))
+
+
+def _start_engine(spec: EngineSpec, index: int, begin_task: BeginTask) -> Engine:
+    if find_spec(spec.library_module) is None:
+        raise GpuUnavailableError(f"{spec.library} is not installed", caused_by_machine=True, permanent=True)
+    what_failed = f"{spec.library} cannot be imported"
+    try:
+        begin_task(f"starting {spec.title}", SELF_TEST_SECONDS)
+        engine_class = spec.import_class()
+        what_failed = f"{spec.title} cannot be started"
+        engine: Engine = engine_class(index)
+    except BackendError as error:
+        raise GpuUnavailableError(str(error), caused_by_machine=True) from None
+    except Exception as error:
+        raise GpuUnavailableError(f"{what_failed}: {one_line(error)}", caused_by_machine=True) from None
+    return engine
+
+
+def convolution_model() -> Model:
+    """Return a tiny model of two convolutions, which takes a frame through every part of an engine."""
+    builder = Builder()
+    random = np.random.default_rng(0)
+    input_spec = InputSpec(size=(_SIDE, _SIDE), std=(255, 255, 255))
+    tensor = normalise(builder, input_spec)
+    for in_channels, out_channels in ((3, _HIDDEN_CHANNELS), (_HIDDEN_CHANNELS, _OUTPUT_CHANNELS)):
+        weights = random.normal(0, in_channels**-0.5 / 2, (out_channels, in_channels, 3, 3))
+        bias = random.normal(0, 0.3, out_channels)
+        tensor = builder.op("Relu", builder.op("Conv", tensor, weights, bias, pads=[1, 1, 1, 1]))
+    # The convolutions' values come out as boxes, and fixed scores keep them in order.
+    boxes = builder.op("Reshape", tensor, [_BOX_COUNT, 4])
+    scores = builder.constant(np.linspace(1, 0.5, _BOX_COUNT)[:, None])
+    canvas = make_canvas(input_spec)
+    return Model(finish_graph(builder, canvas, boxes, scores), canvas, class_count=1, nms_thresh=1.0)
+
+
+def check_convolution(engine: Engine, backend: Backend) -> None:
+    """Run real convolutions on a back end. Raises ArithmeticError unless the CPU agrees with them."""
+    model = convolution_model()
+    params = DetectionParams(score_thresh=0, nms_thresh=1, max_detections=_BOX_COUNT)
+    frame = Frame(np.random.default_rng(1).integers(0, 256, (_SIDE, _SIDE, 3), np.uint8), "bgr8")
+    result = engine.prepare(model, backend).run(frame, params)
+    expected = CpuEngine().prepare(model).run(frame, params)
+    if result.shape != expected.shape:
+        raise ArithmeticError(f"it gave {len(result)} rows in place of {len(expected)}")
+    values = structured_to_unstructured(result)
+    expected_values = structured_to_unstructured(expected)
+    error = np.abs(values - expected_values).max() / np.abs(expected_values).max()
+    # Written so that NaN fails.
+    if not error <= _CONVOLUTION_TOLERANCE:
+        raise WrongValuesError(f"it differs from the CPU's by {error:.0%}")
+
+
+def check_model(runner: GuardedRunner, on_cpu: GuardedRunner, canvas_size: tuple[int, int]) -> None:
+    """Run a real model on a sample frame. Raises ArithmeticError unless the CPU mainly agrees with it."""
+    frame, params = sample_job()
+    expected = on_cpu.run(frame, replace(params, max_detections=_CPU_CANDIDATES))
+    check_agreement(runner.run(frame, params), expected, params.max_detections, max(canvas_size))
+
+
+def check_agreement(result: Result, expected: Result, max_detections: int, canvas_side: int) -> None:
+    """Raise ArithmeticError unless most of a model's best boxes are in the CPU's longer list.
+
+    Rounding lets boxes of nearly equal score change places, so some may be missing.
+    """
+    expected_count = min(len(expected), max_detections)
+    if len(result) < expected_count / 2:
+        raise ArithmeticError(f"it gives {len(result)} boxes where the CPU gives {expected_count}")
+    box_error = np.abs(result["box"][:, None] - expected["box"]).max(axis=2)
+    score_error = np.abs(result["score"][:, None] - expected["score"])
+    same_box = box_error <= _BOX_TOLERANCE * canvas_side
+    same_score = score_error <= _SCORE_TOLERANCE + _RELATIVE_SCORE_TOLERANCE * expected["score"]
+    unmatched = np.count_nonzero(~(same_box & same_score).any(axis=1))
+    if unmatched > len(result) / 2:
+        raise ArithmeticError(f"{unmatched} of its {len(result)} best boxes are not among the CPU's")
