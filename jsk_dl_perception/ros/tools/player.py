@@ -77,7 +77,7 @@ class Player(Feeder):
         camera = self.create_publisher(CompressedImage if is_compressed else Image, "image", 1)
         # No deadline: a download may take long, and the launch ends if the detector fails.
         self.spin_until(lambda: self._label_infos and camera.get_subscription_count())
-        for index, recorded in enumerate(playback.shots()):
+        for index, recorded in enumerate(playback.frames()):
             try:
                 message = _to_message(recorded)
             except InputError as error:
@@ -111,7 +111,7 @@ class Player(Feeder):
 def _to_message(recorded: "RecordedFrame") -> Image | CompressedImage:
     """Return a frame's message. A bag's goes out as it was recorded. Raises InputError for a bad frame."""
     # A bag's message is decoded too, since a bad frame would get no answer.
-    frame = recorded.frame()
+    frame = recorded.decode()
     # A file's name may hold bytes that are no text.
     header = Header(frame_id=recorded.tag.encode(errors="replace").decode())
     header.stamp.sec, header.stamp.nanosec = divmod(recorded.stamp, 10**9)
