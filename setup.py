@@ -67,7 +67,8 @@ setup(
         "jetson": ["cupy-cuda12x>=14,<15", FRONTEND],
         "eval": EVALUATION,
         "cluster": [*EVALUATION, "distributed>=2024.8"],
-        "train": [*EVALUATION, "matplotlib>=3.5", "torch>=2.4"],
+        # Before 0.8, safetensors copies every array while it writes a checkpoint.
+        "train": [*EVALUATION, "matplotlib>=3.5", "safetensors>=0.8", "torch>=2.4"],
         "demo": ["scikit-image"],
     },
     entry_points={

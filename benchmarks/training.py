@@ -13,8 +13,11 @@ import sys
 import time
 from pathlib import Path
 
+TOLERANCE = 0.01
+
 
 def jsk_dl(*arguments):
+    """Run a command, and return its JSON."""
     command = [sys.executable, "-m", "jsk_dl_perception", *map(str, arguments), "--no-cpu-fallback", "--json", "-"]
     return json.loads(subprocess.check_output(command))
 
@@ -31,16 +34,17 @@ def main():
         "train", train, "--val", val, "--test", test, "-o", options.output, "--device", options.device, *flags
     )
     best = result["best"]
-    figures = {"the trainer": result["test"]}
+    metrics = {"the trainer": result["test"]}
     print(f"{time.monotonic() - began:.0f} s for {result['steps']} steps on {result['rung']}, from start to exit")
     print(f"best on val: epoch {best['epoch']:.0f}, AP50 {best['AP50']:.4f}, AP {best['AP']:.4f}")
     images = [options.data / f"JPEGImages/{name}.jpg" for name in test.read_text().split()]
     for device in dict.fromkeys((options.device, "cpu")):
-        flags = "--labels", options.data / "Annotations", "--model", result["model"], "--device", device
-        figures[f"jsk-dl eval on {device}"] = jsk_dl("eval", *images, *flags)["metrics"]
-    for title, each in figures.items():
-        print(f"{len(images)} test images, {title}: AP50 {each['AP50']:.4f}, AP {each['AP']:.4f}")
-    sys.exit(any(abs(each[key] - result["test"][key]) > 0.01 for each in figures.values() for key in ("AP", "AP50")))
+        eval_flags = "--labels", options.data / "Annotations", "--model", result["model"], "--device", device
+        metrics[f"jsk-dl eval on {device}"] = jsk_dl("eval", *images, *eval_flags)["metrics"]
+    for title, scores in metrics.items():
+        print(f"{len(images)} test images, {title}: AP50 {scores['AP50']:.4f}, AP {scores['AP']:.4f}")
+    differences = [abs(scores[key] - result["test"][key]) for scores in metrics.values() for key in ("AP", "AP50")]
+    sys.exit(max(differences) > TOLERANCE)
 
 
 if __name__ == "__main__":

@@ -20,11 +20,11 @@ _RENAMED = ("model", "val", "dataset_type", "device", "batch_size", "max_epoch")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """0: done; 1: it failed; 2: bad input."""
-    return run_command(_parser, arguments)
+    """Run the script, and return its exit status: 0 if done, 1 if it failed, and 2 for bad input."""
+    return run_command(_build_parser, arguments)
 
 
-def _parser(_: Sequence[str]) -> argparse.ArgumentParser:
+def _build_parser(_: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="train_ssd.py", description="Train SSD on your labels.", allow_abbrev=False)
     add = parser.add_argument
     add("--train-dataset-dir", dest="data", metavar="FOLDER", help="With class_names.txt, JPEGImages/ and the labels.")
@@ -38,17 +38,23 @@ def _parser(_: Sequence[str]) -> argparse.ArgumentParser:
     group = parser.add_argument_group("as for jsk-dl train")
     group.add_argument("--resume", action="store_true", help="Go on from the checkpoint in --out-dir.")
     add_json_flag(group)
-    add_flags(group, (each for settings in GROUPS.values() for each in settings.values() if each.name not in _RENAMED))
+    for settings in GROUPS.values():
+        add_flags(group, [setting for name, setting in settings.items() if name not in _RENAMED])
     parser.set_defaults(run=_run)
     return parser
 
 
 def _run(options: argparse.Namespace) -> int:
-    if not (options.output if options.resume else options.data):
-        raise InputError("--resume needs the run's --out-dir" if options.resume else "give --train-dataset-dir")
-    logs = Path(os.environ.get("ROS_HOME") or "~/.ros", "learning_logs")
-    options.output = options.output or str(logs / time.strftime("%Y%m%d-%H%M%S"))
-    options.device = None if options.gpu is None else "cpu" if options.gpu < 0 else f"cuda:{options.gpu}"
-    has_maps = options.data and not options.labels and (expand_path(options.data) / "SegmentationObject").is_dir()
-    options.defaults = _DEFAULTS | ({"dataset_type": "instance"} if has_maps else {})
-    return train.run(options)
+    if options.resume and not options.output:
+        raise InputError("--resume needs the run's --out-dir")
+    if not options.resume and not options.data:
+        raise InputError("give --train-dataset-dir")
+    if not options.output:
+        ros_home = os.environ.get("ROS_HOME") or "~/.ros"
+        options.output = str(Path(ros_home, "learning_logs", time.strftime("%Y%m%d-%H%M%S")))
+    if options.gpu is not None:
+        options.device = "cpu" if options.gpu < 0 else f"cuda:{options.gpu}"
+    defaults = dict(_DEFAULTS)
+    if options.data and not options.labels and (expand_path(options.data) / "SegmentationObject").is_dir():
+        defaults["dataset_type"] = "instance"
+    return train.run(options, defaults)

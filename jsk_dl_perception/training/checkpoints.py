@@ -1,140 +1,210 @@
-"""Checkpoints: safetensors files, with all else as JSON in their metadata. Nothing is unpickled."""
+"""Checkpoints, and the history of a run that they hold.
+
+A checkpoint is a safetensors file of the weights, with all else as JSON in its metadata. Nothing is unpickled.
+"""
 
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TypedDict
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
+from jsk_dl_perception.boxes import Array
 from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.files import atomic_file
+from jsk_dl_perception.training.config import TrainingConfig
 
-# How far a run has come, and what it has measured.
+#: A network's weights, or an optimiser's state, by name.
+Arrays = dict[str, Array]
+#: In a checkpoint, this stands before the names of the optimiser's arrays.
+OPTIMISER_PREFIX = "optimiser/"
+_FORMAT_VERSION = 1
+_METADATA_KEY = "jsk_dl_checkpoint"
+_MAX_LOSS_POINTS = 200
+_MAX_VALIDATIONS = 20
 
-_LOSS_POINTS = 200
-_VALIDATIONS = 20
+
+class LossPoint(TypedDict):
+    """The mean training loss since the point before."""
+
+    step: int
+    epoch: float
+    loss: float
+
+
+class ClassScores(TypedDict):
+    """One class's COCO metrics, which are None if it has no objects."""
+
+    name: str
+    objects: int
+    AP: float | None
+    AP50: float | None
+
+
+class Scores(TypedDict):
+    """COCO's metrics on one set."""
+
+    AP: float
+    AP50: float
+    per_class: list[ClassScores]
+
+
+class Validation(TypedDict):
+    """The validation set's metrics after one step."""
+
+    step: int
+    epoch: float
+    AP: float
+    AP50: float
+
+
+class BestValidation(Validation):
+    """The only validation in the history of the `best` checkpoint."""
+
+    per_class: list[ClassScores]
 
 
 @dataclass
 class History:
-    """It counts images, so that a run can go on with another batch size."""
+    """How far a run has come, and what it has measured. Checkpoints store the fields by name.
 
-    #: In the training set.
+    It counts images and not only steps, so that a run can go on with another batch size.
+    """
+
+    #: The size of the training set.
     images: int
+    #: How many images have been trained on, counting repeats.
     seen: int = 0
     step: int = 0
-    #: Each has `step`, `epoch` and the mean `loss` since the one before.
-    losses: list[dict[str, Any]] = field(default_factory=list)
-    #: Each has `step`, `epoch` and the figures.
-    validations: list[dict[str, Any]] = field(default_factory=list)
+    losses: list[LossPoint] = field(default_factory=list)
+    validations: list[Validation] = field(default_factory=list)
+    #: `seen` at the last validation.
     validated_at: int = 0
+    #: Of the steps since the last of `losses`.
     loss_sum: float = 0
     loss_count: int = 0
 
     @property
-    def position(self) -> dict[str, Any]:
-        """The step and the epoch."""
-        return {"step": self.step, "epoch": round(self.seen / self.images, 3)}
+    def epoch(self) -> float:
+        """How many epochs have passed."""
+        return round(self.seen / self.images, 3)
 
-    def is_done(self, epochs: int) -> bool:
-        """Whether so many have passed."""
-        return self.seen >= epochs * self.images
+    def is_done(self, max_epoch: int) -> bool:
+        """Return whether so many epochs have passed."""
+        return self.seen >= max_epoch * self.images
 
-    def add_step(self, loss: float, images: int, epochs: int) -> None:
-        """Count a step."""
-        before = self.seen
-        span = -(-epochs * self.images // _LOSS_POINTS)
-        self.seen = before + images
-        self.step = self.step + 1
-        self.loss_sum = self.loss_sum + loss
-        self.loss_count = self.loss_count + 1
-        if self.seen // span > before // span or self.is_done(epochs):
-            self.losses.append(self.position | {"loss": self.loss_sum / self.loss_count})
+    def add_step(self, loss: float, batch_size: int, max_epoch: int) -> None:
+        """Count a step, and add a point to `losses` if one is due."""
+        seen_before = self.seen
+        self.seen += batch_size
+        self.step += 1
+        self.loss_sum += loss
+        self.loss_count += 1
+        interval = math.ceil(max_epoch * self.images / _MAX_LOSS_POINTS)
+        if self.seen // interval > seen_before // interval or self.is_done(max_epoch):
+            self.losses.append(LossPoint(step=self.step, epoch=self.epoch, loss=self.loss_sum / self.loss_count))
             self.loss_sum = 0
             self.loss_count = 0
 
-    def wants_validation(self, epochs: int) -> bool:
-        """Every few epochs, and at the end."""
-        if self.is_done(epochs):
+    def is_validation_due(self, max_epoch: int) -> bool:
+        """Return whether to validate now, as is done every few epochs and at the end."""
+        if self.is_done(max_epoch):
             return not self.validations or self.validated_at != self.seen
-        span = -(-epochs // _VALIDATIONS) * self.images
-        return self.seen // span > self.validated_at // span
+        interval = math.ceil(max_epoch / _MAX_VALIDATIONS) * self.images
+        return self.seen // interval > self.validated_at // interval
 
-    def add_validation(self, figures: dict[str, Any]) -> None:
-        """Note the figures of the weights as they are now."""
-        self.validations.append(self.position | figures)
+    def add_validation(self, scores: Scores) -> None:
+        """Record the scores of the weights as they are now."""
+        self.validations.append(Validation(step=self.step, epoch=self.epoch, AP=scores["AP"], AP50=scores["AP50"]))
         self.validated_at = self.seen
-
-
-FORMAT_VERSION = 1
-#: Before the names of the arrays that are not the network's.
-OPTIMISER = "optimiser/"
-_KEY = "jsk_dl_checkpoint"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """All but the arrays. `recipe` has the settings by name, and `fingerprint` is the data set's."""
+    """All that a checkpoint holds apart from its arrays."""
 
-    recipe: dict[str, Any]
-    names: list[str]
+    config: TrainingConfig
+    class_names: list[str]
+    #: The Darknet cfg's text. Empty for SSD.
     cfg: str
-    fingerprint: str
-    journal: History
+    dataset_fingerprint: str
+    history: History
 
 
-def write_checkpoint(path: Path, checkpoint: Checkpoint, arrays: Mapping[str, Any]) -> None:
-    """The old file stays until the new one is on the disk, so that not even a power loss leaves neither."""
-    with atomic_file(path) as file:
-        _write(file, {_KEY: json.dumps({"format_version": FORMAT_VERSION, **asdict(checkpoint)})}, arrays)
-        file.flush()
-        os.fsync(file.fileno())
+def first_not_finite(arrays: Mapping[str, Array]) -> str | None:
+    """Return the name of the first array that holds NaN or infinity, or None."""
+    return next((name for name, array in arrays.items() if not np.isfinite(array).all()), None)
 
 
-def _write(file: BinaryIO, metadata: Mapping[str, str], arrays: Mapping[str, Any]) -> None:
-    # The library's `save` holds two more copies of all arrays, and its `save_file` ignores the umask.
-    header = dict[str, Any](__metadata__=metadata)
-    start = 0
-    # The widest come first, so that each is aligned.
-    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))
-    for name in names:
-        array = arrays[name]
-        kind = f"{array.dtype.kind.upper()}{8 * array.itemsize}"
-        end = start + array.nbytes
-        header[name] = {"dtype": kind, "shape": array.shape, "data_offsets": (start, end)}
-        start = end
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
-    for name in names:
-        file.write(np.ascontiguousarray(arrays[name]).data)
+def write_checkpoint(
+    path: Path, checkpoint: Checkpoint, weights: Arrays, optimiser_state: Arrays | None = None
+) -> None:
+    """Write a checkpoint, or raise InputError.
+
+    The old file stays until the new one is on the disk, so that not even a power loss leaves neither.
+    """
+    stored = {
+        "format_version": _FORMAT_VERSION,
+        "recipe": asdict(checkpoint.config),
+        "names": checkpoint.class_names,
+        "cfg": checkpoint.cfg,
+        "fingerprint": checkpoint.dataset_fingerprint,
+        "journal": asdict(checkpoint.history),
+    }
+    arrays = weights | {OPTIMISER_PREFIX + name: array for name, array in (optimiser_state or {}).items()}
+    # `save_file` writes an array's memory as it lies, whatever its strides.
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    with atomic_file(path) as placeholder:
+        target = Path(placeholder.name).resolve()
+        try:
+            save_file(arrays, target, {_METADATA_KEY: json.dumps(stored)})
+        except SafetensorError as error:
+            raise InputError(f"cannot write {path}: {one_line(error)}") from None
+        # `save_file` has put a file of its own in the placeholder's place, which ignores the umask and is not synced.
+        with target.open("rb") as written:
+            os.fchmod(written.fileno(), os.fstat(placeholder.fileno()).st_mode)
+            os.fsync(written.fileno())
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Without reading its arrays."""
-    with _reading(path), safe_open(path, "numpy") as file:
-        facts = json.loads((file.metadata() or {})[_KEY])
-        if (version := facts.pop("format_version")) != FORMAT_VERSION:
+    """Read a checkpoint without its arrays. Raises InputError if it is damaged, or of a newer format."""
+    with _naming_read_errors(path), safe_open(path, "numpy") as file:
+        stored = json.loads((file.metadata() or {})[_METADATA_KEY])
+        version = stored["format_version"]
+        if version != _FORMAT_VERSION:
             raise InputError(f"{path} has format version {version}; a newer release wrote it, so upgrade")
-        return Checkpoint(**facts | {"journal": History(**facts["journal"])})
+        return Checkpoint(
+            config=TrainingConfig.parse(stored["recipe"]),
+            class_names=stored["names"],
+            cfg=stored["cfg"],
+            dataset_fingerprint=stored["fingerprint"],
+            history=History(**stored["journal"]),
+        )
 
 
-def read_arrays(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The network's, and the optimiser's if it has them."""
-    with _reading(path):
+def read_arrays(path: Path) -> tuple[Arrays, Arrays]:
+    """Read a checkpoint's weights and its optimiser's state, which may be empty. Raises InputError if it is damaged."""
+    with _naming_read_errors(path):
         arrays = load_file(path)
-    theirs = {name: arrays.pop(name) for name in list(arrays) if name.startswith(OPTIMISER)}
-    return arrays, {name.removeprefix(OPTIMISER): array for name, array in theirs.items()}
+    weights = {}
+    optimiser_state = {}
+    for name, array in arrays.items():
+        if name.startswith(OPTIMISER_PREFIX):
+            optimiser_state[name.removeprefix(OPTIMISER_PREFIX)] = array
+        else:
+            weights[name] = array
+    return weights, optimiser_state
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _naming_read_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError:

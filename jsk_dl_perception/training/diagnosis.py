@@ -1,69 +1,92 @@
 """Why training failed, and what to change. The machine is judged as for inference, but with PyTorch for CuPy."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
-from jsk_dl_perception.doctor import machine_rules
-from jsk_dl_perception.doctor.facts import Facts, version
-from jsk_dl_perception.doctor.remedies import Problem, newer_driver, pip
-from jsk_dl_perception.doctor.survey import gather_facts
+from jsk_dl_perception.doctor.facts import Facts, parse_version
+from jsk_dl_perception.doctor.gather import gather_facts
+from jsk_dl_perception.doctor.machine_rules import check_device, check_driver
+from jsk_dl_perception.doctor.remedies import Problem, install_driver, pip_command
+from jsk_dl_perception.engines.backends import Backend
 from jsk_dl_perception.training.config import SSD_SIDES, TrainingConfig
+from jsk_dl_perception.training.process import TorchBuild
 
-_CHOOSER = "https://pytorch.org/get-started/locally/"
+_TORCH_DOWNLOADS = "https://pytorch.org/get-started/locally/"
 
 
-def less_memory(recipe: TrainingConfig) -> str:
-    """The setting that saves memory."""
-    if recipe.batch_size > 1:
-        return f"lower --batch-size from {recipe.batch_size} to {recipe.batch_size // 2}, and go on with --resume"
-    smaller = "ssd300 on resnet18" if recipe.model in SSD_SIDES else "a cfg with a smaller width and height"
+def memory_remedy(config: TrainingConfig) -> str:
+    """Return what to change so that the run takes less memory."""
+    if config.batch_size > 1:
+        return f"lower --batch-size from {config.batch_size} to {config.batch_size // 2}, and go on with --resume"
+    smaller = "ssd300 on resnet18" if config.model in SSD_SIDES else "a cfg with a smaller width and height"
     return f"--batch-size is 1 already, so free some memory, or choose a smaller --model, such as {smaller}"
 
 
-def explain(device: str, build: Mapping[str, Any], rung: str) -> str:
-    """Look at the machine, and say what keeps this build of PyTorch from that rung."""
+def explain_gpu_failure(device: str, build: TorchBuild | None, backend: Backend) -> str:
+    """Check the machine, and return the sentences that end a message on why PyTorch cannot use this back end."""
     try:
-        problem = judge(gather_facts(device, stages=("driver", "device")), build, rung)
-    # A machine that cannot start the check must still get its fallback.
+        problem = find_problem(gather_facts(device, stages=("driver", "device")), build, backend)
     except OSError:
+        # A machine that cannot start the check must still get its fallback.
         return ""
     return f". Cause: {problem.found}. Needed: {problem.needed}. Remedy: {problem.remedy}"
 
 
-def judge(facts: Facts, build: Mapping[str, Any], rung: str) -> Problem:
-    """`build` has PyTorch's `version`, its `cuda` and its `architectures`."""
-    facts = replace(facts, packages={name: found for name, found in facts.packages.items() if name not in facts.cupy})
-    if problem := machine_rules.driver(facts) or machine_rules.device(facts):
-        return problem
-    torch = f"PyTorch {build.get('version', '')}".strip()
-    cuda = version(build.get("cuda", ""))[:1]
-    where = "NVIDIA's build for this JetPack" if facts.jetpack else f"one from {_CHOOSER}"
-    if build and not cuda:
-        return Problem("torch_without_cuda", f"{torch} is built for the CPU only", "a CUDA build", f"install {where}")
-    if cuda > version(facts.driver_cuda)[:1]:
-        found = f"{torch} is built for CUDA {build['cuda']}, but the driver supports CUDA up to {facts.driver_cuda}"
-        needed = f"a build for CUDA {version(facts.driver_cuda)[0]}"
-        remedy = f"install {where}, or {newer_driver(facts)}"
-        return Problem("torch_newer_than_driver", found, needed, remedy)
-    if build.get("architectures") and not any(_runs(each, facts.capability) for each in build["architectures"]):
-        found = f"{torch} has no kernels for {facts.gpu}, only for {', '.join(build['architectures'])}"
-        return Problem(
-            "torch_no_kernels", found, f"a build for compute capability {facts.capability}", f"install {where}"
-        )
+def find_problem(facts: Facts, build: TorchBuild | None, backend: Backend) -> Problem:
+    """Return the likeliest cause of a back end's failure. `build` is None if PyTorch crashed while it was imported."""
+    without_cupy = {name: version for name, version in facts.packages.items() if name not in facts.cupy}
+    facts = replace(facts, packages=without_cupy)
+    torch_name = f"PyTorch {build.version}" if build else "PyTorch"
+    return (
+        check_driver(facts)
+        or check_device(facts)
+        or (_check_build(facts, build, torch_name) if build else None)
+        or (_check_cudnn(facts, torch_name) if backend.use_cudnn else None)
+        or _broken_installation(facts, torch_name)
+    )
+
+
+def _check_build(facts: Facts, build: TorchBuild, torch_name: str) -> Problem | None:
+    cuda_major = parse_version(build.cuda)[:1]
+    driver_major = parse_version(facts.driver_cuda)[:1]
+    remedy = _install_other_build(facts)
+    if not cuda_major:
+        return Problem("torch_without_cuda", f"{torch_name} is built for the CPU only", "a CUDA build", remedy)
+    if cuda_major > driver_major:
+        found = f"{torch_name} is built for CUDA {build.cuda}, but the driver supports CUDA up to {facts.driver_cuda}"
+        needed = f"a build for CUDA {driver_major[0]}"
+        return Problem("torch_newer_than_driver", found, needed, f"{remedy}, or {install_driver(facts)}")
+    if build.architectures and not any(_runs_on(name, facts.capability) for name in build.architectures):
+        found = f"{torch_name} has no kernels for {facts.gpu}, only for {', '.join(build.architectures)}"
+        return Problem("torch_no_kernels", found, f"a build for compute capability {facts.capability}", remedy)
+    return None
+
+
+def _check_cudnn(facts: Facts, torch_name: str) -> Problem | None:
     copies = [name for name in facts.packages if name.startswith("nvidia-cudnn-cu")]
-    if rung.startswith("cudnn") and len(copies) > 1:
-        found = f"{' and '.join(copies)} overwrite each other's files"
-        remedy = "train in a virtual environment of its own"
-        return Problem("two_cudnns", found, f"only the cuDNN of {torch}", remedy)
-    remedy = "unset LD_LIBRARY_PATH, which may hide them; failing that, " * bool(facts.library_path)
-    remedy += f"install {where}" if facts.jetpack else pip(facts, (), ["torch"], "--force-reinstall")
-    found = f"{torch} fails, though the driver and {facts.gpu} work"
+    if len(copies) < 2:
+        return None
+    found = f"{' and '.join(copies)} overwrite each other's files"
+    return Problem("two_cudnns", found, f"only the cuDNN of {torch_name}", "train in a virtual environment of its own")
+
+
+def _broken_installation(facts: Facts, torch_name: str) -> Problem:
+    remedy = _install_other_build(facts) if facts.jetpack else pip_command(facts, install=["torch"], reinstall=True)
+    if facts.library_path:
+        remedy = f"unset LD_LIBRARY_PATH, which may hide them; failing that, {remedy}"
+    found = f"{torch_name} fails, though the driver and {facts.gpu} work"
     return Problem("torch_broken", found, "the CUDA and cuDNN libraries that it was built with", remedy)
 
 
-def _runs(architecture: str, capability: str) -> bool:
-    """Machine code runs within its major version, and PTX on anything later."""
-    built = divmod(next(iter(version(architecture)), 0), 10)
-    has = version(capability)
-    return built <= has and (architecture.startswith("compute") or built[:1] == has[:1])
+def _install_other_build(facts: Facts) -> str:
+    return "install NVIDIA's build for this JetPack" if facts.jetpack else f"install one from {_TORCH_DOWNLOADS}"
+
+
+def _runs_on(architecture: str, capability: str) -> bool:
+    """Return whether code for an architecture such as `sm_86` runs on a GPU of a capability such as `8.9`.
+
+    Machine code runs within its major version, and PTX, which is named `compute_86`, on anything later.
+    """
+    numbers = parse_version(architecture)
+    built_for = divmod(numbers[0] if numbers else 0, 10)
+    gpu = parse_version(capability)
+    return built_for <= gpu and (architecture.startswith("compute") or built_for[:1] == gpu[:1])

@@ -1,121 +1,122 @@
-"""Training on the highest rung that works. Each attempt has a process of its own, and resumes the one before."""
+"""Train on the best back end that works. Each attempt has a process of its own, and resumes the one before."""
 
-import json
 import logging
-import os
-import select
 import signal
 import subprocess
 from contextlib import suppress
-from dataclasses import asdict
-from typing import Any
+from dataclasses import replace
 
-from jsk_dl_perception.engines.base import EngineOptions
+from jsk_dl_perception.doctor.gather import MODEL_SECONDS, SELF_TEST_SECONDS
+from jsk_dl_perception.engines.backends import Backend, fallback_order
 from jsk_dl_perception.errors import DetectorError, InputError
-from jsk_dl_perception.processes import child_command, child_environment, describe_exit, timeout_scale
+from jsk_dl_perception.processes import MonitoredChild, describe_exit, stop_child
 from jsk_dl_perception.settings import device_name
 from jsk_dl_perception.signals import CLEANUP_CALLBACKS
 from jsk_dl_perception.training.config import TrainingConfig
-from jsk_dl_perception.training.diagnosis import explain, less_memory
-from jsk_dl_perception.training.folder import RunFolder
+from jsk_dl_perception.training.diagnosis import explain_gpu_failure, memory_remedy
+from jsk_dl_perception.training.process import (
+    INTERRUPTED_STATUS,
+    Failure,
+    FailureKind,
+    Stage,
+    Status,
+    start_training_process,
+)
+from jsk_dl_perception.training.run_folder import RunFolder, TrainingResult
 
 _LOG = logging.getLogger(__name__)
-_TICK_SECONDS = 0.25
-_STOP_SECONDS = 12.0
+# Enough to write a last checkpoint. A process that is stuck in the driver never ends.
+_EXIT_SECONDS = 12.0
 
 
-def train(recipe: TrainingConfig, folder: RunFolder, resume: bool, lock: int) -> dict[str, Any]:
-    """The run's result. `lock` is the folder's."""
-    device = device_name(recipe.device)
+def train(config: TrainingConfig, folder: RunFolder, resume: bool, lock: int) -> TrainingResult:
+    """Train to the end, and return the result. `lock` is what `folder.locked` yields.
+
+    Raises InputError for bad input, and DetectorError for any other failure that no lower back end can avoid.
+    """
+    device = device_name(config.device)
     # Without cuDNN, PyTorch gains little from FP16.
-    first = EngineOptions(recipe.precision if recipe.use_cudnn else "fp32", recipe.use_cudnn)
-    rungs = [(device, each) for each in first.downward() if device != "cpu"]
-    failed = set[str]()
-    cause = ""
-    rungs += [("cpu", EngineOptions())] * (device == "cpu" or recipe.cpu_fallback)
+    precision = config.precision if config.use_cudnn else "fp32"
+    backend, *lower = fallback_order(device, precision, config.use_cudnn, config.cpu_fallback)
+    explanation = ""
     while True:
-        where, options = rungs.pop(0)
-        order = {"recipe": asdict(recipe), "folder": str(folder.path), "device": where, "options": asdict(options)}
-        news = _attempt(order | {"resume": resume}, lock)
-        if "result" in news:
-            return dict(news["result"])
-        reason, kind = _failure(news, recipe)
-        if kind == "InputError":
-            raise InputError(reason)
-        if kind == "DetectorError" or where == "cpu":
-            raise DetectorError(reason)
-        resume = resume or "resumable" in news
-        failed.add(news.get("rung", ""))
-        # Without a rung's name, CUDA did not start.
-        rungs = [(at, each) for at, each in rungs if at == "cpu" or ("rung" in news and each.rung not in failed)]
-        if "passed" not in news:
-            cause = cause or explain(device, news.get("build", {}), news.get("rung", ""))
-            reason += cause
-        if not rungs:
+        with start_training_process(config, folder.path, backend, resume, lock) as child:
+            status = _monitor(child, backend)
+            if status.result:
+                return status.result
+            failure = status.failure or _failure_of_exit(child.process.returncode or 0)
+        _raise_if_final(failure, backend, config)
+
+        reason = failure.message
+        if status.stage <= Stage.SELF_TEST:
+            explanation = explanation or explain_gpu_failure(device, status.torch_build, backend)
+            reason += explanation
+        lower = [candidate for candidate in lower if _is_worth_trying(candidate, backend, status)]
+        if not lower:
             raise DetectorError(f"the GPU cannot be used, and --no-cpu-fallback forbids the CPU: {reason}")
-        lower = "the CPU, which is many times slower" if rungs[0][0] == "cpu" else rungs[0][1].rung
-        _LOG.warning("stepping down to %s: %s", lower, reason)
+        backend = lower.pop(0)
+        resume = resume or status.stage is Stage.TRAINING
+        title = "the CPU, which is many times slower" if backend.is_last_resort else backend.name
+        _LOG.warning("stepping down to %s: %s", title, reason)
 
 
-def _failure(news: dict[str, Any], recipe: TrainingConfig) -> tuple[str, str]:
-    """The message, and the name of its kind of error."""
-    if "error" in news:
-        return news["error"], news["kind"]
-    if news["status"] == -signal.SIGKILL:
-        return (
-            f"the training process was killed, as happens when memory runs out; {less_memory(recipe)}",
-            "DetectorError",
-        )
-    if news["status"] in (128 + signal.SIGINT, -signal.SIGINT, -signal.SIGTERM):
-        return "the training process was stopped; go on with --resume", "DetectorError"
-    return f"the training process {describe_exit(news['status'])}", "RungError"
+def _monitor(child: MonitoredChild, backend: Backend) -> Status:
+    """Follow an attempt until its process ends or hangs, and return its last status."""
+
+    def stop_gently() -> None:
+        # On SIGTERM it saves a checkpoint before it ends.
+        stop_child(child.process, _EXIT_SECONDS, signal.SIGTERM)
+
+    CLEANUP_CALLBACKS.add(stop_gently)
+    status = Status()
+    try:
+        for report in child.reports():
+            status = Status.from_report(report)
+            # On the CPU, a step may take any time.
+            if not backend.is_last_resort:
+                child.set_time_limit(_time_limit(status))
+        with suppress(subprocess.TimeoutExpired):
+            child.process.wait(_EXIT_SECONDS)
+    except TimeoutError as error:
+        stop_child(child.process, _EXIT_SECONDS)
+        status = replace(status, failure=Failure(FailureKind.BACKEND, f"the training process {error}"))
+    finally:
+        stop_gently()
+        CLEANUP_CALLBACKS.discard(stop_gently)
+    return status
 
 
-def _attempt(order: dict[str, Any], lock: int) -> dict[str, Any]:
-    """All the news from one process, and its `status`."""
-    reader, writer = os.pipe()
-    command = child_command(f"{__package__}.process", os.getpid(), writer, json.dumps(order))
-    with open(reader, "rb", buffering=0):
-        with open(writer, "wb"):
-            process = subprocess.Popen(
-                command, env=child_environment(), pass_fds=[writer, lock], stdin=subprocess.DEVNULL
-            )
-
-        def stop() -> None:
-            process.terminate()
-            # One that is stuck in the driver never ends.
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_STOP_SECONDS)
-
-        CLEANUP_CALLBACKS.add(stop)
-        try:
-            news = _listen(reader, watch=order["device"] != "cpu")
-            if "hung" in news:
-                process.kill()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_STOP_SECONDS)
-        finally:
-            stop()
-            CLEANUP_CALLBACKS.discard(stop)
-    return news | {"status": process.returncode or 0}
+def _time_limit(status: Status) -> float | None:
+    """Return the seconds in which the next report must come, or None if it may take any time."""
+    if status.stage in (Stage.STARTING_DEVICE, Stage.SELF_TEST):
+        return SELF_TEST_SECONDS
+    if status.stage is Stage.TRAINING and status.device_is_busy:
+        return MODEL_SECONDS
+    return None
 
 
-def _listen(reader: int, watch: bool) -> dict[str, Any]:
-    poll = select.poll()
-    data = b""
-    news = dict[str, Any]()
-    silent = 0.0
-    scale = timeout_scale()
-    poll.register(reader, select.POLLIN)
-    # Ticks are counted, and not the clock, so that a run that was suspended has not hung.
-    while not (watch and news.get("limit") and silent > news["limit"] * scale):
-        if not poll.poll(_TICK_SECONDS * 1000):
-            silent += _TICK_SECONDS
-            continue
-        if not (more := os.read(reader, 1 << 16)):
-            return news
-        *lines, data = (data + more).split(b"\n")
-        silent = 0
-        for line in lines:
-            news |= json.loads(line)
-    return news | {"hung": True, "error": f"the training process hung for {silent:g} s", "kind": "RungError"}
+def _failure_of_exit(return_code: int) -> Failure:
+    """Return the failure of a process that ended without reporting one."""
+    if return_code == -signal.SIGKILL:
+        return Failure(FailureKind.OUT_OF_MEMORY, "the training process was killed, as happens when memory runs out")
+    if return_code in (INTERRUPTED_STATUS, -signal.SIGINT, -signal.SIGTERM):
+        return Failure(FailureKind.OTHER, "the training process was stopped; go on with --resume")
+    return Failure(FailureKind.BACKEND, f"the training process {describe_exit(return_code)}")
+
+
+def _raise_if_final(failure: Failure, backend: Backend, config: TrainingConfig) -> None:
+    """Raise the failure as an error, unless a lower back end may do better."""
+    if failure.kind is FailureKind.BAD_INPUT:
+        raise InputError(failure.message)
+    if failure.kind is FailureKind.OUT_OF_MEMORY:
+        raise DetectorError(f"{failure.message}; {memory_remedy(config)}")
+    if failure.kind is FailureKind.OTHER or backend.is_last_resort:
+        raise DetectorError(failure.message)
+
+
+def _is_worth_trying(candidate: Backend, failed: Backend, status: Status) -> bool:
+    if status.backend_name is None:
+        # CUDA did not start, so no back end on the GPU can work.
+        return candidate.engine != failed.engine
+    # On an old GPU, `auto` has already been FP32.
+    return candidate.name != status.backend_name

@@ -1,91 +1,98 @@
-"""A run: its steps, validations and checkpoints."""
+"""The training loop: a run's steps, learning rate, validations and checkpoints."""
 
 import logging
 import math
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
+from typing import cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from jsk_dl_perception.errors import BackendError, DetectorError, InputError
 from jsk_dl_perception.signals import CLEANUP_CALLBACKS, defer_stop, stop_requested
-from jsk_dl_perception.training import outputs, starting
+from jsk_dl_perception.training.architectures.factory import create_architecture, restore_architecture
+from jsk_dl_perception.training.backend import TORCH_CPU, TorchBackend
 from jsk_dl_perception.training.checkpoints import (
-    OPTIMISER,
+    Arrays,
+    BestValidation,
     Checkpoint,
     History,
+    Scores,
     read_arrays,
     read_checkpoint,
     write_checkpoint,
 )
 from jsk_dl_perception.training.config import TrainingConfig
-from jsk_dl_perception.training.data.batches import Batch, Batches
+from jsk_dl_perception.training.data.batches import Batch, BatchSampler, loaders_needed, stream_batches
 from jsk_dl_perception.training.data.dataset import Dataset
-from jsk_dl_perception.training.data.loaders import loaders_for, stream
-from jsk_dl_perception.training.folder import RunFolder
-from jsk_dl_perception.training.rungs import CPU, Rung
-from jsk_dl_perception.training.scoring import Scorer
+from jsk_dl_perception.training.outputs import export_model, plot_progress
+from jsk_dl_perception.training.run_folder import RESULT_FORMAT_VERSION, RunFolder, TrainingResult
 from jsk_dl_perception.training.trainer import DivergedError, Trainer
+from jsk_dl_perception.training.validation import Heartbeat, Validator
 
 _LOG = logging.getLogger(__name__)
-_WARM_SHARE = 0.1
-_MOST_WARM_STEPS = 500
-_LAST_RATE = 0.01
+_WARMUP_SHARE = 0.1
+_MAX_WARMUP_STEPS = 500
+# The learning rate at the end, as a share of its peak.
+_FINAL_RATE_SHARE = 0.01
+# A run with fewer steps gets a warning.
+_FEW_STEPS = 300
 # The most work that a kill can lose.
 _SAVE_SECONDS = 60.0
-# The threads that read the validation set.
-_MOST_READERS = 4
 
 
-class Training:
-    """`beat` says that the device has answered, and whether it is asked again soon."""
+class TrainingLoop:
+    """A run on one back end. Once it has been constructed, the folder has a checkpoint to resume from.
+
+    Raises InputError for a bad model or bad weights, and if a resumed run's data has changed.
+    """
 
     def __init__(
         self,
-        recipe: TrainingConfig,
+        config: TrainingConfig,
         folder: RunFolder,
         dataset: Dataset,
-        rung: Rung,
+        backend: TorchBackend,
+        *,
         resume: bool,
-        beat: Callable[[bool], None],
+        heartbeat: Heartbeat,
     ) -> None:
-        self._recipe = recipe
+        self._config = config
         self._folder = folder
         self._dataset = dataset
-        self._rung = rung
-        self._beat = beat
+        self._backend = backend
+        self._is_resumed = resume
+        self._heartbeat = heartbeat
         fingerprint = dataset.fingerprint()
-        last = folder.checkpoint("last")
-        moments = dict[str, Any]()
         if resume:
-            earlier = read_checkpoint(last)
-            if earlier.fingerprint != fingerprint:
-                raise InputError(
-                    "the images, the labels or their split have changed since the run began, so it cannot be resumed; "
-                    f"start a new one with --weights {last}"
-                )
-            arrays, moments = read_arrays(last)
-            self.journal = earlier.journal
-            self._family = starting.resume(recipe, earlier, arrays)
+            last = self._read_last_checkpoint(fingerprint)
+            weights, optimiser_state = read_arrays(folder.last_checkpoint)
+            self._architecture = restore_architecture(config, last, weights)
+            self.history = last.history
         else:
-            self._family, arrays = starting.begin(recipe, len(dataset.names))
-            self.journal = History(len(dataset.train))
-        self._checkpoint = Checkpoint(asdict(recipe), dataset.names, self._family.cfg, fingerprint, self.journal)
-        self._learner = Trainer(self._family, arrays, moments, rung)
-        self._pool = ThreadPoolExecutor(min(recipe.threads, _MOST_READERS))
-        self._lock = threading.Lock()
-        self._scorer = Scorer(dataset.names, recipe.batch_size, self._pool, beat)
+            self._architecture, weights = create_architecture(config, len(dataset.class_names))
+            optimiser_state = {}
+            self.history = History(len(dataset.train))
+        # It shares the history, and so is always up to date.
+        self._checkpoint = Checkpoint(config, dataset.class_names, self._architecture.cfg, fingerprint, self.history)
+        self._trainer = Trainer(self._architecture, weights, backend, optimiser_state)
+        self._validator = Validator(config, dataset.class_names, heartbeat)
+        # Held while the weights or the history change, since on a stop another thread may save them.
+        self._state_lock = threading.Lock()
+        self._saved_at = time.monotonic()
         self._save_last()
 
-    def run(self) -> dict[str, Any]:
-        """Train to the end, and give the best model's figures."""
+    def run(self) -> TrainingResult:
+        """Train to the end, export the best model, and return the result.
+
+        Raises DetectorError if the training diverges, or BackendError if mixed precision may be the cause.
+        """
+        self._log_start()
         CLEANUP_CALLBACKS.add(self._save_on_stop)
         try:
             with closing(self._batches()) as batches:
@@ -93,117 +100,166 @@ class Training:
             CLEANUP_CALLBACKS.discard(self._save_on_stop)
             return self._finish()
         except DivergedError as error:
-            raise self._advice(error) from None
+            raise self._explain_divergence(error) from None
         finally:
-            self._pool.shutdown(wait=False, cancel_futures=True)
+            self._validator.close()
+
+    def _read_last_checkpoint(self, fingerprint: str) -> Checkpoint:
+        path = self._folder.last_checkpoint
+        checkpoint = read_checkpoint(path)
+        if checkpoint.dataset_fingerprint != fingerprint:
+            raise InputError(
+                "the images, the labels or their split have changed since the run began, so it cannot be resumed; "
+                f"start a new one with --weights {path}"
+            )
+        return checkpoint
+
+    def _log_start(self) -> None:
+        if self._is_resumed:
+            _LOG.info("training on %s, from step %d", self._backend.name, self.history.step)
+            return
+        _LOG.info("training on %s", self._backend.name)
+        steps = math.ceil(self._config.max_epoch * self.history.images / self._config.batch_size)
+        if 0 < steps < _FEW_STEPS:
+            _LOG.warning("the run has only %d steps; if the model is poor, raise --max-epoch to give it 1000", steps)
 
     def _batches(self) -> Generator[Batch, None, None]:
-        recipe = self._recipe
-        family = self._family
-        batches = Batches(self._dataset.train, family.augmentation, family.sizes, recipe.seed, recipe.batch_size)
+        config = self._config
+        sampler = BatchSampler(
+            examples=self._dataset.train,
+            augmentation=self._architecture.augmentation,
+            sizes=self._architecture.sizes,
+            seed=config.seed,
+            batch_size=config.batch_size,
+        )
         # On the CPU a step takes far longer than its batch, and needs every core.
-        return stream(batches, self.journal.seen, 0 if self._rung is CPU else loaders_for(batches, recipe.threads))
+        loader_count = 0 if self._backend == TORCH_CPU else min(config.threads, loaders_needed(sampler.examples))
+        return stream_batches(sampler, self.history.seen, loader_count)
 
     def _train(self, batches: Iterator[Batch]) -> None:
-        recipe = self._recipe
-        journal = self.journal
+        history = self.history
+        max_epoch = self._config.max_epoch
         columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
         bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
-        task = bar.add_task("", total=recipe.max_epoch * journal.images, completed=journal.seen)
+        task = bar.add_task("", total=max_epoch * history.images, completed=history.seen)
         # A stop in the middle of a long step would leave the terminal without its cursor.
         CLEANUP_CALLBACKS.add(bar.live.stop)
-        while not journal.is_done(recipe.max_epoch) or journal.wants_validation(recipe.max_epoch):
+        while not history.is_done(max_epoch) or history.is_validation_due(max_epoch):
             bar.start()
             try:
-                for loss in self._steps(batches):
-                    title = f"epoch {journal.position['epoch']:.1f} of {recipe.max_epoch}, loss {loss:.2f}"
-                    bar.update(task, completed=journal.seen, description=title)
+                while not history.is_validation_due(max_epoch):
+                    loss = self._step(next(batches))
+                    description = f"epoch {history.epoch:.1f} of {max_epoch}, loss {loss:.2f}"
+                    bar.update(task, completed=history.seen, description=description)
             finally:
                 bar.live.stop()
             self._validate()
 
-    def _steps(self, batches: Iterator[Batch]) -> Iterator[float]:
-        """Up to the next validation."""
-        recipe = self._recipe
-        journal = self.journal
-        while not journal.wants_validation(recipe.max_epoch):
-            loss = self._learner.attempt(next(batches))
-            with defer_stop(), self._lock:
-                self._learner.apply(self._rate())
-                journal.add_step(loss, recipe.batch_size, recipe.max_epoch)
-                if journal.step % recipe.checkpoint_every == 0:
-                    path = self._folder.checkpoint(f"step_{journal.step:06d}")
-                    write_checkpoint(path, self._checkpoint, self._learner.arrays())
-                    self._save_last()
-                elif time.monotonic() > self._saved_at + _SAVE_SECONDS:
-                    self._save_last()
-            self._beat(True)
-            yield loss
+    def _step(self, batch: Batch) -> float:
+        """Take one step, write the checkpoints that are due, and return the loss."""
+        config = self._config
+        history = self.history
+        loss = self._trainer.compute_gradients(batch)
+        with defer_stop(), self._state_lock:
+            self._trainer.apply_gradients(self._learning_rate())
+            history.add_step(loss, config.batch_size, config.max_epoch)
+            if history.step % config.checkpoint_every == 0:
+                write_checkpoint(self._folder.step_checkpoint(history.step), self._checkpoint, self._trainer.weights())
+                self._save_last()
+            elif time.monotonic() > self._saved_at + _SAVE_SECONDS:
+                self._save_last()
+        self._heartbeat(True)
+        return loss
 
-    def _rate(self) -> float:
-        """It rises in a straight line, and falls as a cosine."""
-        recipe = self._recipe
-        journal = self.journal
-        total = recipe.max_epoch * journal.images
-        warm = (journal.seen + recipe.batch_size) / min(_WARM_SHARE * total, _MOST_WARM_STEPS * recipe.batch_size)
-        falling = (1 + math.cos(math.pi * journal.seen / total)) / 2
-        return recipe.learning_rate * min(warm, 1) * (_LAST_RATE + (1 - _LAST_RATE) * falling)
+    def _learning_rate(self) -> float:
+        """Return the next step's rate: a linear warm-up times a cosine decay."""
+        config = self._config
+        seen = self.history.seen
+        total = config.max_epoch * self.history.images
+        warmup_images = min(_WARMUP_SHARE * total, _MAX_WARMUP_STEPS * config.batch_size)
+        warmup = min((seen + config.batch_size) / warmup_images, 1)
+        cosine = (1 + math.cos(math.pi * seen / total)) / 2
+        return config.learning_rate * warmup * (_FINAL_RATE_SHARE + (1 - _FINAL_RATE_SHARE) * cosine)
 
     def _validate(self) -> None:
-        journal = self.journal
-        best = self._folder.checkpoint("best")
-        figures = self._scorer.score(self._learner, self._dataset.val)
+        """Score the weights on the validation set, and keep them if they are the best so far."""
+        history = self.history
+        max_epoch = self._config.max_epoch
+        scores = self._validator.score(self._trainer, self._dataset.val)
         # The file is asked, since after a kill it may be ahead of the last checkpoint.
-        is_best = not best.exists() or figures["AP"] >= read_checkpoint(best).journal.validations[-1]["AP"]
+        is_best = not self._folder.best_checkpoint.exists() or scores["AP"] >= self._read_best_validation()["AP"]
         if is_best:
-            arrays = self._learner.arrays()
-            noted = replace(journal, validations=[journal.position | figures])
-            write_checkpoint(best, replace(self._checkpoint, journal=noted), arrays)
-            outputs.export(self._folder, self._family, arrays, self._dataset.names)
-        with defer_stop(), self._lock:
-            journal.add_validation({key: figures[key] for key in ("AP", "AP50")})
-            if journal.is_done(self._recipe.max_epoch):
+            self._save_best(scores)
+        with defer_stop(), self._state_lock:
+            history.add_validation(scores)
+            if history.is_done(max_epoch):
                 self._save_last()
-        outputs.plot(self._folder, journal, self._recipe.max_epoch)
-        loss = "".join(f"loss {point['loss']:.3f}, " for point in journal.losses[-1:])
-        scores = f"AP {figures['AP']:.3f}, AP50 {figures['AP50']:.3f}" + ", the best so far" * is_best
-        _LOG.info("epoch %d of %d: %s%s", journal.position["epoch"], self._recipe.max_epoch, loss, scores)
+        plot_progress(self._folder, history, max_epoch)
+        summary = f"AP {scores['AP']:.3f}, AP50 {scores['AP50']:.3f}"
+        if history.losses:
+            summary = f"loss {history.losses[-1]['loss']:.3f}, {summary}"
+        if is_best:
+            summary += ", the best so far"
+        _LOG.info("epoch %d of %d: %s", history.epoch, max_epoch, summary)
 
-    def _finish(self) -> dict[str, Any]:
-        best = self._folder.checkpoint("best")
-        test = self._dataset.test
-        if not best.exists():
+    def _finish(self) -> TrainingResult:
+        dataset = self._dataset
+        if not self._folder.best_checkpoint.exists():
             self._validate()
-        arrays, _ = read_arrays(best)
-        (figures,) = read_checkpoint(best).journal.validations
+        weights, _ = read_arrays(self._folder.best_checkpoint)
         # A kill may have come between the checkpoint and its export.
-        outputs.export(self._folder, self._family, arrays, self._dataset.names)
-        if not test:
-            return {"best": figures, "test": None}
-        self._learner = Trainer(self._family, arrays, {}, self._rung)
-        return {"best": figures, "test": self._scorer.score(self._learner, test)}
+        export_model(self._folder, self._architecture, weights, dataset.class_names)
+        return TrainingResult(
+            format_version=RESULT_FORMAT_VERSION,
+            model=str(self._folder.model(".yaml")),
+            names=dataset.class_names,
+            images={"train": len(dataset.train), "val": len(dataset.val), "test": len(dataset.test)},
+            problems=dataset.warnings + dataset.problems,
+            rung=self._backend.name,
+            steps=self.history.step,
+            best=self._read_best_validation(),
+            test=self._test(weights) if dataset.test else None,
+            losses=self.history.losses,
+            validations=self.history.validations,
+        )
+
+    def _test(self, weights: Arrays) -> Scores:
+        # The new trainer takes the old one's place, whose memory is then free.
+        self._trainer = Trainer(self._architecture, weights, self._backend)
+        return self._validator.score(self._trainer, self._dataset.test)
+
+    def _read_best_validation(self) -> BestValidation:
+        return cast(BestValidation, read_checkpoint(self._folder.best_checkpoint).history.validations[-1])
+
+    def _save_best(self, scores: Scores) -> None:
+        weights = self._trainer.weights()
+        validation = BestValidation(step=self.history.step, epoch=self.history.epoch, **scores)
+        checkpoint = replace(self._checkpoint, history=replace(self.history, validations=[validation]))
+        write_checkpoint(self._folder.best_checkpoint, checkpoint, weights)
+        export_model(self._folder, self._architecture, weights, self._dataset.class_names)
 
     def _save_last(self) -> None:
-        moments = {OPTIMISER + name: array for name, array in self._learner.optimiser_arrays().items()}
-        write_checkpoint(self._folder.checkpoint("last"), self._checkpoint, self._learner.arrays() | moments)
-        self._saved_at: float = time.monotonic()
+        trainer = self._trainer
+        write_checkpoint(self._folder.last_checkpoint, self._checkpoint, trainer.weights(), trainer.optimiser_state())
+        self._saved_at = time.monotonic()
 
     def _save_on_stop(self) -> None:
         # The main thread may be in the middle of a long step, which has changed nothing yet.
-        with self._lock:
+        with self._state_lock:
             if stop_requested() and self._save_on_stop in CLEANUP_CALLBACKS:
                 try:
                     self._save_last()
-                    _LOG.info("stopped after step %d; go on with --resume", self.journal.step)
+                    _LOG.info("stopped after step %d; go on with --resume", self.history.step)
                 except (DetectorError, DivergedError) as error:
                     _LOG.error("stopped, and --resume goes on from the checkpoint before, since %s", error)
                 CLEANUP_CALLBACKS.discard(self._save_on_stop)
 
-    def _advice(self, error: DivergedError) -> DetectorError:
-        what = f"{error} after step {self.journal.step}"
-        rate = self._recipe.learning_rate
-        if self._rung.is_mixed:
+    def _explain_divergence(self, error: DivergedError) -> DetectorError:
+        """Return the error to raise, which names the remedy."""
+        what = f"{error} after step {self.history.step}"
+        rate = self._config.learning_rate
+        if self._backend.mixed_precision:
             return BackendError(f"{what} in mixed precision, which --precision fp32 avoids")
-        if not self.journal.step:
+        if not self.history.step:
             return DetectorError(f"{what}, so nothing has been learnt yet; start from other --weights")
         return DetectorError(f"{what}; lower --learning-rate from {rate:g} to {rate / 10:g}, and go on with --resume")

@@ -1,6 +1,11 @@
-"""A model's graph, run by PyTorch. So what is trained is the very graph that the engines will run."""
+"""Run a model's ONNX graph in PyTorch, so that what is trained is the very graph that the engines will run.
 
-from collections.abc import Mapping, Sequence
+Only the operators of the package's own graphs are here. Those graphs take one frame, and this runs them on a batch: a
+tensor of four axes has the batch as its first, and any other gets a batch axis put in front.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,85 +15,195 @@ from onnx import numpy_helper
 from torch import Tensor
 from torch.nn import functional
 
-from jsk_dl_perception.graph.traversal import ancestors, attributes
+from jsk_dl_perception.graph.ir import ancestors, attributes
 from jsk_dl_perception.models.model import PIXELS
-from jsk_dl_perception.training.operators import OPERATORS, TAKE_LISTS
 
-_MOMENTUM = 0.05
+_BATCH_NORM_MOMENTUM = 0.05
+# A BatchNormalization node's inputs are x, scale, bias, mean and variance.
+_STATISTICS_INPUTS = slice(3, 5)
+# The gradient of a box that no object uses is 0 times this power, which must not be infinite.
+_MAX_EXPONENT = 20
+# These take a tensor, and then lists of numbers.
+_OPERATORS_WITH_LISTS = ("Reshape", "Resize", "Slice")
 
 
 @dataclass(frozen=True)
-class _Step:
-    kind: str
+class _Node:
+    op_type: str
     inputs: list[str]
     output: str
     attributes: dict[str, Any]
-    #: The tensors that no later step reads.
-    spent: list[str]
-
-
-def statistics_of(model: onnx.ModelProto) -> set[str]:
-    """The names of batch norm's means and variances, which are measured and not learnt."""
-    return {name for node in model.graph.node if node.op_type == "BatchNormalization" for name in node.input[3:]}
+    #: The inputs that no later node reads.
+    last_uses: list[str]
 
 
 class Network:
-    """From PIXELS to `outputs`, at one size. `stored` are the constants that it is given at each call."""
+    """The part of a graph from the pixels to `outputs`, at one size.
 
-    def __init__(self, model: onnx.ModelProto, outputs: Sequence[str], stored: set[str], device: torch.device) -> None:
-        nodes = ancestors(_with_activations(model.graph.node), outputs)
+    The constants named in `weight_names` are not taken from the graph, but given at each call.
+    """
+
+    def __init__(
+        self, model: onnx.ModelProto, outputs: Sequence[str], weight_names: Collection[str], device: torch.device
+    ) -> None:
+        nodes = ancestors(_fuse_activations(model.graph.node), outputs)
+        last_reader = {name: index for index, node in enumerate(nodes) for name in node.input if name not in outputs}
         self._outputs = list(outputs)
-        last = {name: index for index, node in enumerate(nodes) for name in node.input if name not in outputs}
-        self._steps = [
-            _Step(n.op_type, list(n.input), n.output[0], attributes(n), [x for x in n.input if last.get(x) == index])
-            for index, n in enumerate(nodes)
+        self._nodes = [
+            _Node(
+                op_type=node.op_type,
+                inputs=list(node.input),
+                output=node.output[0],
+                attributes=attributes(node),
+                last_uses=[name for name in node.input if last_reader.get(name) == index],
+            )
+            for index, node in enumerate(nodes)
         ]
-        lists = {name for node in nodes if node.op_type in TAKE_LISTS for name in node.input[1:]}
-        needed = last.keys() - stored
-        fixed = {c.name: numpy_helper.to_array(c) for c in model.graph.initializer if c.name in needed}
-        self._constants: dict[str, Any] = {"": None} | {
-            name: array.tolist() if name in lists else torch.tensor(array, device=device if array.ndim else "cpu")
-            for name, array in fixed.items()
-        }
+        lists = {name for node in nodes if node.op_type in _OPERATORS_WITH_LISTS for name in node.input[1:]}
+        # An optional input that is left out has an empty name.
+        self._constants: dict[str, Any] = {"": None}
+        for constant in model.graph.initializer:
+            if constant.name in last_reader and constant.name not in weight_names:
+                array = numpy_helper.to_array(constant)
+                if constant.name in lists:
+                    self._constants[constant.name] = array.tolist()
+                else:
+                    self._constants[constant.name] = torch.tensor(array, device=device if array.ndim else "cpu")
 
     def __call__(
-        self, pixels: Tensor, stored: Mapping[str, Tensor], measured: dict[str, Tensor] | None = None
+        self, pixels: Tensor, weights: Mapping[str, Tensor], new_statistics: dict[str, Tensor] | None = None
     ) -> list[Tensor]:
-        """With `measured` it trains, and puts batch norm's new statistics there. `stored` is never changed."""
-        values = {**self._constants, **stored, PIXELS: pixels}
-        for step in self._steps:
-            inputs = [values[name] for name in step.inputs]
-            if step.kind == "BatchNormalization":
-                values[step.output] = _normalise(step, inputs, measured)
+        """Return the outputs for a batch. `weights` is never changed.
+
+        With `new_statistics`, batch norm is in training mode, and puts its new running means and variances there.
+        """
+        values = {**self._constants, **weights, PIXELS: pixels}
+        for node in self._nodes:
+            inputs = [values[name] for name in node.inputs]
+            if node.op_type == "BatchNormalization":
+                values[node.output] = _batch_norm(node, inputs, new_statistics)
             else:
-                values[step.output] = OPERATORS[step.kind](*inputs, **step.attributes)
-            for name in step.spent:
+                values[node.output] = _OPERATORS[node.op_type](*inputs, **node.attributes)
+            for name in node.last_uses:
                 values.pop(name, None)
         return [values[name] for name in self._outputs]
 
 
-def _normalise(step: _Step, inputs: Sequence[Tensor], measured: dict[str, Tensor] | None) -> Tensor:
+def running_statistics(model: onnx.ModelProto) -> set[str]:
+    """Return the names of batch norm's means and variances, which are measured and not learnt."""
+    batch_norms = [node for node in model.graph.node if node.op_type == "BatchNormalization"]
+    return {name for node in batch_norms for name in node.input[_STATISTICS_INPUTS]}
+
+
+def _fuse_activations(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """Return the nodes with Swish and Mish as one each, since their parts would each keep a map for the gradient."""
+    producers: dict[str | None, onnx.NodeProto] = {node.output[0]: node for node in nodes}
+
+    def input_of(op_type: str, name: str | None) -> str | None:
+        """Return the input of the node that makes this tensor, if that node is of this type."""
+        producer = producers.get(name)
+        return producer.input[0] if producer is not None and producer.op_type == op_type else None
+
+    def fuse(product: onnx.NodeProto) -> onnx.NodeProto:
+        x, factor = product.input
+        if input_of("Sigmoid", factor) == x:
+            return onnx.helper.make_node("Swish", [x], product.output)
+        if input_of("Softplus", input_of("Tanh", factor)) == x:
+            return onnx.helper.make_node("Mish", [x], product.output)
+        return product
+
+    return [fuse(node) if node.op_type == "Mul" else node for node in nodes]
+
+
+def _batch_norm(node: _Node, inputs: Sequence[Tensor], new_statistics: dict[str, Tensor] | None) -> Tensor:
     x, scale, bias, mean, variance = inputs
-    epsilon = step.attributes["epsilon"]
-    # One value has no variance.
-    if measured is None or x.numel() == x.shape[1]:
+    epsilon = node.attributes["epsilon"]
+    # One value for each channel has no variance.
+    if new_statistics is None or x.numel() == x.shape[1]:
         return functional.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
-    mean = mean.clone()
-    variance = variance.clone()
-    measured.update(zip(step.inputs[3:], (mean, variance), strict=True))
-    return functional.batch_norm(x, mean, variance, scale, bias, training=True, momentum=_MOMENTUM, eps=epsilon)
+    mean_name, variance_name = node.inputs[_STATISTICS_INPUTS]
+    mean = new_statistics[mean_name] = mean.clone()
+    variance = new_statistics[variance_name] = variance.clone()
+    return functional.batch_norm(
+        x, mean, variance, scale, bias, training=True, momentum=_BATCH_NORM_MOMENTUM, eps=epsilon
+    )
 
 
-def _with_activations(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """Swish and Mish as one node each, since their parts would each keep a map for the backward pass."""
-    makers = {node.output[0]: node for node in nodes}
-    result = []
+def _batched_axis(tensor: Tensor, axis: int) -> int:
+    """Return where an axis of the graph's tensor lies in the batched one."""
+    return axis if tensor.ndim == 4 else axis + 1
 
-    def source(name: str, kind: str) -> str:
-        return makers[name].input[0] if name in makers and makers[name].op_type == kind else ""
 
-    for node in nodes:
-        x, gate = node.input if node.op_type == "Mul" else (None, "")
-        kind = {source(gate, "Sigmoid"): "Swish", source(source(gate, "Tanh"), "Softplus"): "Mish"}.get(x or "none")
-        result.append(onnx.helper.make_node(kind, node.input[:1], node.output) if kind else node)
-    return result
+def _concat(*parts: Tensor, axis: int) -> Tensor:
+    return torch.cat(parts, _batched_axis(parts[0], axis)) if len(parts) > 1 else parts[0]
+
+
+def _conv(x: Tensor, kernel: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+    strides = options.get("strides", [1, 1])
+    pads = options.get("pads", [0] * 4)
+    if x.is_cpu and kernel.shape[2:] == (1, 1) and not any(pads) and strides != [1, 1]:
+        # With few channels, the gradient of a strided 1 x 1 convolution corrupts the heap in PyTorch 2.13's oneDNN.
+        x = x[:, :, :: strides[0], :: strides[1]]
+        strides = [1, 1]
+    return functional.conv2d(x, kernel, bias, strides, pads[:2], groups=options.get("group", 1))
+
+
+def _max_pool(x: Tensor, kernel_shape: list[int], strides: list[int], pads: list[int]) -> Tensor:
+    start_pad, _, end_pad, _ = pads
+    size = kernel_shape[0]
+    stride = strides[0]
+    # PyTorch pads both ends alike. Darknet pads the far end more, though a window seldom reaches that.
+    same_shape = all(
+        (side + start_pad + end_pad - size) // stride == (side + 2 * start_pad - size) // stride for side in x.shape[2:]
+    )
+    if same_shape and start_pad <= size // 2:
+        return functional.max_pool2d(x, size, stride, start_pad)
+    return functional.max_pool2d(functional.pad(x, [start_pad, end_pad] * 2, value=-math.inf), size, stride)
+
+
+def _reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    per_image = shape[1:] if len(shape) == 4 else shape
+    result = x.reshape(len(x), *per_image)
+    # Rows are what a head decodes, which FP16 is too coarse for.
+    return result.float() if len(shape) == 2 else result
+
+
+def _resize(x: Tensor, roi: None, scales: Sequence[float], **options: Any) -> Tensor:
+    return functional.interpolate(x, scale_factor=tuple(scales[2:]))
+
+
+def _slice(x: Tensor, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int]) -> Tensor:
+    return x.narrow(_batched_axis(x, axes[0]), starts[0], ends[0] - starts[0])
+
+
+def _transpose(x: Tensor, perm: Sequence[int]) -> Tensor:
+    return x.permute(*perm) if x.ndim == 4 else x.permute(0, *(axis + 1 for axis in perm))
+
+
+# Each takes a node's inputs by position, and its attributes by name.
+_OPERATORS: dict[str, Callable[..., Tensor]] = {
+    "Add": torch.add,
+    "Cast": lambda x, to: x.float(),
+    "Concat": _concat,
+    "Conv": _conv,
+    "Div": torch.div,
+    "Exp": lambda x: x.clamp(max=_MAX_EXPONENT).exp(),
+    "Floor": torch.floor,
+    "GlobalAveragePool": lambda x: x.mean((2, 3), keepdim=True),
+    "Identity": lambda x: x,
+    "LeakyRelu": lambda x, alpha: functional.leaky_relu(x, alpha),
+    "MaxPool": _max_pool,
+    "Mish": functional.mish,
+    "Mul": torch.mul,
+    "Relu": torch.relu,
+    "Reshape": _reshape,
+    "Resize": _resize,
+    # In FP16 it would round to 1, and lose its gradient.
+    "Sigmoid": lambda x: x.float().sigmoid(),
+    "Slice": _slice,
+    "Softmax": lambda x, axis: x.softmax(_batched_axis(x, axis)),
+    "Sub": torch.sub,
+    "Swish": functional.silu,
+    "Tanh": torch.tanh,
+    "Transpose": _transpose,
+}

@@ -1,9 +1,7 @@
-"""A network's tensors with their optimiser. A step changes nothing until it is applied, so it can be abandoned."""
+"""`Trainer`: a network's weights with their optimiser."""
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,98 +10,127 @@ from torch import Tensor
 from jsk_dl_perception.boxes import Array
 from jsk_dl_perception.images.encodings import Pixels
 from jsk_dl_perception.models.model import BOXES, SCORES
-from jsk_dl_perception.training.architecture import Architecture, Arrays
+from jsk_dl_perception.training.architectures.base import Architecture
+from jsk_dl_perception.training.backend import TorchBackend
+from jsk_dl_perception.training.checkpoints import Arrays, first_not_finite
 from jsk_dl_perception.training.data.batches import Batch
-from jsk_dl_perception.training.network import Network, statistics_of
-from jsk_dl_perception.training.rungs import Rung
+from jsk_dl_perception.training.network import Network, running_statistics
 
-_DECAY = 0.05
-_LONGEST_GRADIENT = 10.0
-_FIRST_SCALE = 1024.0
-_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
-_SCALER = ("scale", "_growth_tracker")
+_WEIGHT_DECAY = 0.05
+_MAX_GRADIENT_NORM = 10.0
+_INITIAL_LOSS_SCALE = 1024.0
+# PyTorch's own names for the state of AdamW and of the gradient scaler. Checkpoints store them.
+_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+_SCALER_STATE = ("scale", "_growth_tracker")
 
 
 class DivergedError(ArithmeticError):
-    """A loss, a gradient or an output is NaN or infinite."""
+    """A loss, a gradient, a weight or an output is NaN or infinite."""
 
 
 class Trainer:
-    """`moments` are what `optimiser_arrays` gave, or empty."""
+    """Takes AdamW's steps on one back end. `optimiser_state` is what the method of that name returned, if anything.
 
-    def __init__(self, family: Architecture, arrays: Arrays, moments: Mapping[str, Any], rung: Rung) -> None:
-        self.model, _ = family.graph(family.sizes[0])
-        self._family, self._rung, statistics = family, rung, statistics_of(self.model.graph)
+    A step has two halves, and the first changes nothing that a checkpoint holds, so that it can be abandoned.
+    """
+
+    def __init__(
+        self, architecture: Architecture, weights: Arrays, backend: TorchBackend, optimiser_state: Arrays | None = None
+    ) -> None:
+        #: The model at the size that it is exported at. The weights in its graph are not the trained ones.
+        self.model, _ = architecture.build(architecture.sizes[0])
+        self._architecture = architecture
+        self._backend = backend
         # In one order, since the sum of the gradients' squares rounds differently in another.
-        self._tensors = {name: torch.tensor(arrays[name], device=rung.device) for name in sorted(arrays)}
-        self._learnt = {name: each.requires_grad_() for name, each in self._tensors.items() if name not in statistics}
-        alike = defaultdict[tuple[float, float], list[Tensor]](list)
-        for name, each in self._learnt.items():
-            alike[_DECAY * (each.ndim > 1), family.pace(name)].append(each)
-        groups = [{"params": some, "weight_decay": decay, "pace": pace} for (decay, pace), some in alike.items()]
-        self._optimiser = torch.optim.AdamW(groups, fused=True)
-        self._scaler = torch.amp.GradScaler(rung.device.type, _FIRST_SCALE, enabled=rung.is_mixed)
-        self._restore(moments)
-        self._detector = Network(self.model.graph, [BOXES, SCORES], set(arrays), rung.device)
-        self._networks = dict[tuple[int, int], Network]()
-        self._measured = dict[str, Tensor]()
+        self._weights = {name: torch.tensor(weights[name], device=backend.device) for name in sorted(weights)}
+        statistics = running_statistics(self.model.graph)
+        self._parameters = {
+            name: tensor.requires_grad_() for name, tensor in self._weights.items() if name not in statistics
+        }
+        self._optimiser = self._create_optimiser()
+        self._scaler = torch.amp.GradScaler(backend.device.type, _INITIAL_LOSS_SCALE, enabled=backend.mixed_precision)
+        self._restore(optimiser_state or {})
+        self._inference_network = Network(self.model.graph, [BOXES, SCORES], self._weights, backend.device)
+        self._training_networks: dict[tuple[int, int], Network] = {}
+        self._new_statistics: dict[str, Tensor] = {}
 
-    def attempt(self, batch: Batch) -> float:
-        """Work out a step, and give its loss."""
-        if batch.size not in self._networks:
-            model, outputs = self._family.graph(batch.size)
-            self._networks[batch.size] = Network(model.graph, outputs, set(self._tensors), self._rung.device)
+    def compute_gradients(self, batch: Batch) -> float:
+        """Run the forward and the backward pass, and return the loss. Raises DivergedError."""
+        network = self._training_network(batch.size)
         self._optimiser.zero_grad()
-        self._measured = {}
-        with self._rung.autocast():
-            tensors = self._networks[batch.size](self._upload(batch.pixels), self._tensors, self._measured)
-        loss = self._family.loss(tensors, batch)
+        self._new_statistics = {}
+        with self._backend.autocast():
+            outputs = network(self._upload(batch.pixels), self._weights, self._new_statistics)
+        loss = self._architecture.loss(outputs, batch)
         torch.autograd.backward(self._scaler.scale(loss))
         self._scaler.unscale_(self._optimiser)
-        length = torch.nn.utils.clip_grad_norm_(self._learnt.values(), _LONGEST_GRADIENT)
-        if not math.isfinite(value := loss.item()):
+        gradient_norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), _MAX_GRADIENT_NORM)
+        value = loss.item()
+        if not math.isfinite(value):
             raise DivergedError(f"the loss is {value}")
         # In FP16 the scaler passes over such a step, and scales the next one less.
-        if not length.isfinite() and self._scaler.get_scale() <= 1:
+        if not gradient_norm.isfinite() and self._scaler.get_scale() <= 1:
             raise DivergedError("the gradient is not finite")
         return value
 
-    def apply(self, rate: float) -> None:
-        """Take the step that was attempted."""
+    def apply_gradients(self, learning_rate: float) -> None:
+        """Update the weights and batch norm's statistics with what `compute_gradients` found."""
         for group in self._optimiser.param_groups:
-            group["lr"] = rate * group["pace"]
+            group["lr"] = learning_rate * group["rate_factor"]
         self._scaler.step(self._optimiser)
         self._scaler.update()
-        self._tensors.update(self._measured)
+        self._weights.update(self._new_statistics)
 
-    def detect(self, pixels: Pixels) -> Sequence[Array]:
-        """Boxes and scores for canvases of the model's own size."""
-        with torch.no_grad(), self._rung.autocast():
-            results = [each.cpu().numpy() for each in self._detector(self._upload(pixels), self._tensors)]
-        if not all(np.isfinite(each).all() for each in results):
+    def predict(self, canvases: Pixels) -> tuple[Array, Array]:
+        """Return the boxes and scores before NMS, for canvases of the model's own size. Raises DivergedError."""
+        with torch.no_grad(), self._backend.autocast():
+            outputs = self._inference_network(self._upload(canvases), self._weights)
+        boxes, scores = (tensor.cpu().numpy() for tensor in outputs)
+        if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
             raise DivergedError("the network's output is not finite")
-        return results
+        return boxes, scores
 
-    def arrays(self) -> Arrays:
-        """The network's, which on the CPU change with the next step."""
-        arrays = {name: each.detach().cpu().numpy() for name, each in self._tensors.items()}
-        if bad := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
-            raise DivergedError(f"{bad[0]} is not finite")
-        return arrays
+    def weights(self) -> Arrays:
+        """Return the weights, or raise DivergedError. On the CPU they are no copies, and change with the next step."""
+        weights = {name: tensor.detach().cpu().numpy() for name, tensor in self._weights.items()}
+        if name := first_not_finite(weights):
+            raise DivergedError(f"{name} is not finite")
+        return weights
 
-    def optimiser_arrays(self) -> dict[str, Any]:
-        """All else that the next step depends on."""
-        states = ((name, self._optimiser.state.get(each, {})) for name, each in self._learnt.items())
-        arrays = {f"{key}/{name}": state[key].cpu().numpy() for name, state in states for key in _MOMENTS if state}
-        return arrays | {key: np.array(value) for key, value in self._scaler.state_dict().items() if key in _SCALER}
+    def optimiser_state(self) -> Arrays:
+        """Return all that the next step depends on, apart from the weights."""
+        arrays: Arrays = {}
+        for name, parameter in self._parameters.items():
+            if state := self._optimiser.state.get(parameter):
+                arrays |= {f"{key}/{name}": state[key].cpu().numpy() for key in _ADAM_STATE}
+        scaler_state = self._scaler.state_dict()
+        return arrays | {key: np.array(scaler_state[key]) for key in _SCALER_STATE if key in scaler_state}
 
-    def _restore(self, moments: Mapping[str, Any]) -> None:
-        for name, each in self._learnt.items():
-            if f"step/{name}" in moments:
-                state = {key: torch.tensor(moments[f"{key}/{name}"], device=each.device) for key in _MOMENTS}
-                self._optimiser.state[each] = state
-        if self._rung.is_mixed and _SCALER[0] in moments:
-            self._scaler.load_state_dict(self._scaler.state_dict() | {key: moments[key].item() for key in _SCALER})
+    def _create_optimiser(self) -> torch.optim.AdamW:
+        parameters_by_options = defaultdict[tuple[float, float], list[Tensor]](list)
+        for name, parameter in self._parameters.items():
+            # Only kernels decay, and not biases or batch norm's scales.
+            weight_decay = _WEIGHT_DECAY if parameter.ndim > 1 else 0.0
+            parameters_by_options[weight_decay, self._architecture.learning_rate_factor(name)].append(parameter)
+        groups = [
+            {"params": parameters, "weight_decay": weight_decay, "rate_factor": rate_factor}
+            for (weight_decay, rate_factor), parameters in parameters_by_options.items()
+        ]
+        return torch.optim.AdamW(groups, fused=True)
+
+    def _restore(self, saved: Arrays) -> None:
+        for name, parameter in self._parameters.items():
+            if f"step/{name}" in saved:
+                state = {key: torch.tensor(saved[f"{key}/{name}"], device=parameter.device) for key in _ADAM_STATE}
+                self._optimiser.state[parameter] = state
+        if self._backend.mixed_precision and "scale" in saved:
+            self._scaler.load_state_dict(self._scaler.state_dict() | {key: saved[key].item() for key in _SCALER_STATE})
+
+    def _training_network(self, size: tuple[int, int]) -> Network:
+        if size not in self._training_networks:
+            model, outputs = self._architecture.build(size)
+            self._training_networks[size] = Network(model.graph, outputs, self._weights, self._backend.device)
+        return self._training_networks[size]
 
     def _upload(self, pixels: Pixels) -> Tensor:
-        return torch.from_numpy(pixels).to(self._rung.device)
+        return torch.from_numpy(pixels).to(self._backend.device)

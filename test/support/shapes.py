@@ -11,6 +11,8 @@ from support.darknet_files import conv
 
 NAMES = ["disc", "block"]
 SIZE = (160, 120)
+_COLOURS = [(40, 40, 230), (230, 210, 40)]
+_FIRST_CATEGORY_ID = 7
 _HEAD = "[convolutional]\nfilters=255\nsize=1\nstride=1\nactivation=linear\n[yolo]\nmask={}\n{}\n"
 _YOLO = "anchors=14,14, 20,28, 28,20, 24,32, 32,24, 36,44\nclasses=80\nnum=6\njitter=.2\nignore_thresh=.6\nrandom=1"
 
@@ -36,77 +38,96 @@ CFG = "".join(
 
 
 def picture(seed):
-    """The pixels, a map of instances, and rows of x1, y1, x2, y2 and class. Every seventh picture is empty."""
+    """Return the pixels, a map of instances, and rows of x1, y1, x2, y2 and class. Every seventh is empty."""
     random = np.random.default_rng(seed)
     bgr = random.integers(70, 110, (*SIZE[::-1], 3), np.uint8)
     ids = np.zeros(SIZE[::-1], np.uint8)
     rows = []
-    for half in range(2 * (seed % 7 != 6)):
-        kind = int(random.integers(2))
+    if seed % 7 == 6:
+        return bgr, ids, rows
+    # One shape in each half.
+    for half in range(2):
+        class_id = int(random.integers(2))
         width, height = random.integers(32, 60, 2).tolist()
         left = int(80 * half + random.integers(1, 79 - width))
         top = int(random.integers(1, 119 - height))
-        if kind:
+        if NAMES[class_id] == "block":
             ids[top : top + height, left : left + width] = half + 1
         else:
             cv2.ellipse(ids, ((left + width / 2, top + height / 2), (width - 2, height - 2), 0), half + 1, -1)
-        bgr[ids == half + 1] = [(40, 40, 230), (230, 210, 40)][kind]
+        bgr[ids == half + 1] = _COLOURS[class_id]
         x, y, width, height = cv2.boundingRect((ids == half + 1).astype(np.uint8))
-        rows.append([x, y, x + width, y + height, kind])
+        rows.append([x, y, x + width, y + height, class_id])
     return bgr, ids, rows
 
 
 def voc_text(rows, names=NAMES):
     objects = "".join(
-        f"<object><name>{names[kind]}</name><bndbox><xmin>{x1 + 1}</xmin><ymin>{y1 + 1}</ymin>"
+        f"<object><name>{names[class_id]}</name><bndbox><xmin>{x1 + 1}</xmin><ymin>{y1 + 1}</ymin>"
         f"<xmax>{x2}</xmax><ymax>{y2}</ymax></bndbox></object>\n"
-        for x1, y1, x2, y2, kind in rows
+        for x1, y1, x2, y2, class_id in rows
     )
     return f"<annotation>\n<size><width>{SIZE[0]}</width><height>{SIZE[1]}</height></size>\n{objects}</annotation>\n"
 
 
-def _put(path, text):
+def _yolo_text(rows):
+    lines = []
+    for x1, y1, x2, y2, class_id in rows:
+        x, y, width, height = np.divide([(x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1], SIZE * 2)
+        lines.append(f"{class_id} {x} {y} {width} {height}\n")
+    return "".join(lines)
+
+
+def _coco_text(rows_by_seed):
+    categories = [{"id": _FIRST_CATEGORY_ID + class_id, "name": name} for class_id, name in enumerate(NAMES)]
+    images = []
+    annotations = []
+    for seed, rows in rows_by_seed.items():
+        images.append({"id": seed, "file_name": f"picture{seed}.ppm", "width": SIZE[0], "height": SIZE[1]})
+        for x1, y1, x2, y2, class_id in rows:
+            box = [x1, y1, x2 - x1, y2 - y1]
+            annotations.append({"image_id": seed, "category_id": _FIRST_CATEGORY_ID + class_id, "bbox": box})
+    return json.dumps({"categories": categories, "images": images, "annotations": annotations})
+
+
+def _write_text(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
 
 
 def write(root, form="voc", seeds=range(10)):
-    """Write a data set, and give what to train on."""
+    """Write a data set, and return the path to train on.
+
+    `form` is `voc`, `coco`, `yolo`, `darknet`, or `npy` or `png` for instance maps.
+    """
     images = root / {"coco": "images", "yolo": "images/train", "darknet": "data/obj"}.get(form, "JPEGImages")
     images.mkdir(parents=True)
-    coco = {
-        "categories": [{"id": 7 + n, "name": name} for n, name in enumerate(NAMES)],
-        "images": [],
-        "annotations": [],
-    }
+    rows_by_seed = {}
     for seed in seeds:
         bgr, ids, rows = picture(seed)
+        rows_by_seed[seed] = rows
         stem = f"picture{seed}"
         # A format whose bytes no library's version changes.
         (images / f"{stem}.ppm").write_bytes(b"P6 %d %d 255\n" % SIZE + bgr[..., ::-1].tobytes())
-        coco["images"].append({"id": seed, "file_name": f"{stem}.ppm", "width": SIZE[0], "height": SIZE[1]})
-        lines = ""
-        for x1, y1, x2, y2, kind in rows:
-            coco["annotations"].append({"image_id": seed, "category_id": 7 + kind, "bbox": [x1, y1, x2 - x1, y2 - y1]})
-            lines += "{} {} {} {} {}\n".format(
-                kind, *np.divide([(x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1], SIZE * 2)
-            )
         if form == "voc":
-            _put(root / f"Annotations/{stem}.xml", voc_text(rows))
-        elif form in ("yolo", "darknet"):
-            _put((root / "labels/train" if form == "yolo" else images) / f"{stem}.txt", lines)
+            _write_text(root / f"Annotations/{stem}.xml", voc_text(rows))
+        elif form == "yolo":
+            _write_text(root / f"labels/train/{stem}.txt", _yolo_text(rows))
+        elif form == "darknet":
+            _write_text(images / f"{stem}.txt", _yolo_text(rows))
         elif form in ("npy", "png"):
             write_maps(root, stem, ids, np.array([0, *(row[4] + 1 for row in rows)])[ids], form)
     if form == "coco":
-        _put(root / "instances.json", json.dumps(coco))
+        _write_text(root / "instances.json", _coco_text(rows_by_seed))
     elif form == "yolo":
-        _put(root / "data.yaml", f"names: {NAMES}\n")
+        _write_text(root / "data.yaml", f"names: {NAMES}\n")
     elif form == "darknet":
-        _put(root / "data/obj.names", "\n".join(NAMES) + "\n")
-        _put(root / "data/train.txt", "".join(f"data/obj/picture{seed}.ppm\n" for seed in seeds))
-        _put(root / "data/obj.data", "classes = 2\ntrain = data/train.txt\nnames = data/obj.names\nbackup = backup/\n")
+        _write_text(root / "data/obj.names", "\n".join(NAMES) + "\n")
+        _write_text(root / "data/train.txt", "".join(f"data/obj/picture{seed}.ppm\n" for seed in seeds))
+        options = "classes = 2\ntrain = data/train.txt\nnames = data/obj.names\nbackup = backup/\n"
+        _write_text(root / "data/obj.data", options)
     else:
-        _put(root / "class_names.txt", "\n".join(["_background_", *NAMES]) + "\n")
+        _write_text(root / "class_names.txt", "\n".join(["_background_", *NAMES]) + "\n")
     return {"yolo": images, "darknet": root / "data/obj.data"}.get(form, root)
 
 
@@ -122,7 +143,7 @@ def write_maps(root, stem, ids, classes, form):
 
 
 def resnet(path, widths=(4, 12, 16, 16), bottleneck=False):
-    """A seeded ResNet with one block in each stage."""
+    """Write a seeded ResNet with one block in each stage, and return its path."""
     random = np.random.default_rng(0)
     arrays = {}
 

@@ -1,6 +1,6 @@
-"""`jsk-dl train` in real processes, and faults for the one that trains."""
+"""`jsk-dl train` in real processes, faults for the training process, and small inputs for a trainer."""
 
-import json
+import itertools
 import os
 import signal
 import subprocess
@@ -18,35 +18,50 @@ from support import shapes
 from support.machine import ROOT, start_python, wait_for
 
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs the train extra: run scripts/test --train")
+_NO_FAULT = (None, 0)
 _HOOK = """import sys
 if any("training.process" in each for each in sys.orig_argv):
-    from support.training import install
-    install({faults!r}, {real!r})
+    from support.training import install_faults
+    install_faults({faults!r}, {real_gpu!r})
 """
 
 
-def recipe(data, **given):
+def cpu_config(data, **given):
+    """Return the settings of a run on one thread of the CPU."""
     return make_config({"data": str(data), "device": "cpu", "cpu_threads": 1, **given}, None, {})
 
 
-def small_model(folder, family):
-    """The settings of a network that learns the shapes in seconds."""
-    if family == "ssd":
+def small_model(folder, architecture):
+    """Return the settings of a network that learns the shapes in seconds."""
+    if architecture == "ssd":
         return {"model": "ssd300", "weights": str(shapes.resnet(folder / "resnet.safetensors"))}
     (folder / "small.cfg").write_text(shapes.CFG)
     return {"model": str(folder / "small.cfg"), "weights": "random"}
 
 
+def target_rows(*targets):
+    """Return one image's targets, each given as x1, y1, x2, y2 and class."""
+    return np.array(targets, np.float32).reshape(-1, 5)
+
+
+def noise_images(size, count):
+    width, height = size
+    return np.random.default_rng(0).integers(0, 256, (count, height, width, 3), np.uint8)
+
+
 def as_flags(settings):
-    return [part for name, value in settings.items() for part in (f"--{name.replace('_', '-')}", value)]
+    flags = []
+    for name, value in settings.items():
+        flags += [f"--{name.replace('_', '-')}", value]
+    return flags
 
 
-def start(*arguments):
+def start_training(*arguments):
     return start_python("-m", "jsk_dl_perception", "train", *arguments, stderr=subprocess.PIPE, start_new_session=True)
 
 
 def stop_after(run, file, number):
-    """Signal a run once a file exists: SIGINT as a terminal does, and others to its first process. Gives its log."""
+    """Signal a run once a file exists, and return its log. SIGINT goes to its whole group, as from a terminal."""
     wait_for(lambda: file.exists() or run.poll() is not None, 200)
     children = psutil.Process(run.pid).children()
     (os.killpg if number == signal.SIGINT else os.kill)(run.pid, number)
@@ -63,51 +78,58 @@ def assert_same_arrays(path, other):
     assert [name for name in ours if not np.array_equal(ours[name], theirs[name])] == []
 
 
-def sabotage(folder, monkeypatch, faults, real=False):
-    """`faults` has, by rung, a fault and the step that meets it, or `trial`. Without `real` the CPU plays the GPU."""
+def inject_faults(folder, monkeypatch, faults, real_gpu=False):
+    """Make the training processes that this test starts fail.
+
+    `faults` has, by back end, a fault and the step that meets it. Without `real_gpu`, the CPU stands in for the GPU.
+    """
     (folder / "hook").mkdir()
-    (folder / "hook/sitecustomize.py").write_text(_HOOK.format(faults=json.dumps(faults), real=real))
+    (folder / "hook/sitecustomize.py").write_text(_HOOK.format(faults=faults, real_gpu=real_gpu))
     monkeypatch.setenv("PYTHONPATH", f"{folder / 'hook'}{os.pathsep}{ROOT / 'test'}", prepend=os.pathsep)
 
 
-def install(faults, real):
+def install_faults(faults, real_gpu):
+    """Patch the training process, in which this runs before anything else."""
+    from jsk_dl_perception.engines.backends import TENSOR_CORES
+    from jsk_dl_perception.training import backend as backend_module
+    from jsk_dl_perception.training.backend import TORCH_CPU, TorchBackend
+    from jsk_dl_perception.training.trainer import Trainer
+
+    test_convolutions = backend_module._test_convolutions
+    compute_gradients = Trainer.compute_gradients
+    steps = itertools.count(1)
+
+    def start_stand_in(backend, device):
+        return TorchBackend(backend.resolve(TENSOR_CORES), TORCH_CPU.device)
+
+    def faulty_test_convolutions(backend):
+        fault, _ = faults.get(backend.name, _NO_FAULT)
+        factor = 1.1 if fault == "self_test" else 1
+        return [tensor * factor for tensor in test_convolutions(backend)]
+
+    def faulty_compute_gradients(trainer, batch):
+        fault, step = faults.get(trainer._backend.name, _NO_FAULT)
+        if next(steps) == step:
+            _cause_fault(fault, trainer)
+        return compute_gradients(trainer, batch)
+
+    if not real_gpu:
+        backend_module.start_backend = start_stand_in
+    backend_module._test_convolutions = faulty_test_convolutions
+    Trainer.compute_gradients = faulty_compute_gradients
+
+
+def _cause_fault(fault, trainer):
     import torch
 
-    from jsk_dl_perception.training import rungs
-    from jsk_dl_perception.training import trainer as learner
-
-    faults = json.loads(faults)
-    convolve = rungs._convolve
-    attempt = learner.Trainer.attempt
-    steps = [0]
-
-    def choose(device, options):
-        return rungs.CPU if device == "cpu" else rungs.Rung(options.rung.replace("auto", "fp16"), rungs.CPU.device)
-
-    def spoilt_trial(rung):
-        return [each * (1.1 if faults.get(rung.name) == "trial" else 1) for each in convolve(rung)]
-
-    def spoilt_attempt(self, batch):
-        steps[0] += 1
-        fault, step = (faults.get(self._rung.name) or ("", 0))[:2]
-        if step == steps[0]:
-            _strike(fault, self, torch)
-        return attempt(self, batch)
-
-    rungs.choose = rungs.choose if real else choose
-    rungs._convolve = spoilt_trial
-    learner.Trainer.attempt = spoilt_attempt
-
-
-def _strike(fault, learner, torch):
-    device = learner._rung.device
+    device = trainer._backend.device
     if fault in ("SIGSEGV", "SIGKILL"):
         os.kill(os.getpid(), signal.Signals[fault])
     elif fault == "hang":
         time.sleep(1000)
     elif fault == "overflow":
         # Too large for FP16 alone, since batch norm follows.
-        learner._tensors["0.kernel"].data *= 1e7
+        trainer._weights["0.kernel"].data *= 1e7
     elif fault == "memory":
         torch.empty(1 << 50, device=device)
     elif device.type == "cuda":
@@ -118,13 +140,13 @@ def _strike(fault, learner, torch):
 
 
 def train_ssd(*arguments):
-    """Run it as its console script does."""
+    """Run train_ssd.py as its console script does."""
     code = "import sys; from jsk_dl_perception.cli.train_ssd import main; sys.exit(main())"
     return subprocess.run([sys.executable, "-c", code, *map(str, arguments)], cwd=ROOT, text=True, capture_output=True)
 
 
 def write_checkpoint_v1(path):
-    """A checkpoint as format version 1 has it, with seeded arrays. Users have such files, so never change its form."""
+    """Write a checkpoint of format version 1 with seeded arrays. Users have such files, so never change its form."""
     random = np.random.default_rng(0)
     metadata = (ROOT / "test/training/checkpoint_v1.json").read_text()
     learnt = {"0.bias": 2, "0.scale": 2, "0.kernel": (2, 3, 3, 3), "1.bias": 14, "1.kernel": (14, 2, 1, 1)}

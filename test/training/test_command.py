@@ -21,7 +21,7 @@ from support.training import (
     assert_same_arrays,
     needs_torch,
     small_model,
-    start,
+    start_training,
     stop_after,
     train_ssd,
     write_checkpoint_v1,
@@ -41,16 +41,17 @@ UNSEEN = range(1000, 1014)
     params=["ssd-cpu", "yolo-cpu", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("ssd-cuda", "yolo-cuda"))],
 )
 def trained(request, tmp_path_factory):
+    """Train once, and return the run's flags, folder, result and log."""
     folder = tmp_path_factory.mktemp("run")
-    family, device = request.param.split("-")
-    data = shapes.write(folder / "data", "voc" if family == "ssd" else "darknet", range(200))
+    architecture, device = request.param.split("-")
+    data = shapes.write(folder / "data", "voc" if architecture == "ssd" else "darknet", range(200))
     sets = {
         name: shapes.write(folder / name, seeds=seeds) for name, seeds in (("val", range(500, 508)), ("test", UNSEEN))
     }
     flags = [
         data,
         "--no-cpu-fallback",
-        *as_flags(small_model(folder, family) | SCHEDULES[family] | sets),
+        *as_flags(small_model(folder, architecture) | SCHEDULES[architecture] | sets),
         "--device",
         device,
     ]
@@ -59,30 +60,30 @@ def trained(request, tmp_path_factory):
     result = json.loads(outcome.stdout)
     out = folder / "out"
     return SimpleNamespace(
-        family=family, device=device, flags=flags, out=out, result=result, log=outcome.stderr, **sets
+        architecture=architecture, device=device, flags=flags, out=out, result=result, log=outcome.stderr, **sets
     )
 
 
-def test_the_exported_model_finds_the_shapes_and_scores_what_the_trainer_said(trained):
+def test_the_exported_model_finds_the_shapes_and_scores_what_the_trainer_reported(trained):
     model = trained.out / "model.yaml"
     result = trained.result
     assert (result["model"], result["names"], result["steps"]) == (str(model), shapes.NAMES, 150)
     assert result["rung"] == ("cpu" if trained.device == "cpu" else "cudnn-fp16")
     for device in {"cpu", trained.device}:
-        for data, said in ((trained.val, result["best"]), (trained.test, result["test"])):
+        for data, reported in ((trained.val, result["best"]), (trained.test, result["test"])):
             flags = "--labels", data, "--model", model, "--device", device, "--no-cpu-fallback"
             scored = result_of("eval", data / "JPEGImages", *flags)["metrics"]
             assert scored["AP50"] > 0.7
             # On eight images, one box that FP16 moves across a threshold shows.
-            near = 0.001 if trained.device == "cpu" else 0.03
-            assert (scored["AP"], scored["AP50"]) == pytest.approx((said["AP"], said["AP50"]), abs=near)
+            tolerance = 0.001 if trained.device == "cpu" else 0.03
+            assert (scored["AP"], scored["AP50"]) == pytest.approx((reported["AP"], reported["AP50"]), abs=tolerance)
     with Detector(model, device=trained.device, cpu_fallback=False) as detector:
         assert detector.label_names == tuple(shapes.NAMES)
-        hits = []
+        is_found = []
         for bgr, _, rows in map(shapes.picture, UNSEEN):
-            truth = np.insert(np.reshape(rows, (-1, 5)), 4, 1, axis=1)
-            hits += matched(truth, rows_of(detector.detect(bgr)), least_iou=0.5)
-    assert len(hits) == 24 and sum(hits) >= 18
+            ground_truth = np.insert(np.reshape(rows, (-1, 5)), 4, 1, axis=1)
+            is_found += matched(ground_truth, rows_of(detector.detect(bgr)), least_iou=0.5)
+    assert len(is_found) == 24 and sum(is_found) >= 18
 
 
 def test_a_run_leaves_its_plot_its_preview_and_its_checkpoints(trained):
@@ -91,9 +92,8 @@ def test_a_run_leaves_its_plot_its_preview_and_its_checkpoints(trained):
     kept = {"best", "last", *(f"step_{step:06d}" for step in range(20, 150, 20))}
     assert {path.name for path in (out / "checkpoints").iterdir()} == {f"{name}.safetensors" for name in kept}
     assert json.loads((out / "result.json").read_text()) == result
-    assert [each["epoch"] for each in result["validations"]] == list(
-        range(1, SCHEDULES[trained.family]["max_epoch"] + 1)
-    )
+    max_epoch = SCHEDULES[trained.architecture]["max_epoch"]
+    assert [each["epoch"] for each in result["validations"]] == list(range(1, max_epoch + 1))
     assert result["best"]["AP"] == max(each["AP"] for each in result["validations"])
     losses = [point["loss"] for point in result["losses"]]
     assert np.mean(losses[-10:]) < 0.8 * np.mean(losses[:10])
@@ -107,14 +107,14 @@ def test_a_run_that_is_killed_and_interrupted_ends_with_the_same_weights(trained
     out = tmp_path / "out"
     last = tmp_path / "out/checkpoints/last.safetensors"
     # The same command starts a run and goes on with it.
-    run = start(*trained.flags, "-o", out, "--resume")
+    run = start_training(*trained.flags, "-o", out, "--resume")
     wait_for(lambda: last.exists() or run.poll() is not None, 200)
     assert "another run is training into" in refusal("train", "-o", out, "--resume")
     stop_after(run, out / "checkpoints/step_000060.safetensors", signal.SIGKILL)
-    killed_at = read_checkpoint(last).journal.step
-    run = start(*trained.flags, "-o", out, "--resume")
+    killed_at = read_checkpoint(last).history.step
+    run = start_training(*trained.flags, "-o", out, "--resume")
     log = stop_after(run, out / "checkpoints/step_000120.safetensors", signal.SIGINT)
-    stopped_at = read_checkpoint(last).journal.step
+    stopped_at = read_checkpoint(last).history.step
     assert 40 <= killed_at < 120 <= stopped_at < 150 and run.returncode == 130
     assert f"from step {killed_at}" in log and f"stopped after step {stopped_at}; go on with --resume" in log
     outcome = jsk_dl("train", "-o", out, "--resume", "--json", "-")
@@ -127,7 +127,7 @@ def test_a_run_that_is_killed_and_interrupted_ends_with_the_same_weights(trained
 
 @needs_opencv_4
 def test_opencv_finds_the_same_boxes_with_the_darknet_files(trained):
-    if trained.family == "ssd":
+    if trained.architecture == "ssd":
         assert sorted(path.name for path in trained.out.glob("model.*")) == ["model.onnx", "model.yaml"]
         return
     bgr = shapes.picture(1001)[0]
@@ -144,21 +144,15 @@ def test_train_ssd_takes_the_flags_and_the_defaults_of_jsk_perception(tmp_path, 
     monkeypatch.setenv("ROS_HOME", str(tmp_path / "ros"))
     train = shapes.write(tmp_path / "train", "npy", range(4))
     val = shapes.write(tmp_path / "val", "png", [9])
-    flags = (
-        "--train-dataset-dir",
-        train,
-        "--val-dataset-dir",
-        val,
-        "--weights",
-        shapes.resnet(tmp_path / "r.safetensors"),
-    )
+    backbone = shapes.resnet(tmp_path / "r.safetensors")
+    flags = "--train-dataset-dir", train, "--val-dataset-dir", val, "--weights", backbone
     outcome = train_ssd(*flags, "--dataset-type", "instance", "--gpu", -1, "--batch-size", 1, "--max-epoch", 1)
     assert outcome.returncode == 0 and "stepping down" not in outcome.stderr, outcome.stderr
     assert "the run has only 4 steps" in outcome.stderr
     (model,) = tmp_path.glob("ros/learning_logs/*/model.yaml")
-    facts = json.loads(jsk_dl("inspect", model, "--json", "-").stdout)
-    assert (facts["input"]["size"], facts["input"]["resize"]) == ([512, 512], "stretch")
-    assert (facts["label_names"], facts["cpu_part"]) == (shapes.NAMES, None)
+    report = json.loads(jsk_dl("inspect", model, "--json", "-").stdout)
+    assert (report["input"]["size"], report["input"]["resize"]) == ([512, 512], "stretch")
+    assert (report["label_names"], report["cpu_part"]) == (shapes.NAMES, None)
     outcome = train_ssd("--out-dir", model.parent, "--resume", "--model-name", "ssd300")
     assert outcome.returncode == 2 and "the run has --model ssd512" in outcome.stderr
 

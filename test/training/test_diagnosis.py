@@ -1,9 +1,13 @@
+"""Why PyTorch cannot use a GPU."""
+
 from dataclasses import replace
 
 import pytest
 
 from jsk_dl_perception.doctor.facts import Facts
-from jsk_dl_perception.training.diagnosis import judge
+from jsk_dl_perception.engines.backends import backend_named
+from jsk_dl_perception.training.diagnosis import find_problem
+from jsk_dl_perception.training.process import TorchBuild
 
 MACHINE = Facts(
     driver="550.54",
@@ -14,8 +18,8 @@ MACHINE = Facts(
     free_mib=9000,
     nvidia_hardware=True,
 )
-BUILD = {"version": "2.6.0", "cuda": "12.4", "architectures": ["sm_50", "sm_86", "sm_90"]}
-TWO = {"nvidia-cudnn-cu12": "9.1", "nvidia-cudnn-cu13": "9.19"}
+BUILD = TorchBuild(version="2.6.0", cuda="12.4", architectures=["sm_50", "sm_86", "sm_90"])
+TWO_CUDNNS = {"nvidia-cudnn-cu12": "9.1", "nvidia-cudnn-cu13": "9.19"}
 
 
 @pytest.mark.parametrize(
@@ -32,7 +36,7 @@ TWO = {"nvidia-cudnn-cu12": "9.1", "nvidia-cudnn-cu13": "9.19"}
             "torch_broken",
             "--force-reinstall torch",
         ),
-        ({"packages": TWO}, {}, "two_cudnns", "a virtual environment of its own"),
+        ({"packages": TWO_CUDNNS}, {}, "two_cudnns", "a virtual environment of its own"),
         ({"library_path": ["/usr/local/cuda/lib64"]}, {}, "torch_broken", "unset LD_LIBRARY_PATH"),
         # A CuPy that the driver cannot run is no matter to training.
         ({"packages": {"cupy-cuda13x": "14.2"}}, {}, "torch_broken", "--force-reinstall torch"),
@@ -41,5 +45,5 @@ TWO = {"nvidia-cudnn-cu12": "9.1", "nvidia-cudnn-cu13": "9.19"}
     ],
 )
 def test_the_cause_is_sought_in_the_stack_that_training_uses(facts, build, cause, remedy):
-    problem = judge(replace(MACHINE, **facts), BUILD | build, "cudnn-fp16")
+    problem = find_problem(replace(MACHINE, **facts), BUILD._replace(**build), backend_named("cudnn-fp16"))
     assert problem.cause == cause and remedy in problem.remedy

@@ -1,1 +1,1 @@
-"""From a data set on disk to checked examples, and from those to batches."""
+"""From a data set on disk to checked examples, and from those to augmented batches."""

@@ -1,172 +1,197 @@
-"""The training, validation and test sets of a recipe, with one list of classes."""
+"""The training, validation and test sets of a run, with one list of classes and what is wrong with them."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from jsk_dl_perception.datasets.labels.annotations import NORMAL
+from jsk_dl_perception.datasets.labels.annotations import NORMAL, Labels
 from jsk_dl_perception.datasets.labels.classes import (
-    finder,
+    make_finder,
+    make_renamer,
     match_classes,
     normalise_name,
     parse_class_map,
-    renamer,
     warn_of_unused,
 )
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.models.importers.darknet.data_file import named_file, read_options
-from jsk_dl_perception.models.names import read_names
 from jsk_dl_perception.training.config import TrainingConfig
-from jsk_dl_perception.training.data.examples import Example, check
-from jsk_dl_perception.training.data.sources import Source, open_source
-from jsk_dl_perception.training.data.splitting import held_out
+from jsk_dl_perception.training.data.examples import Example, LabelledImages, check_examples, find_labelled_images
+from jsk_dl_perception.training.data.splits import find_splits, hold_out
 
-_LISTS = "ImageSets/Main"
+_UNKNOWN_CLASS = -1
+_MAX_NAMES_SHOWN = 4
+# Numbered classes are padded to this many digits, so that 2 sorts before 10.
+_SORT_DIGITS = 20
 
 
 @dataclass
 class Dataset:
-    """An object's `name` indexes `names`. `problems` are faults of single labels, and `cautions` of the whole."""
+    """All examples of a run. An object's `class_id` indexes `class_names`."""
 
-    names: list[str] = field(default_factory=list)
-    train: list[Example] = field(default_factory=list)
-    val: list[Example] = field(default_factory=list)
-    test: list[Example] = field(default_factory=list)
+    class_names: list[str]
+    train: list[Example]
+    val: list[Example]
+    test: list[Example]
     #: Where the validation set comes from, in words.
-    split: str = ""
-    problems: list[str] = field(default_factory=list)
-    cautions: list[str] = field(default_factory=list)
+    val_origin: str
+    #: What is wrong with single images and labels.
+    problems: list[str]
+    #: What is doubtful about the data set as a whole.
+    warnings: list[str]
 
-    def counts(self, examples: Sequence[Example]) -> list[int]:
-        """How many objects of each class must be found in these."""
-        names = [name for each in examples for name in each.objects["name"][each.objects["kind"] == NORMAL].tolist()]
-        return list(map(int, np.bincount(np.array(names, int), minlength=len(self.names))))
+    def class_counts(self, examples: Sequence[Example]) -> list[int]:
+        """Return how many objects of each class these examples have, without crowds and difficult objects."""
+        class_ids = []
+        for example in examples:
+            objects = example.objects
+            class_ids += objects["class_id"][objects["kind"] == NORMAL].tolist()
+        return list(map(int, np.bincount(np.array(class_ids, int), minlength=len(self.class_names))))
 
     def fingerprint(self) -> str:
-        """Changes with all that training reads, but not with where that is."""
-        digest = hashlib.sha256(repr((self.names, len(self.train))).encode())
+        """Return a hash that changes with all that training reads, but not with where that is. Checkpoints store it."""
+        digest = hashlib.sha256(repr((self.class_names, len(self.train))).encode())
         for example in (*self.train, *self.val):
-            objects = example.objects
-            digest.update(example.digest + b"".join(objects[key].tobytes() for key in ("box", "name", "kind")))
+            digest.update(example.digest)
+            for column in ("box", "class_id", "kind"):
+                digest.update(example.objects[column].tobytes())
         return digest.hexdigest()
 
 
-def read_dataset(recipe: TrainingConfig) -> Dataset:
-    """Read and check every image and label."""
-    train, val, names = _places(recipe)
-    dataset = Dataset(split=str(val))
-    renames = parse_class_map([recipe.class_map or ""])
-    source = open_source(train, recipe.labels, names, recipe.dataset_type)
-    labelled = source.labels.names if source.labels.lists_classes else sorted(source.labels.names, key=_in_order)
-    warn_of_unused(renames, labelled)
-    dataset.names = match_classes(labelled, [], renames, score_unmatched=True).names
-    if source.labels.format == "yolo" and not source.labels.lists_classes:
-        dataset.cautions.append("the labels have no class names, so the model has numbers; give --truth-names")
-    if marked := source.labels.model_labelled:
-        dataset.cautions.append(f"{marked} images are marked as model-labelled; their mistakes will be learnt")
+def read_dataset(config: TrainingConfig) -> Dataset:
+    """Read and check every image and label. Raises InputError if there is nothing to train or to validate on."""
+    splits = find_splits(config)
+    renames = parse_class_map([config.class_map or ""])
+    training_images = find_labelled_images(splits.train, config.labels, splits.class_names, config.dataset_type)
+    class_names = _class_names(training_images.labels, renames)
+    reader = _ExampleReader(config, class_names, splits.class_names, renames)
 
-    def examples(source: Source) -> list[Example]:
-        found = check(source, recipe.unlabelled_is_empty, recipe.threads, dataset.problems)
-        return _renumbered(found, source.labels.names, dataset, renames)
-
-    def other(path: Path, labels: str | None) -> list[Example]:
-        # Lists of images are cut from one set of labels.
-        shared = recipe.labels if path.is_file() else None
-        return examples(open_source(path, labels or shared, names, recipe.dataset_type))
-
-    dataset.train = examples(source)
-    if val:
-        dataset.val = other(val, recipe.val_labels)
-    elif recipe.val_labels:
+    train = reader.check(training_images)
+    if splits.val:
+        val = reader.read(splits.val, config.val_labels)
+        val_origin = str(splits.val)
+    elif config.val_labels:
         raise InputError("--val-labels needs --val, which has the images")
     else:
-        _split(dataset)
-    dataset.test = other(Path(recipe.test), recipe.test_labels) if recipe.test else []
-    for title, part in (("training", dataset.train), ("validation", dataset.val), ("test", dataset.test)):
-        if part and not any(dataset.counts(part)):
-            hint = "; give one with --val" * (part is dataset.val and not val)
-            raise InputError(f"the {title} set has no object of the classes to train{hint}")
-    dataset.problems = list(dict.fromkeys(dataset.problems))
-    dataset.cautions += _doubts(dataset)
+        train, val, val_origin = _split(train)
+    dataset = Dataset(
+        class_names=class_names,
+        train=train,
+        val=val,
+        test=reader.read(Path(config.test), config.test_labels) if config.test else [],
+        val_origin=val_origin,
+        problems=list(dict.fromkeys(reader.problems)),
+        warnings=list(_label_warnings(training_images.labels)),
+    )
+    _require_objects(dataset, "training", dataset.train)
+    _require_objects(dataset, "validation", dataset.val, remedy="" if splits.val else "; give one with --val")
+    _require_objects(dataset, "test", dataset.test)
+    dataset.warnings += _class_warnings(dataset)
+    dataset.warnings += _leakage_warnings(dataset)
     return dataset
 
 
-def _places(recipe: TrainingConfig) -> tuple[Path, Path | None, list[str] | None]:
-    """The training set, the validation set if there is one, and the names of numbered classes."""
-    data = Path(recipe.data)
-    val = Path(recipe.val) if recipe.val else None
-    names = read_names(recipe.truth_names, "--truth-names") if recipe.truth_names else None
-    if data.suffix.lower() == ".data" and not data.is_dir():
-        options = read_options(data)
-        if not (train := named_file(data, options, "train")):
-            raise InputError(f"{data} has no line `train = FILE`")
-        # Darknet's guides point `valid` at the training list where there is no other.
-        listed = val or named_file(data, options, "valid")
-        return train, None if listed == train else listed, names or read_names(str(data))
-    if not val and (data / _LISTS / "train.txt").is_file() and (data / _LISTS / "val.txt").is_file():
-        return data / _LISTS / "train.txt", data / _LISTS / "val.txt", names
-    # Taking all of a folder that is already split would train on its test set.
-    if not recipe.labels and (train := _part(data, "train")):
-        return train, val or _part(data, "val") or _part(data, "valid"), names
-    return data, val, names
+class _ExampleReader:
+    """Reads one set after another, gives their objects the training set's class ids, and collects the problems."""
+
+    def __init__(
+        self,
+        config: TrainingConfig,
+        class_names: list[str],
+        names_of_numbers: list[str] | None,
+        renames: dict[str, str],
+    ) -> None:
+        self.problems: list[str] = []
+        self._config = config
+        self._names_of_numbers = names_of_numbers
+        self._rename = make_renamer(renames)
+        self._find_class = make_finder(class_names)
+        self._class_ids: dict[str | None, int] = {name: class_id for class_id, name in enumerate(class_names)}
+
+    def read(self, path: Path, labels_path: str | None) -> list[Example]:
+        """Return the examples of a validation or test set."""
+        if not labels_path and path.is_file():
+            # Lists of images are cut from one set of labels.
+            labels_path = self._config.labels
+        return self.check(find_labelled_images(path, labels_path, self._names_of_numbers, self._config.dataset_type))
+
+    def check(self, found: LabelledImages) -> list[Example]:
+        """Return the examples that can be used, without the objects of classes that the training set lacks."""
+        examples, problems = check_examples(found, self._config.unlabelled_is_empty, self._config.threads)
+        self.problems += problems
+        own_names = found.labels.names
+        new_ids = np.array([self._class_id(name) for name in own_names], int)
+        renumbered = []
+        for example in examples:
+            class_ids = new_ids[example.objects["class_id"]]
+            known = class_ids != _UNKNOWN_CLASS
+            for own_id in np.unique(example.objects["class_id"][~known]):
+                self.problems.append(f"{example.path}: the training set has no class {own_names[own_id]!r}; left out")
+            objects = example.objects[known]
+            objects["class_id"] = class_ids[known]
+            renumbered.append(replace(example, objects=objects))
+        return renumbered
+
+    def _class_id(self, name: str) -> int:
+        return self._class_ids.get(self._find_class(self._rename(name)), _UNKNOWN_CLASS)
 
 
-def _part(root: Path, name: str) -> Path | None:
-    """Ultralytics has images/train, and Roboflow train/images."""
-    places = [root / "images" / name, *[root / name / "images"] * (root / name / "labels").is_dir(), root / name]
-    return next(filter(Path.is_dir, places), None)
+def _class_names(labels: Labels, renames: dict[str, str]) -> list[str]:
+    """Return the classes to train: the training labels' own after `--class-map`, sorted unless the labels list them."""
+    names = labels.names
+    if not labels.lists_classes:
+        names = sorted(names, key=lambda name: name.zfill(_SORT_DIGITS) if name.isdigit() else name)
+    warn_of_unused(renames, names)
+    return match_classes(names, [], renames, score_unmatched=True).names
 
 
-def _in_order(name: str) -> str:
-    return name.zfill(20) if name.isdigit() else name
-
-
-def _renumbered(
-    examples: Sequence[Example], labelled: Sequence[str], dataset: Dataset, renames: dict[str, str]
-) -> list[Example]:
-    renamed = renamer(renames)
-    find = finder(dataset.names)
-    indices: dict[str | None, int] = {name: index for index, name in enumerate(dataset.names)}
-    numbers = np.array([indices.get(find(renamed(name)), -1) for name in labelled], int)
-    result = []
-    for example in examples:
-        own = numbers[example.objects["name"]]
-        for name in np.unique(example.objects["name"][own < 0]):
-            dataset.problems.append(f"{example.path}: the training set has no class {labelled[name]!r}; left out")
-        objects = example.objects[own >= 0]
-        objects["name"] = own[own >= 0]
-        result.append(replace(example, objects=objects))
-    return result
-
-
-def _split(dataset: Dataset) -> None:
-    if len(dataset.train) < 2:
+def _split(examples: Sequence[Example]) -> tuple[list[Example], list[Example], str]:
+    """Return a training set, a validation set, and in words how that was chosen."""
+    if len(examples) < 2:
         raise InputError("one labelled image cannot be split into a training and a validation set; label more")
-    chosen, dataset.split = held_out([example.path for example in dataset.train])
-    dataset.val = [example for example in dataset.train if example.path in chosen]
-    dataset.train = [example for example in dataset.train if example.path not in chosen]
+    held_out, method = hold_out([example.path for example in examples])
+    train = [example for example in examples if example.path not in held_out]
+    val = [example for example in examples if example.path in held_out]
+    return train, val, method
 
 
-def _doubts(dataset: Dataset) -> Iterator[str]:
-    names = dataset.names
-    trained = dataset.counts(dataset.train)
-    validated = dataset.counts(dataset.val)
-    if absent := [name for name, count in zip(names, trained, strict=True) if not count]:
-        yield f"the training set has no object of {_some(absent)}, which the model will not find"
-    if absent := [name for name, ours, theirs in zip(names, trained, validated, strict=True) if ours and not theirs]:
-        yield f"the validation set has no object of {_some(absent)}, so its AP says nothing of that"
-    first: dict[str, str] = {}
+def _require_objects(dataset: Dataset, title: str, examples: Sequence[Example], remedy: str = "") -> None:
+    if examples and not any(dataset.class_counts(examples)):
+        raise InputError(f"the {title} set has no object of the classes to train{remedy}")
+
+
+def _label_warnings(labels: Labels) -> Iterator[str]:
+    if labels.format == "yolo" and not labels.lists_classes:
+        yield "the labels have no class names, so the model has numbers; give --truth-names"
+    if labels.model_labelled:
+        yield f"{labels.model_labelled} images are marked as model-labelled; their mistakes will be learnt"
+
+
+def _class_warnings(dataset: Dataset) -> Iterator[str]:
+    names = dataset.class_names
+    train_counts = dict(zip(names, dataset.class_counts(dataset.train), strict=True))
+    val_counts = dict(zip(names, dataset.class_counts(dataset.val), strict=True))
+    if absent := [name for name in names if not train_counts[name]]:
+        yield f"the training set has no object of {_first_few(absent)}, which the model will not find"
+    if absent := [name for name in names if train_counts[name] and not val_counts[name]]:
+        yield f"the validation set has no object of {_first_few(absent)}, so its AP says nothing of that"
+    first_spellings: dict[str, str] = {}
     for name in names:
-        if first.setdefault(normalise_name(name), name) != name:
-            yield f"{first[normalise_name(name)]!r} and {name!r} are two classes; --class-map merges them"
-    known = {example.digest for example in dataset.train}
-    for title, part in (("validation", dataset.val), ("test", dataset.test)):
-        if twice := [example.path.name for example in part if example.digest in known]:
-            yield f"{len(twice)} {title} images are training images too ({_some(twice)}), so that AP will be too high"
+        first = first_spellings.setdefault(normalise_name(name), name)
+        if first != name:
+            yield f"{first!r} and {name!r} are two classes; --class-map merges them"
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+def _leakage_warnings(dataset: Dataset) -> Iterator[str]:
+    training_digests = {example.digest for example in dataset.train}
+    for title, examples in (("validation", dataset.val), ("test", dataset.test)):
+        if leaked := [example.path.name for example in examples if example.digest in training_digests]:
+            shown = _first_few(leaked)
+            yield f"{len(leaked)} {title} images are training images too ({shown}), so that AP will be too high"
+
+
+def _first_few(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:_MAX_NAMES_SHOWN])
+    return shown if len(names) <= _MAX_NAMES_SHOWN else f"{shown} and {len(names) - _MAX_NAMES_SHOWN} more"

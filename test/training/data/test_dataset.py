@@ -1,3 +1,5 @@
+"""Reading, checking and splits data sets in every layout."""
+
 import json
 import shutil
 from pathlib import Path
@@ -10,27 +12,34 @@ from PIL import Image
 from jsk_dl_perception import InputError
 from jsk_dl_perception.images.drawing import class_colour
 from jsk_dl_perception.training.data.dataset import read_dataset
-from jsk_dl_perception.training.data.preview import preview
-from jsk_dl_perception.training.data.splitting import held_out
+from jsk_dl_perception.training.data.preview import draw_preview
+from jsk_dl_perception.training.data.splits import hold_out
 from support import bags, shapes
 from support.machine import shared
 from support.scoring import command
-from support.training import recipe
+from support.training import cpu_config
 
 
 def read(data, **given):
-    return read_dataset(recipe(data, **given))
+    return read_dataset(cpu_config(data, **given))
 
 
-def content(examples):
-    return {e.path.stem: np.column_stack([e.objects["box"], e.objects["name"]]).round(3).tolist() for e in examples}
+def objects_by_image(examples):
+    """Return each image's rows of x1, y1, x2, y2 and class, by the stem of its file."""
+    rows = {}
+    for example in examples:
+        objects = example.objects
+        rows[example.path.stem] = np.column_stack([objects["box"], objects["class_id"]]).round(3).tolist()
+    return rows
 
 
-@pytest.mark.parametrize("form", ["voc", "coco", "yolo", "darknet", "npy", "png"])
-def test_every_format_gives_the_same_examples(form, tmp_path):
-    dataset = read(shapes.write(tmp_path, form))
-    assert content(dataset.train + dataset.val) == {f"picture{seed}": shapes.picture(seed)[2] for seed in range(10)}
-    assert (dataset.names, len(dataset.val), dataset.problems) == (shapes.NAMES, 2, [])
+@pytest.mark.parametrize("layout", ["voc", "coco", "yolo", "darknet", "npy", "png"])
+def test_every_format_gives_the_same_examples(layout, tmp_path):
+    dataset = read(shapes.write(tmp_path, layout))
+    assert objects_by_image(dataset.train + dataset.val) == {
+        f"picture{seed}": shapes.picture(seed)[2] for seed in range(10)
+    }
+    assert (dataset.class_names, len(dataset.val), dataset.problems) == (shapes.NAMES, 2, [])
 
 
 def test_obj_data_from_another_machine(tmp_path):
@@ -39,7 +48,7 @@ def test_obj_data_from_another_machine(tmp_path):
     (data.parent / "val.txt").write_text("/home/robot/data/obj/picture8.ppm\n\n")
     data.write_text(data.read_text() + "valid=/home/robot/data/val.txt\n")
     dataset = read(data)
-    assert (len(dataset.train), list(content(dataset.val))) == (4, ["picture8"])
+    assert (len(dataset.train), list(objects_by_image(dataset.val))) == (4, ["picture8"])
     (data.parent / "val.txt").write_text("data/obj/picture88.ppm\n")
     with pytest.raises(InputError, match=r"val\.txt lists 'data/obj/picture88\.ppm', which is no image file"):
         read(data)
@@ -51,7 +60,7 @@ def test_split_lists_are_followed_and_the_test_split_stays_unread(tmp_path):
         (tmp_path / f"ImageSets/Main/{name}.txt").write_text("".join(f"picture{seed}\n" for seed in seeds))
     (shapes.write(tmp_path) / "Annotations/picture9.xml").write_text("not XML")
     dataset = read(tmp_path)
-    assert (len(dataset.train), list(content(dataset.val)), dataset.test) == (6, ["picture7", "picture8"], [])
+    assert (len(dataset.train), list(objects_by_image(dataset.val)), dataset.test) == (6, ["picture7", "picture8"], [])
     with pytest.raises(InputError, match=r"picture9\.xml is not valid XML"):
         read(tmp_path, test=tmp_path / "ImageSets/Main/test.txt")
 
@@ -64,7 +73,11 @@ def test_a_folder_that_is_already_split_keeps_its_split(layout, tmp_path):
             shutil.copytree(tmp_path / split / kind / "train", tmp_path / "set" / layout.format(kind=kind, split=split))
     shutil.copy(tmp_path / "train/data.yaml", tmp_path / "set")
     dataset = read(tmp_path / "set")
-    assert (dataset.names, len(dataset.train), list(content(dataset.val))) == (shapes.NAMES, 5, ["picture7"])
+    assert (dataset.class_names, len(dataset.train), list(objects_by_image(dataset.val))) == (
+        shapes.NAMES,
+        5,
+        ["picture7"],
+    )
 
 
 def test_bad_labels_are_listed_and_the_rest_is_used(tmp_path):
@@ -81,16 +94,16 @@ def test_bad_labels_are_listed_and_the_rest_is_used(tmp_path):
     Image.open(images / "picture4.ppm").save(images / "picture4.JPG", exif=exif)
     (images / "picture4.ppm").unlink()
     dataset = read(tmp_path)
-    found = content(dataset.train + dataset.val)
+    found = objects_by_image(dataset.train + dataset.val)
     assert sorted(found) == [f"picture{seed}" for seed in (0, 5, 6, 7, 8, 9)]
     assert (found["picture0"], found["picture6"]) == ([[100, 100, 160, 110, 1]], [])
-    for said in (
+    for message in (
         *("has no area; left out", "lies outside the frame; left out", "reaches outside; clipped", "EXIF rotation"),
         *("picture1.ppm has no usable labels", "picture2.xml: there is no such image", "picture3.ppm (9 bytes) is not"),
     ):
-        assert said in "\n".join(dataset.problems)
+        assert message in "\n".join(dataset.problems)
     dataset = read(tmp_path, unlabelled_is_empty=True)
-    assert content(dataset.train + dataset.val)["picture1"] == []
+    assert objects_by_image(dataset.train + dataset.val)["picture1"] == []
 
 
 def test_classes_are_matched_by_name(tmp_path):
@@ -102,15 +115,25 @@ def test_classes_are_matched_by_name(tmp_path):
     (val / "instances.json").write_text(json.dumps(labels))
     (train / "Annotations/picture1.xml").write_text(shapes.voc_text([[5, 5, 50, 50, 0]], ["DISC"]))
     dataset = read(train, val=val)
-    assert content(dataset.val) == {"picture0": [[1, 2, 31, 42, 1]]} and "has no class 'cone'" in dataset.problems[0]
-    for said in ("validation set has no object of disc, DISC", "are two classes", "1 validation images are training"):
-        assert said in "\n".join(dataset.cautions)
+    assert (
+        objects_by_image(dataset.val) == {"picture0": [[1, 2, 31, 42, 1]]}
+        and "has no class 'cone'" in dataset.problems[0]
+    )
+    for message in (
+        "validation set has no object of disc, DISC",
+        "are two classes",
+        "1 validation images are training",
+    ):
+        assert message in "\n".join(dataset.warnings)
     dataset = read(train, val=val, class_map="DISC=disc,cone=disc")
-    assert dataset.names == shapes.NAMES and [row[4] for row in content(dataset.val)["picture0"]] == [0, 1]
+    assert dataset.class_names == shapes.NAMES and [row[4] for row in objects_by_image(dataset.val)["picture0"]] == [
+        0,
+        1,
+    ]
 
 
 @pytest.mark.parametrize(
-    ("data", "given", "said"),
+    ("data", "given", "message"),
     [
         ("nothing", {}, "nothing: no such folder or file"),
         ("voc", {"dataset_type": "instance"}, "for boxes, give --dataset-type bbox"),
@@ -126,12 +149,12 @@ def test_classes_are_matched_by_name(tmp_path):
         ("voc", {"batch_size": "0"}, "--batch-size must be a whole number from 1"),
     ],
 )
-def test_a_bad_data_set_is_refused(data, given, said, tmp_path, monkeypatch):
+def test_a_bad_data_set_is_refused(data, given, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for form, seeds in {"voc": range(3), "npy": range(3), "coco": [6]}.items():
-        shapes.write(Path(form), form, seeds)
+    for layout, seeds in {"voc": range(3), "npy": range(3), "coco": [6]}.items():
+        shapes.write(Path(layout), layout, seeds)
     bags.ros2(Path("bag"), bags.frames([0]))
-    with pytest.raises(InputError, match=said):
+    with pytest.raises(InputError, match=message):
         read(data, **given)
 
 
@@ -140,7 +163,7 @@ def test_extracted_frames_are_split_by_time(tmp_path, spotter):
     command("extract", bag, "-o", tmp_path / "frames", "--model", spotter, "--device", "cpu")
     dataset = read(tmp_path / "frames")
     assert [each.objects["box"].round().tolist() for each in dataset.val] == [[bags.square(n)] for n in range(16, 20)]
-    assert dataset.split == "the last fifth of each recording" and "model-labelled" in dataset.cautions[0]
+    assert dataset.val_origin == "the last fifth of each recording" and "model-labelled" in dataset.warnings[0]
 
 
 def test_each_recording_and_both_its_cameras_are_cut_at_one_time():
@@ -148,8 +171,8 @@ def test_each_recording_and_both_its_cameras_are_cut_at_one_time():
     paths = [Path(f"{camera}_{second}_000000000.jpg") for camera in ("cam_1", "cam_2") for second in seconds]
     paths += [Path(f"walk_{number:06d}.jpg") for number in range(0, 100, 10)]
     expected = {path for path in paths if {"103", "104", "5004", "000080", "000090"} & set(path.stem.split("_"))}
-    assert held_out(paths)[0] == expected and len(expected) == 8
-    assert [len(held_out(paths[:count])[0]) for count in (2, 3)] == [1, 1]
+    assert hold_out(paths)[0] == expected and len(expected) == 8
+    assert [len(hold_out(paths[:count])[0]) for count in (2, 3)] == [1, 1]
 
 
 def test_the_fingerprint_follows_the_content_and_not_the_place(tmp_path):
@@ -162,14 +185,13 @@ def test_the_fingerprint_follows_the_content_and_not_the_place(tmp_path):
 def test_the_preview_shows_a_rare_class_first_with_its_box(tmp_path):
     train = shapes.write(tmp_path / "train", seeds=range(40))
     (train / "Annotations/picture20.xml").write_text(shapes.voc_text([[40, 50, 90, 100, 0]], ["../&lt;rare>"]))
-    sheet = preview(read(train, val=shapes.write(tmp_path / "val", seeds=[50])))
-    x, y, width, height = cv2.boundingRect((sheet == class_colour(2)).all(axis=2)[150:].astype(np.uint8))
-    assert sheet.shape[:2] == (4 * 384, 4 * 480) and (x, y, x + width, height) == pytest.approx(
-        (120, 0, 270, 150), abs=3
-    )
+    preview = draw_preview(read(train, val=shapes.write(tmp_path / "val", seeds=[50])))
+    x, y, width, height = cv2.boundingRect((preview == class_colour(2)).all(axis=2)[150:].astype(np.uint8))
+    assert preview.shape[:2] == (4 * 384, 4 * 480)
+    assert (x, y, x + width, height) == pytest.approx((120, 0, 270, 150), abs=3)
 
 
-def test_bccd():
+def test_the_bccd_data_set_is_read_with_its_split_and_its_two_bad_boxes():
     dataset = read(shared("data/bccd"))
-    assert (dataset.names, len(dataset.train), len(dataset.val)) == (["Platelets", "RBC", "WBC"], 205, 87)
+    assert (dataset.class_names, len(dataset.train), len(dataset.val)) == (["Platelets", "RBC", "WBC"], 205, 87)
     assert [text.endswith("has no area; left out") for text in dataset.problems] == [True, True]

@@ -1,0 +1,118 @@
+"""The folder that a run writes to: where each file is, what result.json holds, and who may write there."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypedDict
+
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.files import naming_write_errors
+from jsk_dl_perception.training.checkpoints import (
+    BestValidation,
+    Checkpoint,
+    LossPoint,
+    Scores,
+    Validation,
+    read_checkpoint,
+)
+
+RESULT_FORMAT_VERSION = 1
+_MODEL_SUFFIXES = (".onnx", ".yaml", ".cfg", ".weights", ".names")
+
+
+class TrainingResult(TypedDict):
+    """The content of result.json."""
+
+    format_version: int
+    #: The path of the best model's descriptor.
+    model: str
+    names: list[str]
+    #: How many images `train`, `val` and `test` have.
+    images: dict[str, int]
+    problems: list[str]
+    #: The back end on which the run ended.
+    rung: str
+    steps: int
+    best: BestValidation
+    test: Scores | None
+    losses: list[LossPoint]
+    validations: list[Validation]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """The paths of a run's files."""
+
+    path: Path
+
+    @property
+    def result(self) -> Path:
+        """The JSON of a finished run."""
+        return self.path / "result.json"
+
+    @property
+    def last_checkpoint(self) -> Path:
+        """The checkpoint that a run resumes from. Only this one has the optimiser's state."""
+        return self.path / "checkpoints/last.safetensors"
+
+    @property
+    def best_checkpoint(self) -> Path:
+        """The checkpoint with the highest AP on the validation set."""
+        return self.path / "checkpoints/best.safetensors"
+
+    def step_checkpoint(self, step: int) -> Path:
+        """Return the path of the checkpoint that is kept after this step."""
+        return self.path / f"checkpoints/step_{step:06d}.safetensors"
+
+    def model(self, suffix: str) -> Path:
+        """Return the path of one of the best model's files."""
+        return self.path / f"model{suffix}"
+
+    def checkpoint_to_resume(self, resume: bool) -> Checkpoint | None:
+        """Return the checkpoint to go on from, or None to start afresh.
+
+        Raises InputError if starting afresh would overwrite anything of value.
+        """
+        if self.last_checkpoint.exists():
+            last = read_checkpoint(self.last_checkpoint)
+            if resume:
+                return last
+            if last.history.step or self.best_checkpoint.exists():
+                raise InputError(f"{self.path} holds a run; go on with --resume, or choose another folder")
+        models = map(self.model, _MODEL_SUFFIXES)
+        for path in (*models, self.best_checkpoint, *self.path.glob("checkpoints/step_*"), self.result):
+            if os.path.lexists(path):
+                reason = ", and there is no checkpoint to resume from" if resume else ""
+                raise InputError(f"{path} would be overwritten{reason}; choose another folder")
+        return None
+
+    @contextmanager
+    def locked(self) -> Iterator[int]:
+        """Create the folder, and yield a file descriptor that keeps other runs out while any process has it open.
+
+        Raises InputError if another run has the folder. A new folder that stays empty is removed.
+        """
+        is_new = not os.path.exists(self.path)
+        with naming_write_errors(self.path):
+            self.path.mkdir(exist_ok=True)
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            self._lock(descriptor)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+            if is_new:
+                with suppress(OSError):
+                    self.path.rmdir()
+
+    def _lock(self, descriptor: int) -> None:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another run is training into {self.path}") from None
+        except OSError:
+            # Some network file systems cannot lock a folder, which is no reason not to train.
+            pass

@@ -1,1 +1,0 @@
-"""SSD on a ResNet."""

@@ -1,1 +1,0 @@
-"""The YOLO of a Darknet cfg."""
