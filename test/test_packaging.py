@@ -44,7 +44,7 @@ def test_an_installed_copy_works_without_ros_or_the_checkout(route, tmp_path, sp
     script = "from jsk_dl_perception.engines.cuda.compiler import program\n"
     script += "print(program.__file__, program.Program('fp16').source())"
     printed = run(sys.executable, "-c", script)
-    assert printed.startswith(str(site)) and "__global__ void suppress" in printed
+    assert printed.startswith(str(site)) and "__global__ void nms_suppress" in printed
 
 
 def test_the_manifest_has_the_version_and_the_ros_dependencies():

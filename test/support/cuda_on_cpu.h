@@ -1,36 +1,115 @@
 // Enough of CUDA to run the package's kernels on a CPU. A kernel with barriers runs each thread as a coroutine.
+// Each test compiles this file again, so it includes none of the C++ library, whose headers take g++ seconds.
+#include <setjmp.h>
 #include <ucontext.h>
-
-#include <algorithm>
-#include <cmath>
-#include <cstring>
-#include <deque>
-#include <functional>
-#include <vector>
 
 #define __device__
 #define __global__
 #define __shared__ static
 #define __launch_bounds__(threads)
-using std::max;
-using std::min;
 
+extern "C" {
+float cosf(float), erff(float), expf(float), floorf(float), log1pf(float), logf(float), rintf(float), sinf(float);
+float sqrtf(float), tanhf(float), fmaxf(float, float), fminf(float, float), powf(float, float);
+void* memcpy(void*, const void*, size_t);
+void* memset(void*, int, size_t);
+void abort();
+}
+
+constexpr int MAX_THREADS = 1024;
 static struct { unsigned x, y; } threadIdx, blockIdx, blockDim;
-static ucontext_t scheduler;
-static std::vector<ucontext_t> threads(1024);
-static std::function<void()> body;
-static unsigned finished;
 
-inline void __syncthreads() { swapcontext(&threads[threadIdx.x], &scheduler); }
+inline int min(int a, int b) { return a < b ? a : b; }
+inline int max(int a, int b) { return a > b ? a : b; }
 inline float __expf(float a) { return expf(a); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
 inline int atomicAdd(int* target, int amount) { return (*target += amount) - amount; }
-inline unsigned __float_as_uint(float a) { unsigned b; memcpy(&b, &a, 4); return b; }
-inline float __uint_as_float(unsigned a) { float b; memcpy(&b, &a, 4); return b; }
+inline unsigned __float_as_uint(float a) { return __builtin_bit_cast(unsigned, a); }
+inline float __uint_as_float(unsigned a) { return __builtin_bit_cast(float, a); }
+
+// Threads.
+
+// Any argument of a kernel, from its bytes.
+struct Argument {
+  const void* bytes;
+  size_t size;
+  template <typename T>
+  operator T() const {
+    if (size != sizeof(T)) abort();
+    return *static_cast<const T*>(bytes);
+  }
+};
+typedef void (*Kernel)(const Argument*);
+
+// makecontext gives a coroutine its stack. The switches use _longjmp, since swapcontext makes a system call each time.
+static jmp_buf scheduler;
+static jmp_buf threads[MAX_THREADS];
+static bool has_returned[MAX_THREADS];
+static Kernel current_kernel;
+static const Argument* current_arguments;
+
+__attribute__((noinline)) static void switch_coroutine(jmp_buf from, jmp_buf to) {
+  if (!_setjmp(from)) _longjmp(to, 1);
+}
+
+inline void __syncthreads() { switch_coroutine(threads[threadIdx.x], scheduler); }
+
+static void thread_main() {
+  for (;;) {
+    // Waits for the next block.
+    __syncthreads();
+    current_kernel(current_arguments);
+    has_returned[threadIdx.x] = true;
+  }
+}
+
+__attribute__((noinline)) static void start_thread() {
+  constexpr size_t STACK_BYTES = 1 << 16;
+  alignas(16) static char stacks[MAX_THREADS][STACK_BYTES];
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stacks[threadIdx.x], 0, STACK_BYTES};
+  context.uc_link = nullptr;
+  makecontext(&context, thread_main, 0);
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+static void run_block_with_barriers() {
+  static unsigned started;
+  for (; started < blockDim.x; ++started) {
+    threadIdx.x = started;
+    start_thread();
+  }
+  memset(has_returned, 0, sizeof has_returned);
+  for (unsigned running = blockDim.x; running > 0;) {
+    for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
+      if (has_returned[threadIdx.x]) continue;
+      switch_coroutine(scheduler, threads[threadIdx.x]);
+      running -= has_returned[threadIdx.x];
+    }
+  }
+}
+
+// Run one frame's row of blocks.
+extern "C" void run_grid(Kernel kernel, const Argument* arguments, unsigned frame, unsigned blocks, unsigned block_size,
+                         bool has_barriers) {
+  current_kernel = kernel;
+  current_arguments = arguments;
+  blockDim.x = block_size;
+  blockIdx.y = frame;
+  // Blocks run backwards, since nothing may rely on their order.
+  for (blockIdx.x = blocks; blockIdx.x-- > 0;) {
+    if (has_barriers) {
+      run_block_with_barriers();
+    } else {
+      for (threadIdx.x = 0; threadIdx.x < block_size; ++threadIdx.x) kernel(arguments);
+    }
+  }
+}
 
 inline unsigned long long __shfl_xor_sync(unsigned, unsigned long long value, int distance) {
-  static unsigned long long offered[1024];
+  static unsigned long long offered[MAX_THREADS];
   offered[threadIdx.x] = value;
   __syncthreads();
   value = offered[threadIdx.x ^ distance];
@@ -39,92 +118,73 @@ inline unsigned long long __shfl_xor_sync(unsigned, unsigned long long value, in
 }
 
 // In place of half.cuh, which is PTX.
-struct half_t { _Float16 value; };
-inline float widen(half_t a) { return a.value; }
-inline void narrow(half_t& target, float value) { target.value = value; }
 
-// In place of tensor_cores.cuh, after the layouts in NVIDIA's PTX manual. A copy spoils its target at once, and
-// fills it as late as it may.
-struct Copy { void* target; const void* source; };
-static std::vector<Copy> open_copies[128];
-static std::deque<std::vector<Copy>> closed_copies[128];
+struct half_t {
+  _Float16 value;
+};
+inline float to_float(half_t a) { return a.value; }
+inline void from_float(half_t& target, float value) { target.value = value; }
 
-inline void start_copy(void* target, const void* source, bool present) {
+// In place of tensor_cores.cuh, after the layouts in NVIDIA's PTX manual.
+
+// An asynchronous copy fills its target with NaN at once, and with the source as late as it may.
+struct Copy {
+  void* target;
+  const void* source;
+  long group;
+};
+
+// One thread's unfinished copies, oldest first, in a ring.
+struct CopyQueue {
+  static constexpr int CAPACITY = 256;
+  Copy copies[CAPACITY];
+  long started, finished, committed_groups;
+};
+static CopyQueue copy_queues[128];
+
+inline void cp_async(void* target, const void* source, bool is_valid) {
+  CopyQueue& queue = copy_queues[threadIdx.x];
+  if (queue.started - queue.finished == CopyQueue::CAPACITY) abort();
   memset(target, 0xff, 16);
-  open_copies[threadIdx.x].push_back({target, present ? source : nullptr});
+  queue.copies[queue.started++ % CopyQueue::CAPACITY] = {target, is_valid ? source : nullptr, queue.committed_groups};
 }
 
-inline void close_copies() {
-  closed_copies[threadIdx.x].push_back(open_copies[threadIdx.x]);
-  open_copies[threadIdx.x].clear();
-}
+inline void cp_async_commit() { ++copy_queues[threadIdx.x].committed_groups; }
 
-template <int UNFINISHED>
-inline void await_copies() {
-  for (auto& groups = closed_copies[threadIdx.x]; groups.size() > UNFINISHED; groups.pop_front()) {
-    for (const Copy& copy : groups.front()) {
-      copy.source ? memcpy(copy.target, copy.source, 16) : memset(copy.target, 0, 16);
-    }
+template <int PENDING>
+inline void cp_async_wait() {
+  for (CopyQueue& queue = copy_queues[threadIdx.x]; queue.finished < queue.started; ++queue.finished) {
+    const Copy& copy = queue.copies[queue.finished % CopyQueue::CAPACITY];
+    if (copy.group >= queue.committed_groups - PENDING) return;
+    copy.source ? memcpy(copy.target, copy.source, 16) : memset(copy.target, 0, 16);
   }
 }
 
-inline void load_square(unsigned (&square)[4], const void* row) {
+inline void ldmatrix(unsigned (&fragment)[4], const void* row) {
   static const unsigned* rows[4][32];
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int warp = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
   rows[warp][lane] = static_cast<const unsigned*>(row);
   __syncthreads();
-  for (int part = 0; part < 4; ++part) square[part] = rows[warp][8 * part + lane / 4][lane % 4];
+  for (int quarter = 0; quarter < 4; ++quarter) fragment[quarter] = rows[warp][8 * quarter + lane / 4][lane % 4];
   __syncthreads();
 }
 
-inline void multiply_add(float (&sums)[4], const unsigned (&left)[4], unsigned first, unsigned second) {
-  static half_t a[4][16][16], b[4][8][16];
-  const int warp = threadIdx.x / 32, row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
-  for (int part = 0; part < 4; ++part) memcpy(&a[warp][row + part % 2 * 8][column + part / 2 * 8], &left[part], 4);
-  memcpy(&b[warp][row][column], &first, 4);
-  memcpy(&b[warp][row][column + 8], &second, 4);
+inline void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  static half_t left[4][16][16], right[4][8][16];
+  const int warp = threadIdx.x / 32;
+  const int row = threadIdx.x % 32 / 4;
+  const int column = threadIdx.x % 4 * 2;
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    memcpy(&left[warp][row + quarter % 2 * 8][column + quarter / 2 * 8], &a[quarter], 4);
+  }
+  memcpy(&right[warp][row][column], &b0, 4);
+  memcpy(&right[warp][row][column + 8], &b1, 4);
   __syncthreads();
   for (int cell = 0; cell < 4; ++cell) {
     for (int k = 0; k < 16; ++k) {
-      sums[cell] += widen(a[warp][row + cell / 2 * 8][k]) * widen(b[warp][column + cell % 2][k]);
+      sums[cell] += to_float(left[warp][row + cell / 2 * 8][k]) * to_float(right[warp][column + cell % 2][k]);
     }
   }
   __syncthreads();
 }
-
-static void run_grid(unsigned frame, unsigned blocks, unsigned block, bool barriers, std::function<void()> kernel) {
-  constexpr size_t STACK = 1 << 16;
-  static std::vector<char> stacks(1024 * STACK);
-  static std::vector<bool> done;
-  blockDim.x = block, blockIdx.y = frame;
-  body = kernel;
-  // Blocks run backwards, since nothing may rely on their order.
-  for (blockIdx.x = blocks; blockIdx.x-- > 0;) {
-    if (!barriers) {
-      for (threadIdx.x = 0; threadIdx.x < block; ++threadIdx.x) kernel();
-      continue;
-    }
-    done.assign(block, false);
-    for (unsigned index = 0; index < block; ++index) {
-      getcontext(&threads[index]);
-      threads[index].uc_stack = {&stacks[index * STACK], 0, STACK};
-      threads[index].uc_link = &scheduler;
-      makecontext(&threads[index], [] { body(); done[threadIdx.x] = true; ++finished; }, 0);
-    }
-    for (finished = 0; finished < block;) {
-      for (threadIdx.x = 0; threadIdx.x < block; ++threadIdx.x) {
-        if (!done[threadIdx.x]) swapcontext(&scheduler, &threads[threadIdx.x]);
-      }
-    }
-  }
-}
-
-// Any argument of a kernel, from its bytes.
-struct Argument {
-  const void* bytes;
-  size_t size;
-  template <typename T> operator T() const {
-    if (size != sizeof(T)) abort();
-    return *static_cast<const T*>(bytes);
-  }
-};

@@ -1,62 +1,83 @@
-"""Runs a plan's real kernels on the CPU, compiled by g++, in the plan's own memory layout."""
+"""Run a plan's real kernels on the CPU, compiled by g++, in the plan's own memory layout."""
 
 import ctypes
+import re
 import shutil
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from jsk_dl_perception.engines import cuda
 from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
-from jsk_dl_perception.engines.cuda.compiler.plan import Convolution
-from jsk_dl_perception.engines.cuda.compiler.request import read_result, write_request
-from jsk_dl_perception.engines.cuda.compiler.schedule import plan_memory, schedule
-from jsk_dl_perception.engines.cuda.compiler.sources import kernel_file, tile_source
-from jsk_dl_perception.engines.cuda.runtime.arguments import call_of
+from jsk_dl_perception.engines.cuda.compiler.plan import ALIGNMENT, Activation, Convolution
+from jsk_dl_perception.engines.cuda.compiler.program import Program, read_kernel_file, tile_source
+from jsk_dl_perception.engines.cuda.compiler.schedule import assign_streams, plan_memory
+from jsk_dl_perception.engines.cuda.compiler.structs import kernel_call, read_result, write_request
 from jsk_dl_perception.engines.cuda.runtime.cpu_subgraph import CpuSubgraphRunner
 
-# Hidden and static symbols keep one library's kernels and state apart from another's.
-FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-Wl,-Bsymbolic"]
+KERNEL_FILES = list(Path(cuda.__file__).with_name("kernels").iterdir())
+KERNELS_WITH_BARRIERS = ("conv_", "matmul", "nms_suppress")
+GXX_FLAGS = [
+    *("-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-exceptions", "-pipe"),
+    # These keep one library's kernels and state apart from another's.
+    *("-fno-gnu-unique", "-Wl,-Bsymbolic"),
+    # A fortified _longjmp refuses to jump to a coroutine's stack.
+    "-U_FORTIFY_SOURCE",
+]
+# For a plan with fewer values than this, optimising its kernels takes longer than it saves.
+MIN_VALUES_TO_OPTIMISE = 5_000_000
 
 
-def aligned(size):
-    # 0xff is NaN in both precisions, so a value that is read before it is written spoils the result.
-    raw = np.full(size + 256, 0xFF, np.uint8)
-    return raw[-raw.ctypes.data % 256 :][:size]
+def without_hand_written_kernels(source):
+    """Return a plan's source with only the headers and the generated kernels."""
+    for path in KERNEL_FILES:
+        if path.suffix == ".cu":
+            source = source.replace(path.read_text(), "")
+    return source
 
 
-def latest_first(turns):
-    """The order that is furthest from the plan's among those that its streams and waits allow."""
-    order = []
+@cache
+def compile_kernels(source, optimise=True):
+    """Compile CUDA source for the CPU. Return, by kernel name, the library that holds it."""
+    text = Path(__file__).with_name("cuda_on_cpu.h").read_text()
+    text += source.replace(read_kernel_file("half.cuh"), "").replace(read_kernel_file("tensor_cores.cuh"), "")
+    signatures = re.findall(r"__global__ void (?:__launch_bounds__\(\d+\) )?(\w+)\((.*?)\)", source, re.DOTALL)
+    for name, parameters in signatures:
+        arguments = ", ".join(f"a[{index}]" for index in range(parameters.count(",") + 1))
+        text += f'extern "C" void call_{name}(const Argument* a) {{ {name}({arguments}); }}\n'
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["g++", *GXX_FLAGS, "-O1" if optimise else "-O0", "-x", "c++", "-", "-o", f"{folder}/kernels.so"]
+        subprocess.run(command, input=text.encode(), check=True)
+        library = ctypes.CDLL(f"{folder}/kernels.so")
+    return {name: library for name, _ in signatures}
+
+
+def uninitialised(size):
+    """Return aligned bytes that are NaN in both precisions, so that a read before the first write shows."""
+    memory = np.full(size + ALIGNMENT, 0xFF, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:size]
+
+
+def latest_first(assignments):
+    """Return the order of steps that is furthest from the plan's among those that its streams and waits allow."""
     queues = {}
-    for index, turn in enumerate(turns):
-        queues.setdefault(turn.stream, []).append(index)
-    while len(order) < len(turns):
-        ready = [queue for queue in queues.values() if queue and set(turns[queue[0]].waits) <= set(order)]
+    for index, assignment in enumerate(assignments):
+        queues.setdefault(assignment.stream, []).append(index)
+    order = []
+    while len(order) < len(assignments):
+        done = set(order)
+        ready = [queue for queue in queues.values() if queue and done.issuperset(assignments[queue[0]].waits_for)]
         order.append(max(ready).pop(0))
     return order
 
 
-def build(source, calls):
-    text = Path(__file__).with_name("cuda_on_cpu.h").read_text()
-    text += source.replace(kernel_file("half.cuh"), "").replace(kernel_file("tensor_cores.cuh"), "")
-    for name, call in {call.kernel: call for call in calls}.items():
-        arguments = ", ".join(f"a[{index}]" for index in range(len(call.arguments)))
-        barriers = str(name.startswith(("convolve", "multiply", "suppress"))).lower()
-        text += (
-            f'extern "C" void run_{name}(int frame, int blocks, int block, Argument* a) '
-            f"{{ run_grid(frame, blocks, block, {barriers}, [=] {{ {name}({arguments}); }}); }}\n"
-        )
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(["g++", *FLAGS, "-x", "c++", "-", "-o", f"{folder}/plan.so"], input=text.encode(), check=True)
-        return ctypes.CDLL(f"{folder}/plan.so")
-
-
 class EmulatedRunner:
-    """`convolutions` is `numpy`, which is fast, or one of our own kernels: `plain`, or a tile."""
+    """Stands in for CudaRunner. `convolutions` is `numpy`, which is fast, or one of our kernels: `plain`, or a tile."""
 
     def __init__(self, model, precision="fp32", use_cudnn=True, convolutions="numpy", capacity=1):
         if not shutil.which("g++"):
@@ -64,74 +85,99 @@ class EmulatedRunner:
         self.canvas = model.canvas
         self.precision = precision
         self.capacity = capacity
-        self.plan = plan = compile_model(model, precision, Hardware(use_cudnn, tiles=precision == "fp16"))
-        turns = schedule(plan)
-        self.steps = [plan.steps[index] for index in latest_first(turns)]
-        arena = plan_memory(plan, turns, capacity, 1 << 30)
-        block = aligned(arena.size)
-        self.memory = {buffer: block[at : at + buffer.extent(capacity)] for buffer, at in arena.offsets.items()}
-        for buffer in (buffer for step in plan.steps for buffer in step.buffers):
-            if buffer.on_host:
-                self.memory[buffer] = aligned(buffer.extent(capacity))
-            elif buffer.data is not None:
-                self.memory[buffer][: buffer.size] = buffer.data.reshape(-1).view(np.uint8)
-        self.tail = CpuSubgraphRunner(plan.tail, precision, 1) if plan.tail else None
-        self.cpu_subgraph = self.tail
-        addresses = {buffer: memory.ctypes.data for buffer, memory in self.memory.items()}
-        tile = None if isinstance(convolutions, str) else convolutions
-        self.calls = [
-            None if isinstance(step, Convolution) and convolutions == "numpy" else call_of(step, addresses, tile)
-            for step in self.steps
-        ]
-        tiled = [call for call in self.calls if call and tile and call.kernel == tile.kernel]
-        self.library = build(plan.source, [call for call in self.calls if call and call not in tiled])
-        self.libraries = {tile.kernel: build(tile_source(tile), tiled)} if tiled else {}
+        self.convolve_in_numpy = convolutions == "numpy"
+        self.tile = None if isinstance(convolutions, str) else convolutions
+        self.plan = plan = compile_model(model, precision, Hardware(use_cudnn, use_tiles=precision == "fp16"))
+        assignments = assign_streams(plan)
+        self.steps = [plan.steps[index] for index in latest_first(assignments)]
+        self.memory = self._allocate(plan_memory(plan, assignments, capacity, budget=1 << 30))
+        self.addresses = {buffer: memory.ctypes.data for buffer, memory in self.memory.items()}
+        self.libraries = self._compile()
+        self.cpu_subgraph = CpuSubgraphRunner(plan.cpu_subgraph, precision, 1) if plan.cpu_subgraph else None
+        self.tail = self.cpu_subgraph  # TEMPORARY
 
-    def run(self, frame, query):
-        return self.run_batch([(frame, query)])[0]
+    def run(self, frame, params):
+        return self.run_batch([(frame, params)])[0]
 
     def run_batch(self, jobs):
         pixels = [np.ascontiguousarray(frame.pixels) for frame, _ in jobs]
-        for index, (frame, query) in enumerate(jobs):
-            write_request(self.of(self.plan.request, index), pixels[index].ctypes.data, frame, self.canvas, query)
-        for step, call in zip(self.steps, self.calls, strict=True):
+        for index, (frame, params) in enumerate(jobs):
+            write_request(self._array(self.plan.request, index), pixels[index].ctypes.data, frame, self.canvas, params)
+        for step in self.steps:
             for index in range(len(jobs)):
-                self.launch(call, index) if call else self.convolve(step, index)
-        if self.tail:
-            return [self.tail.run(self.memory, jobs[0][1])]
-        return [read_result(self.plan, self.memory, index, self.precision) for index in range(len(jobs))]
+                if isinstance(step, Convolution) and self.convolve_in_numpy:
+                    self._convolve(step, index)
+                else:
+                    self._launch(step, index)
+        if self.cpu_subgraph:
+            return [self.cpu_subgraph.run(self.memory, jobs[0][1])]
+        return [read_result(self.plan.outputs, self.memory, index, self.precision) for index in range(len(jobs))]
 
-    def of(self, buffer, frame):
-        return self.memory[buffer][frame * buffer.step :][: buffer.size].view(buffer.dtype)
+    def _allocate(self, arena):
+        device_memory = uninitialised(arena.size)
+        memory = {}
+        for buffer in self.plan.buffers:
+            size = buffer.allocation_size(self.capacity)
+            memory[buffer] = uninitialised(size) if buffer.on_host else device_memory[arena.offsets[buffer] :][:size]
+            if buffer.data is not None:
+                memory[buffer][: buffer.size] = buffer.data.reshape(-1).view(np.uint8)
+        return memory
 
-    def launch(self, call, frame):
+    def _compile(self):
+        # The hand-written kernels are the same in every plan, so they are compiled once, on their own.
+        libraries = dict(compile_kernels(Program(self.precision).source()))
+        is_large = sum(buffer.count for buffer in self.plan.buffers) >= MIN_VALUES_TO_OPTIMISE
+        libraries |= compile_kernels(without_hand_written_kernels(self.plan.source), optimise=is_large)
+        if self.tile:
+            libraries |= compile_kernels(tile_source(self.tile))
+        return libraries
+
+    def _array(self, buffer, frame_index):
+        return self.memory[buffer][frame_index * buffer.batch_stride :][: buffer.size].view(buffer.dtype)
+
+    def _launch(self, step, frame_index):
+        call = kernel_call(step, self.addresses, self.tile)
         arrays = [np.frombuffer(data, np.uint8).copy() for data in call.arguments]
         arguments = np.array([(array.ctypes.data, array.size) for array in arrays], np.int64)
         # Two warps exercise the same code as sixteen, in an eighth of the time.
-        block = 64 if call.kernel == "suppress" else call.block
-        function = getattr(self.libraries.get(call.kernel, self.library), f"run_{call.kernel}")
-        function(frame, call.blocks, block, ctypes.c_void_p(arguments.ctypes.data))
+        block_size = 64 if call.kernel == "nms_suppress" else call.block_size
+        has_barriers = call.kernel.startswith(KERNELS_WITH_BARRIERS)
+        library = self.libraries[call.kernel]
+        kernel = getattr(library, f"call_{call.kernel}")
+        library.run_grid(
+            kernel, ctypes.c_void_p(arguments.ctypes.data), frame_index, call.blocks, block_size, has_barriers
+        )
 
-    def convolve(self, step, frame):
-        def read(part, height, width):
-            stored = self.of(part.buffer, frame).reshape(height >> part.shift, width >> part.shift, part.pitch)
-            channels = stored[..., part.first : part.first + part.channels].astype("f4")
-            return channels.repeat(1 << part.shift, 0).repeat(1 << part.shift, 1)
-
-        shape = step.shape
-        weights, bias, target = (self.of(buffer, frame) for buffer in (step.weights, step.bias, step.target))
-        channels, height, width = shape.source
-        top, left, bottom, right = shape.pads
-        image = np.dstack([read(part, height, width) for part in step.source])
+    def _convolve(self, step, frame_index):
+        spec = step.spec
+        top, left, bottom, right = spec.pads
+        image = np.dstack([self._read_slice(each, spec.input, frame_index) for each in step.inputs])
         image = np.pad(image, ((top, bottom), (left, right), (0, 0)))
-        reach = [(taps - 1) * gap + 1 for taps, gap in zip(shape.taps, shape.dilations, strict=True)]
-        windows = np.lib.stride_tricks.sliding_window_view(image, reach, (0, 1))
-        windows = windows[:: shape.strides[0], :: shape.strides[1], :, :: shape.dilations[0], :: shape.dilations[1]]
-        result = np.tensordot(windows, weights.astype("f4").reshape(-1, *shape.taps, channels), ([3, 4, 2], [1, 2, 3]))
-        result += bias * shape.biased
-        if shape.activation == "silu":
-            result = result * (1 + np.tanh(result / 2)) / 2
-        elif shape.activation != "linear":
-            result = np.where(result < 0, result * shape.slope, result)
-        result = np.minimum(result, 6) if shape.activation == "relu6" else result
-        target[:] = (result + (read(step.residual, *shape.target[1:]) if step.residual else 0)).ravel()
+        span = [(size - 1) * dilation + 1 for size, dilation in zip(spec.kernel_size, spec.dilations, strict=True)]
+        windows = np.lib.stride_tricks.sliding_window_view(image, span, (0, 1))
+        windows = windows[:: spec.strides[0], :: spec.strides[1], :, :: spec.dilations[0], :: spec.dilations[1]]
+        weights = self._array(step.weights, frame_index).astype("f4")
+        weights = weights.reshape(-1, *spec.kernel_size, spec.input.channels)
+        result = np.tensordot(windows, weights, ([3, 4, 2], [1, 2, 3]))
+        if spec.has_bias:
+            result += self._array(step.bias, frame_index)
+        result = activate(result, spec)
+        if step.residual:
+            result += self._read_slice(step.residual, spec.output, frame_index)
+        self._array(step.output, frame_index)[:] = result.ravel()
+
+    def _read_slice(self, channel_slice, shape, frame_index):
+        factor = 1 << channel_slice.upsample_shift
+        stored = self._array(channel_slice.buffer, frame_index)
+        stored = stored.reshape(shape.height // factor, shape.width // factor, channel_slice.pitch)
+        channels = stored[..., channel_slice.first_channel :][..., : channel_slice.channels]
+        return channels.astype("f4").repeat(factor, 0).repeat(factor, 1)
+
+
+def activate(values, spec):
+    if spec.activation is Activation.LINEAR:
+        return values
+    if spec.activation is Activation.SILU:
+        return values * (1 + np.tanh(values / 2)) / 2
+    values = np.where(values < 0, values * spec.negative_slope, values)
+    return np.minimum(values, 6) if spec.activation is Activation.RELU6 else values

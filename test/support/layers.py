@@ -1,4 +1,7 @@
-"""One use of each operator that the compiler lowers. Each takes a network, a feature map and its channel count."""
+"""Layers that together use each operator that the CUDA compiler lowers.
+
+Each takes a network, a feature map [1, channels, 6, 8] and its channel count, and returns a map with as many channels.
+"""
 
 import numpy as np
 
@@ -7,20 +10,23 @@ from support.networks import Network
 NEAREST = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 
 
-def activations(net, x, _):
-    kinds = ("Relu", "Sigmoid", "Tanh", "Softplus", "HardSwish", "Exp")
-    parts = [net.op(kind, x) for kind in kinds]
-    parts += [net.op("LeakyRelu", x, alpha=0.2), net.op("HardSigmoid", x, alpha=0.3), net.op("Clip", x, -0.5, 0.75)]
-    total = net.op("Clip", x, "", 0.25)
-    for weight, part in enumerate(parts):
-        total = net.op("Add", total, net.op("Mul", part, 1 / (weight + 1)))
+def weighted_sum(net, total, terms):
+    """Add each term with a weight of its own, so that two terms cannot change places unnoticed."""
+    for number, term in enumerate(terms, start=1):
+        total = net.op("Add", total, net.op("Mul", term, 1 / number))
     return total
+
+
+def activations(net, x, _):
+    terms = [net.op(op_type, x) for op_type in ("Relu", "Sigmoid", "Tanh", "Softplus", "HardSwish", "Exp")]
+    terms += [net.op("LeakyRelu", x, alpha=0.2), net.op("HardSigmoid", x, alpha=0.3), net.op("Clip", x, -0.5, 0.75)]
+    return weighted_sum(net, net.op("Clip", x, "", 0.25), terms)
 
 
 def broadcasts(net, x, channels):
     x = net.op("Mul", net.op("Sub", net.normal(channels, 1, 1), x), net.normal(1, channels, 1, 1))
     x = net.op("Div", net.op("Add", x, net.normal(8)), net.normal(1, 1, 6, 1) ** 2 + 1)
-    return net.op("Min", net.op("Max", x, net.cut(x, 1, 2), -1.0), net.normal(1, channels, 6, 8) + 2)
+    return net.op("Min", net.op("Max", x, net.slice(x, 1, 2), -1.0), net.normal(1, channels, 6, 8) + 2)
 
 
 def split_and_concat(net, x, channels):
@@ -30,7 +36,7 @@ def split_and_concat(net, x, channels):
 
 
 def slices(net, x, channels):
-    shifted = net.op("Concat", net.cut(x, 3, 99), net.cut(x, -channels, 3), axis=1)
+    shifted = net.op("Concat", net.slice(x, 3, 99), net.slice(x, -channels, 3), axis=1)
     return net.op("Slice", shifted, [-1, 1], [-99, 7], [2, 3], [-2, 3])
 
 
@@ -40,7 +46,7 @@ def shuffle(net, x, channels):
     return net.op("Gather", net.op("Reshape", flat, [1, -1, 6, 8]), [5, -1, 0], axis=3)
 
 
-def pools(net, x, _):
+def max_pools(net, x, _):
     x = net.op("MaxPool", x, kernel_shape=[2, 2], pads=[0, 0, 1, 1])
     x = net.op("MaxPool", x, kernel_shape=[3, 2], strides=[1, 1], auto_pad="SAME_LOWER")
     return net.op("MaxPool", net.op("Sub", x, 9.0), kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1)
@@ -53,18 +59,16 @@ def upsampling(net, x, channels):
 
 def grouped(net, x, channels):
     x = net.conv(x, channels, channels, (3, 3), group=channels, pads=[2, 1, 2, 1], dilations=[2, 1])
-    x = net.conv(
-        net.op("Relu", x), channels, 2 * channels, (3, 3), group=channels, auto_pad="SAME_UPPER", strides=[2, 2]
-    )
+    x = net.op("Relu", x)
+    x = net.conv(x, channels, 2 * channels, (3, 3), group=channels, auto_pad="SAME_UPPER", strides=[2, 2])
     x = net.conv(x, 2 * channels, channels, (1, 3), bias=False, group=2, pads=[0, 1, 0, 1])
     return net.op("Mul", x, net.conv(x, channels, 1))
 
 
 def dense(net, x, channels):
     x = net.conv(x, channels, 70, (3, 3), pads=[1] * 4)
-    x = net.op(
-        "LeakyRelu", net.conv(net.op("Mul", x, net.op("Sigmoid", x)), 70, 20, (1, 3), pads=[0, 1, 0, 1]), alpha=0.1
-    )
+    x = net.op("Mul", x, net.op("Sigmoid", x))
+    x = net.op("LeakyRelu", net.conv(x, 70, 20, (1, 3), pads=[0, 1, 0, 1]), alpha=0.1)
     x = net.op("Relu", net.conv(x, 20, 16, (3, 3), bias=False, pads=[2] * 4, dilations=[2, 2]))
     return net.conv(net.conv(x, 16, 8), 8, channels, (3, 3), strides=[2, 2], pads=[0, 0, 1, 1])
 
@@ -79,16 +83,13 @@ def softmaxes(net, x, _):
     return net.op("Add", net.op("Softmax", net.op("Mul", x, 4.0), axis=1), net.op("Softmax", net.op("Add", x, 90.0)))
 
 
-def functions(net, x, _):
+def math_functions(net, x, _):
     positive = net.op("Add", net.op("Pow", x, 2.0), 1.0)
-    parts = [net.op(kind, x) for kind in ("Sin", "Cos", "Erf", "Mish", "Gelu")]
-    parts += [net.op("Sqrt", positive), net.op("Pow", positive, 0.7), net.op("Floor", net.op("Tanh", x))]
+    terms = [net.op(op_type, x) for op_type in ("Sin", "Cos", "Erf", "Mish", "Gelu")]
+    terms += [net.op("Sqrt", positive), net.op("Pow", positive, 0.7), net.op("Floor", net.op("Tanh", x))]
     # The root of a negative number is NaN.
-    rooted = net.op("Sqrt", net.op("Sub", net.op("Floor", net.op("Tanh", x)), -0.5))
-    total = net.op("Where", net.op("IsNaN", rooted), 3.0, rooted)
-    for weight, part in enumerate(parts):
-        total = net.op("Add", total, net.op("Mul", part, 1 / (weight + 1)))
-    return total
+    root = net.op("Sqrt", net.op("Sub", net.op("Floor", net.op("Tanh", x)), -0.5))
+    return weighted_sum(net, net.op("Where", net.op("IsNaN", root), 3.0, root), terms)
 
 
 def reductions(net, x, channels):
@@ -100,16 +101,16 @@ def reductions(net, x, channels):
     return net.op("Add", net.op("LayerNormalization", x, net.normal(8)), net.op("Hardmax", x, axis=1))
 
 
-def products(net, x, channels):
+def matmuls(net, x, channels):
     heads = net.op("Reshape", x, [1, 2, channels // 2, 48])
-    shares = net.op("Softmax", net.op("MatMul", net.op("Transpose", heads, perm=[0, 1, 3, 2]), heads))
-    mixed = net.op("MatMul", net.op("MatMul", heads, shares), net.normal(3, 1, 48, 70) / 7)
+    attention = net.op("Softmax", net.op("MatMul", net.op("Transpose", heads, perm=[0, 1, 3, 2]), heads))
+    mixed = net.op("MatMul", net.op("MatMul", heads, attention), net.normal(3, 1, 48, 70) / 7)
     rows = net.op("Gemm", net.normal(70, 96) / 8, net.op("Reshape", mixed, [-1, 70]), transA=1, transB=1, alpha=0.5)
     rows = net.op("Gemm", rows, net.normal(channels, 3 * channels) / 6, net.normal(channels), transB=1, beta=2.0)
     return net.op("Reshape", net.op("MatMul", net.normal(48, 96) / 9, rows), [1, channels, 6, 8])
 
 
-def averages(net, x, _):
+def pads_and_average_pools(net, x, _):
     x = net.op("Pad", net.op("Pad", x, [0] * 8), [0, 0, 2, -1, 0, 0, 0, 3], 0.5)
     x = net.op("AveragePool", x, kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=1)
     return net.op("AveragePool", x, kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 1])
@@ -125,17 +126,17 @@ def resampling(net, x, channels):
 
 
 LAYERS = (
-    functions,
+    math_functions,
     reductions,
-    products,
-    averages,
+    matmuls,
+    pads_and_average_pools,
     resampling,
     activations,
     broadcasts,
     split_and_concat,
     slices,
     shuffle,
-    pools,
+    max_pools,
     upsampling,
     grouped,
     dense,
@@ -145,12 +146,25 @@ LAYERS = (
 
 
 def with_layer(layer):
-    """A model that uses the layer with 16 channels and with 10, each once before a convolution and once at the end."""
+    """Return a model that uses the layer with 16 channels and with 10, each before a convolution and at the end."""
     net = Network(opset=20)
     outputs = []
     for channels in (16, 10):
         x = net.conv(net.image, 3, channels)
         outputs += [net.conv(layer(net, x, channels), channels, 4), layer(net, x, channels)]
-    return net.showing(
-        *(net.op("Concat", output, output, axis=1) if index == 3 else output for index, output in enumerate(outputs))
-    )
+    # The values must fill rows of four, which 10 channels may not.
+    outputs[-1] = net.op("Concat", outputs[-1], outputs[-1], axis=1)
+    return net.values_as_boxes(*outputs)
+
+
+def with_neck():
+    """Return a model with every way to feed a convolution: splits, a residual, an upsampling and a concatenation."""
+    net = Network(size=(14, 10))
+    stem = net.op("Clip", net.conv(net.op("Mul", net.image, 4.0), 3, 24), 0.0, 6.0)
+    first, second = net.split(stem, [8, 16], 1)
+    inner = net.conv(second, 16, 16, (3, 3), pads=[1] * 4)
+    inner = net.op("Add", second, net.op("Mul", inner, net.op("Sigmoid", inner)))
+    small = net.op("LeakyRelu", net.conv(inner, 16, 136, (3, 3), strides=[2, 2], pads=[0, 0, 1, 1]), alpha=0.1)
+    large = net.op("Resize", net.slice(small, 120, 136), "", np.float32([1, 1, 2, 2]), **NEAREST)
+    joined = net.slice(net.op("Concat", first, large, inner, first, axis=1), 8, 48)
+    return net.values_as_boxes(net.conv(joined, 40, 4, (2, 3), pads=[1, 2, 1, 2], dilations=[2, 2]))

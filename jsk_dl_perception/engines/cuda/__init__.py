@@ -1,1 +1,1 @@
-"""The CUDA engine: a small compiler and its runtime. Only `engine`, `runner` and `convolutions` need a GPU."""
+"""The CUDA engine. compiler/ turns a model into a plan, runtime/ runs it, and kernels/ has the hand-written CUDA."""

@@ -1,4 +1,4 @@
-"""The passes that move work into convolutions: batch norm into weights, activations and sums into kernels."""
+"""Fuse work into convolutions: a batch norm into the weights, and an activation and a residual into the kernel."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,84 +8,107 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
-from jsk_dl_perception.graph.ir import Graph, Readers
-from jsk_dl_perception.graph.traversal import attributes
+from jsk_dl_perception.engines.cuda.compiler.plan import Activation
+from jsk_dl_perception.graph.ir import Graph, Readers, attributes
+
+# ONNX's defaults.
+DEFAULT_EPSILON = 1e-5
+DEFAULT_NEGATIVE_SLOPE = 0.01
 
 
 @dataclass(frozen=True)
-class Fused:
-    """What a convolution does after adding its bias, and the tensors that it so computes, its result last."""
+class Epilogue:
+    """What a convolution's kernel does with its sums: it adds the bias, applies the activation and adds a residual."""
 
-    activation: str = "linear"
-    slope: float = 0
-    covers: tuple[str, ...] = ()
+    activation: Activation = Activation.LINEAR
+    negative_slope: float = 0
+    #: The outputs of the nodes that it replaces. The last is its result.
+    replaces: tuple[str, ...] = ()
+    #: The name of the tensor that is added.
     residual: str | None = None
 
 
 def batch_norm_terms(graph: Graph, node: NodeProto) -> tuple[NDArray[Any], NDArray[Any]] | None:
-    """The factor and the shift for each channel that a BatchNormalization amounts to."""
+    """Return the factor and the shift of each channel of a BatchNormalization, or None if they are not constant."""
     if len(node.output) > 1 or not all(name in graph.constants for name in node.input[1:]):
         return None
     scale, bias, mean, variance = (graph.constants[name].astype(np.float64) for name in node.input[1:])
-    factor = scale / np.sqrt(variance + attributes(node).get("epsilon", 1e-5))
+    factor = scale / np.sqrt(variance + attributes(node).get("epsilon", DEFAULT_EPSILON))
     return factor, bias - mean * factor
 
 
 def fold_batch_norm(graph: Graph) -> Graph:
-    """The graph with each batch norm that is a convolution's only reader merged into that convolution."""
+    """Return the graph with each batch norm that is a convolution's only reader folded into that convolution."""
     readers = graph.readers()
     constants = dict(graph.constants)
     nodes = []
-    merged = set()
+    folded = set()
     for node in graph.nodes:
-        if node.output[0] in merged:
+        if node.output[0] in folded:
             continue
-        norm, *others = readers.get(node.output[0], [None])
-        convolves = node.op_type == "Conv" and all(name in constants for name in node.input[1:] if name)
-        terms = batch_norm_terms(graph, norm) if convolves and norm and norm.op_type == "BatchNormalization" else None
-        if norm is None or terms is None or others:
+        norm = _following_batch_norm(graph, readers, node)
+        terms = batch_norm_terms(graph, norm) if norm else None
+        if norm is None or terms is None:
             nodes.append(node)
             continue
         factor, shift = terms
-        result = norm.output[0]
+        output = norm.output[0]
         weights = constants[node.input[1]]
         bias = constants[node.input[2]] if any(node.input[2:]) else 0
-        constants[f"{result}/weights"] = (weights.T * factor).T.astype(weights.dtype)
-        constants[f"{result}/bias"] = (bias * factor + shift).astype(weights.dtype)
-        nodes.append(helper.make_node("Conv", [node.input[0], f"{result}/weights", f"{result}/bias"], [result]))
-        nodes[-1].attribute.extend(node.attribute)
-        merged.add(result)
+        constants[f"{output}/weights"] = (weights.T * factor).T.astype(weights.dtype)
+        constants[f"{output}/bias"] = (bias * factor + shift).astype(weights.dtype)
+        convolution = helper.make_node("Conv", [node.input[0], f"{output}/weights", f"{output}/bias"], [output])
+        convolution.attribute.extend(node.attribute)
+        nodes.append(convolution)
+        folded.add(output)
     return replace(graph, nodes=nodes, constants=constants)
 
 
-def find_activation(graph: Graph, readers: Readers, output: str) -> Fused | None:
-    """The activation that is all that reads a convolution's output."""
+def find_activation(graph: Graph, readers: Readers, output: str) -> Epilogue | None:
+    """Return the epilogue of the activation that alone reads a convolution's output, if there is one."""
     nodes = [node for node in readers[output] if node]
-    kinds = [node.op_type if node else "" for node in readers[output]]
-    covers = tuple(node.output[0] for node in nodes)
-    if kinds == ["Relu"]:
-        return Fused("relu", 0, covers)
-    if kinds == ["Clip"] and _bounds(graph, nodes[0]) == [0, 6]:
-        return Fused("relu6", 0, covers)
-    if kinds == ["LeakyRelu"]:
-        return Fused("leaky", attributes(nodes[0]).get("alpha", 0.01), covers)
-    if kinds == ["Sigmoid", "Mul"] and readers[covers[0]] == nodes[1:]:
-        return Fused("silu", 0, covers)
+    op_types = [node.op_type if node else "" for node in readers[output]]
+    replaces = tuple(node.output[0] for node in nodes)
+    if op_types == ["Relu"]:
+        return Epilogue(Activation.RELU, replaces=replaces)
+    if op_types == ["Clip"] and _clip_bounds(graph, nodes[0]) == [0, 6]:
+        return Epilogue(Activation.RELU6, replaces=replaces)
+    if op_types == ["LeakyRelu"]:
+        negative_slope = attributes(nodes[0]).get("alpha", DEFAULT_NEGATIVE_SLOPE)
+        return Epilogue(Activation.LEAKY_RELU, negative_slope, replaces)
+    if op_types == ["Sigmoid", "Mul"] and readers[replaces[0]] == nodes[1:]:
+        return Epilogue(Activation.SILU, replaces=replaces)
     return None
 
 
-def with_residual(graph: Graph, readers: Readers, output: str, fused: Fused, is_stored: Callable[[str], bool]) -> Fused:
-    """The same with the Add that follows, if that is the only reader and its other term is a stored map."""
-    result = fused.covers[-1] if fused.covers else output
-    add, *others = readers[result]
-    if add is None or others or add.op_type != "Add":
-        return fused
+def with_residual(
+    graph: Graph, readers: Readers, output: str, epilogue: Epilogue, is_stored: Callable[[str], bool]
+) -> Epilogue:
+    """Return the epilogue with the Add that follows it, if that is its only reader and the other term is stored."""
+    result = epilogue.replaces[-1] if epilogue.replaces else output
+    add = _only_reader(readers, result, "Add")
+    if add is None:
+        return epilogue
     other = add.input[1] if add.input[0] == result else add.input[0]
     if graph.shape(other) != graph.shape(result) or not is_stored(other):
-        return fused
-    return replace(fused, covers=(*fused.covers, add.output[0]), residual=other)
+        return epilogue
+    return replace(epilogue, replaces=(*epilogue.replaces, add.output[0]), residual=other)
 
 
-def _bounds(graph: Graph, clip: NodeProto) -> list[object]:
-    given = [np.ravel(graph.constants.get(name, np.nan))[0] for name in clip.input[1:]]
-    return given or [attributes(clip).get(key) for key in ("min", "max")]
+def _following_batch_norm(graph: Graph, readers: Readers, node: NodeProto) -> NodeProto | None:
+    """Return the batch norm that alone reads a node, if that node is a convolution with constant weights."""
+    if node.op_type != "Conv" or not all(name in graph.constants for name in node.input[1:] if name):
+        return None
+    return _only_reader(readers, node.output[0], "BatchNormalization")
+
+
+def _only_reader(readers: Readers, name: str, op_type: str) -> NodeProto | None:
+    """Return the one node that reads a tensor, if there is no other and it is of this type."""
+    first, *others = readers.get(name, [None])
+    return first if first and not others and first.op_type == op_type else None
+
+
+def _clip_bounds(graph: Graph, clip: NodeProto) -> list[object]:
+    """Return a Clip's minimum and maximum, which are inputs in newer opsets and attributes in older ones."""
+    inputs = [np.ravel(graph.constants.get(name, np.nan))[0] for name in clip.input[1:]]
+    return inputs or [attributes(clip).get(key) for key in ("min", "max")]

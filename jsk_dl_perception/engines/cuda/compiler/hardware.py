@@ -1,64 +1,77 @@
-"""Which kernel runs a convolution. It goes by shapes and not by timing, so that two runs give the same boxes."""
+"""Choose the kernel for a convolution. It goes by shapes and not by timing, so that two runs give the same boxes."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jsk_dl_perception.engines.cuda.compiler.plan import ConvolutionShape
+from jsk_dl_perception.engines.cuda.compiler.plan import Activation, ConvolutionSpec, ceil_div, round_up
 
-# cuDNN ships kernels that fuse these. It would compile any other fusion at every load, for seconds.
-CUDNN_ACTIVATIONS = ("linear", "relu")
-TILE_THREADS = 128
+#: cuDNN ships kernels that fuse these. It would compile any other fusion at every load, for seconds.
+CUDNN_ACTIVATIONS = (Activation.LINEAR, Activation.RELU)
+#: The threads in a block of kernels/conv_tile.cuh.
+TILE_BLOCK_SIZE = 128
 # On an H100, cuDNN gains more than fusing would where each value is a very long sum, or a long one in a large layer.
-_VERY_LONG = 4096
-_LONG = 1024
-_MANY_PRODUCTS = 4e8
+_VERY_LONG_SUM = 4096
+_LONG_SUM = 1024
+_LARGE_LAYER_PRODUCTS = 4e8
 
 
 class Tile(NamedTuple):
-    """The template arguments of kernels/convolve_tile.cuh."""
+    """One variant of the tensor-core convolution: the template arguments of kernels/conv_tile.cuh."""
 
     pixels: int
     filters: int
-    warps_across: int
+    warp_columns: int
     depth: int
     stages: int
 
     @property
     def kernel(self) -> str:
-        """Its kernel's name."""
-        return f"convolve_{self.pixels}_by_{self.filters}"
+        """The name of its kernel."""
+        return f"conv_tile_{self.pixels}x{self.filters}"
 
-    def blocks(self, shape: ConvolutionShape) -> int:
-        """How many cover one frame's target."""
-        filters, height, width = shape.target
-        return -(-height * width // self.pixels) * -(-filters // self.filters)
+    def blocks(self, spec: ConvolutionSpec) -> int:
+        """Return how many blocks cover one frame's output."""
+        filters, height, width = spec.output
+        return ceil_div(height * width, self.pixels) * ceil_div(filters, self.filters)
 
 
-TILES = (Tile(32, 32, 2, 64, 4), Tile(64, 64, 2, 64, 3), Tile(128, 16, 1, 32, 3), Tile(128, 32, 1, 32, 3))
+TILES = (
+    Tile(pixels=32, filters=32, warp_columns=2, depth=64, stages=4),
+    Tile(pixels=64, filters=64, warp_columns=2, depth=64, stages=3),
+    Tile(pixels=128, filters=16, warp_columns=1, depth=32, stages=3),
+    Tile(pixels=128, filters=32, warp_columns=1, depth=32, stages=3),
+)
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """What a plan may use. `tiles` are our tensor-core kernels, which need FP16 and compute capability 8.0."""
+    """What a plan may use."""
 
-    cudnn: bool = False
-    tiles: bool = False
-    processors: int = 1
+    use_cudnn: bool = False
+    #: Whether to use our tensor-core kernels, which need FP16 and compute capability 8.0.
+    use_tiles: bool = False
+    multiprocessor_count: int = 1
 
-    def prefers_cudnn(self, weights: Sequence[int], target: Sequence[int]) -> bool:
-        """Whether cuDNN gets the convolution whose weights and target have these ONNX shapes."""
-        length = math.prod(weights[1:])
-        large = length >= (_LONG if length * math.prod(target) >= _MANY_PRODUCTS else _VERY_LONG)
-        return self.cudnn and (large or not self.tiles)
+    def prefers_cudnn(self, weights_shape: Sequence[int], output_shape: Sequence[int]) -> bool:
+        """Return whether cuDNN should run the convolution that has these ONNX shapes."""
+        if not self.use_cudnn:
+            return False
+        if not self.use_tiles:
+            return True
+        sum_length = math.prod(weights_shape[1:])
+        is_large = sum_length * math.prod(output_shape) >= _LARGE_LAYER_PRODUCTS
+        return sum_length >= (_LONG_SUM if is_large else _VERY_LONG_SUM)
 
-    def tile_for(self, shape: ConvolutionShape, frames: int) -> Tile | None:
-        """The tile that is expected to be the fastest, if tiles can be used."""
-        return min(TILES, key=lambda tile: self._cost(tile, shape, frames)) if self.tiles else None
+    def best_tile(self, spec: ConvolutionSpec, batch_size: int) -> Tile | None:
+        """Return the tile that is expected to be the fastest, or None if tiles cannot be used."""
+        if not self.use_tiles:
+            return None
+        return min(TILES, key=lambda tile: self._estimated_cost(tile, spec, batch_size))
 
-    def _cost(self, tile: Tile, shape: ConvolutionShape, frames: int) -> float:
-        rounds = -(-tile.blocks(shape) * frames // self.processors)
-        length = -(-shape.source[0] * math.prod(shape.taps) // tile.depth) * tile.depth
-        # Products, patches and weights, weighted by a fit to the layers of five detectors on an H100.
-        return rounds * length * (tile.pixels * tile.filters / 128 + tile.pixels + tile.filters / 2)
+    def _estimated_cost(self, tile: Tile, spec: ConvolutionSpec, batch_size: int) -> float:
+        waves = ceil_div(tile.blocks(spec) * batch_size, self.multiprocessor_count)
+        sum_length = round_up(spec.input.channels * math.prod(spec.kernel_size), tile.depth)
+        # Products, input loads and weight loads, weighted by a fit to the layers of five detectors on an H100.
+        return waves * sum_length * (tile.pixels * tile.filters / 128 + tile.pixels + tile.filters / 2)

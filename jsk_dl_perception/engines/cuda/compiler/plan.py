@@ -1,146 +1,203 @@
-"""What the compiler yields: buffers and steps that say all about a frame's work, and need no GPU."""
+"""The execution plan that the compiler yields: the buffers and steps of one frame's work, described without a GPU."""
 
 from dataclasses import dataclass
-from typing import Any
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from jsk_dl_perception.graph.traversal import walk_nodes
+from jsk_dl_perception.graph.ir import walk_nodes
 from jsk_dl_perception.models.model import NmsRules
 
-BLOCK = 256
-# The length of `Convolution.parts` in kernels/patches.cuh.
-MOST_PARTS = 8
-# Enough for any cuDNN kernel.
-_ALIGNMENT = 256
-_TILE = 64
+#: The threads in a block, unless a step says otherwise.
+BLOCK_SIZE = 256
+#: The channels in one 16-byte access, which is also the multiple that tensor cores need.
+VECTOR_WIDTH = 8
+#: The same as in kernels/im2col.cuh.
+MAX_SLICES = 8
+#: The outputs along each side of a block of kernels/conv.cu and kernels/matmul.cu.
+PLAIN_TILE = 64
+#: In bytes. It is enough for any cuDNN kernel.
+ALIGNMENT = 256
 
 
-def padded(channels: int) -> int:
-    """Channels rounded up to the multiple of 8 that tensor cores and 16-byte accesses need."""
-    return -(-channels // 8) * 8
+def ceil_div(dividend: int, divisor: int) -> int:
+    """Return the quotient, rounded up."""
+    return -(-dividend // divisor)
 
 
-def tiles(count: int) -> int:
-    """The blocks that kernels/convolve.cu and kernels/multiply.cu need along one side."""
-    return -(-count // _TILE)
+def round_up(number: int, multiple: int) -> int:
+    """Return the first multiple that is not below the number."""
+    return ceil_div(number, multiple) * multiple
+
+
+def pad_channels(channels: int) -> int:
+    """Return how many channels a feature map with this many has in memory."""
+    return round_up(channels, VECTOR_WIDTH)
 
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A run of device memory. One with `data` is a constant; one `on_host` is pinned memory that kernels write."""
+    """An array of `count` values in device memory, of which each frame of a batch has its own copy."""
 
     dtype: np.dtype[Any]
     count: int
+    #: The values of a constant, which all frames share.
     data: NDArray[Any] | None = None
+    #: Whether it lies in pinned host memory instead, which kernels write directly.
     on_host: bool = False
 
     @classmethod
-    def holding(cls, data: NDArray[Any]) -> "Buffer":
-        """A constant."""
+    def constant(cls, data: NDArray[Any]) -> "Buffer":
+        """Return a buffer that holds the array."""
         return cls(data.dtype, data.size, np.ascontiguousarray(data))
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The bytes of one copy."""
         return self.count * self.dtype.itemsize
 
-    @property
-    def step(self) -> int:
-        """The bytes from one frame's copy to the next frame's. All frames share a constant."""
-        return 0 if self.data is not None else self.extent(1)
+    @cached_property
+    def batch_stride(self) -> int:
+        """The bytes from one frame's copy to the next frame's."""
+        return round_up(self.size, ALIGNMENT) if self.data is None else 0
 
-    def extent(self, frames: int) -> int:
-        """The bytes that it takes in a batch."""
-        return -(-self.size // _ALIGNMENT) * _ALIGNMENT * (1 if self.data is not None else frames)
+    def allocation_size(self, batch_size: int) -> int:
+        """Return the bytes that it takes in a batch."""
+        copies = batch_size if self.data is None else 1
+        return round_up(self.size, ALIGNMENT) * copies
 
 
 @dataclass(frozen=True)
-class Part:
-    """Some channels of a feature map that has `pitch` of them, upsampled `shift` times by two."""
+class ChannelSlice:
+    """A range of the channels of an NHWC feature map, which a convolution reads in place."""
 
     buffer: Buffer
-    first: int
+    first_channel: int
     channels: int
+    #: The channels of the whole feature map.
     pitch: int
-    shift: int = 0
+    #: How many times it is upsampled by two as it is read.
+    upsample_shift: int = 0
 
 
 @dataclass(frozen=True)
 class Launch:
-    """A kernel of the plan's source. Its arguments are the buffers, of which it writes the first, then the scalars."""
+    """A step that launches a kernel of the plan's source.
+
+    The kernel's arguments are the buffers, of which it writes the first, and then the scalars.
+    """
 
     kernel: str
     buffers: tuple[Buffer, ...]
     blocks: int
     scalars: tuple[int | float, ...] = ()
-    block: int = BLOCK
+    block_size: int = BLOCK_SIZE
+
+
+class Activation(Enum):
+    """The activations that can be fused into a convolution."""
+
+    LINEAR = auto()
+    RELU = auto()
+    RELU6 = auto()
+    LEAKY_RELU = auto()
+    SILU = auto()
+
+
+class MapShape(NamedTuple):
+    """The shape of a feature map in memory, whose channels are padded."""
+
+    channels: int
+    height: int
+    width: int
 
 
 @dataclass(frozen=True)
-class ConvolutionShape:
-    """All that sets one convolution's kernel apart from another's. Maps are (padded channels, height, width)."""
+class ConvolutionSpec:
+    """All that sets one convolution's kernel apart from another's."""
 
-    source: tuple[int, int, int]
-    target: tuple[int, int, int]
-    taps: tuple[int, ...]
+    input: MapShape
+    output: MapShape
+    kernel_size: tuple[int, ...]
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
-    # Top, left, bottom, right.
+    #: Top, left, bottom, right.
     pads: tuple[int, ...]
-    biased: bool
-    # linear, relu, relu6, leaky or silu.
-    activation: str = "linear"
-    slope: float = 0.0
+    has_bias: bool
+    activation: Activation = Activation.LINEAR
+    negative_slope: float = 0.0
+
+    target = property(lambda self: self.output)  # TEMPORARY
 
 
 @dataclass(frozen=True)
 class Convolution:
-    """A dense convolution. One that is `for_cudnn` has a whole map as its source, and no residual."""
+    """A step that runs a dense convolution, whose input is the concatenation of `inputs`."""
 
-    shape: ConvolutionShape
-    target: Buffer
-    source: tuple[Part, ...]
+    spec: ConvolutionSpec
+    output: Buffer
+    inputs: tuple[ChannelSlice, ...]
     weights: Buffer
     bias: Buffer
-    residual: Part | None
+    residual: ChannelSlice | None
+    #: Whether it is meant for cuDNN. Such a step has one whole feature map as its input, and no residual.
     for_cudnn: bool
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
-        """The target, and then all that it reads."""
-        parts = (*self.source, self.residual) if self.residual else self.source
-        return self.target, self.weights, self.bias, *(part.buffer for part in parts)
+        """The buffer that it writes, and then all that it reads."""
+        slices = (*self.inputs, self.residual) if self.residual else self.inputs
+        return self.output, self.weights, self.bias, *(each.buffer for each in slices)
+
+    @property
+    def shape(self) -> ConvolutionSpec:  # TEMPORARY
+        return self.spec
 
 
 Step = Launch | Convolution
 
 
 @dataclass(frozen=True)
-class CpuSubgraph:
-    """The part of a graph that is left to ONNX Runtime, and the float32 buffers that hold its inputs."""
+class GpuOutputs:
+    """The host buffers into which the last steps gather the detections."""
 
-    graph: onnx.ModelProto
+    #: A `Result` of kernels/request.cuh.
+    detections: Buffer
+    #: The head's extra outputs, by name.
+    extras: dict[str, Buffer]
+    #: The fields of one detection, with its extras.
+    dtype: np.dtype[np.void]
+
+
+@dataclass(frozen=True)
+class CpuSubgraph:
+    """The part of a graph that is left to ONNX Runtime. NMS then runs on the CPU too."""
+
+    model: onnx.ModelProto
+    #: The float32 host buffer of each input, by name.
     inputs: dict[str, Buffer]
-    # The first operator that could not be lowered.
+    #: The first operator that could not be lowered.
     first_op_type: str
     nms_rules: NmsRules
-    # The names of the outputs after boxes and scores.
+    #: The names of the outputs that follow boxes and scores.
     extras: tuple[str, ...]
 
     @property
     def convolution_count(self) -> int:
         """How many convolutions it holds."""
-        return sum(node.op_type == "Conv" for node in walk_nodes(self.graph.graph.node))
+        return sum(node.op_type == "Conv" for node in walk_nodes(self.model.graph.node))
 
     @property
     def summary(self) -> str:
-        """What it is, in words."""
+        """A description for the user."""
+        node_count = len(list(walk_nodes(self.model.graph.node)))
         return (
-            f"{len(list(walk_nodes(self.graph.graph.node)))} nodes, starting at a {self.first_op_type}, run on the CPU with "
-            f"ONNX Runtime; {self.convolution_count} of them are convolutions"
+            f"{node_count} nodes, starting at a {self.first_op_type}, run on the CPU with ONNX Runtime; "
+            f"{self.convolution_count} of them are convolutions"
         )
 
     @property
@@ -154,16 +211,30 @@ class CpuSubgraph:
 
 @dataclass(frozen=True)
 class Plan:
-    """From `request` and the frame that it points at, the steps fill `result`, or else the inputs of `tail`."""
+    """The steps that turn `request`, and the frame that it points at, into `outputs`."""
 
+    #: The CUDA source of the kernels that the steps launch.
     source: str
     steps: list[Step]
+    #: A `Request` of kernels/request.cuh.
     request: Buffer
-    result: Buffer
-    cpu_subgraph: CpuSubgraph | None
-    # The fields of a result, and the host buffer into which each extra output is gathered.
-    result_dtype: np.dtype[np.void]
-    extras: dict[str, Buffer]
+    #: The detections, or the inputs of the nodes that the GPU cannot run.
+    outputs: GpuOutputs | CpuSubgraph
+
+    @property
+    def cpu_subgraph(self) -> CpuSubgraph | None:
+        """What is left to the CPU, if anything."""
+        return self.outputs if isinstance(self.outputs, CpuSubgraph) else None
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """Every buffer of the steps, in the order of first use."""
+        return list(dict.fromkeys(buffer for step in self.steps for buffer in step.buffers))
+
+    @property
+    def convolutions(self) -> list[Convolution]:
+        """The steps that are dense convolutions."""
+        return [step for step in self.steps if isinstance(step, Convolution)]
 
     @property
     def tail(self) -> CpuSubgraph | None:  # TEMPORARY

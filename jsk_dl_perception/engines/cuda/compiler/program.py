@@ -1,72 +1,144 @@
-"""A plan while it is being written: it puts formulas into memory, and collects the kernels and steps for that."""
+"""Code generation: the fused kernels that store lazy tensors, and the CUDA sources that NVRTC compiles."""
 
 import math
+from collections.abc import Iterable
+from importlib.resources import files
 
 import numpy as np
 
-from jsk_dl_perception.engines.cuda.compiler.formulas import Code, Tensor, in_memory, unravel
-from jsk_dl_perception.engines.cuda.compiler.plan import BLOCK, MOST_PARTS, Buffer, Launch, Part, Step, padded
-from jsk_dl_perception.engines.cuda.compiler.sources import C_TYPES, plan_source
+from jsk_dl_perception.engines.cuda.compiler.expressions import (
+    Code,
+    Index,
+    Tensor,
+    from_feature_map,
+    from_row_major,
+    unravel,
+)
+from jsk_dl_perception.engines.cuda.compiler.hardware import TILE_BLOCK_SIZE, Tile
+from jsk_dl_perception.engines.cuda.compiler.plan import (
+    BLOCK_SIZE,
+    MAX_SLICES,
+    VECTOR_WIDTH,
+    Buffer,
+    ChannelSlice,
+    Launch,
+    Step,
+    ceil_div,
+    pad_channels,
+)
+
+NVRTC_OPTIONS = ("--std=c++17",)
+_C_TYPES = {"float16": "half_t", "float32": "float", "uint8": "unsigned char"}
+# The files of kernels/ are concatenated in this order, so each may use those before it.
+_PLAN_FILES = ("store.cuh", "request.cuh", "preprocess.cu", "conv.cu", "matmul.cu", "nms.cu", "gather.cu")
+_TILE_FILES = ("tensor_cores.cuh", "conv_tile.cuh")
 
 
 class Program:
-    """The steps so far, and the generated kernels that they launch."""
+    """A plan that is being built: its steps so far, and the kernels that were generated for them."""
 
     def __init__(self, precision: str) -> None:
+        #: The type of feature maps and of convolutions' weights.
         self.dtype = np.dtype(np.float16 if precision == "fp16" else np.float32)
         self.steps: list[Step] = []
-        # By their code, so that layers of one shape share a kernel.
-        self._kernels: dict[str, str] = {}
+        # By the kernels' code, so that layers of one shape share a kernel.
+        self._kernel_names: dict[str, str] = {}
 
     def source(self) -> str:
-        """The CUDA source of every kernel that the steps launch."""
-        return plan_source(self.dtype.name, {name: code for code, name in self._kernels.items()})
+        """Return the CUDA source of the hand-written kernels and the generated ones."""
+        generated = [f'extern "C" __global__ void {name}{code}' for code, name in self._kernel_names.items()]
+        return _concatenate(_C_TYPES[self.dtype.name], _PLAN_FILES, generated)
 
-    def new_map(self, channels: int, height: int, width: int) -> Buffer:
-        """A buffer for a feature map."""
-        return Buffer(self.dtype, padded(channels) * height * width)
+    def new_feature_map(self, channels: int, height: int, width: int) -> Buffer:
+        """Return a buffer for a feature map."""
+        return Buffer(self.dtype, pad_channels(channels) * height * width)
 
-    def store_map(self, tensor: Tensor) -> Buffer:
-        """Have a tensor [1, C, H, W] in memory as a feature map, from where its later readers take it too."""
+    def readable_slices(self, tensor: Tensor) -> tuple[ChannelSlice, ...]:
+        """Return the slices from which our convolution kernels can read a tensor in place. Empty if they cannot."""
+        readable = len(tensor.slices) <= MAX_SLICES and all(each.buffer.dtype == self.dtype for each in tensor.slices)
+        return tensor.slices if readable else ()
+
+    def store_feature_map(self, tensor: Tensor) -> Buffer:
+        """Store a tensor [1, C, H, W] as a feature map, unless it is one. From then on its readers load it."""
         if tensor.feature_map and tensor.feature_map.dtype == self.dtype:
             return tensor.feature_map
         _, channels, height, width = tensor.shape
+        buffer = self.new_feature_map(channels, height, width)
         code = Code()
-        buffer = self.new_map(channels, height, width)
-        value = code.read(tensor, ("0", "c", "y", "x"), tensor.wide)
-        kernel = f"map_{'groups' if tensor.wide else 'channels'}<{channels}, {height}, {width}>"
-        self._launch(kernel, "int c, int y, int x", code, value, buffer, buffer.count // 8)
-        vars(tensor).update(vars(in_memory(buffer, tensor.shape, True)))
+        value = code.read(tensor, ("0", "c", "y", "x"), tensor.vectorizable)
+        code.add(f"return {value};")
+        template = "store_nhwc_vectorized" if tensor.vectorizable else "store_nhwc"
+        store = f"{template}<{channels}, {height}, {width}>"
+        self._add_fused_kernel(store, "int c, int y, int x", code, buffer, threads=buffer.count // VECTOR_WIDTH)
+        # Changed in place, since the expressions that were built on it hold this very object.
+        vars(tensor).update(vars(from_feature_map(buffer, tensor.shape)))
         return buffer
 
-    def parts_of(self, tensor: Tensor) -> tuple[Part, ...]:
-        """Where a convolution of ours can read a tensor as it lies now, if anywhere."""
-        usable = len(tensor.parts) <= MOST_PARTS and all(part.buffer.dtype == self.dtype for part in tensor.parts)
-        return tensor.parts if usable else ()
+    def store_row_major(self, tensor: Tensor) -> Buffer:
+        """Store a tensor as row-major float32, unless it is so stored. From then on its readers load it."""
+        if tensor.row_major:
+            return tensor.row_major
+        buffer = self._write_row_major(tensor, on_host=False)
+        compute = tensor.emit
+        load = from_row_major(buffer, tensor.shape).emit
 
-    def store_flat(self, tensor: Tensor, on_host: bool = False) -> Buffer:
-        """Write a tensor to memory as row-major float32."""
-        if tensor.flat and not on_host:
-            return tensor.flat
-        code = Code()
-        buffer = Buffer(np.dtype(np.float32), math.prod(tensor.shape), on_host=on_host)
-        value = code.read(tensor, unravel("i", tensor.shape))
-        self._launch(f"map_flat<{buffer.count}>", "int i", code, value, buffer, buffer.count)
-        if not on_host:
-            computed = tensor.formula
-            stored = in_memory(buffer, tensor.shape, False).formula
+        def emit(code: Code, index: Index, vector: bool) -> str:
             # Earlier readers may still ask for eight channels at once, which are not neighbours in this layout.
-            tensor.formula = lambda code, index, wide: (computed if wide else stored)(code, index, wide)
-            tensor.cost = 1
-            tensor.flat = buffer
+            return compute(code, index, vector) if vector else load(code, index, vector)
+
+        tensor.emit = emit
+        tensor.cost = 1
+        tensor.row_major = buffer
         return buffer
 
-    def _launch(self, template: str, index: str, code: Code, value: str, target: Buffer, threads: int) -> None:
-        kinds = {"target": C_TYPES[target.dtype.name]}
-        kinds |= {code.pointer(buffer): f"const {C_TYPES[buffer.dtype.name]}" for buffer in code.buffers}
-        lines = [f"({', '.join(f'Frames<{kind}> each_{name}' for name, kind in kinds.items())}) {{"]
-        lines += [f"  {kind}* __restrict__ {name} = each_{name};" for name, kind in kinds.items()]
-        lines += [f"  {template}(target, [=]({index}) {{", *code.lines]
-        text = "\n".join([*lines, f"    return {value};", "  });", "}\n"])
-        name = self._kernels.setdefault(text, f"formula_{len(self._kernels)}")
-        self.steps.append(Launch(name, (target, *code.buffers), -(-threads // BLOCK)))
+    def copy_to_host(self, tensor: Tensor) -> Buffer:
+        """Write a tensor to host memory as row-major float32."""
+        return self._write_row_major(tensor, on_host=True)
+
+    def _write_row_major(self, tensor: Tensor, on_host: bool) -> Buffer:
+        buffer = Buffer(np.dtype(np.float32), math.prod(tensor.shape), on_host=on_host)
+        code = Code()
+        value = code.read(tensor, unravel("i", tensor.shape))
+        code.add(f"return {value};")
+        self._add_fused_kernel(f"store_row_major<{buffer.count}>", "int i", code, buffer, threads=buffer.count)
+        return buffer
+
+    def _add_fused_kernel(self, store: str, index_parameters: str, code: Code, target: Buffer, threads: int) -> None:
+        """Add a step whose kernel calls `store`, a function of kernels/store.cuh, with `code` as its lambda."""
+        c_types = {"target": _C_TYPES[target.dtype.name]}
+        for buffer in code.buffers:
+            c_types[code.pointer(buffer)] = f"const {_C_TYPES[buffer.dtype.name]}"
+        parameters = ", ".join(f"Batched<{c_type}> batch_{name}" for name, c_type in c_types.items())
+        lines = [
+            f"({parameters}) {{",
+            *(f"  {c_type}* __restrict__ {name} = batch_{name};" for name, c_type in c_types.items()),
+            f"  {store}(target, [=]({index_parameters}) {{",
+            *code.lines,
+            "  });",
+            "}\n",
+        ]
+        kernel = self._kernel_names.setdefault("\n".join(lines), f"fused_{len(self._kernel_names)}")
+        self.steps.append(Launch(kernel, (target, *code.buffers), ceil_div(threads, BLOCK_SIZE)))
+
+
+def tile_source(tile: Tile) -> str:
+    """Return the source of a tensor-core kernel. It depends on no model, so all models share its compiled form."""
+    signature = f'extern "C" __global__ void __launch_bounds__({TILE_BLOCK_SIZE}) {tile.kernel}(const Convolution c)'
+    template_arguments = ", ".join(map(str, tile))
+    return _concatenate("half_t", _TILE_FILES, [f"{signature} {{ conv_tile<{template_arguments}>(c); }}\n"])
+
+
+def read_kernel_file(name: str) -> str:
+    """Return the text of a file in kernels/."""
+    return (files("jsk_dl_perception.engines.cuda") / "kernels" / name).read_text()
+
+
+def _concatenate(feature_type: str, file_names: Iterable[str], generated: Iterable[str]) -> str:
+    """Return one source of the headers that every kernel needs, the named files and the generated kernels."""
+    pieces = [
+        read_kernel_file("half.cuh"),
+        f"typedef {feature_type} feature_t;",
+        *map(read_kernel_file, ("values.cuh", "im2col.cuh", *file_names)),
+        *generated,
+    ]
+    return "\n".join(pieces)

@@ -1,28 +1,30 @@
-// Copies the rows that NMS has kept, out of the network's outputs and into pinned host memory. Each runs as one block.
+// Copy the rows that NMS has kept, out of the network's outputs and into pinned host memory.
+// Each kernel runs as one block. `kept` is what nms_suppress wrote.
 
-// The box, score and class of each detection.
-extern "C" __global__ void gather_detections(Frames<Result> results, Frames<const Request> requests,
-                                             Frames<const int> all_kept, Frames<const Box> boxes,
-                                             Frames<const float> scores, int classes) {
-  Result* result = results;
-  const Request* request = requests;
-  const int* kept = all_kept;
+// Gather the box, score and class id of each detection.
+extern "C" __global__ void gather_detections(Batched<Result> batch_result, Batched<const Request> batch_request,
+                                             Batched<const int> batch_kept, Batched<const Box> boxes,
+                                             Batched<const float> scores, int class_count) {
+  Result* result = batch_result;
+  const Request* request = batch_request;
+  const int* kept = batch_kept;
   const int count = kept[0];
   Detection* detections = reinterpret_cast<Detection*>(result + 1);
   for (int index = threadIdx.x; index < count; index += blockDim.x) {
-    const int place = kept[1 + index];
-    const Box box = boxes[place / classes];
-    detections[index] = {{box.left, box.top, box.right, box.bottom}, scores[place], place % classes};
+    const int score_index = kept[1 + index];
+    const Box box = boxes[score_index / class_count];
+    detections[index] = {{box.left, box.top, box.right, box.bottom}, scores[score_index], score_index % class_count};
   }
   if (threadIdx.x == 0) *result = {count, request->not_finite};
 }
 
-// One extra output of the head, which has `width` values for each box.
-extern "C" __global__ void gather_extra(Frames<float> targets, Frames<const int> all_kept, Frames<const float> values,
-                                        int classes, int width) {
-  float* target = targets;
-  const int* kept = all_kept;
+// Gather one extra output of the head, which has `width` values for each box.
+extern "C" __global__ void gather_extra(Batched<float> batch_target, Batched<const int> batch_kept,
+                                        Batched<const float> values, int class_count, int width) {
+  float* target = batch_target;
+  const int* kept = batch_kept;
   for (int index = threadIdx.x; index < kept[0] * width; index += blockDim.x) {
-    target[index] = values[kept[1 + index / width] / classes * width + index % width];
+    const int row = kept[1 + index / width] / class_count;
+    target[index] = values[row * width + index % width];
   }
 }

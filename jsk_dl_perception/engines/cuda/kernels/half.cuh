@@ -4,12 +4,12 @@ struct half_t {
   unsigned short bits;
 };
 
-__device__ inline float widen(half_t value) {
+__device__ inline float to_float(half_t value) {
   float result;
   asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
   return result;
 }
 
-__device__ inline void narrow(half_t& target, float value) {
+__device__ inline void from_float(half_t& target, float value) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(target.bits) : "f"(value));
 }

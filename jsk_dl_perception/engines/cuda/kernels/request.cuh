@@ -1,23 +1,24 @@
 // What changes from frame to frame. It lives in memory and not in arguments, so that one CUDA graph serves every
-// frame size, encoding and threshold. request.py writes and reads these structs.
+// frame size, encoding and threshold. compiler/structs.py writes and reads these structs.
 
 struct Request {
   const unsigned char* pixels;
-  double step_x, step_y;  // source pixels for each canvas pixel
+  double scale_x, scale_y;  // source pixels for each canvas pixel
   int width, height, channels;
-  int order[3];  // the source channel for each channel of the canvas
-  int left, top, fitted_width, fitted_height, pad;
+  int channel_order[3];  // the source channel for each channel of the canvas
+  // Where the resized frame lies on the canvas, and the value that fills the rest.
+  int left, top, resized_width, resized_height, pad;
   float score_thresh, nms_thresh;
   int max_detections, multi_label;
-  // The upload zeroes these two, and the kernels count in them.
-  int candidates, not_finite;
+  // The upload zeroes these two, and the NMS kernels write them.
+  int candidate_count, not_finite;
   int reserved;
-  // One byte a class follows: whether it is wanted.
+  // The class filter follows: one byte for each class, which is 0 unless it is wanted.
 };
 
 struct Result {
   int count, not_finite;
-  // `count` times a Detection follows.
+  // `count` Detections follow.
 };
 
 struct Detection {

@@ -1,29 +1,34 @@
-// The instructions of compute capability 8.0 that convolve_tile.cuh needs. NVIDIA's PTX manual gives the layouts.
+// The PTX instructions of compute capability 8.0 that conv_tile.cuh needs. NVIDIA's PTX manual gives the layouts.
 
-__device__ inline unsigned in_shared(const void* address) { return __cvta_generic_to_shared(address); }
+__device__ inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Start to copy 16 bytes to shared memory, or to zero them if there is no source.
-__device__ inline void start_copy(void* target, const void* source, bool present) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(in_shared(target)), "l"(source), "r"(present ? 16 : 0));
+// Start to copy 16 bytes to shared memory, or to zero them if the source is not valid.
+__device__ inline void cp_async(void* target, const void* source, bool is_valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(shared_address(target)), "l"(source), "r"(is_valid ? 16 : 0));
 }
 
-__device__ inline void close_copies() { asm volatile("cp.async.commit_group;"); }
+// Make a group of the copies that this thread has started since the last group.
+__device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;"); }
 
-template <int UNFINISHED>
-__device__ inline void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(UNFINISHED) : "memory");
+// Wait until no more than the newest PENDING groups are unfinished.
+template <int PENDING>
+__device__ inline void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// A warp's 16 by 16 halves. Each lane names eight of them: row `lane % 16`, from column `lane / 16 * 8`.
-__device__ inline void load_square(unsigned (&square)[4], const void* row) {
+// Load a warp's fragment of 16 by 16 halves. Each lane points at eight: row `lane % 16`, from column `lane / 16 * 8`.
+__device__ inline void ldmatrix(unsigned (&fragment)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(square[0]), "=r"(square[1]), "=r"(square[2]), "=r"(square[3])
-               : "r"(in_shared(row)));
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(shared_address(row)));
 }
 
-// Adds a square, times the transpose of eight rows of another.
-__device__ inline void multiply_add(float (&sums)[4], const unsigned (&left)[4], unsigned first, unsigned second) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+// Add to `sums` the product of the fragment `a` with the transpose of eight rows, `b0` and `b1`, of another.
+__device__ inline void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(first), "r"(second));
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }

@@ -1,1 +1,1 @@
-"""Running an execution plan on a GPU with CuPy and cuDNN."""
+"""Run an execution plan on a GPU with CuPy and cuDNN. engine.py is the entry point."""

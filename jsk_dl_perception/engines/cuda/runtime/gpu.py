@@ -12,15 +12,15 @@ from cupy.cuda import runtime
 from numpy.typing import NDArray
 
 from jsk_dl_perception.engines.cuda.compiler.hardware import Tile
-from jsk_dl_perception.engines.cuda.compiler.schedule import STREAMS
-from jsk_dl_perception.engines.cuda.compiler.sources import NVRTC_OPTIONS, tile_source
-from jsk_dl_perception.engines.cuda.runtime.libraries import do_without_cache, open_kernel_cache
+from jsk_dl_perception.engines.cuda.compiler.program import NVRTC_OPTIONS, tile_source
+from jsk_dl_perception.engines.cuda.compiler.schedule import STREAM_COUNT
+from jsk_dl_perception.engines.cuda.runtime.libraries import cache_kernels_in_memory, open_kernel_cache
 
-_COMPILERS = 4
+_MAX_COMPILE_THREADS = 4
 
 
 class Gpu:
-    """The serving thread uses `serving`, and all else belongs to the loading thread."""
+    """One device. The serving thread uses `serving_stream`, and all else belongs to the loading thread."""
 
     def __init__(self, index: int) -> None:
         self.device = cupy.cuda.Device(index)
@@ -29,59 +29,44 @@ class Gpu:
         self.name: str = properties["name"].decode()
         self.multiprocessor_count: int = properties["multiProcessorCount"]
         self.serving_stream = cupy.cuda.Stream(non_blocking=True)
-        #: A graph is captured from these, and the first is also where a model is tried out.
-        self.branches = [cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
-        self.loading_stream = self.branches[0]
+        #: CUDA graphs are captured from these. The first is also where a model is uploaded and warmed up.
+        self.capture_streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(STREAM_COUNT)]
+        self.loading_stream = self.capture_streams[0]
         #: Held while a graph is captured, when no other thread may free or pin memory.
         self.capture_lock = threading.Lock()
-        #: Why compiled kernels are not kept on disk, if they are not.
-        self.cache_trouble = open_kernel_cache()
-        self._tiles: dict[Tile, Any] = {}
-
-    @property
-    def processors(self) -> int:  # TEMPORARY
-        return self.multiprocessor_count
-
-    @property
-    def serving(self) -> Any:  # TEMPORARY
-        return self.serving_stream
-
-    @property
-    def loading(self) -> Any:  # TEMPORARY
-        return self.loading_stream
-
-    @property
-    def capturing(self) -> threading.Lock:  # TEMPORARY
-        return self.capture_lock
+        #: Why compiled kernels are not kept on disk. Empty if they are.
+        self.cache_warning = open_kernel_cache()
+        self._tile_modules: dict[Tile, Any] = {}
 
     def compile(self, source: str, tiles: Iterable[Tile]) -> tuple[Any, dict[str, Any]]:
-        """The module of a plan's source, and the tiles' kernels by name."""
-        new = [tile for tile in dict.fromkeys(tiles) if tile not in self._tiles]
-        # NVRTC lets go of the GIL.
-        with ThreadPoolExecutor(min(_COMPILERS, len(os.sched_getaffinity(0)))) as pool:
-            module, *others = pool.map(self._module, [source, *map(tile_source, new)])
-        self._tiles.update(zip(new, others, strict=True))
-        return module, {tile.kernel: its.get_function(tile.kernel) for tile, its in self._tiles.items()}
+        """Compile a plan's source and any new tiles. Return the plan's module, and the tiles' kernels by name."""
+        new_tiles = [tile for tile in dict.fromkeys(tiles) if tile not in self._tile_modules]
+        # NVRTC releases the GIL.
+        with ThreadPoolExecutor(min(_MAX_COMPILE_THREADS, len(os.sched_getaffinity(0)))) as pool:
+            plan_module, *tile_modules = pool.map(self._compile_module, [source, *map(tile_source, new_tiles)])
+        self._tile_modules.update(zip(new_tiles, tile_modules, strict=True))
+        tile_kernels = {tile.kernel: module.get_function(tile.kernel) for tile, module in self._tile_modules.items()}
+        return plan_module, tile_kernels
 
-    def _module(self, source: str) -> Any:
+    def _compile_module(self, source: str) -> Any:
         # CuPy's cache is keyed by the source, the architecture and NVRTC's version, and a damaged entry is a miss.
         self.device.use()
         module = cupy.RawModule(code=source, options=NVRTC_OPTIONS)
         try:
             module.compile()
         except OSError as error:
-            self.cache_trouble = do_without_cache(error)
+            self.cache_warning = cache_kernels_in_memory(error)
             module.compile()
         return module
 
 
-def pinned(size: int) -> NDArray[np.uint8]:
-    """Host memory that the GPU can read and write."""
+def allocate_pinned(size: int) -> NDArray[np.uint8]:
+    """Return host memory that the GPU can read and write."""
     return np.frombuffer(cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0), np.uint8, size)
 
 
 def allocate(size: int) -> Any:
-    """Device memory. It comes through the pool, so that CUPY_GPU_MEMORY_LIMIT holds."""
+    """Return device memory. It comes through CuPy's pool, so that CUPY_GPU_MEMORY_LIMIT holds."""
     return cupy.get_default_memory_pool().malloc(size)
 
 

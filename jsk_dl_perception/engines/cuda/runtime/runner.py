@@ -1,4 +1,4 @@
-"""A plan on the GPU: its memory, and a CUDA graph for each size of batch."""
+"""`CudaRunner`: a plan on the GPU, with its memory and a CUDA graph for each batch size."""
 
 import time
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from typing import Any
 import cupy
 import numpy as np
 
+from jsk_dl_perception.engines.backends import Backend, backend_named
 from jsk_dl_perception.engines.base import (
     MAX_BATCH_SIZE,
     BackendInfo,
@@ -20,112 +21,160 @@ from jsk_dl_perception.engines.base import (
     sample_job,
 )
 from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
-from jsk_dl_perception.engines.cuda.compiler.lowering import only_size
-from jsk_dl_perception.engines.cuda.compiler.plan import Buffer, Plan
-from jsk_dl_perception.engines.cuda.compiler.request import read_result, write_request
-from jsk_dl_perception.engines.cuda.compiler.schedule import Turn, plan_memory, schedule
-from jsk_dl_perception.engines.cuda.runtime.binding import Binding
+from jsk_dl_perception.engines.cuda.compiler.lowering import fixed_canvas_size
+from jsk_dl_perception.engines.cuda.compiler.plan import ALIGNMENT, Buffer, CpuSubgraph, GpuOutputs, Plan
+from jsk_dl_perception.engines.cuda.compiler.schedule import Arena, StreamAssignment, assign_streams, plan_memory
+from jsk_dl_perception.engines.cuda.compiler.structs import read_result, write_request
 from jsk_dl_perception.engines.cuda.runtime.cpu_subgraph import CpuSubgraphRunner
 from jsk_dl_perception.engines.cuda.runtime.cudnn_plans import Cudnn
-from jsk_dl_perception.engines.cuda.runtime.gpu import Gpu, allocate, pinned, upload
+from jsk_dl_perception.engines.cuda.runtime.gpu import Gpu, allocate, allocate_pinned, upload
+from jsk_dl_perception.engines.cuda.runtime.graphs import GraphBuilder
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.models.model import Model
 
-# A model whose feature maps are larger fills the GPU with fewer frames.
+# The memory for a batch's feature maps. A model that needs more fills the GPU with fewer frames.
 _BATCH_BYTES = 128 << 20
 
 
 class CudaRunner:
-    """One model, ready for frames. It is built by the loading thread."""
+    """One model, ready for frames. The loading thread builds it, and the serving thread runs it."""
 
     def __init__(
-        self, gpu: Gpu, hardware: Hardware, cudnn: Cudnn | None, model: Model, plan: Plan, options: EngineOptions
+        self,
+        gpu: Gpu,
+        hardware: Hardware,
+        cudnn: Cudnn | None,
+        model: Model,
+        plan: Plan,
+        backend: Backend | EngineOptions,
+        cpu_threads: int = 1,
     ) -> None:
+        if isinstance(backend, EngineOptions):  # TEMPORARY
+            cpu_threads = backend.cpu_threads
+            backend = backend_named(f"{'cudnn' if backend.use_cudnn else 'cuda'}-{backend.precision}")
         self._gpu = gpu
         self._canvas = model.canvas
         self._plan = plan
-        self._precision = options.precision
-        turns = schedule(plan)
-        self._place_buffers(turns)
-        self._staging = allocate(256)
-        # What each request says now. A camera's is the same from frame to frame.
-        self._written: dict[int, object] = {}
-        self._tail = CpuSubgraphRunner(plan.tail, options.precision, options.cpu_threads) if plan.tail else None
-        self._binding = Binding(gpu, hardware, plan, self._addresses, self.capacity)
-        summary = f"{gpu.name} " + (
-            f"with {self._binding.use_cudnn(cudnn, options.precision)}" if cudnn else "without cuDNN"
-        )
-        summary += f"; {gpu.cache_trouble}" * bool(gpu.cache_trouble)
-        tail = (plan.tail.summary, plan.tail.convolutions) if plan.tail else ("", 0)
-        self.backend = BackendInfo(
-            f"cuda:{gpu.device.id}", options.precision, options.rung, summary, *tail, only_size(model)
-        )
-        self._hand_over([sample_job()], gpu.loading)
-        self._send_requests(1)
-        self._binding.rehearse()
-        self._graphs = {}
-        for frames in range(1, self.capacity + 1):
-            self._graphs[frames] = self._binding.capture(partial(self._send_requests, frames), turns, frames)
-            time.sleep(0)
+        self._precision = backend.precision
+
+        assignments = assign_streams(plan)
+        arena, self._arena_memory = _allocate_arena(plan, assignments)
+        #: The most frames in a batch.
+        self.capacity = arena.batch_size
+        self._requests = allocate_pinned(plan.request.allocation_size(self.capacity)).reshape(self.capacity, -1)
+        self._host = {
+            buffer: allocate_pinned(buffer.allocation_size(self.capacity)) for buffer in plan.buffers if buffer.on_host
+        }
+        self._addresses = self._place_buffers(arena)
+        # The raw pixels of a batch. It grows with the frames.
+        self._pixel_memory = allocate(ALIGNMENT)
+        # What each request was last written from. A camera's is the same from frame to frame.
+        self._request_keys: dict[int, object] = {}
+        self._outputs: GpuOutputs | CpuSubgraphRunner
+        if isinstance(plan.outputs, CpuSubgraph):
+            self._outputs = CpuSubgraphRunner(plan.outputs, backend.precision, cpu_threads)
+        else:
+            self._outputs = plan.outputs
+
+        self._graph_builder = GraphBuilder(gpu, hardware, plan, self._addresses, self.capacity)
+        cudnn_summary = self._graph_builder.build_cudnn_plans(cudnn, backend.precision) if cudnn else None
+        self.backend = self._describe(model, backend, cudnn_summary)
+        self._graphs = self._capture_graphs(assignments)
         self._check_batches()
 
-    def _check_batches(self) -> None:
-        job = sample_job()
-        # The first frame that is watched reports such a model.
-        with suppress(NotFiniteError):
-            for frames in range(2, self.capacity + 1):
-                alone = self.run(*job)
-                if not all(np.array_equal(rows, alone) for rows in self.run_batch([job] * frames)):
-                    raise ArithmeticError(f"a frame's boxes change in a batch of {frames}")
-
-    def _place_buffers(self, turns: Sequence[Turn]) -> None:
-        plan = self._plan
-        try:
-            # A tail takes the frames one by one, so a batch would only keep the first waiting.
-            arena = plan_memory(plan, turns, 1 if plan.tail else MAX_BATCH_SIZE, _BATCH_BYTES)
-            self._memory = allocate(arena.size)
-        except MemoryError:
-            arena = plan_memory(plan, turns)
-            self._memory = allocate(arena.size)
-        self.capacity = arena.frames
-        self._requests = pinned(plan.request.extent(arena.frames)).reshape(arena.frames, -1)
-        on_host = {buffer for step in plan.steps for buffer in step.buffers if buffer.on_host}
-        self._host = {buffer: pinned(buffer.extent(arena.frames)) for buffer in on_host}
-        self._addresses: dict[Buffer, int] = {buffer: array.ctypes.data for buffer, array in self._host.items()}
-        for buffer, offset in arena.offsets.items():
-            self._addresses[buffer] = self._memory.ptr + offset
-            if buffer.data is not None:
-                upload(self._addresses[buffer], buffer.data, self._gpu.loading)
-
-    def _send_requests(self, frames: int) -> None:
-        upload(self._addresses[self._plan.request], self._requests[:frames], self._gpu.loading)
-
-    def run(self, frame: Frame, query: DetectionParams) -> Result:
-        """The frame's detections on the model's canvas, best first."""
-        return self.run_batch([(frame, query)])[0]
+    def run(self, frame: Frame, params: DetectionParams) -> Result:
+        """Return the frame's detections on the model's canvas, best first."""
+        return self.run_batch([(frame, params)])[0]
 
     def run_batch(self, jobs: Sequence[Job]) -> list[Result]:
-        """What `run` gives for each of up to `capacity` frames."""
+        """Return what `run` gives for each of up to `capacity` frames."""
         gpu = self._gpu
         gpu.device.use()
-        self._hand_over(jobs, gpu.serving)
-        self._graphs[len(jobs)].launch(gpu.serving)
-        gpu.serving.synchronize()
-        if self._tail:
-            return [self._tail.run(self._host, jobs[0][1])]
-        return [read_result(self._plan, self._host, index, self._precision) for index in range(len(jobs))]
+        self._upload_frames(jobs, gpu.serving_stream)
+        self._graphs[len(jobs)].launch(gpu.serving_stream)
+        gpu.serving_stream.synchronize()
+        outputs = self._outputs
+        if isinstance(outputs, GpuOutputs):
+            return [read_result(outputs, self._host, index, self._precision) for index in range(len(jobs))]
+        _, params = jobs[0]
+        return [outputs.run(self._host, params)]
 
-    def _hand_over(self, jobs: Sequence[Job], stream: Any) -> None:
+    def _upload_frames(self, jobs: Sequence[Job], stream: Any) -> None:
+        """Start to upload each frame's pixels, and write its request, which the graph uploads."""
         needed = sum(frame.pixels.nbytes for frame, _ in jobs)
-        if self._staging.mem.size < needed:
-            with self._gpu.capturing:
-                self._staging = allocate(needed)
+        if self._pixel_memory.mem.size < needed:
+            with self._gpu.capture_lock:
+                self._pixel_memory = allocate(needed)
                 cupy.get_default_memory_pool().free_all_blocks()
-        address = self._staging.ptr
-        size = self._plan.request.size
-        for index, (frame, query) in enumerate(jobs):
+        address = self._pixel_memory.ptr
+        request_size = self._plan.request.size
+        for index, (frame, params) in enumerate(jobs):
             upload(address, np.ascontiguousarray(frame.pixels), stream)
-            if self._written.get(index) != (form := (address, frame.pixels.shape, frame.layout, query)):
-                write_request(self._requests[index, :size], address, frame, self._canvas, query)
-                self._written[index] = form
+            key = (address, frame.pixels.shape, frame.layout, params)
+            if self._request_keys.get(index) != key:
+                write_request(self._requests[index, :request_size], address, frame, self._canvas, params)
+                self._request_keys[index] = key
             address += frame.pixels.nbytes
+
+    def _upload_requests(self, batch_size: int) -> None:
+        upload(self._addresses[self._plan.request], self._requests[:batch_size], self._gpu.loading_stream)
+
+    def _place_buffers(self, arena: Arena) -> dict[Buffer, int]:
+        """Start to upload the constants, and return every buffer's address."""
+        addresses: dict[Buffer, int] = {buffer: memory.ctypes.data for buffer, memory in self._host.items()}
+        for buffer, offset in arena.offsets.items():
+            addresses[buffer] = self._arena_memory.ptr + offset
+            if buffer.data is not None:
+                upload(addresses[buffer], buffer.data, self._gpu.loading_stream)
+        return addresses
+
+    def _describe(self, model: Model, backend: Backend, cudnn_summary: str | None) -> BackendInfo:
+        gpu = self._gpu
+        summary = f"{gpu.name} with {cudnn_summary}" if cudnn_summary else f"{gpu.name} without cuDNN"
+        if gpu.cache_warning:
+            summary += f"; {gpu.cache_warning}"
+        subgraph = self._plan.cpu_subgraph
+        return BackendInfo(
+            device=f"cuda:{gpu.device.id}",
+            precision=backend.precision,
+            name=backend.name,
+            summary=summary,
+            cpu_part=subgraph.summary if subgraph else "",
+            cpu_convolutions=subgraph.convolution_count if subgraph else 0,
+            only_size=fixed_canvas_size(model),
+        )
+
+    def _capture_graphs(self, assignments: Sequence[StreamAssignment]) -> dict[int, Any]:
+        """Warm the kernels up on a sample frame, and return a CUDA graph for each batch size."""
+        self._upload_frames([sample_job()], self._gpu.loading_stream)
+        self._upload_requests(batch_size=1)
+        self._graph_builder.warm_up()
+        graphs = {}
+        for batch_size in range(1, self.capacity + 1):
+            prologue = partial(self._upload_requests, batch_size)
+            graphs[batch_size] = self._graph_builder.capture(prologue, assignments, batch_size)
+            # Lets the serving thread take the GIL.
+            time.sleep(0)
+        return graphs
+
+    def _check_batches(self) -> None:
+        """Raise ArithmeticError unless a frame gets exactly the same result in a batch of every size."""
+        job = sample_job()
+        # A model whose output is not finite is reported when its first frame is checked.
+        with suppress(NotFiniteError):
+            for batch_size in range(2, self.capacity + 1):
+                alone = self.run(*job)
+                if not all(np.array_equal(result, alone) for result in self.run_batch([job] * batch_size)):
+                    raise ArithmeticError(f"a frame's boxes change in a batch of {batch_size}")
+
+
+def _allocate_arena(plan: Plan, assignments: Sequence[StreamAssignment]) -> tuple[Arena, Any]:
+    """Return an arena and its device memory: for a batch, or for one frame if the GPU has no room for more."""
+    # A CPU subgraph takes the frames one by one, so a batch would only keep the first waiting.
+    max_batch_size = 1 if plan.cpu_subgraph else MAX_BATCH_SIZE
+    try:
+        arena = plan_memory(plan, assignments, max_batch_size, _BATCH_BYTES)
+        return arena, allocate(arena.size)
+    except MemoryError:
+        arena = plan_memory(plan, assignments)
+        return arena, allocate(arena.size)

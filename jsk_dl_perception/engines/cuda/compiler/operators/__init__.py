@@ -1,20 +1,30 @@
-"""The lowering of each ONNX operator that runs on the GPU."""
+"""The lowering of each ONNX operator that runs on the GPU. Any other operator is left to ONNX Runtime.
 
-from collections.abc import Callable
+A lowering is a function from a `LoweringContext` to one lazy `Tensor` for each of the node's outputs. To add one:
 
-from jsk_dl_perception.engines.cuda.compiler.context import LoweringContext
-from jsk_dl_perception.engines.cuda.compiler.formulas import Tensor
+1. Put it in the `OPERATORS` table at the end of the module of its kind. An element-wise operator is one line there,
+   `"Sin": _unary("Sin({})")`, and its device function is one line in kernels/values.cuh, `UNARY(Sin, sinf(a))`.
+   Any other builds a `Tensor` whose `emit` writes the code for one value; `movement._lower_pad` is a short example.
+2. Raise `UnsupportedError` for the forms that it does not handle.
+3. Use the operator in test/support/layers.py. The tests then compare it with ONNX Runtime, and need no GPU for that.
+"""
+
 from jsk_dl_perception.engines.cuda.compiler.operators import (
-    arithmetic,
+    convolution,
+    elementwise,
+    matmul,
     movement,
-    products,
     reductions,
-    resizing,
-    windows,
+    resize,
 )
+from jsk_dl_perception.engines.cuda.compiler.operators.context import Lowering
 
-OPERATORS: dict[str, Callable[[LoweringContext], list[Tensor]]] = {
-    kind: lower
-    for module in (arithmetic, movement, products, reductions, resizing, windows)
-    for kind, lower in module.OPERATORS.items()
+#: The lowerings, by ONNX operator.
+OPERATORS: dict[str, Lowering] = {
+    **convolution.OPERATORS,
+    **elementwise.OPERATORS,
+    **matmul.OPERATORS,
+    **movement.OPERATORS,
+    **reductions.OPERATORS,
+    **resize.OPERATORS,
 }

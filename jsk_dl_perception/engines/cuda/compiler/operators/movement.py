@@ -1,179 +1,219 @@
 """Operators that only move values. Each becomes a change of index in its readers' code."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from jsk_dl_perception.engines.cuda.compiler.context import LoweringContext, UnsupportedError
-from jsk_dl_perception.engines.cuda.compiler.formulas import (
+from jsk_dl_perception.engines.cuda.compiler.expressions import (
     Code,
     Index,
     Shape,
     Tensor,
     constant,
-    in_memory,
+    from_row_major,
     literal,
-    offset,
-    row_major,
+    ravel,
+    row_major_strides,
     unravel,
+    with_axis,
 )
-from jsk_dl_perception.engines.cuda.compiler.plan import Part
+from jsk_dl_perception.engines.cuda.compiler.operators.context import (
+    ANY_COST,
+    Lowering,
+    LoweringContext,
+    UnsupportedError,
+)
+from jsk_dl_perception.engines.cuda.compiler.plan import VECTOR_WIDTH, ChannelSlice
+
+_CHANNEL_AXIS = 1
 
 
-def _view(source: Tensor, shape: Shape, locate: Callable[[Code, Index], Sequence[str]], wide: bool = False) -> Tensor:
-    def formula(code: Code, index: Index, wide: bool) -> str:
-        return code.read(source, locate(code, index), wide)
+class _Range(NamedTuple):
+    """The positions that a slice takes along one axis. The output's shape says how many."""
 
-    return Tensor(shape, formula, wide and source.wide, source.cost + 1)
-
-
-def _same(site: LoweringContext) -> list[Tensor]:
-    return [site.operand(0, math.inf)]
+    start: int = 0
+    step: int = 1
 
 
-def reshaped(source: Tensor, shape: Shape) -> Tensor:
-    """The same values in another shape."""
+def reshape(source: Tensor, shape: Shape) -> Tensor:
+    """Return the same values in another shape."""
     if source.shape == shape:
         return source
-    if source.flat:
-        return in_memory(source.flat, shape, False)
-    strides = row_major(shape)
-    return _view(source, shape, lambda code, index: unravel(code.integer(offset(index, strides)), source.shape))
+    if source.row_major:
+        return from_row_major(source.row_major, shape)
+
+    def source_index(code: Code, index: Index) -> Index:
+        offset = code.integer(ravel(index, row_major_strides(shape)))
+        return unravel(offset, source.shape)
+
+    return _view(source, shape, source_index)
 
 
-def transposed(source: Tensor, order: list[int]) -> Tensor:
-    """The tensor with its axes in another order."""
-    shape = tuple(source.shape[axis] for axis in order)
-    return _view(source, shape, lambda _, index: [index[order.index(axis)] for axis in range(len(order))])
+def transpose(source: Tensor, permutation: list[int]) -> Tensor:
+    """Return the tensor with its axes in another order."""
+
+    def source_index(_: Code, index: Index) -> Index:
+        return tuple(index[permutation.index(axis)] for axis in range(len(permutation)))
+
+    return _view(source, tuple(source.shape[axis] for axis in permutation), source_index)
 
 
-def _reshape(site: LoweringContext) -> list[Tensor]:
-    if site.graph.shape(site.node.input[0]) == site.shape:
-        return _same(site)
-    return [reshaped(site.operand(0), site.shape)]
+def _view(
+    source: Tensor, shape: Shape, source_index: Callable[[Code, Index], Index], keeps_vectors: bool = False
+) -> Tensor:
+    """Return the tensor whose value at an index is the source's at `source_index` of it."""
+
+    def emit(code: Code, index: Index, vector: bool) -> str:
+        return code.read(source, source_index(code, index), vector)
+
+    return Tensor(shape, emit, vectorizable=keeps_vectors and source.vectorizable, cost=source.cost + 1)
 
 
-def _transpose(site: LoweringContext) -> list[Tensor]:
-    axes = list(range(len(site.shape)))
-    order = site.attributes.get("perm", axes[::-1])
-    return _same(site) if order == axes else [transposed(site.operand(0), order)]
+def _slice(source: Tensor, shape: Shape, ranges: dict[int, _Range]) -> Tensor:
+    """Return a part of a tensor, given a range for some of its axes."""
+
+    def source_index(_: Code, index: Index) -> Index:
+        for axis, (start, step) in ranges.items():
+            index = with_axis(index, axis, f"{start} + {index[axis]} * {step}")
+        return index
+
+    channels = ranges.get(_CHANNEL_AXIS, _Range())
+    keeps_vectors = channels.start % VECTOR_WIDTH == 0 and channels.step == 1
+    result = _view(source, shape, source_index, keeps_vectors)
+    if result.vectorizable and ranges.keys() == {_CHANNEL_AXIS}:
+        result.slices = tuple(_select_channels(source.slices, channels.start, channels.start + shape[_CHANNEL_AXIS]))
+    return result
 
 
-def _section(source: Tensor, shape: Shape, spans: dict[int, tuple[int, int]]) -> Tensor:
-    """A part of a tensor, from a start and a step for some of its axes."""
-
-    def locate(_: Code, index: Index) -> list[str]:
-        return [f"{spans[axis][0]} + {at} * {spans[axis][1]}" if axis in spans else at for axis, at in enumerate(index)]
-
-    start, step = spans.get(1, (0, 1))
-    section = _view(source, shape, locate, start % 8 == 0 and step == 1)
-    if section.wide and spans.keys() == {1}:
-        section.parts = tuple(_channels(source.parts, start, start + shape[1]))
-    return section
+def _select_channels(slices: Sequence[ChannelSlice], start: int, end: int) -> Iterator[ChannelSlice]:
+    """Yield the slices that hold the channels from `start` to `end` of the concatenation of `slices`."""
+    offset = 0
+    for each in slices:
+        first = max(start - offset, 0)
+        last = min(end - offset, each.channels)
+        if first < last:
+            yield replace(each, first_channel=each.first_channel + first, channels=last - first)
+        offset += each.channels
 
 
-def _channels(parts: Sequence[Part], start: int, end: int) -> Iterator[Part]:
-    for part in parts:
-        low = max(start, 0)
-        high = min(end, part.channels)
-        if low < high:
-            yield replace(part, first=part.first + low, channels=high - low)
-        start = start - part.channels
-        end = end - part.channels
+def _lower_identity(context: LoweringContext) -> list[Tensor]:
+    return [context.input(0, ANY_COST)]
 
 
-def _slice(site: LoweringContext) -> list[Tensor]:
-    source = site.operand(0)
-    starts = site.option("starts", 1)
-    axes = site.option("axes", 3, range(len(starts)))
-    steps = site.option("steps", 4, [1] * len(starts))
-    spans = {
-        axis % len(source.shape): (max(0, slice(start, None, step).indices(source.shape[axis])[0]), step)
-        for axis, start, step in zip(axes, starts, steps, strict=True)
-    }
-    return [_section(source, site.shape, spans)]
+def _lower_reshape(context: LoweringContext) -> list[Tensor]:
+    if context.input_shape(0) == context.output_shape:
+        return _lower_identity(context)
+    return [reshape(context.input(0), context.output_shape)]
 
 
-def _split(site: LoweringContext) -> list[Tensor]:
-    source = site.operand(0)
-    axis = site.axis()
-    starts = accumulate((shape[axis] for shape in site.shapes), initial=0)
-    return [_section(source, shape, {axis: (start, 1)}) for shape, start in zip(site.shapes, starts, strict=False)]
+def _lower_transpose(context: LoweringContext) -> list[Tensor]:
+    axes = list(range(len(context.output_shape)))
+    permutation = context.attributes.get("perm", axes[::-1])
+    if permutation == axes:
+        return _lower_identity(context)
+    return [transpose(context.input(0), permutation)]
 
 
-def _concat(site: LoweringContext) -> list[Tensor]:
-    if len(site.node.input) == 1:
-        return _same(site)
-    parts = [site.operand(position) for position in range(len(site.node.input))]
-    axis = site.axis()
-    starts = list(accumulate((part.shape[axis] for part in parts), initial=0))
+def _lower_slice(context: LoweringContext) -> list[Tensor]:
+    source = context.input(0)
+    starts = context.attribute_or_input("starts", 1)
+    axes = context.attribute_or_input("axes", 3, default=range(len(starts)))
+    steps = context.attribute_or_input("steps", 4, default=[1] * len(starts))
+    ranges = {}
+    for axis, start, step in zip(axes, starts, steps, strict=True):
+        clamped_start, _, _ = slice(start, None, step).indices(source.shape[axis])
+        ranges[axis % len(source.shape)] = _Range(max(0, clamped_start), step)
+    return [_slice(source, context.output_shape, ranges)]
 
-    def formula(code: Code, index: Index, wide: bool) -> str:
-        result = code.variable(wide, "0.0f")
-        for number, (part, start) in enumerate(zip(parts, starts, strict=False)):
-            with code.block(f"{'else ' * (number > 0)}if ({index[axis]} < {starts[number + 1]})"):
-                value = code.read(part, (*index[:axis], f"{index[axis]} - {start}", *index[axis + 1 :]), wide)
+
+def _lower_split(context: LoweringContext) -> list[Tensor]:
+    source = context.input(0)
+    axis = context.axis()
+    outputs = []
+    start = 0
+    for shape in context.output_shapes:
+        outputs.append(_slice(source, shape, {axis: _Range(start)}))
+        start += shape[axis]
+    return outputs
+
+
+def _lower_concat(context: LoweringContext) -> list[Tensor]:
+    if len(context.node.input) == 1:
+        return _lower_identity(context)
+    sources = [context.input(position) for position in range(len(context.node.input))]
+    axis = context.axis()
+    bounds = list(accumulate((source.shape[axis] for source in sources), initial=0))
+
+    def emit(code: Code, index: Index, vector: bool) -> str:
+        result = code.variable("0.0f", vector)
+        keyword = "if"
+        for source, (start, end) in zip(sources, pairwise(bounds), strict=True):
+            with code.block(f"{keyword} ({index[axis]} < {end})"):
+                value = code.read(source, with_axis(index, axis, f"{index[axis]} - {start}"), vector)
                 code.add(f"{result} = {value};")
+            keyword = "else if"
         return result
 
-    joined = Tensor(site.shape, formula, all(part.wide for part in parts), 1 + sum(part.cost for part in parts))
-    if axis == 1 and all(part.wide and part.parts for part in parts):
-        joined.parts = tuple(stored for part in parts for stored in part.parts)
-    return [joined]
+    vectorizable = all(source.vectorizable for source in sources)
+    output = Tensor(context.output_shape, emit, vectorizable, cost=1 + sum(source.cost for source in sources))
+    if axis == _CHANNEL_AXIS and vectorizable and all(source.slices for source in sources):
+        output.slices = tuple(each for source in sources for each in source.slices)
+    return [output]
 
 
-def _gather(site: LoweringContext) -> list[Tensor]:
-    chosen = site.fixed(1)
-    axis = site.axis()
-    source = site.operand(0)
-    assert chosen is not None
-    table = constant(chosen % source.shape[axis])
-    end = axis + chosen.ndim
+def _lower_gather(context: LoweringContext) -> list[Tensor]:
+    indices = context.constant_input(1)
+    axis = context.axis()
+    source = context.input(0)
+    table = constant(indices % source.shape[axis])
+    end = axis + indices.ndim
 
-    def locate(code: Code, index: Index) -> Index:
-        return *index[:axis], f"static_cast<int>({code.read(table, index[axis:end])})", *index[end:]
+    def source_index(code: Code, index: Index) -> Index:
+        position = code.read(table, index[axis:end])
+        return *index[:axis], f"static_cast<int>({position})", *index[end:]
 
-    return [_view(source, site.shape, locate)]
+    return [_view(source, context.output_shape, source_index)]
 
 
-def _pad(site: LoweringContext) -> list[Tensor]:
-    if site.attributes.get("mode", "constant") != "constant" or any(site.node.input[3:]):
+def _lower_pad(context: LoweringContext) -> list[Tensor]:
+    if context.attributes.get("mode", "constant") != "constant" or context.has_input(3):
         raise UnsupportedError
-    pads = site.option("pads", 1)
-    fill = float(np.ravel(site.option("value", 2, 0))[0])
+    pads = context.attribute_or_input("pads", 1)
+    fill = float(np.ravel(context.attribute_or_input("value", 2, default=0))[0])
     if not any(pads):
-        return _same(site)
-    source = site.operand(0)
-    rank = len(site.shape)
-    changed = [axis for axis in range(rank) if pads[axis] or pads[rank + axis]]
+        return _lower_identity(context)
+    source = context.input(0)
+    rank = len(source.shape)
+    padded_axes = [axis for axis in range(rank) if pads[axis] or pads[rank + axis]]
 
-    def formula(code: Code, index: Index, wide: bool) -> str:
-        at = [code.integer(f"{part} - ({pads[axis]})") if pads[axis] else part for axis, part in enumerate(index)]
-        result = code.variable(wide, literal(fill))
-        with code.block(
-            f"if ({' && '.join(f'{at[axis]} >= 0 && {at[axis]} < {source.shape[axis]}' for axis in changed)})"
-        ):
-            code.add(f"{result} = {code.read(source, at, wide)};")
+    def emit(code: Code, index: Index, vector: bool) -> str:
+        shifted = [code.integer(f"{at} - ({pads[axis]})") if pads[axis] else at for axis, at in enumerate(index)]
+        checks = [f"{shifted[axis]} >= 0 && {shifted[axis]} < {source.shape[axis]}" for axis in padded_axes]
+        result = code.variable(literal(fill), vector)
+        with code.block(f"if ({' && '.join(checks)})"):
+            value = code.read(source, shifted, vector)
+            code.add(f"{result} = {value};")
         return result
 
-    return [Tensor(site.shape, formula, source.wide and 1 not in changed, source.cost + 1)]
+    vectorizable = source.vectorizable and _CHANNEL_AXIS not in padded_axes
+    return [Tensor(context.output_shape, emit, vectorizable, cost=source.cost + 1)]
 
 
-OPERATORS: dict[str, Callable[[LoweringContext], list[Tensor]]] = {
+OPERATORS: dict[str, Lowering] = {
     # Only nodes that yield floats get here, and all arithmetic is FP32.
-    "Cast": _same,
-    "Concat": _concat,
-    "Flatten": _reshape,
-    "Gather": _gather,
-    "Identity": _same,
-    "Pad": _pad,
-    "Reshape": _reshape,
-    "Slice": _slice,
-    "Split": _split,
-    "Squeeze": _reshape,
-    "Transpose": _transpose,
-    "Unsqueeze": _reshape,
+    "Cast": _lower_identity,
+    "Concat": _lower_concat,
+    "Flatten": _lower_reshape,
+    "Gather": _lower_gather,
+    "Identity": _lower_identity,
+    "Pad": _lower_pad,
+    "Reshape": _lower_reshape,
+    "Slice": _lower_slice,
+    "Split": _lower_split,
+    "Squeeze": _lower_reshape,
+    "Transpose": _lower_transpose,
+    "Unsqueeze": _lower_reshape,
 }

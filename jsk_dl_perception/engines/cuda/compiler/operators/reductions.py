@@ -1,132 +1,178 @@
-"""Operators that go along an axis. Their totals are stored in FP32, since a sum of squares would overflow FP16."""
+"""Reductions and normalisations along axes. Totals are stored in FP32, since a sum of squares would overflow FP16."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
-from jsk_dl_perception.engines.cuda.compiler.context import LoweringContext, UnsupportedError
-from jsk_dl_perception.engines.cuda.compiler.formulas import Code, Index, Tensor, literal
-from jsk_dl_perception.engines.cuda.compiler.operators.arithmetic import combine
-from jsk_dl_perception.engines.cuda.compiler.operators.movement import reshaped
+from jsk_dl_perception.engines.cuda.compiler.expressions import Code, Index, Tensor, literal, with_axis
+from jsk_dl_perception.engines.cuda.compiler.fusion import DEFAULT_EPSILON
+from jsk_dl_perception.engines.cuda.compiler.operators.context import (
+    ANY_COST,
+    Lowering,
+    LoweringContext,
+    UnsupportedError,
+)
+from jsk_dl_perception.engines.cuda.compiler.operators.elementwise import elementwise
+from jsk_dl_perception.engines.cuda.compiler.operators.movement import reshape
 
-# A source is read once for each total and again for the result, so only a cheap one stays a formula.
-_CHEAP = 8
+# An input is read once for each total and again for the result, so only a cheap one stays an expression.
+_MAX_INPUT_COST = 8
+#: Reduces a tensor along some axes, which stay with a size of 1.
+_Reduction = Callable[[LoweringContext, Tensor, Iterable[int]], Tensor]
 
 
-def _along(
-    site: LoweringContext, source: Tensor, axis: int, write: Callable[[Code, Callable[[str], None]], str]
+@contextmanager
+def _loop_along(code: Code, source: Tensor, index: Index, axis: int) -> Iterator[tuple[str, str]]:
+    """Repeat the statements that are added meanwhile along an axis. Yields the position and the source's value."""
+    with code.loop(source.shape[axis]) as position:
+        yield position, code.read(source, with_axis(index, axis, position))
+
+
+def _store_reduced(
+    context: LoweringContext, source: Tensor, axis: int, emit: Callable[[Code, Index, bool], str]
 ) -> Tensor:
-    """Store one value for each line along an axis. `write` may loop a statement, with `{}` for the line's values."""
-
-    def formula(code: Code, index: Index, _: bool) -> str:
-        def loop(statement: str) -> None:
-            with code.loop(source.shape[axis]) as at:
-                code.add(statement.format(code.read(source, (*index[:axis], at, *index[axis + 1 :])), at=at))
-
-        return write(code, loop)
-
-    totals = Tensor((*source.shape[:axis], 1, *source.shape[axis + 1 :]), formula)
-    site.program.store_flat(totals)
-    return totals
+    """Store and return a tensor that has the source's shape, but a size of 1 along the axis."""
+    reduced = Tensor(with_axis(source.shape, axis, 1), emit)
+    context.program.store_row_major(reduced)
+    return reduced
 
 
-def _reduced(
-    site: LoweringContext, source: Tensor, axes: Iterable[int], function: str = "plus", start: float = 0
-) -> Tensor:
-    def write(code: Code, loop: Callable[[str], None]) -> str:
-        total = code.variable(False, literal(start))
-        loop(f"{total} = {function}({{}}, {total});")
+def _reduce_axis(context: LoweringContext, source: Tensor, axis: int, function: str, initial: float) -> Tensor:
+    def emit(code: Code, index: Index, _: bool) -> str:
+        total = code.variable(literal(initial))
+        with _loop_along(code, source, index, axis) as (_position, value):
+            code.add(f"{total} = {function}({value}, {total});")
         return total
 
+    return _store_reduced(context, source, axis, emit)
+
+
+def _reduce(context: LoweringContext, source: Tensor, axes: Iterable[int], function: str, initial: float) -> Tensor:
     # One axis at a time, which keeps more threads busy than one long loop would.
     for axis in sorted(axes):
-        source = _along(site, source, axis, write)
+        source = _reduce_axis(context, source, axis, function, initial)
     return source
 
 
-def _mean(site: LoweringContext, source: Tensor, axes: Iterable[int]) -> Tensor:
-    total = _reduced(site, source, axes)
-    return combine(f"times({{}}, {literal(math.prod(total.shape) / math.prod(source.shape))})", [total], total.shape)
+def _sum(context: LoweringContext, source: Tensor, axes: Iterable[int]) -> Tensor:
+    return _reduce(context, source, axes, "Add", initial=0)
 
 
-def _length(site: LoweringContext, source: Tensor, axes: Iterable[int]) -> Tensor:
-    total = _reduced(site, combine("times({0}, {0})", [source], source.shape), axes)
-    return combine("root({})", [total], total.shape)
+def _max(context: LoweringContext, source: Tensor, axes: Iterable[int]) -> Tensor:
+    return _reduce(context, source, axes, "Max", initial=-math.inf)
 
 
-def _source(site: LoweringContext) -> Tensor:
-    source = site.operand(0, math.inf)
-    if source.cost > _CHEAP:
-        site.program.store_flat(source)
+def _mean(context: LoweringContext, source: Tensor, axes: Iterable[int]) -> Tensor:
+    total = _sum(context, source, axes)
+    reciprocal_count = math.prod(total.shape) / math.prod(source.shape)
+    return elementwise(f"Mul({{}}, {literal(reciprocal_count)})", [total], total.shape)
+
+
+def _l2_norm(context: LoweringContext, source: Tensor, axes: Iterable[int]) -> Tensor:
+    total = _sum(context, _square(source), axes)
+    return elementwise("Sqrt({})", [total], total.shape)
+
+
+def _square(source: Tensor) -> Tensor:
+    return elementwise("Mul({0}, {0})", [source], source.shape)
+
+
+def _cheap_input(context: LoweringContext) -> Tensor:
+    """Return the first input, which is stored in FP32 unless it is cheap."""
+    source = context.input(0, ANY_COST)
+    if source.cost > _MAX_INPUT_COST:
+        context.program.store_row_major(source)
     return source
 
 
-def _reduction(
-    how: Callable[[LoweringContext, Tensor, Iterable[int]], Tensor],
-) -> Callable[[LoweringContext], list[Tensor]]:
-    def lower(site: LoweringContext) -> list[Tensor]:
-        rank = len(site.graph.shape(site.node.input[0]) or ())
-        axes = site.option("axes", 1)
-        if not axes and site.attributes.get("noop_with_empty_axes"):
+def _reduce_operator(reduction: _Reduction) -> Lowering:
+    """Return the lowering of one of ONNX's Reduce operators."""
+
+    def lower(context: LoweringContext) -> list[Tensor]:
+        rank = len(context.input_shape(0))
+        given_axes = context.attribute_or_input("axes", 1)
+        if not given_axes and context.attributes.get("noop_with_empty_axes"):
             raise UnsupportedError
-        return [reshaped(how(site, _source(site), {axis % rank for axis in axes or range(rank)}), site.shape)]
+        axes = {axis % rank for axis in given_axes or range(rank)}
+        return [reshape(reduction(context, _cheap_input(context), axes), context.output_shape)]
 
     return lower
 
 
-def _layer_norm(site: LoweringContext) -> list[Tensor]:
-    if len(site.node.output) > 1:
+def _lower_global_average_pool(context: LoweringContext) -> list[Tensor]:
+    return [_mean(context, context.input(0), axes=range(2, len(context.output_shape)))]
+
+
+def _lower_layer_norm(context: LoweringContext) -> list[Tensor]:
+    if len(context.node.output) > 1:
         raise UnsupportedError
-    source = _source(site)
-    axes = range(site.axis(-1), len(site.shape))
-    shape = site.shape
-    centred = combine("minus({}, {})", [source, _mean(site, source, axes)], shape)
-    variance = _mean(site, combine("times({0}, {0})", [centred], shape), axes)
-    template = f"times(over({{}}, root(plus({{}}, {literal(site.attributes.get('epsilon', 1e-5))}))), {{}})"
-    scaled = combine(template, [centred, variance, site.operand(1)], shape)
-    return [combine("plus({}, {})", [scaled, site.operand(2)], shape) if any(site.node.input[2:]) else scaled]
+    shape = context.output_shape
+    axes = range(context.axis(default=-1), len(shape))
+    epsilon = literal(context.attributes.get("epsilon", DEFAULT_EPSILON))
+    source = _cheap_input(context)
+    centred = elementwise("Sub({}, {})", [source, _mean(context, source, axes)], shape)
+    variance = _mean(context, _square(centred), axes)
+    template = f"Mul(Div({{}}, Sqrt(Add({{}}, {epsilon}))), {{}})"
+    scaled = elementwise(template, [centred, variance, context.input(1)], shape)
+    if not context.has_input(2):
+        return [scaled]
+    return [elementwise("Add({}, {})", [scaled, context.input(2)], shape)]
 
 
-def _softmax_axis(site: LoweringContext) -> int:
-    modern = site.graph.opset >= 13
-    axis = site.axis(-1 if modern else 1)
-    # Before opset 13 it ran over all the axes from `axis` on.
-    if not modern and math.prod(site.shape[axis + 1 :]) > 1:
+def _softmax_axis(context: LoweringContext) -> int:
+    """Return the axis of a Softmax or a Hardmax."""
+    if context.graph.opset >= 13:
+        return context.axis(default=-1)
+    # Before opset 13 they ran over all the axes from `axis` on.
+    axis = context.axis(default=1)
+    if math.prod(context.output_shape[axis + 1 :]) > 1:
         raise UnsupportedError
     return axis
 
 
-def _softmax(site: LoweringContext) -> list[Tensor]:
-    def log_of_sum(code: Code, loop: Callable[[str], None]) -> str:
-        peak = code.variable(False, literal(-math.inf))
-        total = code.variable(False, "0.0f")
-        loop(f"{peak} = greater({{}}, {peak});")
-        loop(f"{total} += exponential({{}} - {peak});")
-        return f"{peak} + logarithm({total})"
+def _lower_softmax(context: LoweringContext) -> list[Tensor]:
+    axis = _softmax_axis(context)
+    source = context.input(0)
 
-    axis = _softmax_axis(site)
-    source = site.operand(0)
-    return [combine("exponential(minus({}, {}))", [source, _along(site, source, axis, log_of_sum)], site.shape)]
+    def emit_log_sum_exp(code: Code, index: Index, _: bool) -> str:
+        maximum = code.variable(literal(-math.inf))
+        total = code.variable("0.0f")
+        with _loop_along(code, source, index, axis) as (_position, value):
+            code.add(f"{maximum} = Max({value}, {maximum});")
+        with _loop_along(code, source, index, axis) as (_position, value):
+            code.add(f"{total} += Exp({value} - {maximum});")
+        return f"{maximum} + Log({total})"
+
+    log_sum_exp = _store_reduced(context, source, axis, emit_log_sum_exp)
+    return [elementwise("Exp(Sub({}, {}))", [source, log_sum_exp], context.output_shape)]
 
 
-def _hardmax(site: LoweringContext) -> list[Tensor]:
-    def first_peak(code: Code, loop: Callable[[str], None]) -> str:
-        peak = code.variable(False, literal(-math.inf))
-        best = code.variable(False, "0.0f")
-        loop(f"if ({{0}} > {peak}) {peak} = {{0}}, {best} = {{at}};")
+def _lower_hardmax(context: LoweringContext) -> list[Tensor]:
+    axis = _softmax_axis(context)
+    source = context.input(0)
+
+    def emit_argmax(code: Code, index: Index, _: bool) -> str:
+        maximum = code.variable(literal(-math.inf))
+        best = code.variable("0.0f")
+        with _loop_along(code, source, index, axis) as (position, value):
+            code.add(f"if ({value} > {maximum}) {maximum} = {value}, {best} = {position};")
         return best
 
-    axis = _softmax_axis(site)
-    places = _along(site, site.operand(0), axis, first_peak)
-    return [Tensor(site.shape, lambda code, index, _: f"({code.read(places, index)} == {index[axis]} ? 1.0f : 0.0f)")]
+    argmax = _store_reduced(context, source, axis, emit_argmax)
+
+    def emit_one_hot(code: Code, index: Index, _: bool) -> str:
+        return f"({code.read(argmax, index)} == {index[axis]} ? 1.0f : 0.0f)"
+
+    return [Tensor(context.output_shape, emit_one_hot)]
 
 
-OPERATORS: dict[str, Callable[[LoweringContext], list[Tensor]]] = {
-    "GlobalAveragePool": lambda site: [_mean(site, site.operand(0), range(2, len(site.shape)))],
-    "Hardmax": _hardmax,
-    "LayerNormalization": _layer_norm,
-    "ReduceL2": _reduction(_length),
-    "ReduceMax": _reduction(lambda site, source, axes: _reduced(site, source, axes, "greater", -math.inf)),
-    "ReduceMean": _reduction(_mean),
-    "ReduceSum": _reduction(_reduced),
-    "Softmax": _softmax,
+OPERATORS: dict[str, Lowering] = {
+    "GlobalAveragePool": _lower_global_average_pool,
+    "Hardmax": _lower_hardmax,
+    "LayerNormalization": _lower_layer_norm,
+    "ReduceL2": _reduce_operator(_l2_norm),
+    "ReduceMax": _reduce_operator(_max),
+    "ReduceMean": _reduce_operator(_mean),
+    "ReduceSum": _reduce_operator(_sum),
+    "Softmax": _lower_softmax,
 }

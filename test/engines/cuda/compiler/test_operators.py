@@ -1,3 +1,5 @@
+"""Each operator's lowering against ONNX Runtime."""
+
 import numpy as np
 import pytest
 
@@ -10,7 +12,7 @@ from support.networks import Network, assert_agrees, prepare
 @pytest.mark.parametrize("layer", LAYERS)
 def test_layer_agrees_with_onnx_runtime(where, layer):
     model = with_layer(layer)
-    assert compile_model(model, "fp32").tail is None
+    assert compile_model(model, "fp32").cpu_subgraph is None
     assert_agrees(prepare(where, model), model)
 
 
@@ -20,24 +22,24 @@ def test_convolutions_in_the_other_modes(where, precision, use_cudnn):
     assert_agrees(prepare(where, model, precision, use_cudnn), model, tolerance=3e-3 if precision == "fp16" else 2e-5)
 
 
-def test_a_map_that_the_head_stores_first_is_still_right_for_the_body(where):
+def test_a_map_that_the_head_stores_first_is_still_right_for_the_backbone(where):
     net = Network()
     costly = net.conv(net.conv(net.image, 3, 16), 16, 16, (3, 3), group=16)
-    body = net.op("Relu", costly)
+    backbone = net.op("Relu", costly)
     head = net.op("Transpose", costly)
-    model = net.showing(net.conv(body, 16, 4), head)
+    model = net.values_as_boxes(net.conv(backbone, 16, 4), head)
     assert_agrees(prepare(where, model), model)
 
 
 def old_opset_model():
     net = Network(opset=9)
-    x = net.op("Clip", net.cut(net.conv(net.image, 3, 16), 4, 12), min=-0.5, max=1.0)
-    return net.showing(net.op("Softmax", net.op("Upsample", x, np.float32([1, 1, 1, 2])), axis=3))
+    x = net.op("Clip", net.slice(net.conv(net.image, 3, 16), 4, 12), min=-0.5, max=1.0)
+    return net.values_as_boxes(net.op("Softmax", net.op("Upsample", x, np.float32([1, 1, 1, 2])), axis=3))
 
 
 def test_operators_of_old_opsets(where):
     model = old_opset_model()
-    assert compile_model(model, "fp32").tail is None
+    assert compile_model(model, "fp32").cpu_subgraph is None
     assert_agrees(prepare(where, model), model)
 
 
@@ -47,7 +49,7 @@ def test_every_operator_is_tested_here():
 
 
 @pytest.mark.parametrize(
-    ("opset", "kind", "inputs", "attributes"),
+    ("opset", "op_type", "inputs", "attributes"),
     [
         (17, "Atan", [], {}),
         (17, "Resize", ["", np.float32([1, 1, 2, 2])], {"mode": "cubic"}),
@@ -56,11 +58,11 @@ def test_every_operator_is_tested_here():
         (11, "Softmax", [], {"axis": 1}),
     ],
 )
-def test_what_cannot_be_lowered_runs_on_onnx_runtime_and_is_named(where, opset, kind, inputs, attributes):
+def test_what_cannot_be_lowered_runs_on_onnx_runtime_and_is_named(where, opset, op_type, inputs, attributes):
     net = Network(opset)
     x = net.conv(net.image, 3, 8)
-    model = net.showing(net.conv(net.op(kind, x, *inputs, **attributes), 8, 4), x)
+    model = net.values_as_boxes(net.conv(net.op(op_type, x, *inputs, **attributes), 8, 4), x)
     runner = prepare(where, model)
     assert_agrees(runner, model)
-    said = runner.plan.tail.summary if where == "emulated" else runner.backend.cpu_part
-    assert f"starting at a {kind}, run on the CPU with ONNX Runtime; 1 of them are convolutions" in said
+    summary = runner.plan.cpu_subgraph.summary if where == "emulated" else runner.backend.cpu_part
+    assert f"starting at a {op_type}, run on the CPU with ONNX Runtime; 1 of them are convolutions" in summary

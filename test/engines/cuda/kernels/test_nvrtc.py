@@ -2,41 +2,36 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
-from jsk_dl_perception.engines import cuda
 from jsk_dl_perception.engines.cuda.compiler.hardware import TILES, Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
-from jsk_dl_perception.engines.cuda.compiler.sources import NVRTC_OPTIONS, kernel_file, plan_source, tile_source
+from jsk_dl_perception.engines.cuda.compiler.program import NVRTC_OPTIONS, Program, tile_source
 from jsk_dl_perception.models.loading import import_model
 from jsk_dl_perception.models.locate import resolve_model
-from support.layers import LAYERS, products, with_layer
+from support.emulator import KERNEL_FILES, without_hand_written_kernels
+from support.layers import LAYERS, matmuls, with_layer
 from support.machine import shared
 from support.real_models import MODELS
 
 ARCHITECTURES = (53, 72, 75, 87, 90)
 # CuPy adds these.
 OPTIONS = (*NVRTC_OPTIONS, "-ftz=true", "--device-as-default-execution-space")
-FILES = list(Path(cuda.__file__).with_name("kernels").iterdir())
 
 
 def kernels_in(source):
     return re.findall(r"__global__ void (\w+)", source)
 
 
-def assert_compiles(model, precision):
-    source = compile_model(model, precision, Hardware(cudnn=True)).source
-    # These are the same in every plan and take most of the time, so one test has them.
-    for path in FILES:
-        if path.suffix == ".cu":
-            source = source.replace(kernel_file(path.name), "")
-    assert "formula_0" in kernels_in(source)
-    assert_yields(source, kernels_in(source), ARCHITECTURES)
+def assert_generated_kernels_compile(model, precision):
+    # The hand-written kernels are the same in every plan and take most of the time, so one test has them.
+    source = without_hand_written_kernels(compile_model(model, precision, Hardware(use_cudnn=True)).source)
+    assert "fused_0" in kernels_in(source)
+    assert_compiles(source, kernels_in(source), ARCHITECTURES)
 
 
-def assert_yields(source, kernels, architectures):
+def assert_compiles(source, kernels, architectures):
     from cupy_backends.cuda.libs import nvrtc
 
     assert nvrtc.getVersion()[0] == 12
@@ -56,28 +51,30 @@ def assert_yields(source, kernels, architectures):
 
 
 def test_every_kernel_file_is_part_of_the_source():
-    sources = plan_source("float32", {}) + tile_source(TILES[0])
-    assert FILES and [path.name for path in FILES if path.read_text() not in sources] == []
+    sources = Program("fp32").source() + tile_source(TILES[0])
+    assert KERNEL_FILES
+    assert [path.name for path in KERNEL_FILES if path.read_text() not in sources] == []
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_whole_plan(cuda12, precision):
-    source = compile_model(with_layer(products), precision, Hardware(cudnn=True)).source
-    assert {"paint", "convolve", "multiply", "collect", "suppress", "formula_0"} <= set(kernels_in(source))
-    assert_yields(source, kernels_in(source), ARCHITECTURES)
+    source = compile_model(with_layer(matmuls), precision, Hardware(use_cudnn=True)).source
+    expected = {"preprocess_uint8", "conv_plain", "matmul", "nms_find_candidates", "nms_suppress", "fused_0"}
+    assert expected <= set(kernels_in(source))
+    assert_compiles(source, kernels_in(source), ARCHITECTURES)
 
 
 @pytest.mark.parametrize("tile", TILES, ids=lambda tile: tile.kernel)
 def test_each_tile(cuda12, tile):
-    assert_yields(tile_source(tile), [tile.kernel], (87, 90))
+    assert_compiles(tile_source(tile), [tile.kernel], (87, 90))
 
 
 # The precision only changes the type of a feature map, so each of these two tests takes one.
 @pytest.mark.parametrize("layer", LAYERS)
 def test_each_operators_kernels(cuda12, layer):
-    assert_compiles(with_layer(layer), "fp32")
+    assert_generated_kernels_compile(with_layer(layer), "fp32")
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_real_models_kernels(cuda12, name):
-    assert_compiles(import_model(resolve_model(str(shared(f"models/{MODELS[name][0]}")))), "fp16")
+    assert_generated_kernels_compile(import_model(resolve_model(str(shared(f"models/{MODELS[name][0]}")))), "fp16")

@@ -1,0 +1,150 @@
+"""Element-wise operators. Each is a template that calls the functions of kernels/values.cuh."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jsk_dl_perception.engines.cuda.compiler.expressions import Code, Index, Shape, Tensor, constant, literal
+from jsk_dl_perception.engines.cuda.compiler.fusion import DEFAULT_NEGATIVE_SLOPE, batch_norm_terms
+from jsk_dl_perception.engines.cuda.compiler.operators.context import (
+    BELOW_LOOP_COST,
+    LOOP_COST,
+    Lowering,
+    LoweringContext,
+    UnsupportedError,
+)
+
+# These operators read each value once, so they may follow a costly expression. This only bounds a kernel's size.
+_MAX_CHAIN_COST = 16 * LOOP_COST
+
+
+def elementwise(template: str, operands: Sequence[Tensor], shape: Shape) -> Tensor:
+    """Return the tensor whose values are `template`, formatted with those of the operands, broadcast to `shape`."""
+
+    def has_channels(operand: Tensor) -> bool:
+        return len(operand.shape) >= 3 and operand.shape[-3] > 1
+
+    def emit(code: Code, index: Index, vector: bool) -> str:
+        values = []
+        for operand in operands:
+            last_axes = index[len(shape) - len(operand.shape) :]
+            values.append(code.read(operand, last_axes, vector and has_channels(operand)))
+        return template.format(*values)
+
+    vectorizable = all(operand.vectorizable for operand in operands if has_channels(operand))
+    return Tensor(shape, emit, vectorizable, cost=1 + sum(operand.cost for operand in operands))
+
+
+def per_channel(values: ArrayLike, rank: int = 4) -> Tensor:
+    """Return one constant for each channel, shaped to broadcast over a tensor of this rank."""
+    spatial_axes = (1,) * (rank - 2)
+    return constant(np.reshape(values, (1, -1, *spatial_axes)))
+
+
+def _apply(context: LoweringContext, template: str, input_count: int = 1) -> list[Tensor]:
+    """Lower a node to a template of its first inputs."""
+    operands = []
+    for position in range(input_count):
+        is_broadcast = context.input_shape(position) != context.output_shape
+        operands.append(context.input(position, BELOW_LOOP_COST if is_broadcast else _MAX_CHAIN_COST))
+    return [elementwise(template, operands, context.output_shape)]
+
+
+def _unary(template: str) -> Lowering:
+    """Return the lowering of an operator that has one input and no attribute."""
+    return lambda context: _apply(context, template)
+
+
+def _variadic(function: str) -> Lowering:
+    """Return the lowering of an operator that folds a binary function over all its inputs."""
+
+    def lower(context: LoweringContext) -> list[Tensor]:
+        input_count = len(context.node.input)
+        template = "{}"
+        for _ in range(input_count - 1):
+            template = f"{function}({template}, {{}})"
+        return _apply(context, template, input_count)
+
+    return lower
+
+
+def _clip(template: str, low: float, high: float) -> str:
+    return f"Min(Max({template}, {literal(low)}), {literal(high)})"
+
+
+def _hard_sigmoid(alpha: float, beta: float) -> str:
+    return _clip(f"Add(Mul({{0}}, {literal(alpha)}), {literal(beta)})", 0, 1)
+
+
+def _lower_batch_norm(context: LoweringContext) -> list[Tensor]:
+    terms = batch_norm_terms(context.graph, context.node)
+    if terms is None:
+        raise UnsupportedError
+    source = context.input(0, _MAX_CHAIN_COST)
+    factor, shift = (per_channel(term, len(context.output_shape)) for term in terms)
+    return [elementwise("Add(Mul({}, {}), {})", [source, factor, shift], context.output_shape)]
+
+
+def _lower_clip(context: LoweringContext) -> list[Tensor]:
+    low = np.ravel(context.attribute_or_input("min", 1, -math.inf))[0]
+    high = np.ravel(context.attribute_or_input("max", 2, math.inf))[0]
+    return _apply(context, _clip("{}", low, high))
+
+
+def _lower_gelu(context: LoweringContext) -> list[Tensor]:
+    if context.attributes.get("approximate", "none") != "none":
+        raise UnsupportedError
+    return _apply(context, "Mul(Mul({0}, 0.5f), Add(Erf(Mul({0}, 0.70710678f)), 1.0f))")
+
+
+def _lower_hard_sigmoid(context: LoweringContext) -> list[Tensor]:
+    return _apply(context, _hard_sigmoid(context.attributes.get("alpha", 0.2), context.attributes.get("beta", 0.5)))
+
+
+def _lower_leaky_relu(context: LoweringContext) -> list[Tensor]:
+    negative_slope = context.attributes.get("alpha", DEFAULT_NEGATIVE_SLOPE)
+    return _apply(context, f"LeakyRelu({{}}, {literal(negative_slope)})")
+
+
+def _lower_pow(context: LoweringContext) -> list[Tensor]:
+    exponent = context.graph.constants.get(context.node.input[1])
+    if exponent is not None and exponent.size == 1 and exponent.item() == 2:
+        return _apply(context, "Mul({0}, {0})")
+    return _apply(context, "Pow({}, {})", input_count=2)
+
+
+def _lower_where(context: LoweringContext) -> list[Tensor]:
+    return _apply(context, "Where({}, {}, {})", input_count=3)
+
+
+OPERATORS: dict[str, Lowering] = {
+    "Add": _variadic("Add"),
+    "BatchNormalization": _lower_batch_norm,
+    "Clip": _lower_clip,
+    "Cos": _unary("Cos({})"),
+    "Div": _variadic("Div"),
+    "Erf": _unary("Erf({})"),
+    "Exp": _unary("Exp({})"),
+    "Expand": _unary("{}"),
+    "Floor": _unary("Floor({})"),
+    "Gelu": _lower_gelu,
+    "HardSigmoid": _lower_hard_sigmoid,
+    "HardSwish": _unary(f"Mul({{0}}, {_hard_sigmoid(1 / 6, 0.5)})"),
+    "IsNaN": _unary("IsNaN({})"),
+    "LeakyRelu": _lower_leaky_relu,
+    "Max": _variadic("Max"),
+    "Min": _variadic("Min"),
+    "Mish": _unary("Mul({0}, Tanh(Softplus({0})))"),
+    "Mul": _variadic("Mul"),
+    "Pow": _lower_pow,
+    "Relu": _unary("Max({}, 0.0f)"),
+    "Sigmoid": _unary("Sigmoid({})"),
+    "Sin": _unary("Sin({})"),
+    "Softplus": _unary("Softplus({})"),
+    "Sqrt": _unary("Sqrt({})"),
+    "Sub": _variadic("Sub"),
+    "Tanh": _unary("Tanh({})"),
+    "Where": _lower_where,
+}

@@ -1,0 +1,81 @@
+// Convolution as an implicit matrix product. The input is read as its im2col matrix, which has a row for each output
+// pixel and a column k for each channel at each position of the filter. Both convolution kernels address it through
+// this file. compiler/structs.py writes the structs.
+
+// Some of the input's channels. A concatenation or an upsampling is read from its slices, and never stored.
+struct ChannelSlice {
+  Batched<const feature_t> map;  // offset so that it is indexed by the input's channel
+  int end;                       // the input's first channel after this slice
+  int pitch;                     // the channels of the feature map that holds it
+  int upsample_shift;            // the map is smaller than the input by this power of two
+  int reserved;
+};
+
+// Division by a multiplication, since a GPU has no instruction that divides integers.
+struct FastDivisor {
+  unsigned multiplier;
+  int shift;
+  __device__ int divide(int dividend) const { return __umulhi(2u * dividend, multiplier) >> shift; }
+};
+
+constexpr int MAX_SLICES = 8;
+// A coordinate that stays outside the input whatever is added to it, so that nothing is read.
+constexpr int FAR_OUTSIDE = -(1 << 24);
+
+// Channels and filters are multiples of 8.
+struct Convolution {
+  ChannelSlice slices[MAX_SLICES];
+  ChannelSlice residual;  // added after the activation, unless its pitch is 0
+  Batched<feature_t> output;
+  const feature_t *weights, *bias;
+  FastDivisor by_channels, by_kernel_width, by_out_width;
+  int slice_count, channels, height, width, filters, out_height, out_width;
+  int kernel_height, kernel_width, stride_y, stride_x, dilation_y, dilation_x, pad_top, pad_left;
+  // The activation is SiLU, or else a leaky ReLU with an upper bound, which covers the others.
+  int is_silu;
+  float negative_slope, upper_bound;
+};
+
+// A row of the matrix: the top left corner, in the input, of one output pixel's patch.
+struct PatchOrigin {
+  int y, x;
+};
+
+__device__ inline PatchOrigin patch_origin(const Convolution& c, int pixel) {
+  const int y = c.by_out_width.divide(pixel);
+  return {y < c.out_height ? y * c.stride_y - c.pad_top : FAR_OUTSIDE,
+          (pixel - y * c.out_width) * c.stride_x - c.pad_left};
+}
+
+// Eight neighbouring columns of the matrix: eight channels of one slice, at one offset from a patch's origin.
+struct PatchColumns {
+  const feature_t* map;
+  int offset_y, offset_x, pitch, upsample_shift;
+};
+
+__device__ inline PatchColumns patch_columns(const Convolution& c, int k) {
+  const int kernel_index = c.by_channels.divide(k);
+  const int channel = k - kernel_index * c.channels;
+  const int kernel_y = c.by_kernel_width.divide(kernel_index);
+  ChannelSlice slice = c.slices[0];
+  if (c.slice_count > 1) {
+    int index = 0;
+    UNROLLED(other, MAX_SLICES - 1) index += channel >= c.slices[other].end;
+    slice = c.slices[index];
+  }
+  const feature_t* map = slice.map;
+  const int offset_y = kernel_y < c.kernel_height ? kernel_y * c.dilation_y : FAR_OUTSIDE;
+  const int offset_x = (kernel_index - kernel_y * c.kernel_width) * c.dilation_x;
+  return {map + channel, offset_y, offset_x, slice.pitch, slice.upsample_shift};
+}
+
+// Set `address` to the eight values at a row and columns. Return false if they are padding, which is zero.
+__device__ inline bool locate(const Convolution& c, const PatchOrigin& origin, const PatchColumns& columns,
+                              const feature_t*& address) {
+  const int y = origin.y + columns.offset_y;
+  const int x = origin.x + columns.offset_x;
+  const int shift = columns.upsample_shift;
+  const unsigned pixel = static_cast<unsigned>(y >> shift) * (c.width >> shift) + (x >> shift);
+  address = columns.map + pixel * columns.pitch;
+  return static_cast<unsigned>(y) < c.height && static_cast<unsigned>(x) < c.width;
+}
