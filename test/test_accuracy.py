@@ -12,39 +12,46 @@ from jsk_dl_perception import Detector
 from support.machine import cached_detr, shared
 from support.oracle import matched, rows_of
 from support.real_models import MODELS
+from support.seeding import photo
 
-ENGINES = [
+BACKENDS = [
     # Beside another test, a second thread only spins, and doubles the time.
     pytest.param({"device": "cpu", "cpu_threads": 1}, id="cpu"),
     *(
         pytest.param(
-            {"precision": p, "use_cudnn": cudnn, "cpu_fallback": False}, id=f"{name}-{p}", marks=pytest.mark.gpu
+            {"precision": precision, "use_cudnn": library == "cudnn", "cpu_fallback": False},
+            id=f"{library}-{precision}",
+            marks=pytest.mark.gpu,
         )
-        for name, cudnn in (("cudnn", True), ("cuda", False))
-        for p in ("fp32", "fp16")
+        for library in ("cudnn", "cuda")
+        for precision in ("fp32", "fp16")
     ),
 ]
 EVALUATION = {"multi_label": True, "score_thresh": 0.001}
 
 
-def photo(image):
+def read_image(image):
+    """Return the pixels of one of the images of COCO's annotations."""
     return cv2.imread(str(shared("data/coco_val/images") / image["file_name"]))
 
 
 def average_precision(detector):
-    truth = COCO(shared("data/coco_val/instances.json"))
-    images = truth.dataset["images"]
-    ids = {category["name"]: key for key, category in truth.cats.items()}
-    results = [
-        {"image_id": image["id"], "category_id": ids[label], "score": score, "bbox": [x1, y1, x2 - x1, y2 - y1]}
-        for image, found in zip(images, detector.detect_many(map(photo, images)), strict=True)
+    """Return the detector's AP on coco_val by pycocotools, over the classes that it knows."""
+    ground_truth = COCO(shared("data/coco_val/instances.json"))
+    images = ground_truth.dataset["images"]
+    category_ids = {category["name"]: key for key, category in ground_truth.cats.items()}
+    results = []
+    for image, found in zip(images, detector.detect_many(map(read_image, images)), strict=True):
         for (x1, y1, x2, y2), score, label in zip(
             found.boxes.tolist(), found.scores.tolist(), found.labels, strict=True
-        )
-        if label in ids
-    ]
-    evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
-    evaluation.params.catIds = [ids[name] for name in detector.label_names if name in ids]
+        ):
+            if label in category_ids:
+                bbox = [x1, y1, x2 - x1, y2 - y1]
+                results.append(
+                    {"image_id": image["id"], "category_id": category_ids[label], "score": score, "bbox": bbox}
+                )
+    evaluation = COCOeval(ground_truth, ground_truth.loadRes(results), "bbox")
+    evaluation.params.catIds = [category_ids[name] for name in detector.label_names if name in category_ids]
     evaluation.evaluate()
     evaluation.accumulate()
     evaluation.summarize()
@@ -52,14 +59,14 @@ def average_precision(detector):
     return evaluation.stats[0]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("name", [name for name, (_, _, ap) in MODELS.items() if ap])
-def test_ap(name, engine, warned, request):
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.reference_ap])
+def test_ap(name, backend, warned, request):
     file, names, expected = MODELS[name]
-    if engine.get("device") == "cpu" and file.startswith("darknet") and not request.config.getoption("--slow"):
+    if backend.get("device") == "cpu" and file.startswith("darknet") and not request.config.getoption("--slow"):
         pytest.skip("needs --slow; test/models has its boxes beside OpenCV's, and test/evaluation a Darknet model's AP")
-    with Detector(shared(f"models/{file}"), label_names=names, **engine, **EVALUATION) as detector:
-        assert detector.precision == engine.get("precision", "fp32")
+    with Detector(shared(f"models/{file}"), label_names=names, **backend, **EVALUATION) as detector:
+        assert detector.precision == backend.get("precision", "fp32")
         assert average_precision(detector) == pytest.approx(expected, abs=0.01)
     # Convolutions that are left to the CPU would be a warning.
     assert warned() == []
@@ -86,11 +93,12 @@ def test_detr_gives_the_reference_boxes():
     reference = json.loads(shared("reference/detr-resnet-50.json").read_text())
     with Detector(cached_detr(), device="cpu", cpu_threads=1) as detector:
         for image in json.loads(shared("data/coco_val/instances.json").read_text())["images"][:3]:
-            rows = [[*r["bbox"], r["score"], r["category_id"] - 1] for r in reference if r["image_id"] == image["id"]]
-            expected = np.array(rows)
+            results = [result for result in reference if result["image_id"] == image["id"]]
+            expected = np.array([[*result["bbox"], result["score"], result["category_id"] - 1] for result in results])
             expected[:, 2:4] += expected[:, :2]
-            hits = matched(expected, rows_of(detector.detect(photo(image))), least_iou=0.85, least_score=0.9)
-            assert hits and all(hits)
+            is_found = matched(expected, rows_of(detector.detect(read_image(image))), least_iou=0.85, least_score=0.9)
+            assert is_found
+            assert all(is_found)
 
 
 def test_detr_finds_a_cat(on_device):
@@ -99,11 +107,11 @@ def test_detr_finds_a_cat(on_device):
         assert detector.detect(data.chelsea(), "rgb8").labels[0] == "cat"
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_ultraface_finds_the_three_faces(engine, warned):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_ultraface_finds_the_three_faces(backend, warned):
     faces = [[308.8, 124.1, 334.0, 162.5], [195.6, 119.6, 226.8, 164.2], [246.2, 116.9, 274.8, 164.4]]
-    with Detector(shared("models/onnx/ultraface_rfb320.onnx"), score_thresh=0.7, **engine) as detector:
-        found = detector.detect(cv2.imread(str(shared("data/photos/faces.jpg"))))
+    with Detector(shared("models/onnx/ultraface_rfb320.onnx"), score_thresh=0.7, **backend) as detector:
+        found = detector.detect(photo("faces"))
     # These boxes are another face detector's, so they overlap ours only roughly.
     assert matched(rows_of(found), np.array([[*face, 1, 0] for face in faces]), least_iou=0.6) == [True] * 3
     assert warned() == []

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from support.machine import jsk_dl, shared
-from support.oracle import matched
+from support.oracle import SCORE, matched
 from support.real_models import MODELS
 
 pytestmark = [
@@ -18,39 +18,50 @@ pytestmark = [
 ]
 
 
-def emulated(*arguments):
+def run_emulated(*arguments):
+    """Run `jsk-dl` on aarch64, and return the finished process, which must have printed something."""
     folder = Path(os.environ["JSK_DL_TEST_ARM64"])
-    kept = {name: os.environ[name] for name in ("PATH", "HOME", "JSK_DL_RUNTIME_DIR")}
+    environment = {name: os.environ[name] for name in ("PATH", "HOME", "JSK_DL_RUNTIME_DIR")}
+    environment["PYTHONPATH"] = str(folder / "site")
     command = [folder / "python", folder / "site/bin/jsk-dl", *map(str, arguments)]
-    options = {"env": kept | {"PYTHONPATH": str(folder / "site")}, "cwd": "/", "text": True, "capture_output": True}
-    result = subprocess.run(command, check=False, **options)
+    result = subprocess.run(command, env=environment, cwd="/", text=True, capture_output=True, check=False)
     assert result.stdout, result.stderr
     return result
 
 
 def rows_by_frame(result):
-    frames = json.loads(result.stdout)["frames"]
-    return [np.array([[*d["box"], d["score"], d["class_id"]] for d in f["detections"]]).reshape(-1, 6) for f in frames]
+    """Yield the rows of each frame in the JSON that `detect` printed."""
+    for frame in json.loads(result.stdout)["frames"]:
+        rows = [[*each["box"], each["score"], each["class_id"]] for each in frame["detections"]]
+        yield np.array(rows).reshape(-1, 6)
+
+
+def score_differences(rows, others):
+    """Yield, for each row that scores 0.25 or more, how far its match's score is off, or 1 if it has no match."""
+    for row in rows[rows[:, SCORE] >= 0.25]:
+        matches = [other for other in others if matched(row[None], other[None], least_score=0) == [True]]
+        yield min((abs(match[SCORE] - row[SCORE]) for match in matches), default=1)
 
 
 def test_the_doctor_passes_the_cpu_and_finds_no_gpu():
-    report = json.loads(emulated("doctor", "--json", "-").stdout)
+    report = json.loads(run_emulated("doctor", "--json", "-").stdout)
     print("measured:", report["facts"]["python"], report["facts"]["packages"])
     assert (report["facts"]["architecture"], report["rung"], report["problem"]["stage"]) == ("aarch64", "cpu", "driver")
 
 
 @pytest.mark.parametrize("name", ["yolox_nano", "yolov8n", "ssd_mobilenet_v1", "yolo-fastest-1.1"])
 def test_detect_finds_the_same_objects(name):
+    model = shared(f"models/{MODELS[name].file}")
     # The threshold is below that of the comparison, so that a score on the edge loses no box.
-    arguments = "detect", shared("data/photos"), "--model", shared(f"models/{MODELS[name][0]}"), "--score-thresh", 0.2
-    there = emulated(*arguments, "--json", "-")
-    here = jsk_dl(*arguments, "--device", "cpu", "--json", "-")
-    assert there.returncode == 0 and "Using the CPU" in there.stderr
-    gaps = []
-    for pair in zip(rows_by_frame(there), rows_by_frame(here), strict=True):
-        for rows, others in (pair, pair[::-1]):
-            for row in rows[rows[:, 4] >= 0.25]:
-                twins = [other for other in others if matched(row[None], other[None], least_score=0) == [True]]
-                gaps.append(min((abs(twin[4] - row[4]) for twin in twins), default=1))
-    print(f"measured: {name}: {len(gaps)} boxes of both sides, with scores at most {max(gaps):.4f} apart")
-    assert len(gaps) >= 12 and max(gaps) <= 0.03
+    arguments = ("detect", shared("data/photos"), "--model", model, "--score-thresh", 0.2, "--json", "-")
+    emulated = run_emulated(*arguments)
+    native = jsk_dl(*arguments, "--device", "cpu")
+    assert emulated.returncode == 0
+    assert "Using the CPU" in emulated.stderr
+    differences = []
+    for emulated_rows, native_rows in zip(rows_by_frame(emulated), rows_by_frame(native), strict=True):
+        differences += score_differences(emulated_rows, native_rows)
+        differences += score_differences(native_rows, emulated_rows)
+    print(f"measured: {name}: {len(differences)} boxes of both sides, scores at most {max(differences):.4f} apart")
+    assert len(differences) >= 12
+    assert max(differences) <= 0.03

@@ -10,9 +10,9 @@ import pytest
 from jsk_dl_perception import InputError
 from jsk_dl_perception.graph.sessions import open_session
 from jsk_dl_perception.images.compressed import decode_message
-from jsk_dl_perception.images.encodings import to_colour, to_frame, unpack
+from jsk_dl_perception.images.encodings import to_colour, to_frame, unpack_image
 from jsk_dl_perception.models.descriptor import read_descriptor
-from jsk_dl_perception.models.importers.chainercv import Npz
+from jsk_dl_perception.models.importers.chainercv import NpzReader
 from jsk_dl_perception.models.names import check_names, read_names
 from support import caffe_files, cameras, darknet_files
 from support.damage import assert_withstands, damaged_bytes, damaged_text
@@ -34,26 +34,24 @@ NAMES = {
 }
 
 
-def good_files():
-    blobs = caffe_files.seeded_blobs(caffe_files.SMALL)
-    return {
-        "m.prototxt": caffe_files.SMALL.encode(),
-        "m.caffemodel": caffe_files.caffemodel(blobs),
-        "m.onnx": yolo("topk", 1, size=(128, 128), depth=1).SerializeToString(),
-    }
+def write_good_models(folder):
+    """Write a Darknet model and a Caffe model, both named m."""
+    darknet_files.write(folder)
+    (folder / "m.prototxt").write_text(caffe_files.SMALL)
+    (folder / "m.caffemodel").write_bytes(caffe_files.caffemodel(caffe_files.seeded_blobs(caffe_files.SMALL)))
 
 
 @pytest.mark.parametrize("name", ["m.cfg", "m.weights", "m.prototxt", "m.caffemodel", "m.onnx"])
 def test_a_models_files(tmp_path, name):
-    darknet_files.write(tmp_path)
-    for file, content in good_files().items():
-        (tmp_path / file).write_bytes(content)
-    good = (tmp_path / name).read_bytes()
+    path = tmp_path / name
+    write_good_models(tmp_path)
+    good = yolo("topk", 1, size=(128, 128), channels=1).SerializeToString() if name == "m.onnx" else path.read_bytes()
     damage = damaged_text if name in ("m.cfg", "m.prototxt") else damaged_bytes
 
     def read(seed):
-        (tmp_path / name).write_bytes(damage(good, seed))
-        model = load(tmp_path / name)
+        path.write_bytes(damage(good, seed))
+        model = load(path)
+        # Only a graph that the importer has built itself must be valid.
         if name != "m.onnx":
             try:
                 open_session(model.graph, optimise=False)
@@ -65,17 +63,20 @@ def test_a_models_files(tmp_path, name):
 
 
 def test_an_npz_archive():
-    np.savez_compressed(file := io.BytesIO(), first=np.ones((3, 4), "f4"), second=np.ones(5))
+    file = io.BytesIO()
+    np.savez_compressed(file, first=np.ones((3, 4), "f4"), second=np.ones(5))
     with zipfile.ZipFile(file) as archive:
         member = archive.read("first.npy")
 
     def read(seed):
-        data = io.BytesIO(damaged_bytes(file.getvalue(), seed) if seed % 2 else b"")
-        # The archive's checksums would hide damage to an array's own header.
-        if seed % 2 == 0:
+        if seed % 2:
+            data = io.BytesIO(damaged_bytes(file.getvalue(), seed))
+        else:
+            # The archive's checksums would hide damage to an array's own header.
+            data = io.BytesIO()
             with zipfile.ZipFile(data, "w") as archive:
                 archive.writestr("first.npy", damaged_text(member, seed))
-        assert Npz(data).read("first", 3, 4).shape == (3, 4)
+        assert NpzReader(data).read("first", 3, 4).shape == (3, 4)
 
     assert_withstands(read, 400)
 
@@ -108,9 +109,10 @@ def test_image_buffers():
             fields[key] = int(random.choice([0, 1, 2, 3, fields[key] + 1, max(0, fields[key] - 1), 8192, 2**32 - 1]))
         encoding = random.choice([encoding, encoding, *random.choice([*cameras.ENCODINGS, "", "32FC1"], 1)])
         data = fields["data"][: random.choice([0, 99, 10**6, 10**6])]
-        size = (fields["width"], fields["height"])
-        frame = to_frame(unpack(data, encoding, *size, fields["step"], seed % 2), encoding)
-        assert to_colour(frame, "rgb").shape == (*size[::-1], 3)
+        width = fields["width"]
+        height = fields["height"]
+        frame = to_frame(unpack_image(data, encoding, width, height, fields["step"], seed % 2), encoding)
+        assert to_colour(frame, "rgb").shape == (height, width, 3)
 
     assert_withstands(read, 1500)
 
@@ -123,27 +125,26 @@ def test_compressed_images(suffix):
     assert_withstands(lambda seed: decode_message(damaged_bytes(good, seed), ""), 300, mebibytes=200)
 
 
-LAUGHS = "a: &a0 [x, x, x, x]\n" + "".join(f"b{n}: &a{n + 1} [*a{n}, *a{n}, *a{n}, *a{n}]\n" for n in range(30))
-DEEP = "[net]\nwidth=4096\nheight=4096\n"
-HEAD = "[convolutional]\nfilters=6\n[yolo]\nanchors=1,1\nclasses=1\n"
+BILLION_LAUGHS = "a: &a0 [x, x, x, x]\n" + "".join(f"b{n}: &a{n + 1} [*a{n}, *a{n}, *a{n}, *a{n}]\n" for n in range(30))
+LARGEST_NET = "[net]\nwidth=4096\nheight=4096\n"
+YOLO_HEAD = "[convolutional]\nfilters=6\n[yolo]\nanchors=1,1\nclasses=1\n"
 
 
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("m.yaml", LAUGHS + "weights: *a30", "more than 200000 values"),
+        ("m.yaml", BILLION_LAUGHS + "weights: *a30", "more than 200000 values"),
         ("m.yaml", "weights: " + "[" * 9999, "nested more than 32 deep"),
         ("m.yaml", "#" * 2**20 + "\nweights: a", "larger than the limit of 1 MiB"),
-        ("m.cfg", DEEP + "[dropout]\n" * 5000, "limit of 5000 layers"),
-        ("m.cfg", DEEP + HEAD, "limit of 2097152 boxes"),
+        ("m.cfg", LARGEST_NET + "[dropout]\n" * 5000, "limit of 5000 layers"),
+        ("m.cfg", LARGEST_NET + YOLO_HEAD, "limit of 2097152 boxes"),
         ("m.prototxt", caffe_files.SMALL + 'layer { type: "Split" }\n' * 5000, "limit of 5000 layers"),
         ("m.prototxt", caffe_files.SMALL.replace("dim: 45 dim: 62", "dim: 4096 dim: 4096"), "limit of 2097152 priors"),
     ],
     ids=range(7),
 )
 def test_a_limit_is_named(tmp_path, name, text, message):
-    darknet_files.write(tmp_path)
-    (tmp_path / "m.caffemodel").write_bytes(good_files()["m.caffemodel"])
+    write_good_models(tmp_path)
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=message):
         load(tmp_path / name)

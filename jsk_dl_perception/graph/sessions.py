@@ -1,7 +1,6 @@
 """ONNX Runtime sessions with a thread limit, whose failures name their cause."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,49 +14,40 @@ from onnx import TensorProto, helper
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.builder import Builder
 
+_LOG_FATAL_ONLY = 4
 
-@dataclass(frozen=True)
+
 class Session:
-    """A graph that is ready to run on the CPU."""
+    """A graph that is ready to run on the CPU. Raises InputError if ONNX Runtime cannot load it."""
 
-    _session: Any
+    def __init__(self, graph: onnx.ModelProto, options: onnxruntime.SessionOptions) -> None:
+        options.log_severity_level = _LOG_FATAL_ONLY
+        try:
+            self._session = onnxruntime.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"])
+        # ONNX Runtime's errors have no common base.
+        except Exception as error:
+            raise InputError(f"ONNX Runtime cannot load the model: {error}") from None
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
-        """The graph's outputs, in their order."""
+        """Return the graph's outputs, in their order. Raises InputError if it fails."""
         try:
             return list(self._session.run(None, inputs))
-        # ONNX Runtime's errors have no common base.
         except Exception as error:
             raise InputError(f"ONNX Runtime cannot run the model: {error}") from None
 
 
-def is_quantized(graph: onnx.ModelProto) -> bool:
-    """Whether some of its feature maps are integers."""
-    return any(node.op_type == "QuantizeLinear" for node in graph.graph.node)
-
-
-@cache
-def _sums_saturate() -> bool:
-    """Whether products of 8 bits are added in 16, as on x86 processors without VNNI."""
-    builder = Builder()
-    total = builder.op("MatMulInteger", "values", np.full((64, 16), 127, np.int8))
-    inputs = [helper.make_tensor_value_info("values", TensorProto.UINT8, [16, 64])]
-    session = open_session(builder.finish(inputs, [helper.make_empty_tensor_value_info(total)]))
-    return bool((session.run({"values": np.full((16, 64), 255, np.uint8)})[0] != 64 * 255 * 127).any())
-
-
 def open_session(graph: onnx.ModelProto, threads: int = 1, optimise: bool = True) -> Session:
-    """Prepare a graph. `optimise` is wasted on one that runs only once."""
+    """Prepare a graph to run. `optimise` is wasted on one that runs only once."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # Otherwise the pool spins between frames, on cores that the robot needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if is_quantized(graph) and _sums_saturate():
+    if is_quantized(graph) and _int8_sums_saturate():
         # Weights then become unsigned, which is exact but slower.
         options.add_session_config_entry("session.x64quantprecision", "1")
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return _open(graph, options)
+    return Session(graph, options)
 
 
 def save_simplified(graph: onnx.ModelProto, path: Path) -> None:
@@ -65,12 +55,22 @@ def save_simplified(graph: onnx.ModelProto, path: Path) -> None:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(path)
-    _open(graph, options)
+    Session(graph, options)
 
 
-def _open(graph: onnx.ModelProto, options: Any) -> Session:
-    options.log_severity_level = 4
-    try:
-        return Session(onnxruntime.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"]))
-    except Exception as error:
-        raise InputError(f"ONNX Runtime cannot load the model: {error}") from None
+def is_quantized(graph: onnx.ModelProto) -> bool:
+    """Return whether some of the graph's feature maps are integers."""
+    return any(node.op_type == "QuantizeLinear" for node in graph.graph.node)
+
+
+@cache
+def _int8_sums_saturate() -> bool:
+    """Return whether products of 8 bits are added in 16, as on x86 processors without VNNI."""
+    values = np.full((16, 64), np.iinfo(np.uint8).max, np.uint8)
+    weights = np.full((64, 16), np.iinfo(np.int8).max, np.int8)
+    builder = Builder()
+    product = builder.op("MatMulInteger", "values", weights)
+    inputs = [helper.make_tensor_value_info("values", TensorProto.UINT8, values.shape)]
+    graph = builder.finish(inputs, [helper.make_empty_tensor_value_info(product)])
+    (result,) = open_session(graph).run({"values": values})
+    return not np.array_equal(result, values.astype(np.int32) @ weights)

@@ -5,7 +5,7 @@ MAX_CLASSES = 100_000
 MAX_LAYERS = 5000
 # One ONNX graph cannot hold more.
 MAX_WEIGHT_BYTES = (1 << 31) - (1 << 26)
-# In one layer's output. VGG's first layer reaches it at 2048 x 2048.
-MAX_VALUES = 1 << 28
+# VGG's first layer reaches it at 2048 x 2048.
+MAX_FEATURE_MAP_VALUES = 1 << 28
 # Before NMS. YOLOv3 has a million at the largest input size.
 MAX_BOXES = 1 << 21

@@ -1,4 +1,4 @@
-"""The one model form that every importer yields and every engine runs."""
+"""`Model`, the one form that every importer yields and every engine runs, and the two ends of its graph."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,58 +8,87 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
+from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.builder import Builder
 from jsk_dl_perception.images.preprocess import Canvas
-from jsk_dl_perception.models.descriptor import InputSpec, Provenance
+from jsk_dl_perception.models.descriptor import DEFAULT_PAD, InputSpec, Provenance
 
+#: The graph's input: the canvas, [1, height, width, 3].
 PIXELS = "jsk_dl/pixels"
-BOXES = "jsk_dl/boxes"
-SCORES = "jsk_dl/scores"
-# A second input of `Model.padded`: float32 [2], the width and the height that the frame takes of the canvas.
+#: A second input of `Model.padded`: float32 [2], the width and the height that the frame takes of the canvas.
 EXTENT = "jsk_dl/extent"
+#: The first output, [N, 4]: x1, y1, x2, y2 on the canvas.
+BOXES = "jsk_dl/boxes"
+#: The second output, [N, class_count], without a background class.
+SCORES = "jsk_dl/scores"
+#: The fields that every detection has in an engine's result. Each extra output is one more field.
+RESERVED_NAMES = ("box", "score", "class_id")
+#: The `nms_thresh` of a model that needs no NMS, or has done its own: no IoU is above it.
+NO_NMS = 1.0
+NHWC_TO_NCHW = (0, 3, 1, 2)
+NCHW_TO_NHWC = (0, 2, 3, 1)
 # ITU-R BT.601 in OpenCV's fixed point, which float32 holds exactly.
 _LUMA = np.array([9798, 19235, 3735]) / 32768
 
 
 @dataclass(frozen=True)
 class NmsRules:
-    """How a model's own tool departs from plain NMS. 0 turns either off."""
+    """How a model's own tool departs from plain NMS. 0 turns either rule off. The export stores the fields' names."""
 
-    # DIoU-NMS takes the centres' squared distance, over that of the far corners and to this power, off the IoU.
+    #: DIoU-NMS takes the centres' squared distance, over that of the far corners and to this power, off the IoU.
     distance_power: float = 0.0
-    # Only this many of each class's best candidates take part.
+    #: Only this many of each class's best candidates take part.
     class_limit: int = 0
 
 
 @dataclass(frozen=True)
 class Model:
-    """A graph from PIXELS to BOXES and SCORES, and what goes with it.
+    """A graph from PIXELS to BOXES, SCORES and the extra outputs. Thresholds and NMS are the engine's work.
 
-    PIXELS is the painted canvas, [1, height, width, 3]. BOXES is [N, 4]: x1, y1, x2, y2 on the canvas.
-    SCORES is [N, class_count], foreground only. Thresholds and NMS are the engine's work.
+    Raises InputError for an extra output with a bad name or shape.
     """
 
     graph: onnx.ModelProto
     canvas: Canvas
     class_count: int
     nms_thresh: float
+    #: The class names that the file holds.
     names: list[str] | None = None
-    # The most boxes that the model's own post-processing lets through.
+    #: The most boxes that the model's own post-processing lets through.
     box_limit: int | None = None
     nms_rules: NmsRules = NmsRules()
     provenance: Provenance | None = None
-    # For `short_side`: builds a graph of one size that gives the same result for a frame in its top left corner.
+    #: For `short_side`: builds a graph of one size that gives the same result for a frame in its top left corner.
     padded: Callable[[], onnx.ModelProto] | None = None
-    # The head's other per-box outputs, with the shape of one box's values. They follow SCORES in the graph's outputs.
+    #: The shape of one box's values in each extra output, by name. They follow SCORES in the graph's outputs.
     extras: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_extras(self.extras)
 
 
 @dataclass(frozen=True)
 class ExtraOutput:
-    """A per-box output that a head declares beside boxes and scores: a tensor [N, *shape] with the boxes' rows."""
+    """A per-box output beside boxes and scores, such as keypoints: a tensor that reshapes to [N, *shape]."""
 
     tensor: str
     shape: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """The tensors that a head's nodes end in, and the settings that come with the head. `Model` describes them."""
+
+    boxes: str
+    scores: str
+    class_count: int
+    nms_thresh: float
+    #: Whether the file decides `nms_thresh`, by its own value or by needing no NMS.
+    nms_in_file: bool = False
+    box_limit: int | None = None
+    nms_rules: NmsRules = NmsRules()
+    #: By name. The engines gather the rows of the boxes that NMS keeps, which arrive in `Detections.extras`.
+    extras: Mapping[str, ExtraOutput] = field(default_factory=dict)
 
 
 def extra_output(name: str) -> str:
@@ -67,32 +96,52 @@ def extra_output(name: str) -> str:
     return f"jsk_dl/extras/{name}"
 
 
-def make_canvas(form: InputSpec, float_resize: bool = False) -> Canvas:
-    """The canvas of an input whose size is settled."""
-    assert form.size
-    order = "bgr" if form.channels == "bgr" else "rgb"
-    return Canvas(form.size, order, form.resize or "stretch", 114 if form.pad is None else form.pad, float_resize)
+def check_extras(shapes: Mapping[str, Sequence[int]]) -> None:
+    """Raise InputError unless each extra output can be a field of an engine's result."""
+    for name, shape in shapes.items():
+        if name in RESERVED_NAMES or not name.isidentifier():
+            raise InputError(
+                f"an extra output cannot be named {name[:60]!r}: "
+                f"it needs one word other than {', '.join(RESERVED_NAMES)}"
+            )
+        if any(length < 1 for length in shape):
+            raise InputError(f"the extra output {name[:60]!r} cannot have the shape {list(shape[:8])}")
 
 
-def normalise(builder: Builder, form: InputSpec) -> str:
+def make_canvas(spec: InputSpec, float_resize: bool = False) -> Canvas:
+    """Return the canvas of an input whose size is known."""
+    assert spec.size
+    return Canvas(
+        size=spec.size,
+        channels="bgr" if spec.channels == "bgr" else "rgb",
+        resize=spec.resize or "stretch",
+        pad=DEFAULT_PAD if spec.pad is None else spec.pad,
+        float_resize=float_resize,
+    )
+
+
+def normalise(builder: Builder, spec: InputSpec) -> str:
     """Add the nodes from PIXELS to `(pixel - mean) / std`, float32 and NCHW."""
-    tensor = builder.op("Transpose", builder.to_float(PIXELS), perm=[0, 3, 1, 2])
-    if form.channels == "grey":
+    tensor = builder.op("Transpose", builder.to_float(PIXELS), perm=NHWC_TO_NCHW)
+    if spec.channels == "grey":
+        # The bias of a half makes the floor round.
         tensor = builder.op("Floor", builder.op("Conv", tensor, _LUMA.reshape(1, 3, 1, 1), [0.5]))
-    if form.mean and any(form.mean):
-        tensor = builder.op("Sub", tensor, _per_channel(form.mean[: form.depth]))
-    if form.std and set(form.std) != {1}:
-        tensor = builder.op("Div", tensor, _per_channel(form.std[: form.depth]))
+    if spec.mean and any(spec.mean):
+        tensor = builder.op("Sub", tensor, _per_channel(spec.mean[: spec.channel_count]))
+    if spec.std and set(spec.std) != {1}:
+        tensor = builder.op("Div", tensor, _per_channel(spec.std[: spec.channel_count]))
     return tensor
 
 
 def _per_channel(values: Sequence[float]) -> NDArray[np.float32]:
     # ONNX Runtime does this before the transposition, where three values take many times as long as one.
-    return np.reshape(values if len(set(values)) > 1 else values[:1], (1, -1, 1, 1)).astype(np.float32)
+    if len(set(values)) == 1:
+        values = values[:1]
+    return np.reshape(values, (1, -1, 1, 1)).astype(np.float32)
 
 
-def corners(builder: Builder, centres: str, sizes: str) -> str:
-    """Corner boxes [N, 4] from centres and sizes [N, 2]."""
+def corner_boxes(builder: Builder, centres: str, sizes: str) -> str:
+    """Add the nodes that make boxes [N, 4] of centres and sizes [N, 2]."""
     half = builder.op("Mul", sizes, 0.5)
     return builder.op("Concat", builder.op("Sub", centres, half), builder.op("Add", centres, half), axis=1)
 
@@ -100,21 +149,29 @@ def corners(builder: Builder, centres: str, sizes: str) -> str:
 def finish_graph(
     builder: Builder, canvas: Canvas, boxes: str, scores: str, extras: Mapping[str, ExtraOutput] | None = None
 ) -> onnx.ModelProto:
-    """Give the graph its input and its outputs: BOXES, SCORES and the extras."""
+    """Return the builder's graph, with the input and the outputs of a `Model`."""
     builder.op("Identity", boxes, output=BOXES)
     builder.op("Identity", scores, output=SCORES)
     outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, None]) for name in (BOXES, SCORES)]
     for name, extra in (extras or {}).items():
-        builder.op("Reshape", builder.to_float(extra.tensor), [-1, *extra.shape], output=extra_output(name))
-        outputs.append(helper.make_tensor_value_info(extra_output(name), TensorProto.FLOAT, [None, *extra.shape]))
-    sides: tuple[int | str, ...] = ("height", "width") if canvas.resize == "short_side" else canvas.size[::-1]
-    return builder.finish(
-        [
-            helper.make_tensor_value_info(
-                PIXELS, TensorProto.FLOAT if canvas.float_resize else TensorProto.UINT8, [1, *sides, 3]
-            )
-        ],
-        outputs,
+        output = builder.op("Reshape", builder.to_float(extra.tensor), [-1, *extra.shape], output=extra_output(name))
+        outputs.append(helper.make_tensor_value_info(output, TensorProto.FLOAT, [None, *extra.shape]))
+    spatial_shape: tuple[int | str, ...] = ("height", "width") if canvas.resize == "short_side" else canvas.size[::-1]
+    pixel_type = TensorProto.FLOAT if canvas.float_resize else TensorProto.UINT8
+    return builder.finish([helper.make_tensor_value_info(PIXELS, pixel_type, [1, *spatial_shape, 3])], outputs)
+
+
+def build_model(builder: Builder, canvas: Canvas, decoded: Decoded, provenance: Provenance) -> Model:
+    """Return the model whose graph ends in a head's tensors."""
+    return Model(
+        graph=finish_graph(builder, canvas, decoded.boxes, decoded.scores, decoded.extras),
+        canvas=canvas,
+        class_count=decoded.class_count,
+        nms_thresh=decoded.nms_thresh,
+        box_limit=decoded.box_limit,
+        nms_rules=decoded.nms_rules,
+        provenance=provenance.with_nms_from_file() if decoded.nms_in_file else provenance,
+        extras={name: extra.shape for name, extra in decoded.extras.items()},
     )
 
 

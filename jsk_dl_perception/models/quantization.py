@@ -1,8 +1,8 @@
-"""A model with INT8 convolutions, made by ONNX Runtime's quantiser."""
+"""Quantise a model's convolutions to INT8, with ONNX Runtime's quantiser."""
 
 import logging
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -15,49 +15,38 @@ from onnx import version_converter
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
 from jsk_dl_perception.errors import InputError, one_line
-from jsk_dl_perception.graph.builder import Builder
-from jsk_dl_perception.graph.ir import ancestors, node_inputs, walk_nodes
+from jsk_dl_perception.graph.ir import ancestors, node_inputs, standard_opset, walk_nodes
 from jsk_dl_perception.graph.sessions import is_quantized, open_session, save_simplified
 from jsk_dl_perception.images.encodings import Frame
-from jsk_dl_perception.images.preprocess import preprocess
+from jsk_dl_perception.images.preprocess import Canvas, preprocess
 from jsk_dl_perception.models.model import PIXELS, Model
 
-# The first with a scale for each channel.
-_OPSET = 13
+# The first opset with a scale for each channel.
+_MIN_OPSET = 13
+_LOG_ERRORS_ONLY = 3
 
 
-class _Canvases(CalibrationDataReader):  # type: ignore[misc]
-    def __init__(self, canvases: Iterator[NDArray[Any]]) -> None:
-        self._canvases = canvases
+class _CalibrationFrames(CalibrationDataReader):  # type: ignore[misc]
+    """Hands the quantiser one preprocessed frame at a time."""
+
+    def __init__(self, frames: Iterable[Frame], canvas: Canvas) -> None:
+        self._frames = iter(frames)
+        self._canvas = canvas
 
     def get_next(self) -> dict[str, NDArray[Any]] | None:
-        return next(({PIXELS: canvas[None]} for canvas in self._canvases), None)
+        frame = next(self._frames, None)
+        return None if frame is None else {PIXELS: preprocess(frame, self._canvas)[None]}
 
 
 def quantize_model(model: Model, frames: Iterable[Frame]) -> Model:
-    """The model with the ranges of its feature maps taken from the frames. Box decoding stays in FP32."""
+    """Return the model in INT8, calibrated on the frames. Box decoding stays in FP32. Raises InputError."""
     if is_quantized(model.graph):
         raise InputError("it is quantised already; give the model that it was made from")
-    # It would advise the preparation that has been done, and print what it tidies up.
-    onnxruntime.set_default_logger_severity(3)
+    # The quantiser would advise the preparation that has been done, and print what it tidies up.
+    onnxruntime.set_default_logger_severity(_LOG_ERRORS_ONLY)
     logging.disable(logging.WARNING)
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "model.onnx")
-            graph = _prepared(model.graph, path)
-            chosen = _body(graph)
-            onnx.save(graph, path)
-            quantize_static(
-                path,
-                path,
-                _Canvases(preprocess(frame, model.canvas) for frame in frames),
-                nodes_to_quantize=chosen,
-                per_channel=True,
-                # Signed ones are slower than FP32 on x86.
-                activation_type=QuantType.QUInt8,
-                weight_type=QuantType.QInt8,
-            )
-            graph = _in_order(onnx.load(path))
+        graph = _quantize_graph(model.graph, _CalibrationFrames(frames, model.canvas))
         open_session(graph)
         return replace(model, graph=graph, padded=None)
     except InputError:
@@ -69,14 +58,36 @@ def quantize_model(model: Model, frames: Iterable[Frame]) -> Model:
         logging.disable(logging.NOTSET)
 
 
-def _prepared(original: onnx.ModelProto, path: Path) -> onnx.ModelProto:
-    """The graph with batch norm in its weights, and with a name for each node, by which it is chosen."""
-    recent = Builder(original).opset >= _OPSET
-    save_simplified(original if recent else version_converter.convert_version(original, _OPSET), path)
-    graph = onnx.load(path)
+def _quantize_graph(original: onnx.ModelProto, calibration: _CalibrationFrames) -> onnx.ModelProto:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        graph = _prepare(original, path)
+        onnx.save(graph, path)
+        quantize_static(
+            path,
+            path,
+            calibration,
+            nodes_to_quantize=_nodes_to_quantize(graph),
+            per_channel=True,
+            # Signed ones are slower than FP32 on x86.
+            activation_type=QuantType.QUInt8,
+            weight_type=QuantType.QInt8,
+        )
+        graph = onnx.load(path)
+    # The quantiser sorts nodes without regard to what a Loop's body reads.
+    _sort_nodes(graph)
+    return graph
+
+
+def _prepare(original: onnx.ModelProto, scratch_file: Path) -> onnx.ModelProto:
+    """Return the graph with batch norm folded into its weights, and a name for each node, by which it is chosen."""
+    if standard_opset(original.opset_import) < _MIN_OPSET:
+        original = version_converter.convert_version(original, _MIN_OPSET)
+    save_simplified(original, scratch_file)
+    graph = onnx.load(scratch_file)
     # ONNX Runtime lists its own operator sets, though none is used.
-    used = {node.domain for node in walk_nodes(graph.graph.node)} | {""}
-    opsets = [entry for entry in graph.opset_import if entry.domain in used]
+    used_domains = {node.domain for node in walk_nodes(graph.graph.node)} | {""}
+    opsets = [entry for entry in graph.opset_import if entry.domain in used_domains]
     del graph.opset_import[:]
     graph.opset_import.extend(opsets)
     for index, node in enumerate(graph.graph.node):
@@ -84,27 +95,28 @@ def _prepared(original: onnx.ModelProto, path: Path) -> onnx.ModelProto:
     return graph
 
 
-def _in_order(graph: onnx.ModelProto) -> onnx.ModelProto:
-    """The quantiser sorts nodes without regard to what a Loop's body reads."""
+def _nodes_to_quantize(graph: onnx.ModelProto) -> list[str]:
+    """Return the names of the nodes from the first convolution to the last ones."""
     nodes = list(graph.graph.node)
-    makers = {name: index for index, node in enumerate(nodes) for name in node.output}
-    needs = {index: [makers[name] for name in node_inputs(node) if name in makers] for index, node in enumerate(nodes)}
-    del graph.graph.node[:]
-    graph.graph.node.extend(nodes[index] for index in TopologicalSorter(needs).static_order())
-    return graph
-
-
-def _body(graph: onnx.ModelProto) -> list[str]:
-    """The nodes between the first and the last convolutions. One with a single filter is box arithmetic."""
-    nodes = list(graph.graph.node)
-    filters = {tensor.name: tensor.dims[:1] for tensor in graph.graph.initializer}
-    convolutions = [node for node in nodes if node.op_type == "Conv" and filters.get(node.input[1], [1]) != [1]]
+    # A convolution with a single filter is box arithmetic.
+    kernels = {tensor.name for tensor in graph.graph.initializer if tensor.dims[:1] != [1]}
+    convolutions = [node for node in nodes if node.op_type == "Conv" and node.input[1] in kernels]
     if not convolutions:
         raise InputError("it has no convolution with fixed weights")
-    before = {node.name for node in ancestors(nodes, convolutions[0].input[:1])}
-    return [
-        node.name for node in ancestors(nodes, (node.output[0] for node in convolutions)) if node.name not in before
-    ]
+    preprocessing = {node.name for node in ancestors(nodes, convolutions[0].input[:1])}
+    network = ancestors(nodes, (node.output[0] for node in convolutions))
+    return [node.name for node in network if node.name not in preprocessing]
+
+
+def _sort_nodes(graph: onnx.ModelProto) -> None:
+    """Put the graph's nodes into topological order."""
+    nodes = list(graph.graph.node)
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output}
+    predecessors = {}
+    for index, node in enumerate(nodes):
+        predecessors[index] = [producers[name] for name in node_inputs(node) if name in producers]
+    del graph.graph.node[:]
+    graph.graph.node.extend(nodes[index] for index in TopologicalSorter(predecessors).static_order())
 
 
 quantized = quantize_model  # TEMPORARY

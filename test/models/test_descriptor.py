@@ -1,3 +1,5 @@
+"""Reading descriptor files."""
+
 import re
 
 import pytest
@@ -11,9 +13,14 @@ def test_every_key_is_read_and_paths_are_relative_to_the_file(tmp_path):
         "weights: w/faces.weights\nconfig: ../faces.cfg\nhead: darknet\nlabel_names: [face, yes]\n"
         "input: {size: [320, 240], channels: BGR, mean: [104, 117, 123], std: 2, resize: letterbox, pad: 0}\n"
     )
-    form = InputSpec((320, 240), "bgr", (104, 117, 123), (2, 2, 2), "letterbox", 0)
     expected = Descriptor(
-        f"{tmp_path}/w/faces.weights", f"{tmp_path.parent}/faces.cfg", form, "darknet", ["face", "yes"]
+        weights=f"{tmp_path}/w/faces.weights",
+        config=f"{tmp_path.parent}/faces.cfg",
+        input=InputSpec(
+            size=(320, 240), channels="bgr", mean=(104, 117, 123), std=(2, 2, 2), resize="letterbox", pad=0
+        ),
+        head="darknet",
+        label_names=["face", "yes"],
     )
     assert read_descriptor(tmp_path / "m.yaml") == expected
 

@@ -1,3 +1,5 @@
+"""Reading class names, and fitting them to a model."""
+
 import json
 
 import pytest
@@ -90,7 +92,8 @@ def test_cocos_lists_as_tools_ship_them_fit_either_numbering():
         == check_names(["background", *BUILT_IN_NAMES["coco"]], 80)
         == tuple(BUILT_IN_NAMES["coco"])
     )
-    assert check_names(darknet, 90)[71] == "tvmonitor" and check_names(torchvision, 90)[71] == "tv"
+    assert check_names(darknet, 90)[71] == "tvmonitor"
+    assert check_names(torchvision, 90)[71] == "tv"
     with pytest.raises(InputError, match="80 names, but the model has 90"):
         check_names(darknet[::-1], 90)
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -11,33 +12,42 @@ import pytest
 
 from jsk_dl_perception import Detector, InputError
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
-from jsk_dl_perception.models.loading import import_model
-from jsk_dl_perception.models.locate import resolve_model
-from support.oracle import assert_same, clipped, rows_of
+from support.exports import load
+from support.oracle import CLASS_ID, assert_same, clipped, rows_of
 from support.seeding import photo
 
 pytestmark = pytest.mark.timeout(1200)
 EVERY_CLASS = {"multi_label": True}
-# The head that must be recognised, the node at which the CPU takes over from the GPU, and the tool's own settings.
+MATCH_ASPECT = {"match_aspect": True}
+
+
+class Expected(NamedTuple):
+    head: str
+    #: The node at which the CPU takes over from the GPU.
+    first_cpu_op: str | None
+    #: The arguments with which `Detector` works as the tool does.
+    settings: dict
+
+
 EXPORTS = {
     **dict.fromkeys(
-        ("yolov5u", "yolov8", "yolov8-dynamic", "yolov9", "yolo11", "yolov10", "yolo26"), ("yolov8", None, {})
+        ("yolov5u", "yolov8", "yolov8-dynamic", "yolov9", "yolo11", "yolov10", "yolo26"), Expected("yolov8", None, {})
     ),
-    **dict.fromkeys(("yolov10-end2end", "yolo26-end2end", "yolo26-end2end-4"), ("finished", None, EVERY_CLASS)),
-    **dict.fromkeys(("yolov8-nms", "yolo11-nms", "yolo26-nms"), ("finished", "ArgMax", {})),
-    **dict.fromkeys(("yolov8-rect", "yolo11-rect"), ("yolov8", None, {"match_aspect": True})),
-    "yolo26-end2end-rect": ("finished", None, {**EVERY_CLASS, "match_aspect": True}),
-    "rtdetr": ("finished", "TopK", EVERY_CLASS),
-    **dict.fromkeys(("ssd300", "ssdlite-camera", "ssdlite-dynamic"), ("torchvision", "Greater", EVERY_CLASS)),
-    **dict.fromkeys(("faster-rcnn", "faster-rcnn-dynamic"), ("torchvision", "TopK", EVERY_CLASS)),
-    **dict.fromkeys(("detr", "detr-dynamic", "detr-published"), ("detr", None, {})),
-    "rt-detr": ("rt_detr", "TopK", EVERY_CLASS),
+    **dict.fromkeys(("yolov10-end2end", "yolo26-end2end", "yolo26-end2end-4"), Expected("finished", None, EVERY_CLASS)),
+    **dict.fromkeys(("yolov8-nms", "yolo11-nms", "yolo26-nms"), Expected("finished", "ArgMax", {})),
+    **dict.fromkeys(("yolov8-rect", "yolo11-rect"), Expected("yolov8", None, MATCH_ASPECT)),
+    "yolo26-end2end-rect": Expected("finished", None, EVERY_CLASS | MATCH_ASPECT),
+    "rtdetr": Expected("finished", "TopK", EVERY_CLASS),
+    **dict.fromkeys(("ssd300", "ssdlite-camera", "ssdlite-dynamic"), Expected("torchvision", "Greater", EVERY_CLASS)),
+    **dict.fromkeys(("faster-rcnn", "faster-rcnn-dynamic"), Expected("torchvision", "TopK", EVERY_CLASS)),
+    **dict.fromkeys(("detr", "detr-dynamic", "detr-published"), Expected("detr", None, {})),
+    "rt-detr": Expected("rt_detr", "TopK", EVERY_CLASS),
 }
 
 
 @pytest.fixture(scope="session")
 def made_by(tmp_path_factory):
-    """A function that gives a case's model file, and each photo with the tool's own detections."""
+    """A function that returns a case's model file, and a pair for each photo: its pixels and the tool's own rows."""
     if not any(os.environ.get(f"JSK_DL_TEST_{name}") for name in ("TORCH", "CHAINER", "EXPORTS")):
         pytest.skip("needs the tools that make each format: run scripts/test --peers")
     photos = [cv2.resize(photo(name), (640, 480)) for name in ("dog", "person")]
@@ -61,12 +71,20 @@ def made_by(tmp_path_factory):
     return make
 
 
+def join_photos(rows_of_each_photo):
+    """Return the rows of all photos in one array, in which each photo has class ids of its own."""
+    parts = []
+    for index, rows in enumerate(rows_of_each_photo):
+        part = rows.astype(np.float64)
+        part[:, CLASS_ID] += 1000 * index
+        parts.append(part)
+    return np.vstack(parts)
+
+
 def assert_finds_the_same(model, pairs, **settings):
     with Detector(model, precision="fp32", score_thresh=0.2, max_detections=1000, **settings) as detector:
         found = [rows_of(detector.detect(pixels)) for pixels, _ in pairs]
-    # Each photo's classes are kept apart from the other's.
-    both = ([rows + np.eye(6)[5] * 1000 * n for n, rows in enumerate(side)] for side in (found, [p[1] for p in pairs]))
-    assert_same(*map(np.vstack, both))
+    assert_same(join_photos(found), join_photos(expected for _, expected in pairs))
 
 
 @pytest.mark.parametrize("case", ["ssd300", "ssd512"])
@@ -76,32 +94,36 @@ def test_chainercv(made_by, on_device, case):
 
 @pytest.mark.parametrize("case", EXPORTS)
 def test_export(made_by, on_device, case):
-    assert_finds_the_same(*made_by("torch", case), **EXPORTS[case][2], **on_device)
+    assert_finds_the_same(*made_by("torch", case), **EXPORTS[case].settings, **on_device)
 
 
 @pytest.mark.parametrize("case", EXPORTS)
 def test_its_head_is_recognised_and_its_convolutions_are_planned_for_the_gpu(made_by, case):
-    model = import_model(resolve_model(str(made_by("torch", case)[0])))
-    tail = compile_model(model, "fp16").tail
-    assert (model.provenance.head, tail and tail.cause) == EXPORTS[case][:2]
-    assert tail is None or tail.convolutions == 0
+    path, _ = made_by("torch", case)
+    model = load(path)
+    on_cpu = compile_model(model, "fp16").cpu_subgraph
+    assert model.provenance.head == EXPORTS[case].head
+    assert (on_cpu.first_op_type if on_cpu else None) == EXPORTS[case].first_cpu_op
+    assert on_cpu is None or on_cpu.convolution_count == 0
 
 
 @pytest.mark.parametrize(
     "case",
     ["yolov8", "yolo26-end2end", "yolo26-end2end-4", "yolo11-nms", "rtdetr", "yolo11-pose", "yolo11-seg", "yolo11-obb"],
 )
-def test_without_its_metadata_an_export_is_settled_by_its_structure_or_refused(made_by, tmp_path, case):
+def test_without_its_metadata_an_export_is_recognised_by_its_structure_or_refused(made_by, tmp_path, case):
     path, pairs = made_by("torch", case)
     proto = onnx.load(path)
     del proto.metadata_props[:]
     onnx.save(proto, tmp_path / "m.onnx")
-    (tmp_path / "m.yaml").write_text("weights: m.onnx\n" + "input: {size: 640}" * case.endswith("-4"))
+    # This export takes any size, and only its metadata gave the one that it was trained at.
+    size = "input: {size: 640}" if case == "yolo26-end2end-4" else ""
+    (tmp_path / "m.yaml").write_text(f"weights: m.onnx\n{size}")
     if case in EXPORTS:
-        assert_finds_the_same(tmp_path / "m.yaml", pairs, device="cpu", **EXPORTS[case][2])
+        assert_finds_the_same(tmp_path / "m.yaml", pairs, device="cpu", **EXPORTS[case].settings)
     else:
         with pytest.raises(InputError, match="set `head` in a descriptor"):
-            import_model(resolve_model(str(tmp_path / "m.yaml")))
+            load(tmp_path / "m.yaml")
 
 
 @pytest.mark.parametrize("case", ["yolov8-nms", "rtdetr", "rt-detr", "detr"])

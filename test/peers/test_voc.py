@@ -13,7 +13,8 @@ from support.machine import shared
 
 @pytest.mark.parametrize("iou", [0.5, 0.75])
 def test_voc100_scores_as_in_chainercv(iou, tmp_path):
-    if not (python := os.environ.get("JSK_DL_TEST_CHAINER")):
+    python = os.environ.get("JSK_DL_TEST_CHAINER")
+    if not python:
         pytest.skip("needs ChainerCV: run scripts/test --peers")
     from support.scoring import read_voc_pairs, result_of
 
@@ -26,11 +27,13 @@ def test_voc100_scores_as_in_chainercv(iou, tmp_path):
     names, pairs = read_voc_pairs(folder / "Annotations", saved)
     command = [python, "-I", Path(__file__).with_name("tools") / "voc_by_chainer.py"]
     given = json.dumps([iou, pairs], default=np.ndarray.tolist)
-    every, eleven = np.array(json.loads(subprocess.check_output(command, input=given, text=True)))
+    all_points, eleven_points = np.array(json.loads(subprocess.check_output(command, input=given, text=True)))
     classes = sorted(result["metrics"]["per_class"], key=lambda each: names.index(each["name"]))
-    assert [each["voc"]["all_points"] for each in classes] == pytest.approx(every, abs=1e-9)
+    assert [each["voc"]["all_points"] for each in classes] == pytest.approx(all_points, abs=1e-9)
     # ChainerCV's points 0.3, 0.6 and 0.7 are a hair too high, which shows only where a recall can equal them.
-    clear = np.array([each["objects"] % 5 != 0 for each in classes])
+    is_comparable = np.array([each["objects"] % 5 != 0 for each in classes])
     ours = np.array([each["voc"]["11_points"] for each in classes])
-    assert ours[clear] == pytest.approx(eleven[clear], abs=1e-9) and clear.sum() > 10
-    print(f"measured: {every.mean():.6f} over all points; over 11, {eleven.mean():.6f} and ours {ours.mean():.6f}")
+    assert is_comparable.sum() > 10
+    assert ours[is_comparable] == pytest.approx(eleven_points[is_comparable], abs=1e-9)
+    print(f"measured: {all_points.mean():.6f} over all points")
+    print(f"measured: {eleven_points.mean():.6f} over 11 points, and ours {ours.mean():.6f}")

@@ -5,25 +5,29 @@ import re
 import cv2
 import numpy as np
 
-from support.oracle import clipped
+from support.oracle import box_scale, clipped
 from support.seeding import kernel, rescale
 
+#: The scale and the mean with which OpenCV normalises pixels.
 VGG_PIXELS = (1, (104, 117, 123))
 MOBILENET_PIXELS = (1 / 127.5, (127.5,) * 3)
 
 
 def layer(kind, name, bottoms, options="", top=None):
+    """Return the text of a layer. `bottoms` are separated by spaces, and the top has the layer's name by default."""
     listed = " ".join(f'bottom: "{bottom}"' for bottom in bottoms.split())
     return f'layer {{ name: "{name}" type: "{kind}" {listed} top: "{top or name}" {options} }}\n'
 
 
 def conv(name, bottom, filters, size=3, pad=1, more="", relu=True):
+    """Return the text of a convolution with `more` options, and of a ReLU in its place."""
     options = f"convolution_param {{ num_output: {filters} kernel_size: {size} pad: {pad} {more} }}"
-    return layer("Convolution", name, bottom, options) + layer("ReLU", f"{name}_relu", name, top=name) * relu
+    text = layer("Convolution", name, bottom, options)
+    return text + layer("ReLU", f"{name}_relu", name, top=name) if relu else text
 
 
-def multibox(sources, classes, output=""):
-    """The heads, for sources of (blob, priors in a cell, options of PriorBox)."""
+def multibox(sources, classes):
+    """Return the text of the heads, for sources of (blob, priors in a cell, options of PriorBox)."""
     text = ""
     for level, (source, count, priors) in enumerate(sources):
         for kind, columns in (("loc", 4), ("conf", classes + 1)):
@@ -42,38 +46,48 @@ def multibox(sources, classes, output=""):
     text += layer("Softmax", "shares", "rows", "softmax_param { axis: 2 }")
     text += layer("Flatten", "scores", "shares", "flatten_param { axis: 1 }")
     options = f"num_classes: {classes + 1} share_location: true background_label_id: 0 code_type: CENTER_SIZE "
-    options += output or "nms_param { nms_threshold: 0.45 top_k: 400 } keep_top_k: 200 confidence_threshold: 0.01"
+    options += "nms_param { nms_threshold: 0.45 top_k: 400 } keep_top_k: 200 confidence_threshold: 0.01"
     options = f"include {{ phase: TEST }} detection_output_param {{ {options} }}"
     return text + layer("DetectionOutput", "detection_out", "loc scores prior", options)
 
 
 def vgg_ssd(side, classes=3):
-    """SSD300 or SSD512, as the paper's authors deploy it."""
+    """Return the prototxt of SSD300 or SSD512, as the paper's authors deploy it."""
     text = f'input: "data"\ninput_shape {{ dim: 1 dim: 3 dim: {side} dim: {side} }}\n'
     last = "data"
-    for block, filters in enumerate((64, 128, 256, 512, 512), 1):
-        for index in range(1, 3 + (block > 2)):
-            text = text + conv(f"conv{block}_{index}", last, filters)
+    for block, (filters, conv_count) in enumerate([(64, 2), (128, 2), (256, 3), (512, 3), (512, 3)], 1):
+        for index in range(1, conv_count + 1):
+            text += conv(f"conv{block}_{index}", last, filters)
             last = f"conv{block}_{index}"
         window = "kernel_size: 2 stride: 2" if block < 5 else "kernel_size: 3 stride: 1 pad: 1"
-        text = text + layer("Pooling", f"pool{block}", last, f"pooling_param {{ pool: MAX {window} }}")
+        text += layer("Pooling", f"pool{block}", last, f"pooling_param {{ pool: MAX {window} }}")
         last = f"pool{block}"
-    text += conv("conv6", last, 1024, 3, 6, "dilation: 6") + conv("conv7", "conv6", 1024, 1, 0)
+    text += conv("conv6", last, 1024, pad=6, more="dilation: 6")
+    text += conv("conv7", "conv6", 1024, size=1, pad=0)
     text += layer("Normalize", "norm4", "conv4_3", "norm_param { across_spatial: false channel_shared: false }")
+
+    halving = {"more": "stride: 2"}
+    if side == 300:
+        extra_blocks = [halving, halving, {"pad": 0}, {"pad": 0}]
+        sizes = (30, 60, 111, 162, 213, 264, 315)
+        steps = (8, 16, 32, 64, 100, 300)
+    else:
+        extra_blocks = [halving, halving, halving, halving, {"size": 4}]
+        sizes = (35.84, 76.8, 153.6, 230.4, 307.2, 384, 460.8, 537.6)
+        steps = (8, 16, 32, 64, 128, 256, 512)
     sources = ["norm4", "conv7"]
-    halving = (3, 1, "stride: 2")
-    for block, shape in enumerate([halving] * 2 + ([(3, 0)] * 2 if side == 300 else [halving, halving, (4, 1)]), 8):
+    for block, geometry in enumerate(extra_blocks, 8):
         filters = 512 if block == 8 else 256
-        text += conv(f"conv{block}_1", sources[-1], filters // 2, 1, 0)
-        text += conv(f"conv{block}_2", f"conv{block}_1", filters, *shape)
+        text += conv(f"conv{block}_1", sources[-1], filters // 2, size=1, pad=0)
+        text += conv(f"conv{block}_2", f"conv{block}_1", filters, **geometry)
         sources.append(f"conv{block}_2")
-    sizes = (30, 60, 111, 162, 213, 264, 315) if side == 300 else (35.84, 76.8, 153.6, 230.4, 307.2, 384, 460.8, 537.6)
-    steps = (8, 16, 32, 64, 100, 300) if side == 300 else (8, 16, 32, 64, 128, 256, 512)
+
     heads = []
     for level, (source, step) in enumerate(zip(sources, steps, strict=True)):
-        wide = 0 < level < len(sources) - 2
-        priors = f"min_size: {sizes[level]} max_size: {sizes[level + 1]} aspect_ratio: 2 {'aspect_ratio: 3' * wide}"
-        heads.append((source, 4 + 2 * wide, f"{priors} flip: true clip: false step: {step} offset: 0.5"))
+        ratios = [2, 3] if 0 < level < len(sources) - 2 else [2]
+        priors = f"min_size: {sizes[level]} max_size: {sizes[level + 1]} "
+        priors += "".join(f"aspect_ratio: {ratio} " for ratio in ratios)
+        heads.append((source, 2 + 2 * len(ratios), f"{priors}flip: true clip: false step: {step} offset: 0.5"))
     return text + multibox(heads, classes)
 
 
@@ -120,90 +134,118 @@ def _varint(value):
 
 
 def field(number, content):
+    """Return a length-delimited field in protobuf's wire format."""
     return _varint(number << 3 | 2) + _varint(len(content)) + content
 
 
-def blob(values):
-    return field(5, np.asarray(values, "<f4").tobytes()) + field(7, field(1, b"".join(map(_varint, np.shape(values)))))
+def _blob(values):
+    data = field(5, np.asarray(values, "<f4").tobytes())
+    shape = field(1, b"".join(map(_varint, np.shape(values))))
+    return data + field(7, shape)
 
 
 def caffemodel(blobs):
-    layers = (field(1, name.encode()) + b"".join(field(7, blob(each)) for each in its) for name, its in blobs.items())
-    return b"".join(field(100, each) for each in layers)
+    """Return a caffemodel of each layer's blobs, by the layer's name."""
+    layers = []
+    for name, arrays in blobs.items():
+        content = field(1, name.encode()) + b"".join(field(7, _blob(array)) for array in arrays)
+        layers.append(field(100, content))
+    return b"".join(layers)
+
+
+def _input_shape(text):
+    """Return the channels, the height and the width of a prototxt's input."""
+    return [int(length) for length in re.findall(r"dim: *(\d+)", text)[1:4]]
 
 
 def seeded_blobs(text):
+    """Return seeded blobs for each layer of a prototxt that needs them, by the layer's name."""
     random = np.random.default_rng(0)
     blobs = {}
-    depths = {"data": int(re.findall(r"dim: *(\d+)", text)[1])}
+    channel_counts = {"data": _input_shape(text)[0]}
     for body in re.split(r"(?m)^layer \{", text)[1:]:
-
-        def value(key, default=None, body=body):
-            return next(iter(re.findall(rf'\b{key}: *"?([^\s"]+)', body)), default)
-
-        kind = value("type")
-        name = value("name")
-        depth = depths.get(value("bottom"), depths["data"])
-        if kind == "Convolution":
-            filters = int(value("num_output"))
-            sides = [int(value(f"kernel_{a}", value("kernel_size"))) for a in "hw"]
-            weights = kernel(random, filters, depth // int(value("group", 1)), *sides)
-            blobs[name] = [weights, random.normal(0, 0.05, filters)][: 1 + (value("bias_term") != "false")]
-            depth = filters
-        elif kind == "BatchNorm":
-            blobs[name] = [random.normal(0, 90, depth), random.uniform(800, 1200, depth), np.array([999.0])]
-        elif kind == "Scale":
-            blobs[name] = [random.uniform(0.8, 1.2, depth), random.normal(0, 0.05, depth)][
-                : 1 + (value("bias_term") == "true")
-            ]
-        elif kind == "Normalize":
-            blobs[name] = [random.uniform(15, 25, depth if value("channel_shared") == "false" else 1)]
-        depths[value("top")] = depth
+        # Of two equal keys, the first is kept.
+        options = dict(reversed(re.findall(r'(\w+): *"?([^\s"]+)', body)))
+        channels = channel_counts.get(options.get("bottom"), channel_counts["data"])
+        if arrays := _seeded_layer(random, options, channels):
+            blobs[options["name"]] = arrays
+        channel_counts[options.get("top")] = int(options.get("num_output", channels))
     return blobs
 
 
-def _network(weights, bgr, pixels):
+def _seeded_layer(random, options, channels):
+    kind = options["type"]
+    if kind == "Convolution":
+        filters = int(options["num_output"])
+        window = [int(options.get(key) or options["kernel_size"]) for key in ("kernel_h", "kernel_w")]
+        weights = kernel(random, filters, channels // int(options.get("group", 1)), *window)
+        bias = random.normal(0, 0.05, filters)
+        return [weights] if options.get("bias_term") == "false" else [weights, bias]
+    if kind == "BatchNorm":
+        return [random.normal(0, 90, channels), random.uniform(800, 1200, channels), np.array([999.0])]
+    if kind == "Scale":
+        scale = random.uniform(0.8, 1.2, channels)
+        bias = random.normal(0, 0.05, channels)
+        return [scale, bias] if options.get("bias_term") == "true" else [scale]
+    if kind == "Normalize":
+        return [random.uniform(15, 25, channels if options.get("channel_shared") == "false" else 1)]
+    return []
+
+
+def _opencv_network(weights, bgr, pixels):
+    """Return OpenCV's network with the photo at its input."""
     text = weights.with_suffix(".prototxt").read_text()
-    depth, height, width = map(int, re.findall(r"dim: *(\d+)", text)[1:4])
+    channels, height, width = _input_shape(text)
     text = re.sub(r"confidence_threshold: [\d.]+", "confidence_threshold: 0.2", text)
     net = cv2.dnn.readNetFromCaffe(np.frombuffer(text.encode(), np.uint8), np.fromfile(weights, np.uint8))
-    small = cv2.resize(bgr, (width, height))
-    net.setInput(
-        cv2.dnn.blobFromImage(
-            small if depth == 3 else cv2.cvtColor(small, cv2.COLOR_BGR2GRAY), pixels[0], mean=pixels[1]
-        )
-    )
+    image = cv2.resize(bgr, (width, height))
+    if channels == 1:
+        image = cv2.cvtColor(image, cv2.COLOR_BGR2GRAY)
+    scale, mean = pixels
+    net.setInput(cv2.dnn.blobFromImage(image, scale, mean=mean))
     return net
 
 
 def write_seeded(folder, text, bgr, pixels=VGG_PIXELS):
-    """Write m.prototxt and m.caffemodel, with heads that find some objects in the photo. Gives the blobs too."""
+    """Write m.prototxt and m.caffemodel, with heads that find some objects in the photo. Return its path and blobs."""
     path = folder / "m.caffemodel"
     blobs = seeded_blobs(text)
     path.with_suffix(".prototxt").write_text(text)
     path.write_bytes(caffemodel(blobs))
     heads = [name for name in blobs if "_mbox_" in name]
     columns = int(re.findall(r"num_classes: (\d+)", text)[0])
-    for name, output in zip(heads, _network(path, bgr, pixels).forward(heads), strict=True):
-        background = 2.2 + np.log10(output.size / columns) / 1.4
-        rescale(*blobs[name], output, 0 if name.endswith("loc") else [background, *[0] * (columns - 1)], 1)
+    for name, output in zip(heads, _opencv_network(path, bgr, pixels).forward(heads), strict=True):
+        # The more priors there are, the rarer an object must be.
+        background_mean = 2.2 + np.log10(output.size / columns) / 1.4
+        means = 0 if name.endswith("loc") else [background_mean] + [0] * (columns - 1)
+        rescale(*blobs[name], output, means, spread=1)
     path.write_bytes(caffemodel(blobs))
     return path, blobs
 
 
 def opencv_detections(weights, bgr, pixels=VGG_PIXELS):
-    rows = _network(weights, bgr, pixels).forward()[0, 0]
-    return clipped(np.column_stack([rows[:, 3:] * (bgr.shape[1::-1] * 2), rows[:, 2], rows[:, 1] - 1]), bgr)
+    """Return the rows that OpenCV finds."""
+    # Its columns are the image, the class id from 1, the score and the box.
+    rows = _opencv_network(weights, bgr, pixels).forward()[0, 0]
+    return clipped(np.column_stack([rows[:, 3:] * box_scale(bgr), rows[:, 2], rows[:, 1] - 1]), bgr)
 
 
 def write_as_chainer(path, blobs):
-    """The weights of `vgg_ssd` as ChainerCV keeps them: RGB, and y before x."""
+    """Write the blobs of `vgg_ssd` as ChainerCV keeps them, which is for RGB and with y before x. Return the path."""
     arrays = {"extractor/norm4/scale": blobs["norm4"][0]}
-    for name, parts in blobs.items():
-        level, _, kind = name.partition("_mbox_")
-        for key, values in zip("Wb", parts * (name != "norm4"), strict=False):
-            values = values[np.arange(len(values)) ^ 1] if kind == "loc" else values
-            values = values[:, ::-1] if (name, key) == ("conv1_1", "W") else values
-            arrays[f"multibox/{kind}/{level}/{key}" if kind else f"extractor/{name}/{key}"] = values
+    for name in blobs:
+        if name == "norm4":
+            continue
+        weights, bias = blobs[name]
+        level, _, head = name.partition("_mbox_")
+        if name == "conv1_1":
+            weights = weights[:, ::-1]
+        if head == "loc":
+            pairs_swapped = np.arange(len(bias)) ^ 1
+            weights = weights[pairs_swapped]
+            bias = bias[pairs_swapped]
+        link = f"multibox/{head}/{level}" if head else f"extractor/{name}"
+        arrays[f"{link}/W"] = weights
+        arrays[f"{link}/b"] = bias
     np.savez(path, **{name: np.asarray(values, np.float32) for name, values in arrays.items()})
     return path

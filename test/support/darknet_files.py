@@ -6,12 +6,13 @@ import struct
 import cv2
 import numpy as np
 
-from support.oracle import clipped
+from support.oracle import box_scale, clipped, corners_of
 from support.seeding import kernel, rescale
 
 NEW_HEADER = struct.pack("<3iq", 0, 2, 0, 99)
 OLD_HEADER = struct.pack("<4i", 0, 1, 0, 99)
 HEAD = "[convolutional]\nfilters=14\nsize=1\nactivation=linear\n[yolo]\nanchors=4,6, 9,7, 20,12\nclasses=2\nnum=3\n"
+#: Each of the plain kinds of layer, and two heads.
 CFG = f"""[net]
 width=32
 height=16
@@ -53,16 +54,19 @@ layers=-1,0
 
 
 def conv(filters, activation, size=3, stride=1):
+    """Return the section of a convolution with batch norm."""
     shape = f"filters={filters}\nsize={size}\nstride={stride}\npad=1"
     return f"[convolutional]\nbatch_normalize=1\n{shape}\nactivation={activation}\n"
 
 
 def cfg(*layers, net="channels=3", head="[yolo]\nmask=0,1\nanchors=14,20, 30,22", last="linear"):
+    """Return a cfg with these layers between a first convolution and a head. `last` is the head's activation."""
     ending = f"[convolutional]\nfilters=14\nsize=1\nstride=1\nactivation={last}\n{head}\nclasses=2\nnum=2\n"
     return f"[net]\nwidth=96\nheight=64\n{net}\n{conv(16, 'leaky', stride=2)}{''.join(layers)}{ending}"
 
 
 REGION = "[region]\nanchors=1.5,2, 4,3\nsoftmax=1\ncoords=4\nbias_match=1\nthresh=.6"
+#: A small cfg for each feature that CFG lacks.
 SMALL = {
     "reorg": cfg(
         conv(8, "leaky"),
@@ -87,98 +91,123 @@ SMALL = {
 }
 
 
-def write(folder, cfg=CFG, header=NEW_HEADER, change=0):
+def write(folder, cfg=CFG, header=NEW_HEADER, surplus=0):
+    """Write m.cfg, and m.weights for CFG with `surplus` numbers too many. Return the path of the weights."""
     random = np.random.default_rng(0)
-    norm = np.concatenate([random.normal(0, 0.5, 24), random.uniform(0.5, 2, 8)])
-    rest = random.normal(0, 0.25, 8 * 27 + 8 + 8 * 9 + 14 + 14 * 8 + 14 + 14 * 16 + change)
-    (folder / "m.weights").write_bytes(header + np.concatenate([norm, rest]).astype("<f4").tobytes())
+    # The first layer's bias, scale and mean, and then its variance, which must be above 0.
+    batch_norm = np.concatenate([random.normal(0, 0.5, 3 * 8), random.uniform(0.5, 2, 8)])
+    counts = {"first kernel": 8 * 27, "depthwise": 8 + 8 * 9, "first head": 14 + 14 * 8, "second head": 14 + 14 * 16}
+    rest = random.normal(0, 0.25, sum(counts.values()) + surplus)
+    (folder / "m.weights").write_bytes(header + np.concatenate([batch_norm, rest]).astype("<f4").tobytes())
     (folder / "m.cfg").write_bytes(cfg.encode())
     return str(folder / "m.weights")
 
 
 def sections(text):
-    parts = re.split(r"^\[(\w+)\]", re.sub(r"#.*|[ \r]", "", text), flags=re.MULTILINE)[1:]
+    """Return the kind and the options of each section of a cfg."""
+    _, *parts = re.split(r"^\[(\w+)\]", re.sub(r"#.*|[ \r]", "", text), flags=re.MULTILINE)
     return [(kind, dict(re.findall(r"(\w+)=(.*)", body))) for kind, body in zip(parts[::2], parts[1::2], strict=True)]
 
 
-def _seeded_layers(text):
-    """By each convolution's index: bias, the three statistics if it has them, and kernel."""
+def seeded_layers(text):
+    """Return, by each convolution's index: its bias, its three statistics if it has them, and its kernel."""
     random = np.random.default_rng(0)
     (_, net), *layers = sections(text)
-    depths = []
-    blobs = {}
+    channel_counts = []
+    arrays = {}
     for index, (kind, options) in enumerate(layers):
-        depth = depths[-1] if depths else int(net["channels"])
+        channels = channel_counts[-1] if channel_counts else int(net["channels"])
+        groups = int(options.get("groups", 1))
         if kind == "convolutional":
-            filters = int(options["filters"])
-            size = int(options["size"])
-            # A residual branch is kept weak, or the sum would grow with every block.
-            gain = 0.2 if layers[index + 1][0] == "shortcut" else 1 + (options["activation"] != "linear")
-            statistics = [random.uniform(*span, filters) for span in ((0.8, 1.2), (-0.1, 0.1), (0.8, 1.2))]
-            weights = kernel(random, filters, depth // int(options.get("groups", 1)), size, size, gain=gain)
-            blobs[index] = [
-                random.normal(0, 0.05, filters),
-                *statistics * int(options.get("batch_normalize", 0)),
-                weights,
-            ]
-            depth = filters
+            next_kind, _ = layers[index + 1]
+            arrays[index] = _seeded_convolution(random, options, channels // groups, next_kind == "shortcut")
+            channels = int(options["filters"])
         elif kind == "route":
-            depth = sum(depths[int(each)] for each in options["layers"].split(",")) // int(options.get("groups", 1))
+            channels = sum(channel_counts[int(each)] for each in options["layers"].split(",")) // groups
         elif kind == "reorg":
-            depth *= int(options["stride"]) ** 2
-        depths.append(depth)
-    return blobs
+            channels *= int(options["stride"]) ** 2
+        channel_counts.append(channels)
+    return arrays
 
 
-def _save(path, blobs, header):
+def _seeded_convolution(random, options, channels, is_residual):
+    filters = int(options["filters"])
+    size = int(options["size"])
+    gain = 1 if options["activation"] == "linear" else 2
+    # A residual branch is kept weak, or the sum would grow with every block.
+    if is_residual:
+        gain = 0.2
+    scale = random.uniform(0.8, 1.2, filters)
+    mean = random.uniform(-0.1, 0.1, filters)
+    variance = random.uniform(0.8, 1.2, filters)
+    weights = kernel(random, filters, channels, size, size, gain=gain)
+    bias = random.normal(0, 0.05, filters)
+    return [bias, scale, mean, variance, weights] if int(options.get("batch_normalize", 0)) else [bias, weights]
+
+
+def save_weights(path, layers, header):
+    """Write the result of `seeded_layers` as a .weights file."""
     with path.open("wb") as file:
         file.write(header)
-        for layer in blobs.values():
-            file.writelines(np.asarray(blob, "<f4").tobytes() for blob in layer)
+        for arrays in layers.values():
+            file.writelines(np.asarray(array, "<f4").tobytes() for array in arrays)
 
 
-def _network(text, weights, bgr):
-    """OpenCV's network with the photo at its input, and where the photo lies in that, from 0 to 1."""
+_save = save_weights  # TEMPORARY
+_seeded_layers = seeded_layers  # TEMPORARY
+
+
+def _opencv_network(text, weights, bgr):
+    """Return OpenCV's network with the photo at its input, and the photo's origin and extent in that, from 0 to 1."""
     (_, options), *_ = sections(text)
     size = np.array([int(options["width"]), int(options["height"])])
-    place = np.array([[0.0, 0], [1, 1]])
-    fitted = size
+    resized = size
     if options.get("letter_box") == "1":
-        fitted = np.round(np.array(bgr.shape[1::-1]) * size.min() / max(bgr.shape[:2])).astype(int)
-        place = np.array([(size - fitted) // 2, fitted]) / size
+        resized = np.round(np.array(bgr.shape[1::-1]) * size.min() / max(bgr.shape[:2])).astype(int)
+    offset = (size - resized) // 2
+    left, top = offset
     canvas = np.full((*size[::-1], 3), 127, np.uint8)
-    left, top = (size - fitted) // 2
-    canvas[top : top + fitted[1], left : left + fitted[0]] = cv2.resize(bgr, fitted)
+    canvas[top : top + resized[1], left : left + resized[0]] = cv2.resize(bgr, resized)
     pixels = cv2.cvtColor(canvas, cv2.COLOR_BGR2GRAY if options["channels"] == "1" else cv2.COLOR_BGR2RGB)
     # OpenCV zeroes the scores under `thresh`.
-    text = re.sub(r"\[(yolo|region)\]", r"[\1]\nthresh=0.001", re.sub(r"(?m)^thresh *=.*", "", text))
+    text = re.sub(r"(?m)^thresh *=.*", "", text)
+    text = re.sub(r"\[(yolo|region)\]", r"[\1]\nthresh=0.001", text)
     net = cv2.dnn.readNetFromDarknet(np.frombuffer(text.encode(), np.uint8), np.fromfile(weights, np.uint8))
     net.setInput(cv2.dnn.blobFromImage(pixels, 1 / 255))
-    return net, place
+    return net, offset / size, resized / size
 
 
 def write_seeded(folder, text, bgr, header=NEW_HEADER):
-    """Write m.cfg and m.weights, with heads that find some objects in the photo."""
+    """Write m.cfg and m.weights, with heads that find some objects in the photo. Return the path of the weights."""
     path = folder / "m.weights"
-    blobs = _seeded_layers(text)
-    layers = sections(text)[1:]
+    layers = seeded_layers(text)
     path.with_suffix(".cfg").write_text(text)
-    _save(path, blobs, header)
-    heads = {index - 1: options for index, (kind, options) in enumerate(layers) if kind in ("yolo", "region")}
-    net, _ = _network(re.sub(r"logistic(?=\s+\[yolo\])", "linear", re.sub("#.*", "", text)), path, bgr)
+    save_weights(path, layers, header)
+    # By the index of the convolution before each head.
+    heads = {
+        index - 1: options for index, (kind, options) in enumerate(sections(text)[1:]) if kind in ("yolo", "region")
+    }
+    with_raw_heads = re.sub(r"logistic(?=\s+\[yolo\])", "linear", re.sub("#.*", "", text))
+    net, _, _ = _opencv_network(with_raw_heads, path, bgr)
     for (index, options), output in zip(heads.items(), net.forward([f"conv_{index}" for index in heads]), strict=True):
         classes = int(options["classes"])
-        means = [0, 0, 0, 0, -1 if output.size < 80_000 else -3, *[-1 if classes < 9 else -3] * classes]
-        rescale(blobs[index][-1], blobs[index][0], output, means, [1, 1, 0.3, 0.3, *[1.2] * (1 + classes)])
-    _save(path, blobs, header)
+        # The more candidates there are, the rarer an object must be.
+        objectness_mean = -1 if output.size < 80_000 else -3
+        class_mean = -1 if classes < 9 else -3
+        means = [0, 0, 0, 0, objectness_mean] + [class_mean] * classes
+        spreads = [1, 1, 0.3, 0.3, 1.2] + [1.2] * classes
+        bias, *_, weights = layers[index]
+        rescale(weights, bias, output, means, spreads)
+    save_weights(path, layers, header)
     return path
 
 
 def opencv_candidates(weights, bgr, least=0.2):
-    net, (origin, extent) = _network(weights.with_suffix(".cfg").read_text(), weights, bgr)
-    table = np.vstack(net.forward(net.getUnconnectedOutLayersNames()))
-    rows, ids = np.nonzero(table[:, 5:] > least)
-    centres = (table[rows, :2] - origin) / extent
-    sizes = table[rows, 2:4] / extent
-    boxes = np.hstack([centres - sizes / 2, centres + sizes / 2]) * (bgr.shape[1::-1] * 2)
-    return clipped(np.column_stack([boxes, table[rows, 5 + ids], ids]), bgr)
+    """Return a row for each class of each of OpenCV's boxes that scores above `least`."""
+    net, origin, extent = _opencv_network(weights.with_suffix(".cfg").read_text(), weights, bgr)
+    predictions = np.vstack(net.forward(net.getUnconnectedOutLayersNames()))
+    rows, class_ids = np.nonzero(predictions[:, 5:] > least)
+    centres = (predictions[rows, :2] - origin) / extent
+    sizes = predictions[rows, 2:4] / extent
+    boxes = corners_of(centres, sizes) * box_scale(bgr)
+    return clipped(np.column_stack([boxes, predictions[rows, 5 + class_ids], class_ids]), bgr)

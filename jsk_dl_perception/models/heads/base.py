@@ -1,77 +1,100 @@
-"""What a head is, and the nodes that several heads need."""
+"""`Head`, the base of all heads, and the nodes that several of them need."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.builder import Builder
 from jsk_dl_perception.models.descriptor import InputSpec
 from jsk_dl_perception.models.heads.export import Export
-from jsk_dl_perception.models.model import PIXELS, ExtraOutput, corners
+from jsk_dl_perception.models.model import PIXELS, Decoded, corner_boxes
 
-UNCOUNTED = "its classes cannot be counted from its outputs; set `class_count` in a descriptor"
+#: The `std` of a network that takes pixels from 0 to 1.
+UNIT_RANGE = (255, 255, 255)
+_ZERO_TOLERANCE = 1e-9
 
 
-@dataclass(frozen=True)
-class Decoded:
-    """The tensors that a head's nodes end in, and the settings that come with it."""
+class Head(ABC):
+    """One way to read an export's outputs."""
+
+    #: The value of `head` in a descriptor.
+    name: ClassVar[str]
+    #: Whether its nodes are right at every input size.
+    any_size: ClassVar[bool] = False
+    #: Whether its own tool resizes frames in float32, and not in 8 bits.
+    float_resize: ClassVar[bool] = False
+
+    def __init__(self, export: Export) -> None:
+        self.export = export
+
+    @abstractmethod
+    def fits(self) -> bool:
+        """Return whether the outputs can be this head's. The other methods are called only if they can."""
+
+    def is_certain(self) -> bool:
+        """Return whether nothing in the file speaks against this head. If something does, a descriptor must name it."""
+        return True
+
+    @abstractmethod
+    def assumed_input(self) -> InputSpec:
+        """Return the preprocessing that such models are trained with, where it differs from plain RGB, stretched."""
+
+    @abstractmethod
+    def decode(self, builder: Builder) -> Decoded:
+        """Add the nodes from the export's tensors to boxes and scores. Raises InputError if a fact is missing."""
+
+
+class SelectedOutputs(NamedTuple):
+    """The names of the outputs of an export that has run its own NMS."""
 
     boxes: str
+    class_ids: str
     scores: str
-    class_count: int
-    nms_thresh: float
-    box_limit: int | None = None
-    # Whether the file settles `nms_thresh`, by its own value or by needing no NMS.
-    nms_in_file: bool = False
-    # Other per-box outputs, by name. The engines gather the kept rows, which arrive in `Detections.extras`.
-    extras: Mapping[str, ExtraOutput] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Head:
-    """`fits` says whether the outputs can be this head's; `certain`, whether nothing speaks against it.
-
-    `input` gives the form that its makers train with. A `flexible` head is right at every input size.
-    `float_resize` is that of its canvas.
-    """
-
-    input: Callable[[Export], InputSpec]
-    fits: Callable[[Export], bool]
-    decode: Callable[[Builder, Export], Decoded]
-    certain: Callable[[Export], bool] = lambda _: True
-    flexible: bool = False
-    float_resize: bool = False
+def unknown_class_count() -> InputError:
+    """Return the error for an export that does not show how many classes it has."""
+    return InputError("its classes cannot be counted from its outputs; set `class_count` in a descriptor")
 
 
-def rows_of(builder: Builder, tensor: str, columns: int) -> str:
-    """The tensor as float32 [N, columns]."""
+def as_rows(builder: Builder, tensor: str, columns: int) -> str:
+    """Add the nodes that make a tensor float32 [N, columns]."""
     return builder.op("Reshape", builder.to_float(tensor), [-1, columns])
 
 
-def corners_of(builder: Builder, rows: str) -> str:
-    """Corner boxes from rows that start with a centre and a size."""
-    return corners(builder, builder.slice(rows, 0, 2), builder.slice(rows, 2, 4))
+def xywh_to_corners(builder: Builder, rows: str) -> str:
+    """Add the nodes that make boxes of rows that start with a centre and a size."""
+    return corner_boxes(builder, centres=builder.slice(rows, 0, 2), sizes=builder.slice(rows, 2, 4))
 
 
-def in_pixels(builder: Builder, boxes: str, y_first: bool = False) -> str:
-    """Corner boxes on the canvas, from corners that run from 0 to 1."""
+def scale_to_canvas(builder: Builder, boxes: str, y_first: bool = False) -> str:
+    """Add the nodes that make boxes in the canvas's pixels of corners that run from 0 to 1."""
     if y_first:
-        boxes = builder.op("Concat", *(builder.slice(boxes, column, column + 1) for column in (1, 0, 3, 2)), axis=1)
-    return builder.op("Mul", boxes, builder.to_float(builder.op("Gather", builder.op("Shape", PIXELS), [2, 1, 2, 1])))
+        columns = [builder.slice(boxes, column, column + 1) for column in (1, 0, 3, 2)]
+        boxes = builder.op("Concat", *columns, axis=1)
+    width_height_twice = builder.op("Gather", builder.op("Shape", PIXELS), [2, 1, 2, 1])
+    return builder.op("Mul", boxes, builder.to_float(width_height_twice))
 
 
-def by_class(builder: Builder, ids: str, scores: str, classes: range, boxes: str | None = None) -> str:
-    """Scores [N, classes] from ids and scores [N, 1]. With `boxes`, the rows of one box are merged into its best."""
+def scores_by_class(builder: Builder, class_ids: str, scores: str, classes: range, boxes: str | None = None) -> str:
+    """Add the nodes that make scores [N, len(classes)] of class ids and scores [N, 1].
+
+    With `boxes`, the rows that have the same box are merged into the best of them.
+    """
     op = builder.op
 
-    def where_zero(difference: str) -> str:
-        return builder.to_float(op("Less", op("Abs", difference), 1e-9))
+    def is_zero(tensor: str) -> str:
+        return builder.to_float(op("Less", op("Abs", tensor), _ZERO_TOLERANCE))
 
-    table = op("Mul", where_zero(op("Sub", ids, np.array(classes, np.float32))), scores)
+    one_hot = is_zero(op("Sub", class_ids, np.array(classes, np.float32)))
+    class_scores = op("Mul", one_hot, scores)
     if boxes:
-        gaps = op("Sub", op("Reshape", boxes, [-1, 1, 4]), boxes)
-        table = op("MatMul", where_zero(builder.reduce("Max", op("Abs", gaps), 2, keep=False)), table)
-        table = op("Mul", table, where_zero(op("Sub", builder.reduce("Max", table, 1), scores)))
+        differences = op("Sub", op("Reshape", boxes, [-1, 1, 4]), boxes)
+        same_box = is_zero(builder.reduce("Max", op("Abs", differences), 2, keep=False))
+        merged = op("MatMul", same_box, class_scores)
+        is_best_row = is_zero(op("Sub", builder.reduce("Max", merged, 1), scores))
+        class_scores = op("Mul", merged, is_best_row)
     # An id past the count gives 0 / 0 here, which the engines report, where it would otherwise vanish.
-    return op("Div", table, builder.to_float(op("Less", ids, classes.stop - 0.5)))
+    return op("Div", class_scores, builder.to_float(op("Less", class_ids, classes.stop - 0.5)))

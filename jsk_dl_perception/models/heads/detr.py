@@ -1,101 +1,133 @@
-"""DETR's kind of head: each query gives logits, and a centre and a size from 0 to 1."""
+"""The heads of DETR and its successors: each object query gives logits, and a centre and a size from 0 to 1."""
+
+from functools import cached_property
 
 from jsk_dl_perception.graph.builder import Builder
 from jsk_dl_perception.models.descriptor import InputSpec
-from jsk_dl_perception.models.heads.base import Decoded, Head, corners_of, in_pixels, rows_of
-from jsk_dl_perception.models.heads.export import Export
+from jsk_dl_perception.models.heads.base import UNIT_RANGE, Head, as_rows, scale_to_canvas, xywh_to_corners
+from jsk_dl_perception.models.model import NO_NMS, Decoded
 
-IMAGENET = InputSpec(mean=(123.675, 116.28, 103.53), std=(58.395, 57.12, 57.375))
-SHORT_SIDE = InputSpec(size=(1333, 800), resize="short_side")
+IMAGENET_INPUT = InputSpec(mean=(123.675, 116.28, 103.53), std=(58.395, 57.12, 57.375))
+SHORT_SIDE_INPUT = InputSpec(size=(1333, 800), resize="short_side")
 # COCO's ids run from 1 to 90, so a model that is trained on them never uses its first column.
 _COCO_COLUMNS = 91
 
 
-def foreground(columns: int, class_count: int | None) -> range:
-    """Which of the columns that stand for classes are in use."""
-    return range(int(columns == _COCO_COLUMNS != class_count), columns)
+def used_class_columns(columns: int, class_count: int | None) -> range:
+    """Return which of the columns that stand for classes are in use. `class_count` is the descriptor's."""
+    has_coco_ids = columns == _COCO_COLUMNS and class_count != _COCO_COLUMNS
+    return range(1 if has_coco_ids else 0, columns)
 
 
 def softmax_scores(builder: Builder, logits: str, classes: range) -> str:
-    """Scores from logits whose last column is "no object"."""
+    """Add the nodes that make scores of logits whose last column is "no object"."""
     scores = builder.slice(builder.op("Softmax", logits, axis=1), classes.start, classes.stop)
     # A query stands for one object, so it keeps only its best class, with `multi_label` too.
     return builder.op("Mul", scores, builder.op("Hardmax", scores, axis=1))
 
 
-def _outputs(export: Export) -> tuple[str, str] | None:
-    """Boxes and logits. An export from transformers may give hidden states too."""
-    shapes = export.outputs
-    if {"pred_boxes", "logits"} <= shapes.keys():
-        boxes = "pred_boxes"
-        logits = "logits"
-    elif len(shapes) == 2 and all(len(shape) == 3 for shape in shapes.values()):
-        boxes, logits = sorted(
-            shapes,
-            key=lambda name: (shapes[name][2] != 4, "box" not in name, export.producer(name).op_type != "Sigmoid"),
-        )
-    else:
-        return None
-    return (boxes, logits) if len(shapes[logits]) == 3 and shapes[boxes] == (*shapes[logits][:2], 4) else None
+class _ObjectQueries(Head):
+    """Two outputs: boxes [1, queries, 4] and logits [1, queries, columns]."""
+
+    any_size = True
+
+    def fits(self) -> bool:
+        return self._boxes_and_logits is not None
+
+    @cached_property
+    def _boxes_and_logits(self) -> tuple[str, str] | None:
+        """The names of the two outputs, or None if they do not fit."""
+        shapes = self.export.output_shapes
+
+        def unlikeness_to_boxes(name: str) -> tuple[bool, ...]:
+            return shapes[name][2] != 4, "box" not in name, self.export.producer(name).op_type != "Sigmoid"
+
+        # An export from transformers may give hidden states too.
+        if "pred_boxes" in shapes and "logits" in shapes:
+            boxes = "pred_boxes"
+            logits = "logits"
+        elif len(shapes) == 2 and all(len(shape) == 3 for shape in shapes.values()):
+            boxes, logits = sorted(shapes, key=unlikeness_to_boxes)
+        else:
+            return None
+        return (boxes, logits) if len(shapes[logits]) == 3 and shapes[boxes] == (*shapes[logits][:2], 4) else None
+
+    def _has_detr_output_names(self) -> bool:
+        names = self.export.output_shapes
+        return "pred_boxes" in names and ("logits" in names or "pred_logits" in names)
 
 
-def _decode(builder: Builder, export: Export, softmax: bool) -> Decoded:
-    boxes, logits = _outputs(export) or ("", "")
-    _, queries, columns = export.outputs[logits]
-    rows = rows_of(builder, logits, columns)
-    classes = foreground(columns - softmax, export.class_count)
-    if softmax:
-        scores = softmax_scores(builder, rows, classes)
-    else:
-        scores = builder.op("Sigmoid", builder.slice(rows, classes.start, classes.stop))
-    boxes = in_pixels(builder, corners_of(builder, rows_of(builder, boxes, 4)))
-    return Decoded(boxes, scores, len(classes), 1.0, queries, nms_in_file=True)
+class Detr(_ObjectQueries):
+    """DETR, which scores with a softmax over the classes and "no object"."""
+
+    name = "detr"
+
+    def is_certain(self) -> bool:
+        assert self._boxes_and_logits
+        boxes, _ = self._boxes_and_logits
+        export = self.export
+        has_detr_structure = bool(export.nodes("MatMul", "Attention")) and export.producer(boxes).op_type == "Sigmoid"
+        # The successors that score with a sigmoid all refine their boxes from reference points, through a logarithm.
+        return (self._has_detr_output_names() or has_detr_structure) and not export.nodes("Log", "GridSample")
+
+    def assumed_input(self) -> InputSpec:
+        return IMAGENET_INPUT
+
+    def decode(self, builder: Builder) -> Decoded:
+        assert self._boxes_and_logits
+        boxes, logits = self._boxes_and_logits
+        _, query_count, columns = self.export.output_shapes[logits]
+        classes = used_class_columns(columns - 1, self.export.class_count)
+        scores = softmax_scores(builder, as_rows(builder, logits, columns), classes)
+        boxes = _canvas_boxes(builder, as_rows(builder, boxes, 4))
+        return Decoded(boxes, scores, len(classes), NO_NMS, nms_in_file=True, box_limit=query_count)
 
 
-def _is_joined(export: Export) -> bool:
-    """Before 8.4, Ultralytics' RT-DETR gave one row for each query: its box, then its scores."""
-    sampled = len(export.outputs) == 1 and export.table()[2] > 4 and bool(export.nodes("GridSample"))
-    return sampled and not export.ends_with("TopK", "ArgMax", "NonMaxSuppression")
+class RtDetr(_ObjectQueries):
+    """RT-DETR and the others that score each class with a sigmoid."""
+
+    name = "rt_detr"
+
+    def fits(self) -> bool:
+        return super().fits() or self._has_joined_output()
+
+    def is_certain(self) -> bool:
+        export = self.export
+        # Deformable DETR samples its maps too, but is trained on normalised pixels. Only it has group norm.
+        if export.nodes("InstanceNormalization", "GroupNormalization"):
+            return False
+        if self._has_detr_output_names() and export.nodes("GridSample") and export.nodes("MaxPool"):
+            return True
+        return self._has_joined_output()
+
+    def assumed_input(self) -> InputSpec:
+        return InputSpec(std=UNIT_RANGE)
+
+    def decode(self, builder: Builder) -> Decoded:
+        if self._has_joined_output():
+            return self._decode_joined_output(builder)
+        assert self._boxes_and_logits
+        boxes, logits = self._boxes_and_logits
+        _, query_count, columns = self.export.output_shapes[logits]
+        classes = used_class_columns(columns, self.export.class_count)
+        scores = builder.op("Sigmoid", builder.slice(as_rows(builder, logits, columns), classes.start, classes.stop))
+        boxes = _canvas_boxes(builder, as_rows(builder, boxes, 4))
+        return Decoded(boxes, scores, len(classes), NO_NMS, nms_in_file=True, box_limit=query_count)
+
+    def _has_joined_output(self) -> bool:
+        """Before 8.4, Ultralytics' RT-DETR gave one row for each query: its box, then its scores."""
+        export = self.export
+        if len(export.output_shapes) != 1 or export.matrix.columns <= 4 or not export.nodes("GridSample"):
+            return False
+        return not export.postprocessing_nodes("TopK", "ArgMax", "NonMaxSuppression")
+
+    def _decode_joined_output(self, builder: Builder) -> Decoded:
+        name, query_count, columns = self.export.matrix
+        rows = as_rows(builder, name, columns)
+        boxes = _canvas_boxes(builder, rows)
+        scores = builder.slice(rows, 4, columns)
+        return Decoded(boxes, scores, columns - 4, NO_NMS, nms_in_file=True, box_limit=query_count)
 
 
-def _decode_sigmoid(builder: Builder, export: Export) -> Decoded:
-    if not _is_joined(export):
-        return _decode(builder, export, False)
-    name, queries, columns = export.table()
-    rows = rows_of(builder, name, columns)
-    boxes = in_pixels(builder, corners_of(builder, rows))
-    return Decoded(boxes, builder.slice(rows, 4, columns), columns - 4, 1.0, queries, nms_in_file=True)
-
-
-def _is_named_so(export: Export) -> bool:
-    return "pred_boxes" in export.outputs and bool({"logits", "pred_logits"} & export.outputs.keys())
-
-
-def _is_detr(export: Export) -> bool:
-    # The successors that score with a sigmoid all refine their boxes from reference points, through a logarithm.
-    squashed = export.producer((_outputs(export) or ("", ""))[0]).op_type == "Sigmoid"
-    attends = bool(export.nodes("MatMul", "Attention")) and squashed
-    return (_is_named_so(export) or attends) and not export.nodes("Log", "GridSample")
-
-
-def _is_rt_detr(export: Export) -> bool:
-    # Deformable DETR samples its maps too, but is trained on normalised pixels. Only it has group norm.
-    plain = not export.nodes("InstanceNormalization", "GroupNormalization")
-    named = _is_named_so(export) and bool(export.nodes("GridSample") and export.nodes("MaxPool"))
-    return plain and (named or _is_joined(export))
-
-
-def _fits(export: Export) -> bool:
-    return _outputs(export) is not None
-
-
-HEADS = {
-    "detr": Head(lambda _: IMAGENET, _fits, lambda b, export: _decode(b, export, True), _is_detr, flexible=True),
-    "rt_detr": Head(
-        lambda _: InputSpec(std=(255,) * 3),
-        lambda export: _fits(export) or _is_joined(export),
-        _decode_sigmoid,
-        _is_rt_detr,
-        flexible=True,
-    ),
-}
+def _canvas_boxes(builder: Builder, rows: str) -> str:
+    return scale_to_canvas(builder, xywh_to_corners(builder, rows))

@@ -1,92 +1,138 @@
-"""Exports that choose their own boxes, and give rows of box, score and class: YOLOv10, YOLO26, and any with NMS."""
+"""The head of exports that select their own boxes: YOLOv10, YOLO26, Ultralytics' RT-DETR, and any with NMS inside."""
 
+from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.builder import Builder
 from jsk_dl_perception.graph.ir import attributes
 from jsk_dl_perception.models.descriptor import InputSpec
-from jsk_dl_perception.models.heads.base import UNCOUNTED, Decoded, Head, by_class, corners_of, in_pixels, rows_of
-from jsk_dl_perception.models.heads.export import Export, literal_in
-from jsk_dl_perception.models.heads.yolo import LETTERBOXED
+from jsk_dl_perception.models.heads.base import (
+    UNIT_RANGE,
+    Head,
+    as_rows,
+    scale_to_canvas,
+    scores_by_class,
+    unknown_class_count,
+    xywh_to_corners,
+)
+from jsk_dl_perception.models.heads.yolo import ULTRALYTICS_INPUT
+from jsk_dl_perception.models.model import NO_NMS, Decoded
+
+# The columns of a row, after the four of its box.
+_SCORE = 4
+_CLASS_ID = 5
+_COLUMNS = 6
+# The nodes through which a top-k selection reads its candidates.
+_CANDIDATE_READERS = ("Flatten", "Gather", "GatherElements", "ReduceMax", "Reshape")
 
 
-def _is_rt_detr(export: Export) -> bool:
-    """Its boxes are centres and sizes from 0 to 1, and its frames are stretched."""
-    return bool(export.nodes("GridSample"))
+class _Candidates(NamedTuple):
+    """The tensors inside an export from which it selects: boxes [1, N, 4] and scores [1, N, class_count]."""
+
+    boxes: str
+    scores: str
+    class_count: int
 
 
-def _chooses(export: Export) -> bool:
-    if len(export.outputs) > 1 or export.table()[2] != 6:
+class EndToEnd(Head):
+    """[1, N, 6]: a box, a score and a class id in each row."""
+
+    name = "finished"
+
+    def fits(self) -> bool:
+        return self.export.matrix.columns >= _COLUMNS
+
+    def is_certain(self) -> bool:
+        export = self.export
+        if len(export.output_shapes) > 1 or export.matrix.columns != _COLUMNS:
+            return False
+        arguments = export.metadata("args")
+        if export.metadata("end2end") is True or (isinstance(arguments, dict) and arguments.get("nms") is True):
+            return True
+        if not export.postprocessing_nodes("TopK", "NonMaxSuppression"):
+            return False
+        return self._joins_class_id_last() or self._candidates is not None
+
+    def assumed_input(self) -> InputSpec:
+        return InputSpec(std=UNIT_RANGE) if self._is_rt_detr() else ULTRALYTICS_INPUT
+
+    def decode(self, builder: Builder) -> Decoded:
+        output = self.export.matrix
+        if self._candidates:
+            # The graph is cut before its selection, which ours then makes on the GPU.
+            class_count = self._candidates.class_count
+            boxes = as_rows(builder, self._candidates.boxes, 4)
+            scores = as_rows(builder, self._candidates.scores, class_count)
+            box_limit = output.rows
+        else:
+            class_count = self.export.class_count or self._class_count()
+            rows = as_rows(builder, output.name, output.columns)
+            boxes = builder.slice(rows, 0, 4)
+            class_ids = builder.slice(rows, _CLASS_ID, _CLASS_ID + 1)
+            scores = scores_by_class(builder, class_ids, builder.slice(rows, _SCORE, _SCORE + 1), range(class_count))
+            box_limit = None
+        if self._is_rt_detr():
+            boxes = scale_to_canvas(builder, xywh_to_corners(builder, boxes))
+        return Decoded(boxes, scores, class_count, NO_NMS, nms_in_file=True, box_limit=box_limit)
+
+    def _is_rt_detr(self) -> bool:
+        """RT-DETR's boxes are centres and sizes from 0 to 1, and its frames are stretched."""
+        return bool(self.export.nodes("GridSample"))
+
+    def _joins_class_id_last(self) -> bool:
+        """Return whether the class id, which alone is cast from integers, is seen to follow box and score."""
+        for concat in self.export.postprocessing_nodes("Concat"):
+            if len(concat.input) in (3, 4):
+                is_cast = [self.export.producer(name).op_type == "Cast" for name in concat.input[:3]]
+                if is_cast == [False, False, True]:
+                    return True
         return False
-    arguments = literal_in(export.proto, "args")
-    if literal_in(export.proto, "end2end") is True or (isinstance(arguments, dict) and arguments.get("nms") is True):
-        return True
-    if not export.ends_with("TopK", "NonMaxSuppression"):
-        return False
-    # Without metadata, the class must be seen to come last: it is the one part that is cast from integers.
-    joins = [node for node in export.tail if node.op_type == "Concat" and len(node.input) in (3, 4)]
-    casts = ([export.producer(name).op_type == "Cast" for name in join.input[:3]] for join in joins)
-    return [False, False, True] in casts or _candidates(export) is not None
 
-
-def _candidates(export: Export) -> tuple[str, str, int] | None:
-    """The boxes and the scores of which the output is just the best, as a trial run proves, and the class count."""
-    readers = ("Flatten", "Gather", "GatherElements", "ReduceMax", "Reshape")
-    if not export.ends_with("TopK") or export.ends_with("NonMaxSuppression") or export.table()[2] != 6:
+    @cached_property
+    def _candidates(self) -> _Candidates | None:
+        """The boxes and scores of which the output is just the top k, as a run on noise proves."""
+        export = self.export
+        selects_top_k = export.postprocessing_nodes("TopK") and not export.postprocessing_nodes("NonMaxSuppression")
+        if not selects_top_k or export.matrix.columns != _COLUMNS:
+            return None
+        names = list(dict.fromkeys(node.input[0] for node in export.postprocessing_nodes(*_CANDIDATE_READERS)))
+        output, *values = export.run_on_noise([export.matrix.name, *names])
+        matrices = {
+            name: value[0].astype(output.dtype)
+            for name, value in zip(names, values, strict=True)
+            if value.dtype.kind == "f" and value.ndim == 3 and value.size
+        }
+        for boxes, scores in product(matrices, repeat=2):
+            if _is_top_k_of(output[0], matrices[boxes], matrices[scores]):
+                return _Candidates(boxes, scores, class_count=matrices[scores].shape[1])
         return None
-    names = list(dict.fromkeys(node.input[0] for node in export.tail if node.op_type in readers))
-    output, *values = export.probe([export.table()[0], *names])
-    floats = ((name, value) for name, value in zip(names, values, strict=True) if value.dtype.kind == "f")
-    tables = {name: value[0].astype(output.dtype) for name, value in floats if value.ndim == 3 and value.size}
-    pairs = product(tables.items(), repeat=2)
-    return next(((a, b, s.shape[1]) for (a, boxes), (b, s) in pairs if _is_best_of(output[0], boxes, s)), None)
+
+    def _class_count(self) -> int:
+        names = self.export.metadata("names")
+        if isinstance(names, dict | list):
+            return len(names)
+        argmaxes = self.export.postprocessing_nodes("ArgMax")
+        if len(argmaxes) != 1:
+            raise unknown_class_count()
+        scores = self.export.run_on_noise(argmaxes[0].input)[0]
+        return int(scores.shape[attributes(argmaxes[0]).get("axis", 0)])
 
 
-def _is_best_of(rows: NDArray[Any], boxes: NDArray[Any], scores: NDArray[Any]) -> bool:
-    if boxes.shape != (len(scores), 4) or not np.array_equal(np.sort(scores, None)[::-1][: len(rows)], rows[:, 4]):
+def _is_top_k_of(rows: NDArray[Any], boxes: NDArray[Any], scores: NDArray[Any]) -> bool:
+    """Return whether the rows hold the best of the scores [N, classes] in order, each with its class and its box."""
+    if boxes.shape != (len(scores), 4):
         return False
-    if not ((rows[:, 5] >= 0) & (rows[:, 5] < scores.shape[1])).all():
+    best_scores = np.sort(scores, axis=None)[::-1][: len(rows)]
+    if not np.array_equal(best_scores, rows[:, _SCORE]):
         return False
-    return all((boxes[scores[:, int(row[5])] == row[4]] == row[:4]).all(axis=1).any() for row in rows)
-
-
-def _class_count(export: Export) -> int:
-    names = literal_in(export.proto, "names")
-    if export.class_count or isinstance(names, dict | list):
-        return export.class_count or len(names)
-    choices = [node for node in export.tail if node.op_type == "ArgMax"]
-    if len(choices) != 1:
-        raise InputError(UNCOUNTED)
-    return int(export.probe(choices[0].input)[0].shape[attributes(choices[0]).get("axis", 0)])
-
-
-def _decode(builder: Builder, export: Export) -> Decoded:
-    name, limit, columns = export.table()
-    if found := _candidates(export):
-        # The graph is cut before its choice, which ours then makes on the GPU.
-        count = found[2]
-        boxes = rows_of(builder, found[0], 4)
-        scores = rows_of(builder, found[1], count)
-    else:
-        rows = rows_of(builder, name, columns)
-        count = _class_count(export)
-        boxes = builder.slice(rows, 0, 4)
-        scores = by_class(builder, builder.slice(rows, 5, 6), builder.slice(rows, 4, 5), range(count))
-    if _is_rt_detr(export):
-        boxes = in_pixels(builder, corners_of(builder, boxes))
-    return Decoded(boxes, scores, count, 1.0, limit if found else None, nms_in_file=True)
-
-
-HEADS = {
-    "finished": Head(
-        lambda export: InputSpec(std=(255,) * 3) if _is_rt_detr(export) else LETTERBOXED,
-        lambda export: export.table()[2] >= 6,
-        _decode,
-        _chooses,
-    )
-}
+    if not ((rows[:, _CLASS_ID] >= 0) & (rows[:, _CLASS_ID] < scores.shape[1])).all():
+        return False
+    for row in rows:
+        boxes_with_that_score = boxes[scores[:, int(row[_CLASS_ID])] == row[_SCORE]]
+        if not (boxes_with_that_score == row[:4]).all(axis=1).any():
+            return False
+    return True

@@ -1,10 +1,10 @@
-"""An ONNX file as its head is recognised from it: its input, its outputs, its structure and a trial run."""
+"""What a head is recognised from: an ONNX file's input, outputs, metadata and structure, and a run on noise."""
 
 import ast
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -15,60 +15,92 @@ from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.builder import Builder
 from jsk_dl_perception.graph.ir import ancestors, attributes, static_shape
 from jsk_dl_perception.graph.sessions import open_session
-from jsk_dl_perception.models.names import listed
+from jsk_dl_perception.models.names import parse_name_list
+
+_PIXEL_TYPES = (TensorProto.UINT8, TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
+_CHANNEL_COUNTS = (1, 3)
+_DYNAMIC = 0
 
 
 @dataclass(frozen=True)
 class ImageInput:
-    """The input that takes the frame. `size` is None where its axes are dynamic."""
+    """The input of an ONNX file that takes the frame."""
 
     name: str
     elem_type: int
     batched: bool
     channels_first: bool
-    depth: int
+    channel_count: int
+    #: Width and height, or None where those axes are dynamic.
     size: tuple[int, int] | None
 
-    @classmethod
-    def of(cls, proto: onnx.ModelProto) -> "ImageInput":
-        """The image input of a file that takes nothing else."""
-        constants = {tensor.name for tensor in proto.graph.initializer}
-        inputs = [value for value in proto.graph.input if value.name not in constants]
-        kind = inputs[0].type.tensor_type if len(inputs) == 1 else onnx.TypeProto.Tensor()
-        dims = [max(0, dim.dim_value) for dim in kind.shape.dim]
-        numeric = kind.elem_type in (TensorProto.UINT8, TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
-        if numeric and (len(dims) == 3 or (len(dims) == 4 and dims[0] <= 1)):
-            first = dims[-3] in (1, 3) or dims[-1] not in (1, 3)
-            depth, height, width = dims[-3:] if first else (dims[-1], *dims[-3:-1])
-            if depth in (0, 1, 3):
-                size = (width, height) if width and height else None
-                return cls(inputs[0].name, kind.elem_type, len(dims) == 4, first, depth or 3, size)
-        found = "; ".join(f"{value.name} {_shape_in_words(value)}" for value in inputs[:5]) or "nothing"
-        raise InputError(f"it must take one image, such as [1, 3, H, W] or [1, H, W, 3], but takes {found}")
+    @property
+    def is_uint8(self) -> bool:
+        """Whether it takes raw pixels."""
+        return bool(self.elem_type == TensorProto.UINT8)
 
     def shape(self, size: tuple[int, int]) -> tuple[int, ...]:
-        """Its shape for a width and a height."""
-        return (1,) * self.batched + ((self.depth, *size[::-1]) if self.channels_first else (*size[::-1], self.depth))
+        """Return its shape for a width and a height."""
+        width, height = size
+        shape = (self.channel_count, height, width) if self.channels_first else (height, width, self.channel_count)
+        return (1, *shape) if self.batched else shape
 
 
-def _shape_in_words(value: onnx.ValueInfoProto) -> str:
-    return f"[{', '.join(str(dim.dim_value or dim.dim_param or '?') for dim in value.type.tensor_type.shape.dim)}]"
+def find_image_input(proto: onnx.ModelProto) -> ImageInput:
+    """Return a file's input. Raises InputError unless it takes one image and nothing else."""
+    constants = {tensor.name for tensor in proto.graph.initializer}
+    inputs = [value for value in proto.graph.input if value.name not in constants]
+    image = _as_image_input(inputs[0]) if len(inputs) == 1 else None
+    if image is None:
+        found = "; ".join(map(_describe_input, inputs[:5])) or "nothing"
+        raise InputError(f"it must take one image, such as [1, 3, H, W] or [1, H, W, 3], but takes {found}")
+    return image
 
 
-def probe(proto: onnx.ModelProto, image: ImageInput, size: tuple[int, int], names: Sequence[str]) -> list[NDArray[Any]]:
-    """The values of some tensors for a frame of noise. Only the nodes that they need are run."""
-    builder = Builder(proto)
+def _as_image_input(value: onnx.ValueInfoProto) -> ImageInput | None:
+    tensor_type = value.type.tensor_type
+    dims = [max(_DYNAMIC, dim.dim_value) for dim in tensor_type.shape.dim]
+    batched = len(dims) == 4 and dims[0] in (_DYNAMIC, 1)
+    if tensor_type.elem_type not in _PIXEL_TYPES or not (batched or len(dims) == 3):
+        return None
+    channels_first = dims[-3] in _CHANNEL_COUNTS or dims[-1] not in _CHANNEL_COUNTS
+    if channels_first:
+        channel_count, height, width = dims[-3:]
+    else:
+        height, width, channel_count = dims[-3:]
+    if channel_count not in (_DYNAMIC, *_CHANNEL_COUNTS):
+        return None
+    return ImageInput(
+        name=value.name,
+        elem_type=tensor_type.elem_type,
+        batched=batched,
+        channels_first=channels_first,
+        channel_count=channel_count or 3,
+        size=None if _DYNAMIC in (width, height) else (width, height),
+    )
+
+
+def _describe_input(value: onnx.ValueInfoProto) -> str:
+    dims = (str(dim.dim_value or dim.dim_param or "?") for dim in value.type.tensor_type.shape.dim)
+    return f"{value.name} [{', '.join(dims)}]"
+
+
+def run_on_noise(
+    proto: onnx.ModelProto, image: ImageInput, size: tuple[int, int], tensors: Sequence[str]
+) -> list[NDArray[Any]]:
+    """Return the values of some tensors for a frame of noise. Only the nodes that they need are run."""
     shape = image.shape(size)
+    builder = Builder(proto)
     builder.nodes += proto.graph.node
-    outputs = [helper.make_empty_tensor_value_info(builder.op("Identity", name)) for name in names]
+    outputs = [helper.make_empty_tensor_value_info(builder.op("Identity", name)) for name in tensors]
     part = builder.finish([helper.make_tensor_value_info(image.name, image.elem_type, shape)], outputs)
-    noise = np.random.default_rng(0).random(shape, np.float32) * (255 if image.elem_type == TensorProto.UINT8 else 1)
+    noise = np.random.default_rng(0).random(shape, np.float32) * (255 if image.is_uint8 else 1)
     pixels = noise.astype(helper.tensor_dtype_to_np_dtype(image.elem_type))
     return [np.asarray(value) for value in open_session(part, optimise=False).run({image.name: pixels})]
 
 
-def literal_in(proto: onnx.ModelProto, key: str) -> Any:
-    """A metadata value. Ultralytics writes Python's literals, but words without their quotes."""
+def read_metadata(proto: onnx.ModelProto, key: str) -> Any:
+    """Return a metadata value, or None. Ultralytics writes Python's literals, but words without their quotes."""
     text = next((entry.value for entry in proto.metadata_props if entry.key == key), None)
     try:
         return ast.literal_eval(text) if isinstance(text, str) else None
@@ -76,70 +108,82 @@ def literal_in(proto: onnx.ModelProto, key: str) -> Any:
         return text
 
 
-def names_in(proto: onnx.ModelProto) -> list[str] | None:
-    """The class names in the metadata."""
-    names = literal_in(proto, "names")
-    return listed(names, "its metadata `names`") if names and not isinstance(names, str) else None
+def read_class_names(proto: onnx.ModelProto) -> list[str] | None:
+    """Return the class names in the metadata, or None."""
+    names = read_metadata(proto, "names")
+    if not names or isinstance(names, str):
+        return None
+    return parse_name_list(names, "its metadata `names`")
+
+
+class MatrixOutput(NamedTuple):
+    """An output of the shape [1, rows, columns]."""
+
+    name: str
+    rows: int
+    columns: int
 
 
 @dataclass(frozen=True)
 class Export:
-    """A file at the input size (width, height) in use. `class_count` is known from elsewhere than its outputs."""
+    """An ONNX file, as a head sees it."""
 
     proto: onnx.ModelProto
     image: ImageInput
+    #: The input's width and height in use.
     size: tuple[int, int]
+    #: From the descriptor or the metadata, if either decides it.
     class_count: int | None
 
     @cached_property
-    def outputs(self) -> dict[str, tuple[int, ...]]:
-        """Each output's shape."""
+    def output_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Each output's shape. It costs a run of the network unless the file declares them all."""
         declared = {value.name: static_shape(value.type) for value in self.proto.graph.output}
         if all(declared.values()):
             return {name: shape or () for name, shape in declared.items()}
-        return {name: value.shape for name, value in self.results.items()}
+        return {name: value.shape for name, value in self.output_values.items()}
 
     @cached_property
-    def results(self) -> dict[str, NDArray[Any]]:
+    def output_values(self) -> dict[str, NDArray[Any]]:
         """Each output's value for a frame of noise. It costs a run of the network."""
         names = [value.name for value in self.proto.graph.output]
-        return dict(zip(names, self.probe(names), strict=True))
+        return dict(zip(names, self.run_on_noise(names), strict=True))
 
     @cached_property
-    def tail(self) -> list[NodeProto]:
-        """The nodes that no layer with weights comes after."""
+    def matrix(self) -> MatrixOutput:
+        """The one output with three axes. Unless there is exactly one, it has no name, rows or columns."""
+        matrices = [MatrixOutput(name, *shape[1:]) for name, shape in self.output_shapes.items() if len(shape) == 3]
+        return matrices[0] if len(matrices) == 1 else MatrixOutput("", 0, 0)
+
+    @cached_property
+    def _postprocessing(self) -> list[NodeProto]:
         nodes = list(self.proto.graph.node)
-        weighted = (node.input[0] for node in nodes if node.op_type in ("Conv", "Gemm", "MatMul") and node.input)
-        body = {name for node in ancestors(nodes, weighted) for name in node.output}
-        return [node for node in nodes if body.isdisjoint(node.output)]
+        layer_inputs = (node.input[0] for node in self.nodes("Conv", "Gemm", "MatMul") if node.input)
+        before_a_layer = {name for node in ancestors(nodes, layer_inputs) for name in node.output}
+        return [node for node in nodes if before_a_layer.isdisjoint(node.output)]
 
-    def probe(self, names: Sequence[str]) -> list[NDArray[Any]]:
-        """The values of some tensors for a frame of noise."""
-        return probe(self.proto, self.image, self.size, names)
+    def nodes(self, *op_types: str) -> list[NodeProto]:
+        """Return the top-level nodes of these types."""
+        return [node for node in self.proto.graph.node if node.op_type in op_types]
 
-    def nodes(self, *kinds: str) -> list[NodeProto]:
-        """The top-level nodes of some kinds."""
-        return [node for node in self.proto.graph.node if node.op_type in kinds]
+    def postprocessing_nodes(self, *op_types: str) -> list[NodeProto]:
+        """Return the nodes of these types that no layer with weights comes after."""
+        return [node for node in self._postprocessing if node.op_type in op_types]
 
-    def ends_with(self, *kinds: str) -> bool:
-        """Whether the tail has a node of one of these kinds."""
-        return any(node.op_type in kinds for node in self.tail)
-
-    def producer(self, name: str) -> NodeProto:
-        """The node that computes a tensor, or an empty one."""
-        return next((node for node in self.proto.graph.node if name in node.output), NodeProto())
-
-    def table(self) -> tuple[str, int, int]:
-        """The name, rows and columns of the one output that is [1, rows, columns], or else zeros."""
-        tables = [(name, shape[1], shape[2]) for name, shape in self.outputs.items() if len(shape) == 3]
-        return tables[0] if len(tables) == 1 else ("", 0, 0)
-
-    def named(self, part: str) -> str | None:
-        """The output whose name, without TensorFlow's `:0`, is `part`."""
-        return next((name for name in self.outputs if name.split(":")[0] == part), None)
+    def producer(self, tensor: str) -> NodeProto:
+        """Return the node that computes a tensor, or an empty node."""
+        return next((node for node in self.proto.graph.node if tensor in node.output), NodeProto())
 
     def constant(self, name: str) -> NDArray[np.float64] | None:
-        """The value of a tensor, if it is an initializer or a Constant node's."""
+        """Return the value of an initializer or of a Constant node, or None for another tensor."""
         tensors: list[Any] = [tensor for tensor in self.proto.graph.initializer if tensor.name == name]
         tensors += [attributes(node).get("value") for node in self.nodes("Constant") if name in node.output]
         return numpy_helper.to_array(tensors[0]).astype(np.float64) if tensors and tensors[0] else None
+
+    def metadata(self, key: str) -> Any:
+        """Return a metadata value, or None."""
+        return read_metadata(self.proto, key)
+
+    def run_on_noise(self, tensors: Sequence[str]) -> list[NDArray[Any]]:
+        """Return the values of some tensors for a frame of noise."""
+        return run_on_noise(self.proto, self.image, self.size, tensors)

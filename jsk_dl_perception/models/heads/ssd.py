@@ -1,112 +1,171 @@
 """SSD's heads: plain scores and boxes, TFLite's, and that of TensorFlow's detection API."""
 
+from functools import cached_property
+
 import onnx
-from onnx import TensorProto
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.builder import Builder
 from jsk_dl_perception.graph.ir import ancestors, attributes, walk_nodes
 from jsk_dl_perception.models.descriptor import InputSpec
-from jsk_dl_perception.models.heads.base import UNCOUNTED, Decoded, Head, by_class, in_pixels, rows_of
-from jsk_dl_perception.models.heads.export import Export
+from jsk_dl_perception.models.heads.base import (
+    Head,
+    SelectedOutputs,
+    as_rows,
+    scale_to_canvas,
+    scores_by_class,
+    unknown_class_count,
+)
+from jsk_dl_perception.models.model import NO_NMS, Decoded
 
-_TF_NAMES = ("detection_boxes", "detection_classes", "detection_scores")
+_NMS = "NonMaxSuppression"
 
 
-def _ssd_outputs(export: Export) -> tuple[str, str] | None:
-    shapes = export.outputs
-    if len(shapes) != 2 or any(len(shape) != 3 for shape in shapes.values()):
+class Ssd(Head):
+    """Two outputs: boxes [1, N, 4] with corners from 0 to 1, and scores [1, N, 1 + classes], the background first."""
+
+    name = "ssd"
+
+    def fits(self) -> bool:
+        return self._boxes_and_scores is not None
+
+    def is_certain(self) -> bool:
+        # Without an Exp and a Softmax the outputs are offsets or logits, which would give wrong boxes and no error.
+        assert self._boxes_and_scores
+        boxes, scores = self._boxes_and_scores
+        decodes_boxes = any(node.op_type == "Exp" for node in ancestors(self.export.proto.graph.node, [boxes]))
+        return decodes_boxes and self._is_softmax(scores)
+
+    def assumed_input(self) -> InputSpec:
+        return InputSpec(mean=(127, 127, 127), std=(128, 128, 128))
+
+    def decode(self, builder: Builder) -> Decoded:
+        assert self._boxes_and_scores
+        boxes, scores = self._boxes_and_scores
+        columns = self.export.output_shapes[scores][2]
+        foreground = builder.slice(as_rows(builder, scores, columns), 1, columns)
+        boxes = scale_to_canvas(builder, as_rows(builder, boxes, 4))
+        return Decoded(boxes, foreground, class_count=columns - 1, nms_thresh=0.3)
+
+    @cached_property
+    def _boxes_and_scores(self) -> tuple[str, str] | None:
+        """The names of the two outputs, or None if they do not fit or cannot be told apart."""
+        shapes = self.export.output_shapes
+        if len(shapes) != 2 or any(len(shape) != 3 for shape in shapes.values()):
+            return None
+        boxes = [name for name in shapes if shapes[name][2] == 4]
+        if len(boxes) == 2:
+            # With three classes and the background both have four columns. Then a name or the Softmax must tell.
+            boxes = [name for name in shapes if "box" in name.lower()]
+            if len(boxes) != 1:
+                boxes = [name for name in shapes if not self._is_softmax(name)]
+        if len(boxes) != 1:
+            return None
+        (scores,) = shapes.keys() - boxes
+        _, rows, columns = shapes[scores]
+        return (boxes[0], scores) if rows == shapes[boxes[0]][1] and columns > 1 else None
+
+    def _is_softmax(self, tensor: str) -> bool:
+        return self.export.producer(tensor).op_type == "Softmax"
+
+
+class TfliteSsd(Head):
+    """An SSD that was converted from TFLite, which ends in one NMS node for all classes."""
+
+    name = "tflite_ssd"
+
+    def fits(self) -> bool:
+        # Boxes, classes, scores and their count.
+        return len(self.export.proto.graph.output) == 4 and len(self.export.nodes(_NMS)) == 1
+
+    def assumed_input(self) -> InputSpec:
+        if self.export.image.is_uint8:
+            return InputSpec()
+        # TensorFlow's float models for TFLite take values from -1 to 1.
+        return InputSpec(mean=(127.5, 127.5, 127.5), std=(127.5, 127.5, 127.5))
+
+    def decode(self, builder: Builder) -> Decoded:
+        # The graph is cut before its NMS, so that ours runs in its place: on the GPU, and with live thresholds.
+        (nms,) = self.export.nodes(_NMS)
+        boxes, scores = nms.input[:2]
+        class_count = self._class_count(scores)
+        iou_threshold = self.export.constant(nms.input[3]) if len(nms.input) > 3 else None
+        if iou_threshold is None or attributes(nms).get("center_point_box"):
+            raise InputError("its NonMaxSuppression is not that of a TFLite SSD, with corner boxes and fixed settings")
+        scores = as_rows(builder, builder.op("Transpose", scores, perm=[0, 2, 1]), class_count)
+        return Decoded(
+            boxes=scale_to_canvas(builder, as_rows(builder, boxes, 4), y_first=True),
+            scores=scores,
+            class_count=class_count,
+            # It is a float32, whose last digits would show in reports.
+            nms_thresh=round(iou_threshold.item(), 6),
+            nms_in_file=True,
+            box_limit=max(shape[1] for shape in self.export.output_shapes.values() if len(shape) > 1),
+        )
+
+    def _class_count(self, scores: str) -> int:
+        """Return the length of the second axis of the NMS node's scores, by shape inference or else by a run."""
+        inferred = onnx.shape_inference.infer_shapes(self.export.proto, data_prop=True).graph.value_info
+        lengths = (value.type.tensor_type.shape.dim[1].dim_value for value in inferred if value.name == scores)
+        return int(next(lengths, 0) or self.export.run_on_noise([scores])[0].shape[1])
+
+
+class TfDetectionApi(Head):
+    """A model of TensorFlow's detection API, which runs its own NMS and counts its classes from 1."""
+
+    name = "tf_detection_api"
+
+    def fits(self) -> bool:
+        return self._outputs is not None
+
+    def assumed_input(self) -> InputSpec:
+        return InputSpec()
+
+    def decode(self, builder: Builder) -> Decoded:
+        assert self._outputs
+        class_count = self.export.class_count or self._class_count()
+        boxes = as_rows(builder, self._outputs.boxes, 4)
+        class_ids = as_rows(builder, self._outputs.class_ids, 1)
+        scores = as_rows(builder, self._outputs.scores, 1)
+        scores = scores_by_class(builder, class_ids, scores, range(1, class_count + 1), boxes)
+        boxes = scale_to_canvas(builder, boxes, y_first=True)
+        return Decoded(boxes, scores, class_count, NO_NMS, nms_in_file=True)
+
+    @cached_property
+    def _outputs(self) -> SelectedOutputs | None:
+        boxes = self._output_named("detection_boxes")
+        class_ids = self._output_named("detection_classes")
+        scores = self._output_named("detection_scores")
+        if boxes and class_ids and scores:
+            return SelectedOutputs(boxes, class_ids, scores)
+        return None if boxes or class_ids or scores else self._find_renamed_outputs()
+
+    def _output_named(self, name: str) -> str | None:
+        """Return the output that has this name, with or without TensorFlow's `:0`."""
+        return next((value.name for value in self.export.proto.graph.output if value.name.split(":")[0] == name), None)
+
+    def _find_renamed_outputs(self) -> SelectedOutputs | None:
+        export = self.export
+        if not any(node.op_type == _NMS for node in walk_nodes(export.nodes("Loop"))):
+            return None
+        # The count, the scores, the classes and the boxes.
+        if sorted(map(len, export.output_shapes.values())) != [1, 2, 2, 3]:
+            return None
+        # The classes still show as whole numbers from 1, which scores are not.
+        values = export.output_values
+        _, scores, class_ids, boxes = sorted(values, key=lambda name: (values[name].ndim, values[name].min(initial=1)))
+        are_class_ids = (values[class_ids] >= 1).all() and not (values[class_ids] % 1).any()
+        if are_class_ids and (values[scores] < 1).any() and values[boxes].shape[2] == 4:
+            return SelectedOutputs(boxes, class_ids, scores)
         return None
-    # With three classes and the background both have four columns, and only the names tell them apart.
-    boxes, scores = sorted(shapes, key=lambda name: (shapes[name][2] != 4, "box" not in name.lower()))
-    settled = shapes[scores][2] != 4 or ("box" in boxes.lower()) != ("box" in scores.lower())
-    if not settled:
-        boxes, scores = sorted(shapes, key=lambda name: export.producer(name).op_type == "Softmax")
-        settled = export.producer(scores).op_type == "Softmax" != export.producer(boxes).op_type
-    fits = shapes[boxes][2] == 4 and shapes[boxes][1] == shapes[scores][1] and shapes[scores][2] > 1
-    return (boxes, scores) if settled and fits else None
 
-
-def _decode_ssd(builder: Builder, export: Export) -> Decoded:
-    boxes, scores = _ssd_outputs(export) or ("", "")
-    columns = export.outputs[scores][2]
-    foreground = builder.slice(rows_of(builder, scores, columns), 1, columns)
-    return Decoded(in_pixels(builder, rows_of(builder, boxes, 4)), foreground, columns - 1, 0.3)
-
-
-def _has_softmax_and_priors(export: Export) -> bool:
-    # Without these the outputs are logits or offsets, which would give wrong boxes and no error.
-    boxes, scores = _ssd_outputs(export) or ("", "")
-    decodes = any(node.op_type == "Exp" for node in ancestors(export.proto.graph.node, [boxes]))
-    return decodes and export.producer(scores).op_type == "Softmax"
-
-
-def _fits_tflite(export: Export) -> bool:
-    return len(export.proto.graph.output) == 4 and len(export.nodes("NonMaxSuppression")) == 1
-
-
-def _tflite_input(export: Export) -> InputSpec:
-    # TensorFlow's float models for TFLite take values from -1 to 1.
-    return (
-        InputSpec() if export.image.elem_type == TensorProto.UINT8 else InputSpec(mean=(127.5,) * 3, std=(127.5,) * 3)
-    )
-
-
-def _decode_tflite(builder: Builder, export: Export) -> Decoded:
-    # The graph is cut before its NMS, so that ours runs in its place: on the GPU, and with live thresholds.
-    (nms,) = export.nodes("NonMaxSuppression")
-    boxes, scores = nms.input[:2]
-    inferred = onnx.shape_inference.infer_shapes(export.proto, data_prop=True).graph.value_info
-    class_count = next((v.type.tensor_type.shape.dim[1].dim_value for v in inferred if v.name == scores), 0)
-    class_count = class_count or export.probe([scores])[0].shape[1]
-    iou = export.constant(nms.input[3]) if len(nms.input) > 3 else None
-    if iou is None or attributes(nms).get("center_point_box"):
-        raise InputError("its NonMaxSuppression is not that of a TFLite SSD, with corner boxes and fixed settings")
-    rows = rows_of(builder, builder.op("Transpose", scores, perm=[0, 2, 1]), class_count)
-    limit = max(shape[1] for shape in export.outputs.values() if len(shape) > 1)
-    boxes = in_pixels(builder, rows_of(builder, boxes, 4), y_first=True)
-    return Decoded(boxes, rows, class_count, iou.item(), limit, nms_in_file=True)
-
-
-def _tf_outputs(export: Export) -> list[str]:
-    """Boxes, classes and scores, or nothing."""
-    named = {value.name.split(":")[0]: value.name for value in export.proto.graph.output}
-    if found := [named[key] for key in _TF_NAMES if key in named]:
-        return found * (len(found) == 3)
-    looped = any(node.op_type == "NonMaxSuppression" for node in walk_nodes(export.nodes("Loop")))
-    if not looped or sorted(map(len, export.outputs.values())) != [1, 2, 2, 3]:
-        return []
-    # Renamed, the classes still show as whole numbers from 1, which scores are not.
-    _, scores, ids, boxes = sorted(export.results.items(), key=lambda item: (item[1].ndim, item[1].min(initial=1)))
-    counted = (ids[1] >= 1).all() and not (ids[1] % 1).any() and (scores[1] < 1).any()
-    return [boxes[0], ids[0], scores[0]] * bool(counted and boxes[1].shape[2] == 4)
-
-
-def _tf_class_count(export: Export) -> int:
-    # TensorFlow 2 also gives every class's score, with the background's. Before, there is one NMS node for each class.
-    if table := export.named("detection_multiclass_scores"):
-        return export.outputs[table][-1] - 1
-    if count := sum(node.op_type == "NonMaxSuppression" for node in walk_nodes(export.proto.graph.node)):
-        return count
-    raise InputError(UNCOUNTED)
-
-
-def _decode_tf(builder: Builder, export: Export) -> Decoded:
-    count = export.class_count or _tf_class_count(export)
-    boxes, ids, scores = (
-        rows_of(builder, name, columns) for name, columns in zip(_tf_outputs(export), (4, 1, 1), strict=True)
-    )
-    table = by_class(builder, ids, scores, range(1, count + 1), boxes)
-    return Decoded(in_pixels(builder, boxes, y_first=True), table, count, 1.0, nms_in_file=True)
-
-
-HEADS = {
-    "tf_detection_api": Head(lambda _: InputSpec(), lambda export: bool(_tf_outputs(export)), _decode_tf),
-    "tflite_ssd": Head(_tflite_input, _fits_tflite, _decode_tflite),
-    "ssd": Head(
-        lambda _: InputSpec(mean=(127,) * 3, std=(128,) * 3),
-        lambda export: _ssd_outputs(export) is not None,
-        _decode_ssd,
-        _has_softmax_and_priors,
-    ),
-}
+    def _class_count(self) -> int:
+        # TensorFlow 2 also gives every class's score, with the background's.
+        all_scores = self._output_named("detection_multiclass_scores")
+        if all_scores:
+            return self.export.output_shapes[all_scores][-1] - 1
+        # TensorFlow 1 has one NMS node for each class.
+        nms_count = sum(node.op_type == _NMS for node in walk_nodes(self.export.proto.graph.node))
+        if not nms_count:
+            raise unknown_class_count()
+        return nms_count

@@ -1,55 +1,73 @@
-"""torchvision's SSD and Faster R-CNN, which normalise, resize and choose their boxes inside."""
+"""The head of torchvision's SSD and Faster R-CNN, which normalise, resize and run NMS inside."""
+
+from functools import cached_property
 
 from onnx import TensorProto
 
-from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.builder import Builder
 from jsk_dl_perception.graph.ir import ancestors
 from jsk_dl_perception.models.descriptor import InputSpec
-from jsk_dl_perception.models.heads.base import UNCOUNTED, Decoded, Head, by_class, rows_of
-from jsk_dl_perception.models.heads.export import Export
+from jsk_dl_perception.models.heads.base import (
+    UNIT_RANGE,
+    Head,
+    SelectedOutputs,
+    as_rows,
+    scores_by_class,
+    unknown_class_count,
+)
+from jsk_dl_perception.models.model import NO_NMS, Decoded
 
 
-def _outputs(export: Export) -> tuple[str, str, str] | None:
-    """Boxes, labels and scores. Their names are whatever the user gave, and their order differs between models."""
-    kinds = {value.name: value.type.tensor_type.elem_type for value in export.proto.graph.output}
-    labels = [name for name, kind in kinds.items() if kind == TensorProto.INT64]
-    if len(kinds) != 3 or len(labels) != 1:
-        return None
-    scores, boxes = sorted(kinds.keys() - labels, key=lambda name: len(export.outputs[name]))
-    return (boxes, labels[0], scores) if (len(export.outputs[scores]), export.outputs[boxes][1:]) == (1, (4,)) else None
+class Torchvision(Head):
+    """Three outputs: boxes [N, 4] in pixels, class ids [N] that count from 1, and scores [N]."""
+
+    name = "torchvision"
+    any_size = True
+    float_resize = True
+
+    def fits(self) -> bool:
+        return self._outputs is not None
+
+    def is_certain(self) -> bool:
+        # The ONNX Model Zoo's Faster R-CNN has the same outputs, but takes BGR with the mean taken off.
+        first_convolved = [node.input[0] for node in self.export.nodes("Conv")[:1]]
+        preprocessing = ancestors(self.export.proto.graph.node, first_convolved)
+        return {"Sub", "Div", "Resize"} <= {node.op_type for node in preprocessing}
+
+    def assumed_input(self) -> InputSpec:
+        # SSD is trained on stretched frames. The others keep a frame's shape, and pad with its mean.
+        return InputSpec(std=UNIT_RANGE, resize="letterbox_top_left" if self.export.nodes("RoiAlign") else "stretch")
+
+    def decode(self, builder: Builder) -> Decoded:
+        assert self._outputs
+        class_count = self.export.class_count or self._class_count()
+        boxes = _with_zero_row(builder, self._outputs.boxes, 4)
+        class_ids = _with_zero_row(builder, self._outputs.class_ids, 1)
+        scores = _with_zero_row(builder, self._outputs.scores, 1)
+        scores = scores_by_class(builder, class_ids, scores, range(1, class_count + 1), boxes)
+        return Decoded(boxes, scores, class_count, NO_NMS, nms_in_file=True)
+
+    @cached_property
+    def _outputs(self) -> SelectedOutputs | None:
+        """Their names are whatever the user gave, and their order differs between models."""
+        types = {value.name: value.type.tensor_type.elem_type for value in self.export.proto.graph.output}
+        integers = [name for name, elem_type in types.items() if elem_type == TensorProto.INT64]
+        if len(types) != 3 or len(integers) != 1:
+            return None
+        shapes = self.export.output_shapes
+        scores, boxes = sorted(types.keys() - integers, key=lambda name: len(shapes[name]))
+        if len(shapes[scores]) != 1 or shapes[boxes][1:] != (4,):
+            return None
+        return SelectedOutputs(boxes, integers[0], scores)
+
+    def _class_count(self) -> int:
+        softmaxes = self.export.postprocessing_nodes("Softmax")
+        if len(softmaxes) != 1:
+            raise unknown_class_count()
+        with_background = self.export.run_on_noise(softmaxes[0].output)[0].shape[-1]
+        return int(with_background) - 1
 
 
-def _normalises(export: Export) -> bool:
-    # The ONNX Model Zoo's Faster R-CNN has the same outputs, but takes BGR with the mean taken off.
-    stem = ancestors(export.proto.graph.node, (node.input[0] for node in export.nodes("Conv")[:1]))
-    return {"Sub", "Div", "Resize"} <= {node.op_type for node in stem}
-
-
-def _input(export: Export) -> InputSpec:
-    # SSD is trained on stretched frames. The others keep a frame's shape, and pad with its mean.
-    return InputSpec(std=(255,) * 3, resize="letterbox_top_left" if export.nodes("RoiAlign") else "stretch")
-
-
-def _class_count(export: Export) -> int:
-    shares = [node for node in export.tail if node.op_type == "Softmax"]
-    if len(shares) != 1:
-        raise InputError(UNCOUNTED)
-    return int(export.probe(shares[0].output)[0].shape[-1]) - 1
-
-
-def _decode(builder: Builder, export: Export) -> Decoded:
-    count = export.class_count or _class_count(export)
-    # A row that scores 0 spares the nodes below empty tensors, which some of them refuse.
-    boxes, ids, scores = (
-        builder.op("Concat", rows_of(builder, name, columns), [[0.0] * columns], axis=0)
-        for name, columns in zip(_outputs(export) or (), (4, 1, 1), strict=True)
-    )
-    return Decoded(boxes, by_class(builder, ids, scores, range(1, count + 1), boxes), count, 1.0, nms_in_file=True)
-
-
-HEADS = {
-    "torchvision": Head(
-        _input, lambda export: _outputs(export) is not None, _decode, _normalises, flexible=True, float_resize=True
-    )
-}
+def _with_zero_row(builder: Builder, tensor: str, columns: int) -> str:
+    # A row that scores 0 spares the later nodes empty tensors, which some of them refuse.
+    return builder.op("Concat", as_rows(builder, tensor, columns), [[0.0] * columns], axis=0)

@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -13,22 +13,127 @@ from numpy.typing import NDArray
 
 from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.graph.builder import Builder
-from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, settle
+from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, resolve_input
 from jsk_dl_perception.models.importers.building_blocks import (
     FeatureMap,
     Priors,
+    ceil_pooling_geometry,
+    convolved_length,
     decode_offsets,
     grid_priors,
-    pooled_sides,
-    squared_length,
+    input_feature_map,
+    rows_per_anchor,
+    squared_norm,
 )
-from jsk_dl_perception.models.model import Model, finish_graph, make_canvas, normalise
+from jsk_dl_perception.models.model import Decoded, Model, build_model, make_canvas
 
-# Float arrays from an .npz file. Each header is checked before its data is read, and nothing is ever unpickled.
+_FIRST_ARRAY = "extractor/conv1_1/W"
+_ASSUMED_INPUT = InputSpec(mean=(123, 117, 104))
+_VARIANCES = np.array([[0.1, 0.1, 0.2, 0.2]])
+_NORM_EPSILON = 1e-5
+# More would not fit into one ONNX graph.
+_MAX_CLASSES = 2499
+
+
+class _Conv(NamedTuple):
+    filters: int
+    kernel: int = 3
+    stride: int = 1
+    pad: int = 1
+    dilation: int = 1
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """SSD300 or SSD512."""
+
+    input_side: int
+    #: The second convolution of each block after VGG.
+    extra_blocks: tuple[_Conv, ...]
+    #: For each feature map with a head: the distance of its cells, its priors' size, and their widest aspect ratio.
+    steps: tuple[int, ...]
+    prior_sizes: tuple[float, ...]
+    max_aspect_ratios: tuple[int, ...]
+
+
+# Each block's filters and number of convolutions.
+_VGG16 = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))
+_HALVING = _Conv(256, stride=2)
+_SSD300 = _Variant(
+    input_side=300,
+    extra_blocks=(_Conv(512, stride=2), _HALVING, _Conv(256, pad=0), _Conv(256, pad=0)),
+    steps=(8, 16, 32, 64, 100, 300),
+    prior_sizes=(30, 60, 111, 162, 213, 264, 315),
+    max_aspect_ratios=(2, 3, 3, 3, 2, 2),
+)
+_SSD512 = _Variant(
+    input_side=512,
+    extra_blocks=(_Conv(512, stride=2), _HALVING, _HALVING, _HALVING, _Conv(256, kernel=4)),
+    steps=(8, 16, 32, 64, 128, 256, 512),
+    prior_sizes=(35.84, 76.8, 153.6, 230.4, 307.2, 384.0, 460.8, 537.6),
+    max_aspect_ratios=(2, 3, 3, 3, 3, 2, 2),
+)
+
+
+def import_chainercv(descriptor: Descriptor) -> Model:
+    """Build the network around a snapshot's arrays."""
+    with open(descriptor.weights, "rb") as file:
+        builder = Builder()
+        network = _Ssd(builder, NpzReader(file))
+        side = network.variant.input_side
+        provenance = resolve_input(descriptor, "chainercv_ssd", InputSpec(size=(side, side)), _ASSUMED_INPUT)
+        canvas = make_canvas(provenance.input, float_resize=True)
+        if canvas.size != (side, side):
+            raise InputError(f"its input size is fixed at {side}, but input.size is {list(canvas.size)}")
+        features = network.add_extractor(input_feature_map(builder, provenance.input))
+        return build_model(builder, canvas, network.add_multibox(features), provenance)
+
+
+class NpzReader:
+    """Reads float arrays from an .npz file, and raises InputError if it is damaged.
+
+    Each header is checked before its data is read, and nothing is ever unpickled.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        with _reporting_damage():
+            self._archive = zipfile.ZipFile(file)
+        self.names = {name.removesuffix(".npy") for name in self._archive.namelist() if name.endswith(".npy")}
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Return an array's shape."""
+        with self._open(name) as member:
+            shape, _, _ = _read_npy_header(member, name)
+            return shape
+
+    def read(self, name: str, *expected_shape: int) -> NDArray[np.float32]:
+        """Return an array that must have this shape."""
+        with self._open(name) as member:
+            shape, fortran_order, dtype = _read_npy_header(member, name)
+            if shape != expected_shape:
+                raise InputError(f"its array {name} has the shape {list(shape)}, not {list(expected_shape)}")
+            values = np.frombuffer(member.read(math.prod(shape) * dtype.itemsize), dtype)
+            return values.reshape(shape, order="F" if fortran_order else "C").astype(np.float32, copy=False)
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[IO[bytes]]:
+        if name not in self.names:
+            raise InputError(f"it has no array {name}")
+        with _reporting_damage(), self._archive.open(f"{name}.npy") as member:
+            yield member
+
+
+def _read_npy_header(member: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    if npy.read_magic(member) != (1, 0):
+        raise ValueError(f"{name} is not in version 1 of the format")
+    shape, fortran_order, dtype = npy.read_array_header_1_0(member)
+    if dtype.kind != "f":
+        raise InputError(f"its array {name} holds {dtype}, not floats; pickled objects are never loaded")
+    return shape, fortran_order, dtype
 
 
 @contextmanager
-def _naming_damage() -> Iterator[None]:
+def _reporting_damage() -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -38,160 +143,111 @@ def _naming_damage() -> Iterator[None]:
         raise InputError(f"it is cut off or no .npz file ({one_line(error)}); copy it again") from None
 
 
-class Npz:
-    """An open archive."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        with _naming_damage():
-            self._archive = zipfile.ZipFile(file)
-        self.names = {name.removesuffix(".npy") for name in self._archive.namelist() if name.endswith(".npy")}
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        """An array's shape."""
-        with self._open(name) as (_, shape, _, _):
-            return shape
-
-    def read(self, name: str, *expected: int) -> NDArray[np.float32]:
-        """An array that must have this shape."""
-        with self._open(name) as (member, shape, by_columns, dtype):
-            if shape != expected:
-                raise InputError(f"its array {name} has the shape {list(shape)}, not {list(expected)}")
-            values = np.frombuffer(member.read(math.prod(shape) * dtype.itemsize), dtype)
-            return values.reshape(shape, order="F" if by_columns else "C").astype(np.float32, copy=False)
-
-    @contextmanager
-    def _open(self, name: str) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype[Any]]]:
-        if name not in self.names:
-            raise InputError(f"it has no array {name}")
-        with _naming_damage(), self._archive.open(f"{name}.npy") as member:
-            if npy.read_magic(member) != (1, 0):
-                raise ValueError(f"{name} is not in version 1 of the format")
-            shape, by_columns, dtype = npy.read_array_header_1_0(member)
-            if dtype.kind != "f":
-                raise InputError(f"its array {name} holds {dtype}, not floats; pickled objects are never loaded")
-            yield member, shape, by_columns, dtype
-
-
-_FIRST = "extractor/conv1_1/W"
-_ASSUMED = InputSpec(mean=(123, 117, 104))
-_VARIANCES = np.array([[0.1, 0.1, 0.2, 0.2]])
-# More would not fit into one ONNX graph.
-_MOST_COLUMNS = 2500
-
-
-@dataclass(frozen=True)
-class _Variant:
-    side: int
-    # The second convolution of each block after VGG: filters, kernel, stride and padding.
-    extras: tuple[tuple[int, int, int, int], ...]
-    # For each map that is searched: the distance of its cells, its priors' size, and their widest aspect ratio.
-    steps: tuple[int, ...]
-    sizes: tuple[float, ...]
-    widest: tuple[int, ...]
-
-
-_SSD300 = _Variant(
-    300,
-    ((512, 3, 2, 1), (256, 3, 2, 1), (256, 3, 1, 0), (256, 3, 1, 0)),
-    (8, 16, 32, 64, 100, 300),
-    (30, 60, 111, 162, 213, 264, 315),
-    (2, 3, 3, 3, 2, 2),
-)
-_SSD512 = _Variant(
-    512,
-    ((512, 3, 2, 1), (256, 3, 2, 1), (256, 3, 2, 1), (256, 3, 2, 1), (256, 4, 1, 1)),
-    (8, 16, 32, 64, 128, 256, 512),
-    (35.84, 76.8, 153.6, 230.4, 307.2, 384.0, 460.8, 537.6),
-    (2, 3, 3, 3, 3, 2, 2),
-)
-
-
 class _Ssd:
-    def __init__(self, archive: Npz, prefix: str) -> None:
-        self.builder = Builder()
-        self._op = self.builder.op
+    """Adds the layers of the SSD in a snapshot to a graph. Raises InputError for a snapshot of another network."""
+
+    def __init__(self, builder: Builder, archive: NpzReader) -> None:
+        self._builder = builder
+        self._op = builder.op
         self._archive = archive
-        self._prefix = prefix
+        # A whole trainer's snapshot has the same arrays under a longer path.
+        prefixes = [name.removesuffix(_FIRST_ARRAY) for name in archive.names if name.endswith(_FIRST_ARRAY)]
+        if not prefixes:
+            raise InputError(
+                f"it has no array {_FIRST_ARRAY}; of .npz files only ChainerCV's SSD300 and SSD512 can be run"
+            )
+        self._prefix = min(prefixes, key=len)
+        self.variant = _SSD512 if f"{self._prefix}extractor/conv12_1/W" in archive.names else _SSD300
+        # The first head scores the classes and the background for each prior of a cell.
+        first_head_filters = math.prod(archive.shape(f"{self._prefix}multibox/conf/0/b"))
+        self._class_count = first_head_filters // self._priors_per_cell(0) - 1
+        if not 1 <= self._class_count <= _MAX_CLASSES:
+            raise InputError(f"it has {self._class_count} classes, but must have from 1 to {_MAX_CLASSES}")
 
-    def _conv(
-        self, x: FeatureMap, name: str, filters: int, size: int = 3, stride: int = 1, pad: int = 1, gap: int = 1
-    ) -> FeatureMap:
-        weights = self._archive.read(f"{self._prefix}{name}/W", filters, x.channels, size, size)
+    def add_extractor(self, x: FeatureMap) -> list[FeatureMap]:
+        """Add VGG-16 and the blocks after it, and return the feature maps that have a head."""
+        features = []
+        for block, (filters, conv_count) in enumerate(_VGG16, 1):
+            for index in range(1, conv_count + 1):
+                x = self._conv_relu(x, f"conv{block}_{index}", _Conv(filters))
+            if block == 4:
+                features.append(self._l2_normalise(x, "norm4"))
+            is_last = block == len(_VGG16)
+            x = (
+                self._max_pool(x, kernel=3, stride=1, pad=1)
+                if is_last
+                else self._max_pool(x, kernel=2, stride=2, pad=0)
+            )
+        x = self._conv_relu(x, "conv6", _Conv(1024, pad=6, dilation=6))
+        x = self._conv_relu(x, "conv7", _Conv(1024, kernel=1, pad=0))
+        features.append(x)
+        for block, conv in enumerate(self.variant.extra_blocks, 8):
+            x = self._conv_relu(x, f"conv{block}_1", _Conv(conv.filters // 2, kernel=1, pad=0))
+            x = self._conv_relu(x, f"conv{block}_2", conv)
+            features.append(x)
+        return features
+
+    def add_multibox(self, features: list[FeatureMap]) -> Decoded:
+        """Add the heads, and the decoding of their offsets and logits."""
+        offsets = self._predictions(features, "loc", 4)
+        # ChainerCV puts y before x.
+        centre_offsets = self._op("Gather", offsets, [1, 0], axis=1)
+        size_offsets = self._op("Gather", offsets, [3, 2], axis=1)
+        boxes = decode_offsets(self._builder, centre_offsets, size_offsets, self._priors(features), _VARIANCES)
+        columns = 1 + self._class_count
+        scores = self._op("Softmax", self._predictions(features, "conf", columns), axis=1)
+        return Decoded(boxes, self._builder.slice(scores, 1, columns), self._class_count, nms_thresh=0.45)
+
+    def _conv(self, x: FeatureMap, name: str, conv: _Conv) -> FeatureMap:
+        filters, kernel, stride, pad, dilation = conv
+        weights = self._archive.read(f"{self._prefix}{name}/W", filters, x.channels, kernel, kernel)
         bias = self._archive.read(f"{self._prefix}{name}/b", filters)
-        tensor = self._op("Conv", x.tensor, weights, bias, strides=[stride] * 2, pads=[pad] * 4, dilations=[gap] * 2)
-        return FeatureMap(
-            tensor, (1, filters, *((side + 2 * pad - gap * (size - 1) - 1) // stride + 1 for side in x.spatial_shape))
+        tensor = self._op(
+            "Conv", x.tensor, weights, bias, strides=[stride] * 2, pads=[pad] * 4, dilations=[dilation] * 2
         )
+        spatial_shape = [convolved_length(length, kernel, stride, pad, dilation) for length in x.spatial_shape]
+        return FeatureMap(tensor, (1, filters, *spatial_shape))
 
-    def _layer(self, x: FeatureMap, name: str, *geometry: int) -> FeatureMap:
-        x = self._conv(x, f"extractor/conv{name}", *geometry)
+    def _conv_relu(self, x: FeatureMap, name: str, conv: _Conv) -> FeatureMap:
+        x = self._conv(x, f"extractor/{name}", conv)
         return FeatureMap(self._op("Relu", x.tensor), x.shape)
 
-    def _pool(self, x: FeatureMap, size: int, stride: int, pad: int) -> FeatureMap:
-        sides, far = pooled_sides(x, [size] * 2, [stride] * 2, [pad] * 2)
-        tensor = self._op("MaxPool", x.tensor, kernel_shape=[size] * 2, strides=[stride] * 2, pads=[pad, pad, *far])
-        return FeatureMap(tensor, (1, x.channels, *sides))
+    def _max_pool(self, x: FeatureMap, kernel: int, stride: int, pad: int) -> FeatureMap:
+        spatial_shape, end_pads = ceil_pooling_geometry(x, [kernel] * 2, [stride] * 2, [pad] * 2)
+        pads = [pad, pad, *end_pads]
+        tensor = self._op("MaxPool", x.tensor, kernel_shape=[kernel] * 2, strides=[stride] * 2, pads=pads)
+        return FeatureMap(tensor, (1, x.channels, *spatial_shape))
 
-    def features(self, x: FeatureMap, variant: _Variant) -> list[FeatureMap]:
-        found = []
-        for block, filters in enumerate((64, 128, 256, 512, 512), 1):
-            for index in range(2 if block < 3 else 3):
-                x = self._layer(x, f"{block}_{index + 1}", filters)
-            if block == 4:
-                length = self._op("Add", self._op("Sqrt", squared_length(self.builder, x.tensor)), 1e-5)
-                scale = self._archive.read(f"{self._prefix}extractor/norm4/scale", filters).reshape(1, -1, 1, 1)
-                found.append(FeatureMap(self._op("Mul", self._op("Div", x.tensor, length), scale), x.shape))
-            x = self._pool(x, 2, 2, 0) if block < 5 else self._pool(x, 3, 1, 1)
-        found.append(self._layer(self._layer(x, "6", 1024, 3, 1, 6, 6), "7", 1024, 1, 1, 0))
-        for block, geometry in enumerate(variant.extras, 8):
-            narrow = self._layer(found[-1], f"{block}_1", geometry[0] // 2, 1, 1, 0)
-            found.append(self._layer(narrow, f"{block}_2", *geometry))
-        return found
+    def _l2_normalise(self, x: FeatureMap, name: str) -> FeatureMap:
+        norm = self._op("Add", self._op("Sqrt", squared_norm(self._builder, x.tensor)), _NORM_EPSILON)
+        scale = self._archive.read(f"{self._prefix}extractor/{name}/scale", x.channels).reshape(1, -1, 1, 1)
+        return FeatureMap(self._op("Mul", self._op("Div", x.tensor, norm), scale), x.shape)
 
-    def rows(self, features: list[FeatureMap], variant: _Variant, kind: str, columns: int) -> str:
+    def _predictions(self, features: list[FeatureMap], head: str, columns: int) -> str:
+        """Add the `loc` or the `conf` convolution of each feature map, and return one row for each prior."""
         parts = []
-        for level, (x, widest) in enumerate(zip(features, variant.widest, strict=True)):
-            tensor = self._conv(x, f"multibox/{kind}/{level}", 2 * widest * columns).tensor
-            parts.append(self._op("Reshape", self._op("Transpose", tensor, perm=[0, 2, 3, 1]), [-1, columns]))
+        for level, x in enumerate(features):
+            output = self._conv(x, f"multibox/{head}/{level}", _Conv(self._priors_per_cell(level) * columns))
+            parts.append(rows_per_anchor(self._builder, output.tensor, columns))
         return self._op("Concat", *parts, axis=0)
 
+    def _priors_per_cell(self, level: int) -> int:
+        return len(self._prior_sizes(level))
 
-def _priors(features: list[FeatureMap], variant: _Variant) -> Priors:
-    tables = []
-    for level, x in enumerate(features):
-        side, larger = variant.sizes[level : level + 2]
-        sizes = [(side, side), (math.sqrt(side * larger),) * 2]
-        for root in np.sqrt(range(2, variant.widest[level] + 1)):
+    def _prior_sizes(self, level: int) -> list[tuple[float, float]]:
+        """Return the width and height of a cell's priors: two squares, then a wide and a tall one for each ratio."""
+        side, next_side = self.variant.prior_sizes[level : level + 2]
+        between = math.sqrt(side * next_side)
+        sizes = [(side, side), (between, between)]
+        for ratio in range(2, self.variant.max_aspect_ratios[level] + 1):
+            root = math.sqrt(ratio)
             sizes += [(side * root, side / root), (side / root, side * root)]
-        tables.append(grid_priors(x.spatial_shape, (variant.steps[level],) * 2, 0.5, np.array(sizes)))
-    return np.vstack(tables)
+        return sizes
 
-
-def import_chainercv(descriptor: Descriptor) -> Model:
-    """Build the network around a snapshot's arrays."""
-    with open(descriptor.weights, "rb") as file:
-        return _build(descriptor, Npz(file))
-
-
-def _build(descriptor: Descriptor, archive: Npz) -> Model:
-    # A whole trainer's snapshot has the same arrays under a longer path.
-    prefix = min((name.removesuffix(_FIRST) for name in archive.names if name.endswith(_FIRST)), key=len, default=None)
-    if prefix is None:
-        raise InputError(f"it has no array {_FIRST}; of .npz files only ChainerCV's SSD300 and SSD512 can be run")
-    variant = _SSD512 if f"{prefix}extractor/conv12_1/W" in archive.names else _SSD300
-    columns = math.prod(archive.shape(f"{prefix}multibox/conf/0/b")) // 4
-    if not 2 <= columns <= _MOST_COLUMNS:
-        raise InputError(f"it has {columns - 1} classes, but must have from 1 to {_MOST_COLUMNS - 1}")
-    provenance = settle(descriptor, "chainercv_ssd", InputSpec(size=(variant.side,) * 2), _ASSUMED)
-    network = _Ssd(archive, prefix)
-    canvas = make_canvas(provenance.input, float_resize=True)
-    if canvas.size != (variant.side,) * 2:
-        raise InputError(f"its input size is fixed at {variant.side}, but input.size is {list(canvas.size)}")
-    builder = network.builder
-    features = network.features(FeatureMap(normalise(builder, provenance.input), (1, 3, *canvas.size)), variant)
-    offsets = network.rows(features, variant, "loc", 4)
-    # ChainerCV puts y before x.
-    shifts, growths = (builder.op("Gather", offsets, pair, axis=1) for pair in ([1, 0], [3, 2]))
-    boxes = decode_offsets(builder, shifts, growths, _priors(features, variant), _VARIANCES)
-    scores = builder.slice(builder.op("Softmax", network.rows(features, variant, "conf", columns), axis=1), 1, columns)
-    return Model(finish_graph(builder, canvas, boxes, scores), canvas, columns - 1, 0.45, provenance=provenance)
+    def _priors(self, features: list[FeatureMap]) -> Priors:
+        levels = []
+        for level, (x, step) in enumerate(zip(features, self.variant.steps, strict=True)):
+            levels.append(
+                grid_priors(x.spatial_shape, (step, step), offset=0.5, sizes=np.array(self._prior_sizes(level)))
+            )
+        return np.vstack(levels)

@@ -1,5 +1,6 @@
-"""The importer for ONNX exports."""
+"""The importer for ONNX exports. It wraps a file's graph in the nodes that normalise its input and decode its head."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -8,82 +9,98 @@ from onnx import TensorProto, helper
 
 from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.graph.builder import Builder
-from jsk_dl_perception.graph.ir import ancestors, subgraphs, walk_nodes
-from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, settle
-from jsk_dl_perception.models.heads import HEADS, recognise
-from jsk_dl_perception.models.heads.detr import SHORT_SIDE
-from jsk_dl_perception.models.heads.export import Export, ImageInput, literal_in, names_in, probe
+from jsk_dl_perception.graph.ir import STANDARD_DOMAINS, ancestors, subgraphs, walk_nodes
+from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, resolve_input
+from jsk_dl_perception.models.heads import recognise_head
+from jsk_dl_perception.models.heads.detr import SHORT_SIDE_INPUT
+from jsk_dl_perception.models.heads.export import (
+    Export,
+    ImageInput,
+    find_image_input,
+    read_class_names,
+    read_metadata,
+    run_on_noise,
+)
 from jsk_dl_perception.models.importers.portable import import_portable, is_portable
 from jsk_dl_perception.models.limits import MAX_INPUT_SIDE
-from jsk_dl_perception.models.model import PIXELS, Model, finish_graph, make_canvas, normalise
+from jsk_dl_perception.models.model import (
+    NCHW_TO_NHWC,
+    NHWC_TO_NCHW,
+    PIXELS,
+    Model,
+    build_model,
+    make_canvas,
+    normalise,
+)
 
-_MASK = "pixel_mask"
+_MIN_OPSET = 7
+_PIXEL_MASK = "pixel_mask"
+_SAME_ORDER = (0, 1, 2, 3)
+# The frames from which the resizing inside a graph is found out.
+_SQUARE_FRAME = (64, 64)
+_WIDE_FRAME = (1024, 64)
 
 
 def import_onnx(descriptor: Descriptor) -> Model:
-    """Read an ONNX file, and wrap it in the nodes that normalise its input and decode its head."""
-    proto = _read(descriptor.weights)
+    """Read an ONNX file, and recognise its head."""
+    proto = _read_onnx(Path(descriptor.weights))
     if is_portable(proto):
         return import_portable(descriptor, proto)
-    names = names_in(proto)
-    has_extras = _check_task(proto, descriptor)
-    _fill_mask(proto)
-    image = ImageInput.of(proto)
-    in_file, assumed = _sizes(proto, image, descriptor.input)
-    sized = descriptor.input.over(in_file.over(assumed))
-    assert sized.size
-    size = (min(sized.size),) * 2 if sized.resize == "short_side" else sized.size
-    export = Export(proto, image, size, descriptor.class_count or (len(names) if names and has_extras else None))
-    name = recognise(export, descriptor.head)
-    head = HEADS[name]
-    provenance = settle(
-        descriptor, name, in_file, assumed.over(head.input(export)), flexible=head.flexible and not image.size
-    )
+    names = read_class_names(proto)
+    class_count = descriptor.class_count
+    if _read_task(proto, descriptor) != "detect" and names:
+        # Keypoints or mask weights follow the scores, so the outputs do not show how many classes there are.
+        class_count = class_count or len(names)
+    _replace_pixel_mask(proto)
+
+    image = find_image_input(proto)
+    in_file = _input_in_file(proto, image, descriptor.input)
+    known = descriptor.input.with_defaults(in_file)
+    assumed = InputSpec() if known.size else _assumed_size(proto)
+    export = Export(proto, image, _fixed_size(known.with_defaults(assumed)), class_count)
+    head = recognise_head(export, descriptor.head)
+    assumed = assumed.with_defaults(head.assumed_input())
+    provenance = resolve_input(descriptor, head.name, in_file, assumed, any_size=head.any_size and not image.size)
+
     builder = Builder(proto)
-    canvas = make_canvas(provenance.input, head.float_resize and image.elem_type != TensorProto.UINT8)
-    _feed(builder, image, provenance.input)
+    _add_preprocessing(builder, image, provenance.input)
     builder.nodes += proto.graph.node
-    decoded = head.decode(builder, export)
-    return Model(
-        graph=finish_graph(builder, canvas, decoded.boxes, decoded.scores, decoded.extras),
-        extras={name: extra.shape for name, extra in decoded.extras.items()},
-        canvas=canvas,
-        class_count=decoded.class_count,
-        nms_thresh=round(decoded.nms_thresh, 6),
-        names=names,
-        box_limit=decoded.box_limit,
-        provenance=provenance.with_from_file(["nms_thresh"] * decoded.nms_in_file),
-    )
+    canvas = make_canvas(provenance.input, float_resize=head.float_resize and not image.is_uint8)
+    return replace(build_model(builder, canvas, head.decode(builder), provenance), names=names)
 
 
 def external_data(path: Path) -> list[Path]:
-    """The other files in which a model that loads keeps its tensors, by name."""
+    """Return the other files in which a valid ONNX file keeps its tensors, sorted."""
     graph = onnx.load(path, format="protobuf", load_external_data=False).graph
-    nodes = list(walk_nodes(graph.node))
-    graphs = [graph, *(body for node in nodes for body in subgraphs(node))]
-    tensors = [tensor for each in graphs for tensor in each.initializer]
-    tensors += [attribute.t for node in nodes for attribute in node.attribute]
-    outside = (entry for each in tensors if each.data_location == TensorProto.EXTERNAL for entry in each.external_data)
-    return sorted({path.parent / entry.value for entry in outside if entry.key == "location"})
+    tensors = list(graph.initializer)
+    for node in walk_nodes(graph.node):
+        tensors += [tensor for body in subgraphs(node) for tensor in body.initializer]
+        tensors += [attribute.t for attribute in node.attribute]
+    files = set()
+    for tensor in tensors:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            files |= {path.parent / entry.value for entry in tensor.external_data if entry.key == "location"}
+    return sorted(files)
 
 
-def _read(path: str) -> onnx.ModelProto:
+def _read_onnx(path: Path) -> onnx.ModelProto:
     try:
         proto = onnx.load(path, format="protobuf", load_external_data=False)
     except (DecodeError, ValueError) as error:
         raise InputError(f"it is cut off or no ONNX file ({error}); download or export it again") from None
-    if not proto.graph.output or not any(o.domain in ("", "ai.onnx") and o.version >= 7 for o in proto.opset_import):
-        raise InputError("it is cut off, or older than ONNX opset 7; download or export it again")
+    is_recent = any(opset.domain in STANDARD_DOMAINS and opset.version >= _MIN_OPSET for opset in proto.opset_import)
+    if not proto.graph.output or not is_recent:
+        raise InputError(f"it is cut off, or older than ONNX opset {_MIN_OPSET}; download or export it again")
     try:
-        onnx.load_external_data_for_model(proto, path.rpartition("/")[0])
+        onnx.load_external_data_for_model(proto, str(path.parent))
     except (onnx.checker.ValidationError, OSError, ValueError) as error:
         raise InputError(f"its external data cannot be read ({one_line(error)}); copy that file beside it") from None
     return proto
 
 
-def _check_task(proto: onnx.ModelProto, descriptor: Descriptor) -> bool:
-    """Whether keypoints or masks follow the scores. They are dropped only if the user has asked for that."""
-    task = literal_in(proto, "task") or "detect"
+def _read_task(proto: onnx.ModelProto, descriptor: Descriptor) -> str:
+    """Return Ultralytics' task, or raise InputError. Keypoints and masks are dropped only if the user asks for that."""
+    task = read_metadata(proto, "task") or "detect"
     if task in ("pose", "segment") and descriptor.head is None:
         raise InputError(
             f"it was exported for the task {task!r}, and only boxes can be published; to use its boxes alone, "
@@ -91,76 +108,98 @@ def _check_task(proto: onnx.ModelProto, descriptor: Descriptor) -> bool:
         )
     if task not in ("detect", "pose", "segment"):
         raise InputError(f"it was exported for the task {task!r}, and only detection models can be run")
-    return bool(task != "detect")
+    return str(task)
 
 
-def _fill_mask(proto: onnx.ModelProto) -> None:
-    """Turn the input with which transformers marks a batch's padding into ones."""
+def _replace_pixel_mask(proto: onnx.ModelProto) -> None:
+    """Replace the input with which transformers masks a batch's padding by ones."""
     inputs = list(proto.graph.input)
-    if len(inputs) != 2 or inputs[1].name != _MASK:
+    if len(inputs) != 2 or inputs[1].name != _PIXEL_MASK:
         return
+    image, mask = inputs
     builder = Builder(proto)
-    kind = inputs[1].type
-    known = len(builder.constants)
-    sides = [dim.dim_value for dim in kind.tensor_type.shape.dim[1:]]
-    own = builder.slice(builder.op("Shape", inputs[0].name), 2, 4, axis=0)
-    shape = builder.op("Concat", [1], sides if sides and all(sides) else own, axis=0)
-    builder.op(
-        "ConstantOfShape", shape, output=_MASK, value=helper.make_tensor("", kind.tensor_type.elem_type, [1], [1])
-    )
-    proto.graph.initializer.extend(builder.constants[known:])
+    old_constant_count = len(builder.constants)
+    declared_shape = [dim.dim_value for dim in mask.type.tensor_type.shape.dim[1:]]
+    image_shape = builder.slice(builder.op("Shape", image.name), 2, 4, axis=0)
+    is_static = declared_shape and all(declared_shape)
+    shape = builder.op("Concat", [1], declared_shape if is_static else image_shape, axis=0)
+    one = helper.make_tensor("", mask.type.tensor_type.elem_type, [1], [1])
+    builder.op("ConstantOfShape", shape, output=_PIXEL_MASK, value=one)
+    proto.graph.initializer.extend(builder.constants[old_constant_count:])
     for position, node in enumerate(builder.nodes):
         proto.graph.node.insert(position, node)
     del proto.graph.input[1]
 
 
-def _sizes(proto: onnx.ModelProto, image: ImageInput, stated: InputSpec) -> tuple[InputSpec, InputSpec]:
-    """What the file says of its input, and what is assumed where it gives no size."""
-    grey = InputSpec(channels="grey" if image.depth == 1 else None)
-    if image.size and stated.size not in (None, image.size):
-        raise InputError(f"its input size is fixed at {list(image.size)}, but input.size is {list(stated.size or ())}")
-    if stated.size and not image.size:
-        return grey, InputSpec()
-    in_file = InputSpec(size=image.size) if image.size else _recorded_size(proto) or _size_inside(proto, image)
-    if in_file and in_file.size and max(in_file.size) > MAX_INPUT_SIDE:
-        raise InputError(f"its input size {list(in_file.size)} is above the limit of {MAX_INPUT_SIDE} a side")
-    if in_file:
-        return in_file.over(grey), InputSpec()
-    if any(value.name == "pred_boxes" for value in proto.graph.output) and not any(
-        node.op_type == "GridSample" for node in proto.graph.node
-    ):
-        return grey, SHORT_SIDE
+def _input_in_file(proto: onnx.ModelProto, image: ImageInput, stated: InputSpec) -> InputSpec:
+    """Return what the file says of its input. A dynamic one's size is looked for only if the descriptor has none."""
+    if image.size:
+        if stated.size and stated.size != image.size:
+            raise InputError(f"its input size is fixed at {list(image.size)}, but input.size is {list(stated.size)}")
+        spec = InputSpec(size=image.size)
+    elif stated.size:
+        spec = InputSpec()
+    else:
+        spec = _size_in_metadata(proto) or _size_in_graph(proto, image) or InputSpec()
+    if spec.size and max(spec.size) > MAX_INPUT_SIDE:
+        raise InputError(f"its input size {list(spec.size)} is above the limit of {MAX_INPUT_SIDE} a side")
+    return replace(spec, channels="grey") if image.channel_count == 1 else spec
+
+
+def _size_in_metadata(proto: onnx.ModelProto) -> InputSpec | None:
+    """Return the size at which Ultralytics exported the model, or None."""
+    imgsz = read_metadata(proto, "imgsz")
+    if not (isinstance(imgsz, list) and len(imgsz) == 2 and all(type(side) is int and side > 0 for side in imgsz)):
+        return None
+    height, width = imgsz
+    return InputSpec(size=(width, height))
+
+
+def _size_in_graph(proto: onnx.ModelProto, image: ImageInput) -> InputSpec | None:
+    """Return the size to which the graph itself resizes a frame, found by running a square one and a wide one."""
+    first_convolved = [node.input[0] for node in proto.graph.node if node.op_type == "Conv"][:1]
+    preprocessing = ancestors(proto.graph.node, first_convolved)
+    resized = [node.output[0] for node in preprocessing if node.op_type == "Resize"][:1]
+    if not resized and not any(node.op_type == "Loop" for node in preprocessing):
+        return None
+
+    def resized_size(frame_size: tuple[int, int]) -> tuple[int, int]:
+        (values,) = run_on_noise(proto, image, frame_size, resized or first_convolved)
+        return values.shape[-1], values.shape[-2]
+
+    square = resized_size(_SQUARE_FRAME)
+    wide = resized_size(_WIDE_FRAME)
+    if square == wide:
+        return InputSpec(size=square)
+    # The square frame shows the limit of the short side, and the wide one that of the long side.
+    if resized and wide[1] < square[1]:
+        return InputSpec(size=(wide[0], square[0]), resize="short_side")
+    return None
+
+
+def _assumed_size(proto: onnx.ModelProto) -> InputSpec:
+    """Return DETR's usual size for a DETR. Raises InputError for any other model."""
+    has_detr_output = any(value.name == "pred_boxes" for value in proto.graph.output)
+    if has_detr_output and not any(node.op_type == "GridSample" for node in proto.graph.node):
+        return SHORT_SIDE_INPUT
     raise InputError("it takes any input size; set `input.size` in a descriptor to the size it was trained at")
 
 
-def _recorded_size(proto: onnx.ModelProto) -> InputSpec | None:
-    sides = literal_in(proto, "imgsz")
-    usable = isinstance(sides, list) and len(sides) == 2 and all(type(side) is int and side > 0 for side in sides)
-    return InputSpec(size=(sides[1], sides[0])) if usable else None
+def _fixed_size(spec: InputSpec) -> tuple[int, int]:
+    """Return the size at which the head is examined: for `short_side`, that of a square frame."""
+    assert spec.size
+    return (min(spec.size), min(spec.size)) if spec.resize == "short_side" else spec.size
 
 
-def _size_inside(proto: onnx.ModelProto, image: ImageInput) -> InputSpec | None:
-    """The size that the graph itself gives a frame, found by showing it a square one and a wide one."""
-    first = [node.input[0] for node in proto.graph.node if node.op_type == "Conv"][:1]
-    stem = ancestors(proto.graph.node, first)
-    resized = [node.output[0] for node in stem if node.op_type == "Resize"][:1]
-    if not (resized or any(node.op_type == "Loop" for node in stem)):
-        return None
-    square, wide = (probe(proto, image, size, resized or first)[0].shape[:-3:-1] for size in ((64, 64), (1024, 64)))
-    if square == wide:
-        return InputSpec(size=(square[0], square[1]))
-    return InputSpec(size=(wide[0], square[0]), resize="short_side") if resized and wide[1] < square[1] else None
-
-
-def _feed(builder: Builder, image: ImageInput, form: InputSpec) -> None:
+def _add_preprocessing(builder: Builder, image: ImageInput, spec: InputSpec) -> None:
     """Add the nodes from the canvas to the file's input."""
-    if image.elem_type == TensorProto.UINT8 and (any(form.mean or ()) or set(form.std or (1,)) != {1}):
+    if image.is_uint8 and spec.normalises:
         raise InputError("it takes uint8 pixels, so input.mean must be 0 and input.std 1")
-    if image.elem_type == TensorProto.UINT8 and form.depth == 3:
-        tensor = builder.op("Transpose", PIXELS, perm=[0, 3, 1, 2] if image.channels_first else [0, 1, 2, 3])
+    if image.is_uint8 and spec.channel_count == 3:
+        tensor = builder.op("Transpose", PIXELS, perm=NHWC_TO_NCHW if image.channels_first else _SAME_ORDER)
     else:
-        order = [0, 1, 2, 3] if image.channels_first else [0, 2, 3, 1]
-        tensor = builder.op("Cast", builder.op("Transpose", normalise(builder, form), perm=order), to=image.elem_type)
+        order = _SAME_ORDER if image.channels_first else NCHW_TO_NHWC
+        tensor = builder.op("Cast", builder.op("Transpose", normalise(builder, spec), perm=order), to=image.elem_type)
     if image.batched:
         builder.op("Identity", tensor, output=image.name)
     else:

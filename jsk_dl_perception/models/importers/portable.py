@@ -1,84 +1,154 @@
-"""A model in the package's own form as an ONNX file, which `jsk-dl inspect --export-onnx` writes."""
+"""The package's own ONNX export: a `Model`'s graph, with all else about it as JSON in the metadata.
+
+It is a stored format, which `jsk-dl inspect --export-onnx`, `quantize` and `train` write. Its keys must not change.
+"""
 
 import json
-from collections.abc import Sequence
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import onnx
 from onnx import helper
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, parse_descriptor, settle
-from jsk_dl_perception.models.heads.export import ImageInput, names_in, probe
-from jsk_dl_perception.models.model import BOXES, PIXELS, SCORES, Model, NmsRules, extra_output, make_canvas
+from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, parse_input, resolve_input
+from jsk_dl_perception.models.heads.export import ImageInput, find_image_input, read_class_names, run_on_noise
+from jsk_dl_perception.models.model import (
+    BOXES,
+    PIXELS,
+    SCORES,
+    Model,
+    NmsRules,
+    check_extras,
+    extra_output,
+    make_canvas,
+)
 
 FORMAT_VERSION = 1
-_KEY = _HEAD = "jsk_dl"
+_METADATA_KEY = "jsk_dl"
+_HEAD_NAME = "jsk_dl"
+# For a trial run of a graph that takes any size.
+_TRIAL_SIZE = (256, 256)
+_INT32_LIMIT = 1 << 31
+
+
+@dataclass(frozen=True)
+class _Metadata:
+    """What an export says about its graph. `Model` describes the fields."""
+
+    input: InputSpec
+    nms_thresh: float
+    box_limit: int | None
+    nms_rules: NmsRules
+    extras: Mapping[str, tuple[int, ...]]
 
 
 def as_portable(model: Model, names: Sequence[str] | None) -> onnx.ModelProto:
-    """The model's graph, with all else about it in the metadata."""
-    facts = {
+    """Return the model as an export, with these class names."""
+    canvas = model.canvas
+    metadata = {
         "format_version": FORMAT_VERSION,
-        "input": {key: value for key, value in asdict(model.canvas).items() if key not in ("float_resize", "step")},
+        "input": {"size": canvas.size, "channels": canvas.channels, "resize": canvas.resize, "pad": canvas.pad},
         "nms_thresh": model.nms_thresh,
         "box_limit": model.box_limit,
-        **asdict(model.nms_rules),
+        "distance_power": model.nms_rules.distance_power,
+        "class_limit": model.nms_rules.class_limit,
     }
     if model.extras:
-        facts["extras"] = model.extras
+        metadata["extras"] = dict(model.extras)
+    properties = {_METADATA_KEY: json.dumps(metadata)}
+    if names:
+        # As Ultralytics writes them.
+        properties["names"] = str(dict(enumerate(names)))
     proto = onnx.ModelProto()
     proto.CopyFrom(model.graph)
-    helper.set_model_props(
-        proto, {_KEY: json.dumps(facts), **({"names": str(dict(enumerate(names)))} if names else {})}
-    )
+    helper.set_model_props(proto, properties)
     return proto
 
 
 def is_portable(proto: onnx.ModelProto) -> bool:
-    """Whether `as_portable` made it."""
-    return any(entry.key == _KEY for entry in proto.metadata_props)
+    """Return whether `as_portable` made the file."""
+    return any(entry.key == _METADATA_KEY for entry in proto.metadata_props)
 
 
 def import_portable(descriptor: Descriptor, proto: onnx.ModelProto) -> Model:
-    """Undo `as_portable`."""
-    in_file, settings = _read_facts(next(entry.value for entry in proto.metadata_props if entry.key == _KEY))
-    image = ImageInput.of(proto)
-    provenance = settle(
-        descriptor, _HEAD, in_file.over(InputSpec(mean=(0,) * 3, std=(1,) * 3)), InputSpec(), flexible=not image.size
-    )
-    form = provenance.input
-    if any(form.mean or ()) or set(form.std or ()) != {1} or image.size not in (None, form.size):
+    """Return the model of an export. Raises InputError if the metadata is damaged or does not fit the graph."""
+    metadata = _read_metadata(proto)
+    image = find_image_input(proto)
+    in_file = metadata.input.with_defaults(InputSpec(mean=(0, 0, 0), std=(1, 1, 1)))
+    provenance = resolve_input(descriptor, _HEAD_NAME, in_file, InputSpec(), any_size=not image.size)
+    if provenance.input.normalises or image.size not in (None, provenance.input.size):
         raise InputError("it normalises its own pixels and fixes their size, so a descriptor cannot change those")
-    if (image.name, [value.name for value in proto.graph.output]) != (
-        PIXELS,
-        [BOXES, SCORES, *map(extra_output, settings["extras"])],
-    ):
+    class_count = _check_outputs(proto, image, metadata.extras)
+    return Model(
+        graph=proto,
+        canvas=make_canvas(provenance.input, float_resize=image.elem_type == onnx.TensorProto.FLOAT),
+        class_count=class_count,
+        nms_thresh=metadata.nms_thresh,
+        names=read_class_names(proto),
+        box_limit=metadata.box_limit,
+        nms_rules=metadata.nms_rules,
+        provenance=provenance.with_nms_from_file(),
+        extras=metadata.extras,
+    )
+
+
+def _check_outputs(proto: onnx.ModelProto, image: ImageInput, extras: Mapping[str, tuple[int, ...]]) -> int:
+    """Check the graph's ends against the metadata by running it, and return its number of classes."""
+    outputs = [value.name for value in proto.graph.output]
+    if image.name != PIXELS or outputs[:2] != [BOXES, SCORES]:
         raise InputError(f"it must go from {PIXELS} to {BOXES} and {SCORES}; export it again")
-    (scores,) = probe(proto, image, image.size or (256, 256), [SCORES])
-    provenance = provenance.with_from_file(["nms_thresh"])
-    canvas = make_canvas(form, float_resize=image.elem_type == onnx.TensorProto.FLOAT)
-    return Model(proto, canvas, scores.shape[-1], names=names_in(proto), provenance=provenance, **settings)
+    if outputs[2:] != [extra_output(name) for name in extras]:
+        raise _damaged("`extras` does not list the graph's other outputs")
+    scores, *extra_values = run_on_noise(proto, image, image.size or _TRIAL_SIZE, outputs[1:])
+    # The engines size their buffers by the metadata.
+    for (name, box_shape), values in zip(extras.items(), extra_values, strict=True):
+        expected = (len(scores), *box_shape)
+        if values.shape != expected or values.dtype != "float32":
+            found = f"{values.dtype} {list(values.shape)}"
+            raise _damaged(f"the extra output {name[:60]!r} is {found}, not float32 {list(expected[:9])}")
+    return int(scores.shape[-1])
 
 
-def _read_facts(text: str) -> tuple[InputSpec, dict[str, Any]]:
+def _read_metadata(proto: onnx.ModelProto) -> _Metadata:
+    text = next(entry.value for entry in proto.metadata_props if entry.key == _METADATA_KEY)
     try:
-        facts = json.loads(text)
-        if facts["format_version"] != FORMAT_VERSION:
-            raise InputError(f"it has format version {facts['format_version']}; a newer release wrote it, so upgrade")
-        form = parse_descriptor({"weights": _KEY, "input": facts["input"]}, Path()).input
-        threshold = float(facts["nms_thresh"])
-        limit = int(facts["box_limit"] or 0)
-        suppression = NmsRules(float(facts["distance_power"]), int(facts["class_limit"]))
-        extras = {name: tuple(map(int, shape)) for name, shape in dict(facts.get("extras", {})).items()}
-        if not (
-            form.size and 0 <= threshold <= 1 and all(0 <= v < 1 << 31 for v in (limit, *vars(suppression).values()))
-        ):
-            raise ValueError("a value is out of range")
+        content = json.loads(text)
+        if content["format_version"] != FORMAT_VERSION:
+            raise InputError(f"it has format version {content['format_version']}; a newer release wrote it, so upgrade")
+        metadata = _Metadata(
+            input=parse_input(content["input"] or {}),
+            nms_thresh=float(content["nms_thresh"]),
+            box_limit=int(content["box_limit"] or 0) or None,
+            nms_rules=NmsRules(float(content["distance_power"]), int(content["class_limit"])),
+            extras=_parse_extras(content.get("extras", {})),
+        )
     except InputError:
         raise
     except (LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
-        raise InputError(f"its metadata `{_KEY}` is damaged ({error}); export it again") from None
-    return form, {"nms_thresh": threshold, "box_limit": limit or None, "nms_rules": suppression, "extras": extras}
+        raise _damaged(error) from None
+    rules = metadata.nms_rules
+    in_range = all(
+        0 <= value < _INT32_LIMIT for value in (metadata.box_limit or 0, rules.distance_power, rules.class_limit)
+    )
+    if not (in_range and metadata.input.size and 0 <= metadata.nms_thresh <= 1):
+        raise _damaged("a value is out of range")
+    return metadata
+
+
+def _parse_extras(content: object) -> dict[str, tuple[int, ...]]:
+    if not isinstance(content, dict) or not all(map(_is_shape, content.values())):
+        raise _damaged("`extras` must map each name to a list of whole numbers")
+    try:
+        check_extras(content)
+    except InputError as error:
+        raise _damaged(error) from None
+    return {name: tuple(shape) for name, shape in content.items()}
+
+
+def _is_shape(value: object) -> bool:
+    return isinstance(value, list) and all(type(length) is int for length in value)
+
+
+def _damaged(cause: object) -> InputError:
+    return InputError(f"its metadata `{_METADATA_KEY}` is damaged ({cause}); export it again")

@@ -7,8 +7,15 @@ import numpy as np
 from chainercv.evaluations import eval_detection_voc
 
 iou, pairs = json.load(sys.stdin)
-objects, found = ([np.array(pair[side]).reshape(-1, 6) for pair in pairs] for side in (0, 1))
-columns = [[rows[:, :4] for rows in found], [rows[:, 4].astype(int) for rows in found], [rows[:, 5] for rows in found]]
-columns += [[rows[:, :4] for rows in objects], [rows[:, 4].astype(int) for rows in objects]]
-columns.append([rows[:, 5].astype(bool) for rows in objects])
-print(json.dumps([eval_detection_voc(*columns, iou, eleven)["ap"].tolist() for eleven in (False, True)]))
+# A row is a box, a class id, and then a detection's score or whether an object is difficult.
+ground_truth = [np.array(objects).reshape(-1, 6) for objects, _ in pairs]
+detections = [np.array(found).reshape(-1, 6) for _, found in pairs]
+arguments = (
+    [rows[:, :4] for rows in detections],
+    [rows[:, 4].astype(int) for rows in detections],
+    [rows[:, 5] for rows in detections],
+    [rows[:, :4] for rows in ground_truth],
+    [rows[:, 4].astype(int) for rows in ground_truth],
+    [rows[:, 5].astype(bool) for rows in ground_truth],
+)
+print(json.dumps([eval_detection_voc(*arguments, iou, eleven)["ap"].tolist() for eleven in (False, True)]))

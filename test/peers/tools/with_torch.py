@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 THRESHOLD = 0.2
+# In place of a layer's mean: the one at which a few of its logits pass the threshold.
 FEW = object()
 WEIGHTED = (torch.nn.Conv2d, torch.nn.Linear)
 
@@ -22,8 +23,7 @@ WEIGHTED = (torch.nn.Conv2d, torch.nn.Linear)
 def standardise(model, run, special):
     """Scale each layer to its own output on real photos. Untouched, a seeded network's signal fades to nothing.
 
-    `special` maps a layer to the mean and the spread that its output gets in place of 0 and 1. For the mean FEW, a
-    few of its logits come to pass the threshold.
+    `special` maps a layer to the mean and the spread that its output gets in place of 0 and 1.
     """
 
     def rescale(layer, inputs, output):
@@ -31,8 +31,10 @@ def standardise(model, run, special):
         mean, spread = special.get(layer, (0.5, 0.5) if isinstance(layer, torch.nn.BatchNorm2d) else (0, 1))
         values = output.movedim(-1 if isinstance(layer, torch.nn.Linear) else 1, 0).flatten(1)
         # Centring each channel of a few values would leave little but rounding errors.
-        centre = values.mean(1) * (layer in special or (output.ndim == 4 and values.shape[1] > 32))
-        values = values - centre[:, None] * (layer.bias is not None)
+        is_centred = layer in special or (output.ndim == 4 and values.shape[1] > 32)
+        centre = values.mean(1) if is_centred else values.new_zeros(len(values))
+        if layer.bias is not None:
+            values = values - centre[:, None]
         gain = spread / values.std().clamp(min=1e-12)
         if mean is FEW:
             mean = -1 - gain * values.flatten().topk(24).values[-1]
@@ -53,10 +55,12 @@ def standardise(model, run, special):
 
 
 def as_tensor(bgr):
+    """Return a photo as RGB from 0 to 1, with its channels first."""
     return torch.from_numpy(bgr[..., ::-1].transpose(2, 0, 1) / np.float32(255))
 
 
 def ultralytics_model(architecture, photos, classes=80, size=(640, 640), rect=False, **export):
+    """Export one of Ultralytics' models with the arguments `export`, and return its rows for each photo."""
     import ultralytics
 
     tool = (ultralytics.RTDETR if "detr" in architecture else ultralytics.YOLO)(f"{architecture}.yaml")
@@ -82,14 +86,17 @@ def ultralytics_model(architecture, photos, classes=80, size=(640, 640), rect=Fa
     tool.save("model.pt")
     load = partial(type(tool), "model.pt")
     load().export(format="onnx", imgsz=size, **export, **({"conf": THRESHOLD} if export.get("nms") else {}))
-    how = {"nms": False} if export.get("nms") is False else {}
+    predict_options = {"nms": False} if export.get("nms") is False else {}
     # RT-DETR's export is itself off the PyTorch model by more than a pixel, so there the tool runs the export.
     predictor = ultralytics.YOLO("model.onnx") if "detr" in architecture else load()
-    results = predictor.predict(photos, imgsz=size, rect=rect, conf=THRESHOLD, device="cpu", verbose=False, **how)
+    results = predictor.predict(
+        photos, imgsz=size, rect=rect, conf=THRESHOLD, device="cpu", verbose=False, **predict_options
+    )
     return [np.zeros((0, 6)) if result.boxes is None else result.boxes.data.numpy() for result in results]
 
 
 def torchvision_model(architecture, photos, size=None, dynamic=False, **options):
+    """Export one of torchvision's detectors, made with `options`, and return its rows for each photo."""
     from torchvision.models import detection
 
     network = getattr(detection, architecture)(weights=None, weights_backbone=None, num_classes=4, **options).eval()
@@ -120,6 +127,7 @@ def torchvision_model(architecture, photos, size=None, dynamic=False, **options)
 
 
 def transformers_model(architecture, photos, size, dynamic=False, mask=False):
+    """Export `detr`, `rt_detr` or a model of the hub, and return its rows for each photo."""
     import transformers
 
     special = None
@@ -152,7 +160,7 @@ def transformers_model(architecture, photos, size, dynamic=False, mask=False):
             result = self.network(*tensors)
             return result.logits, result.pred_boxes
 
-    names = ["pixel_values", "pixel_mask"][: 1 + mask]
+    names = ["pixel_values", "pixel_mask"] if mask else ["pixel_values"]
     torch.onnx.export(
         Outputs().eval(),
         tuple(inputs[0][name] for name in names),
@@ -168,7 +176,8 @@ def transformers_model(architecture, photos, size, dynamic=False, mask=False):
         for each, photo in zip(inputs, photos, strict=True)
     ]
     # The published model's labels are COCO's ids, which start at 1.
-    return [np.column_stack([each["boxes"], each["scores"], each["labels"] - int(special is None)]) for each in found]
+    first_id = 1 if special is None else 0
+    return [np.column_stack([each["boxes"], each["scores"], each["labels"] - first_id]) for each in found]
 
 
 CASES = {

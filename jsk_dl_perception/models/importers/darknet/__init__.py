@@ -5,18 +5,18 @@ from pathlib import Path
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.builder import Builder
-from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, settle
-from jsk_dl_perception.models.importers.building_blocks import FeatureMap
+from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, resolve_input
+from jsk_dl_perception.models.importers.building_blocks import input_feature_map
 from jsk_dl_perception.models.importers.darknet.cfg import Section, read_cfg
 from jsk_dl_perception.models.importers.darknet.heads import Grid, Heads
 from jsk_dl_perception.models.importers.darknet.layers import Layers
-from jsk_dl_perception.models.importers.darknet.weights import Source, Weights
+from jsk_dl_perception.models.importers.darknet.weights import Weights, WeightSource
 from jsk_dl_perception.models.limits import MAX_INPUT_SIDE
-from jsk_dl_perception.models.model import Model, finish_graph, make_canvas, normalise
+from jsk_dl_perception.models.model import Model, build_model, make_canvas
 
-_ASSUMED = InputSpec(std=(255,) * 3, pad=127)
+_ASSUMED_INPUT = InputSpec(std=(255, 255, 255), pad=127)
 # Options that only training reads, or only another kind of NMS.
-_TRAINING = frozenset(
+_HARMLESS_OPTIONS = frozenset(
     {
         *("absolute", "assisted_excitation", "bias_match", "burnin_update", "class_scale", "cls_normalizer"),
         *("coord_scale", "counters_per_class", "delta_normalizer", "dont_update", "dropblock", "dropblock_size"),
@@ -34,43 +34,39 @@ def import_darknet(descriptor: Descriptor) -> Model:
     cfg = Path(descriptor.config or "")
     weights = Weights(Path(descriptor.weights))
     model, _ = build_darknet(descriptor, read_cfg(cfg), weights.take)
-    weights.check_used_up(cfg)
+    weights.check_all_taken(cfg)
     return model
 
 
-def build_darknet(descriptor: Descriptor, cfg: Sequence[Section], weights: Source) -> tuple[Model, list[Grid]]:
-    """The model of these sections, and its heads in the order of its boxes. No file is read."""
+def build_darknet(descriptor: Descriptor, cfg: Sequence[Section], weights: WeightSource) -> tuple[Model, list[Grid]]:
+    """Return the model of a cfg's sections, and its heads in the order of its boxes. No file is read."""
     net, *sections = cfg
-    provenance = settle(descriptor, "darknet", _input_of(net), _ASSUMED)
-    form = provenance.input
+    provenance = resolve_input(descriptor, "darknet", _input_in_file(net), _ASSUMED_INPUT)
+    canvas = make_canvas(provenance.input)
     builder = Builder()
-    canvas = make_canvas(form)
     layers = Layers(builder, weights)
     heads = Heads(builder, canvas.size)
-    kinds = {**layers.kinds, **heads.kinds}
-    output = FeatureMap(normalise(builder, form), (1, form.depth, *canvas.size[::-1]))
+    converters = {**layers.converters, **heads.converters}
+    output = input_feature_map(builder, provenance.input)
     for section in sections:
-        if section.kind not in kinds:
-            raise section.error(f"[{section.kind}] is not supported; supported are {', '.join(kinds)}")
-        output = kinds[section.kind](section, output)
-        section.refuse_unread(_TRAINING)
-        if flaw := output.flaw():
-            raise section.error(flaw)
+        if section.kind not in converters:
+            raise section.error(f"[{section.kind}] is not supported; supported are {', '.join(converters)}")
+        output = converters[section.kind](section, output)
+        section.refuse_unread(_HARMLESS_OPTIONS)
+        if problem := output.shape_problem():
+            raise section.error(problem)
         layers.outputs.append(output)
-    if not heads.boxes:
+    if not heads.grids:
         raise InputError(f"{net.path.name} has no [yolo] or [region] section, so it is not a detector")
-    boxes, scores = (builder.op("Concat", *parts, axis=0) for parts in (heads.boxes, heads.scores))
-    graph = finish_graph(builder, canvas, boxes, scores)
-    model = Model(graph, canvas, heads.class_count, 0.45, nms_rules=heads.nms_rules, provenance=provenance)
-    return model, heads.grids
+    return build_model(builder, canvas, heads.concatenate(), provenance), heads.grids
 
 
-def _input_of(net: Section) -> InputSpec:
-    depth = net.integer("channels", 3)
-    if depth not in (1, 3):
+def _input_in_file(net: Section) -> InputSpec:
+    channel_count = net.integer("channels", 3)
+    if channel_count not in (1, 3):
         raise net.error("channels must be 1 for grey or 3 for colour", "channels")
     return InputSpec(
         size=(net.integer("width", most=MAX_INPUT_SIDE), net.integer("height", most=MAX_INPUT_SIDE)),
-        channels="grey" if depth == 1 else None,
+        channels="grey" if channel_count == 1 else None,
         resize="letterbox" if net.flag("letter_box") else None,
     )

@@ -1,148 +1,177 @@
-"""The layers of a Darknet network, up to its heads."""
+"""Convert the layers of a Darknet network, up to its heads, to ONNX nodes."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from jsk_dl_perception.graph.builder import Builder
-from jsk_dl_perception.models.importers.building_blocks import FeatureMap
+from jsk_dl_perception.models.importers.building_blocks import FeatureMap, convolved_length
 from jsk_dl_perception.models.importers.darknet.cfg import Section
-from jsk_dl_perception.models.importers.darknet.weights import Source
+from jsk_dl_perception.models.importers.darknet.weights import WeightSource
 
 # OpenCV's, and near that of the original Darknet.
-_EPSILON = 1e-6
-_ACTIVATIONS: dict[str, Callable[[Callable[..., str], str], str]] = {
-    "linear": lambda _, x: x,
-    "leaky": lambda op, x: op("LeakyRelu", x, alpha=0.1),
-    "relu": lambda op, x: op("Relu", x),
-    "logistic": lambda op, x: op("Sigmoid", x),
-    "tanh": lambda op, x: op("Tanh", x),
-    "swish": lambda op, x: op("Mul", x, op("Sigmoid", x)),
-    "mish": lambda op, x: op("Mul", x, op("Tanh", op("Softplus", x))),
-}
+_BATCH_NORM_EPSILON = 1e-6
+_LEAKY_SLOPE = 0.1
+_ACTIVATIONS = ("linear", "leaky", "relu", "logistic", "tanh", "swish", "mish")
+_MAX_POOL_SIZE = 255
+# A list of layers may name one twice, but a damaged file must not make it endless.
+_MAX_REPEATED_LAYERS = 8
 
 
 class Layers:
-    """`kinds` has a method for each kind of section. It takes the output of the layer before, and gives its own."""
+    """Adds layers to a graph.
 
-    def __init__(self, builder: Builder, weights: Source) -> None:
+    `converters` has a method for each kind of section, which takes the output of the layer before and returns its own.
+    """
+
+    def __init__(self, builder: Builder, weights: WeightSource) -> None:
+        #: Of each layer so far. The caller appends to it.
         self.outputs: list[FeatureMap] = []
-        self.kinds: dict[str, Callable[[Section, FeatureMap], FeatureMap]] = {
-            **dict.fromkeys(("convolutional", "conv"), self._convolutional),
-            **dict.fromkeys(("maxpool", "max"), self._maxpool),
-            **dict.fromkeys(("avgpool", "avg"), self._avgpool),
-            **dict.fromkeys(("scale_channels", "sam"), self._product),
+        self.converters: dict[str, Callable[[Section, FeatureMap], FeatureMap]] = {
+            "convolutional": self._convolutional,
+            "conv": self._convolutional,
+            "maxpool": self._maxpool,
+            "max": self._maxpool,
+            "avgpool": self._avgpool,
+            "avg": self._avgpool,
+            "scale_channels": self._multiply,
+            "sam": self._multiply,
             "route": self._route,
             "shortcut": self._shortcut,
             "upsample": self._upsample,
             "reorg": self._reorg,
-            "dropout": lambda _, source: source,
+            "dropout": self._dropout,
         }
         self._builder = builder
         self._op = builder.op
         self._weights = weights
 
-    def _earlier(self, section: Section, key: str) -> list[FeatureMap]:
+    def _earlier_outputs(self, section: Section, key: str) -> list[FeatureMap]:
+        """Return the outputs of the layers that an option lists. A negative index counts back from this layer."""
         indices = section.numbers(key)
         count = len(self.outputs)
-        if len(indices) > count + 8 or not all(index.is_integer() and -count <= index < count for index in indices):
+        in_range = all(index.is_integer() and -count <= index < count for index in indices)
+        if not in_range or len(indices) > count + _MAX_REPEATED_LAYERS:
             raise section.error(f"{key} must name layers before this one, which is number {count}", key)
         return [self.outputs[int(index)] for index in indices]
 
-    def _stored(self, part: str, *shape: int) -> str:
+    def _parameter(self, part: str, *shape: int) -> str:
+        """Add the next array of the weights as a constant."""
         # Training's checkpoints hold the arrays under these names.
         name = f"{len(self.outputs)}.{part}"
         return self._builder.constant(self._weights(name, shape), name)
 
-    def _activate(self, section: Section, tensor: str, default: str = "linear") -> str:
-        name = section.text("activation", default)
-        if name not in _ACTIVATIONS:
-            known = ", ".join(_ACTIVATIONS)
-            raise section.error(f"activation {name} is not supported; supported are {known}", "activation")
-        return _ACTIVATIONS[name](self._op, tensor)
+    def _activate(self, section: Section, x: str, default: str = "linear") -> str:
+        match section.text("activation", default):
+            case "linear":
+                return x
+            case "leaky":
+                return self._op("LeakyRelu", x, alpha=_LEAKY_SLOPE)
+            case "relu":
+                return self._op("Relu", x)
+            case "logistic":
+                return self._op("Sigmoid", x)
+            case "tanh":
+                return self._op("Tanh", x)
+            case "swish":
+                return self._op("Mul", x, self._op("Sigmoid", x))
+            case "mish":
+                return self._op("Mul", x, self._op("Tanh", self._op("Softplus", x)))
+            case other:
+                supported = ", ".join(_ACTIVATIONS)
+                raise section.error(f"activation {other} is not supported; supported are {supported}", "activation")
 
     def _convolutional(self, section: Section, source: FeatureMap) -> FeatureMap:
-        filters, size, stride, groups = (section.integer(key, 1) for key in ("filters", "size", "stride", "groups"))
+        filters = section.integer("filters", 1)
+        size = section.integer("size", 1)
+        stride = section.integer("stride", 1)
+        groups = section.integer("groups", 1)
         pad = section.integer("padding", 0, least=0, most=size)
         if section.flag("pad"):
             pad = size // 2
         if source.channels % groups or filters % groups:
             raise section.error(f"groups must divide {source.channels} channels and {filters} filters", "groups")
-        bias = self._stored("bias", filters)
-        normalised = section.flag("batch_normalize")
-        statistics = [self._stored(part, filters) for part in ("scale", "mean", "variance") if normalised]
-        inputs = [source.tensor, self._stored("kernel", filters, source.channels // groups, size, size)]
-        geometry: dict[str, Any] = {"strides": [stride] * 2, "pads": [pad] * 4, "group": groups}
-        if statistics:
-            scale, mean, variance = statistics
-            tensor = self._op("Conv", *inputs, **geometry)
-            tensor = self._op("BatchNormalization", tensor, scale, bias, mean, variance, epsilon=_EPSILON)
+
+        def convolve(*bias: str) -> str:
+            kernel = self._parameter("kernel", filters, source.channels // groups, size, size)
+            return self._op("Conv", source.tensor, kernel, *bias, strides=[stride] * 2, pads=[pad] * 4, group=groups)
+
+        # The file holds the bias first, then the batch norm's statistics, and the kernel last.
+        bias = self._parameter("bias", filters)
+        if section.flag("batch_normalize"):
+            scale = self._parameter("scale", filters)
+            mean = self._parameter("mean", filters)
+            variance = self._parameter("variance", filters)
+            tensor = self._op(
+                "BatchNormalization", convolve(), scale, bias, mean, variance, epsilon=_BATCH_NORM_EPSILON
+            )
         else:
-            tensor = self._op("Conv", *inputs, bias, **geometry)
-        sides = ((side + 2 * pad - size) // stride + 1 for side in source.spatial_shape)
-        return FeatureMap(self._activate(section, tensor, "logistic"), (1, filters, *sides))
+            tensor = convolve(bias)
+        spatial_shape = [convolved_length(length, size, stride, pad) for length in source.spatial_shape]
+        return FeatureMap(self._activate(section, tensor, default="logistic"), (1, filters, *spatial_shape))
 
     def _maxpool(self, section: Section, source: FeatureMap) -> FeatureMap:
-        stride = section.integer("stride", 1, most=255)
-        size = section.integer("size", stride, most=255)
-        pad = section.integer("padding", size - 1, least=0, most=2 * size - 2)
-        pads = [pad // 2] * 2 + [pad - pad // 2] * 2
+        stride = section.integer("stride", 1, most=_MAX_POOL_SIZE)
+        size = section.integer("size", stride, most=_MAX_POOL_SIZE)
+        total_pad = section.integer("padding", size - 1, least=0, most=2 * size - 2)
+        start_pad = total_pad // 2
+        end_pad = total_pad - start_pad
+        pads = [start_pad, start_pad, end_pad, end_pad]
         tensor = self._op("MaxPool", source.tensor, kernel_shape=[size] * 2, strides=[stride] * 2, pads=pads)
-        return FeatureMap(
-            tensor, (1, source.channels, *((side + pad - size) // stride + 1 for side in source.spatial_shape))
-        )
+        spatial_shape = [convolved_length(length + total_pad, size, stride, pad=0) for length in source.spatial_shape]
+        return FeatureMap(tensor, (1, source.channels, *spatial_shape))
 
     def _avgpool(self, _: Section, source: FeatureMap) -> FeatureMap:
         return FeatureMap(self._op("GlobalAveragePool", source.tensor), (1, source.channels, 1, 1))
 
-    def _product(self, section: Section, source: FeatureMap) -> FeatureMap:
-        other, *more = self._earlier(section, "from")
+    def _multiply(self, section: Section, source: FeatureMap) -> FeatureMap:
+        """`[sam]` weighs each value of an earlier layer, and `[scale_channels]` each of its channels."""
+        other, *more = self._earlier_outputs(section, "from")
         expected = other.shape if section.kind == "sam" else (1, other.channels, 1, 1)
         if more or source.shape != expected:
             raise section.error(f"the layer before must have the shape {list(expected)} of one earlier layer", "from")
         return FeatureMap(self._activate(section, self._op("Mul", other.tensor, source.tensor)), other.shape)
 
     def _route(self, section: Section, _: FeatureMap) -> FeatureMap:
-        parts = self._earlier(section, "layers")
+        parts = self._earlier_outputs(section, "layers")
         groups = section.integer("groups", 1)
-        chosen = section.integer("group_id", 0, least=0, most=groups - 1)
+        group_id = section.integer("group_id", 0, least=0, most=groups - 1)
         if len({part.spatial_shape for part in parts}) > 1:
             raise section.error("the layers differ in size; width and height must be multiples of 32", "layers")
         if any(part.channels % groups for part in parts):
             raise section.error("groups must divide the channels of each layer", "groups")
-        tensors = (
-            self._builder.slice(part.tensor, part.channels // groups * chosen, part.channels // groups * (chosen + 1))
-            if groups > 1
-            else part.tensor
-            for part in parts
-        )
+
+        def chosen_group(part: FeatureMap) -> str:
+            group_size = part.channels // groups
+            return self._builder.slice(part.tensor, group_size * group_id, group_size * (group_id + 1))
+
+        tensors = [chosen_group(part) if groups > 1 else part.tensor for part in parts]
         channels = sum(part.channels for part in parts) // groups
         return FeatureMap(self._op("Concat", *tensors, axis=1), (1, channels, *parts[0].spatial_shape))
 
     def _shortcut(self, section: Section, source: FeatureMap) -> FeatureMap:
         tensor = source.tensor
-        cut = self._builder.slice
-        for other in self._earlier(section, "from"):
+        for other in self._earlier_outputs(section, "from"):
             if other.spatial_shape != source.spatial_shape:
                 raise section.error("a shortcut between layers of different sizes is not supported", "from")
             # Only the channels that both have are added.
             if other.channels < source.channels:
-                added = self._op("Add", cut(tensor, 0, other.channels), other.tensor)
-                tensor = self._op("Concat", added, cut(tensor, other.channels, source.channels), axis=1)
+                added = self._op("Add", self._builder.slice(tensor, 0, other.channels), other.tensor)
+                tensor = self._op("Concat", added, self._builder.slice(tensor, other.channels, source.channels), axis=1)
             elif other.channels > source.channels:
-                tensor = self._op("Add", tensor, cut(other.tensor, 0, source.channels))
+                tensor = self._op("Add", tensor, self._builder.slice(other.tensor, 0, source.channels))
             else:
                 tensor = self._op("Add", tensor, other.tensor)
         return FeatureMap(self._activate(section, tensor), source.shape)
 
     def _upsample(self, section: Section, source: FeatureMap) -> FeatureMap:
         stride = section.integer("stride", 2)
+        height, width = source.spatial_shape
         scales = np.array([1, 1, stride, stride], np.float32)
         tensor = self._op(
             "Resize", source.tensor, "", scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
         )
-        return FeatureMap(tensor, (1, source.channels, *(side * stride for side in source.spatial_shape)))
+        return FeatureMap(tensor, (1, source.channels, height * stride, width * stride))
 
     def _reorg(self, section: Section, source: FeatureMap) -> FeatureMap:
         stride = section.integer("stride", 1)
@@ -153,3 +182,6 @@ class Layers:
         thinner = self._op("Reshape", source.tensor, [source.channels // stride**2, height, stride, width, stride])
         shape = (1, source.channels * stride**2, height // stride, width // stride)
         return FeatureMap(self._op("Reshape", self._op("Transpose", thinner, perm=[2, 4, 0, 1, 3]), shape), shape)
+
+    def _dropout(self, _: Section, source: FeatureMap) -> FeatureMap:
+        return source

@@ -1,4 +1,4 @@
-"""Downloads from a real HTTP server on loopback."""
+"""Downloads of catalog models, from a real HTTP server on loopback."""
 
 import hashlib
 import socket
@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from jsk_dl_perception import Detector, DetectorError
-from jsk_dl_perception.models import catalog as download
+from jsk_dl_perception.models import catalog
 from jsk_dl_perception.models.catalog import CATALOG, CatalogEntry, fetch
 from support import spotter as spotters
 
@@ -19,12 +19,12 @@ MODEL = spotters.build().SerializeToString()
 
 @pytest.fixture
 def served(tmp_path, monkeypatch):
-    """A catalog entry, and the paths that its server was asked for."""
-    asked = []
+    """A catalog entry, and the list of paths that its server has been asked for."""
+    requests = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            asked.append(self.path)
+            requests.append(self.path)
             self.send_response({"/absent": 404, "/moved": 302}.get(self.path, 200))
             self.send_header("Location", "/model")
             self.send_header("Content-Length", str(len(MODEL)))
@@ -38,27 +38,30 @@ def served(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        url = f"http://127.0.0.1:{server.server_port}/moved"
-        checksum = hashlib.sha256(MODEL).hexdigest()
-        yield (
-            CatalogEntry(
-                "spotter", "", "Tests", "CC0-1.0", url, checksum, {"weights": "s.onnx", "label_names": list("abc")}
-            ),
-            asked,
+        entry = CatalogEntry(
+            name="spotter",
+            summary="",
+            credit="Tests",
+            licence="CC0-1.0",
+            url=f"http://127.0.0.1:{server.server_port}/moved",
+            sha256=hashlib.sha256(MODEL).hexdigest(),
+            descriptor={"weights": "s.onnx", "label_names": ["a", "b", "c"]},
         )
+        yield entry, requests
         server.shutdown()
 
 
 def test_a_catalog_model_downloads_once_with_its_licence_and_then_works_offline(served, monkeypatch, capfd):
-    entry, asked = served
+    entry, requests = served
     monkeypatch.setitem(CATALOG, entry.name, entry)
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(fetch, [entry] * 4)) == {entry.path}
     shown = capfd.readouterr().err
-    assert "licence CC0-1.0" in shown and "━" in shown
+    assert "licence CC0-1.0" in shown
+    assert "━" in shown
     with Detector("spotter", device="cpu") as detector:
         assert detector.detect(spotters.scene(("red", 0, 0))).labels == ["a"]
-    assert asked == ["/moved", "/model"]
+    assert requests == ["/moved", "/model"]
 
 
 def test_a_damaged_copy_is_downloaded_again(served):
@@ -83,6 +86,6 @@ def test_a_failed_download_says_why_and_leaves_nothing(served, path, message):
 
 
 def test_a_server_that_never_answers_is_given_up(served, monkeypatch):
-    monkeypatch.setattr(download, "CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(catalog, "CONNECT_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(DetectorError, match=r"no answer in 0\.2 s"):
         fetch(replace(served[0], url=f"http://127.0.0.1:{silent.getsockname()[1]}/"))

@@ -1,3 +1,5 @@
+"""Caffe's models, against OpenCV's reader of the same files."""
+
 import re
 
 import cv2
@@ -5,26 +7,23 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception import Detector, InputError
-from jsk_dl_perception.models.loading import import_model
-from jsk_dl_perception.models.locate import resolve_model
 from support import caffe_files as caffe
 from support.caffe_files import SMALL, field
+from support.exports import load
 from support.machine import shared
 from support.networks import assert_agrees, noise, prepare
 from support.oracle import assert_same, rows_of
 from support.seeding import needs_opencv_4, photo
 
+#: The settings with which `Detector` selects boxes as Caffe does.
 AS_CAFFE = {"precision": "fp32", "multi_label": True, "score_thresh": 0.2, "max_detections": 1000}
 
 
 def write(folder, text=SMALL, content=None):
+    """Write a prototxt, and this caffemodel or else seeded weights for SMALL. Return the caffemodel's path."""
     (folder / "m.prototxt").write_text(text)
     (folder / "m.caffemodel").write_bytes(content or caffe.caffemodel(caffe.seeded_blobs(SMALL)))
     return str(folder / "m.caffemodel")
-
-
-def load(path):
-    return import_model(resolve_model(str(path)))
 
 
 def test_yuface_finds_its_three_faces_and_says_what_it_assumes(on_device, warned):
@@ -52,11 +51,13 @@ def test_yuface_agrees_with_opencv(on_device, tmp_path, warned):
 @needs_opencv_4
 @pytest.mark.parametrize("name", ["small", "grey", "crowded", "mobilenet"])
 def test_a_seeded_network_agrees_with_opencv(on_device, tmp_path, name):
-    text = {
-        "small": SMALL,
-        "grey": SMALL.replace("dim: 3", "dim: 1", 1),
-        "crowded": SMALL.replace("top_k: 400", "top_k: 4").replace("keep_top_k: 200", "keep_top_k: 6"),
-    }.get(name) or shared("models/caffe/prototxt-only/mobilenet_ssd.prototxt").read_text()
+    text = SMALL
+    if name == "grey":
+        text = SMALL.replace("dim: 3", "dim: 1", 1)
+    elif name == "crowded":
+        text = SMALL.replace("top_k: 400", "top_k: 4").replace("keep_top_k: 200", "keep_top_k: 6")
+    elif name == "mobilenet":
+        text = shared("models/caffe/prototxt-only/mobilenet_ssd.prototxt").read_text()
     weights, _ = caffe.write_seeded(tmp_path, text, photo(), caffe.MOBILENET_PIXELS)
     with Detector(weights, **AS_CAFFE, **on_device) as detector:
         found = rows_of(detector.detect(photo()))
@@ -78,7 +79,7 @@ def test_vgg_ssd_agrees_with_opencv_as_a_caffemodel_and_as_a_chainer_snapshot(on
 def test_every_layer_runs_on_the_gpus_kernels(tmp_path):
     model = load(write(tmp_path))
     runner = prepare("emulated", model)
-    assert runner.tail is None
+    assert runner.cpu_subgraph is None
     assert_agrees(runner, model, noise(70, 50))
 
 
@@ -90,13 +91,21 @@ def test_other_spellings_and_older_weights_change_nothing(tmp_path):
     text += caffe.layer("MultiBoxLoss", "loss", "absent", "include { phase: TRAIN }")
 
     def old_layer(name, blobs):
-        return field(4, name.encode()) + b"".join(
-            field(6, field(8, np.float32(b).astype("<f8").tobytes())) for b in blobs
-        )
+        as_doubles = (field(8, np.float32(blob).astype("<f8").tobytes()) for blob in blobs)
+        return field(4, name.encode()) + b"".join(field(6, blob) for blob in as_doubles)
 
     content = b"".join(field(2, old_layer(*each)) for each in caffe.seeded_blobs(SMALL).items())
     write(tmp_path, "\ufeff" + text.replace("\n", "\r\n"), content)
     assert load(tmp_path / "m.prototxt") == expected
+
+
+def test_layers_are_found_by_the_bytes_of_their_names(tmp_path):
+    expected = load(write(tmp_path))
+    blobs = caffe.seeded_blobs(SMALL)
+    blobs["猫"] = blobs.pop("wide")
+    latin_1_training_layer = field(100, field(1, b"donn\xe9es"))
+    text = SMALL.replace('name: "wide"', r'name: "\347\214\253"')
+    assert load(write(tmp_path, text, latin_1_training_layer + caffe.caffemodel(blobs))) == expected
 
 
 def test_a_snapshot_finds_the_deploy_prototxt(tmp_path):

@@ -1,3 +1,5 @@
+"""Darknet's models, against OpenCV's reader of the same files."""
+
 import cv2
 import numpy as np
 import pytest
@@ -5,14 +7,14 @@ import pytest
 from jsk_dl_perception import Detector, InputError
 from jsk_dl_perception.engines.base import DetectionParams
 from jsk_dl_perception.graph.sessions import open_session
-from jsk_dl_perception.models.loading import import_model
 from jsk_dl_perception.models.locate import resolve_model
 from jsk_dl_perception.models.model import PIXELS
 from support import darknet_files as darknet
 from support.darknet_files import CFG, NEW_HEADER, OLD_HEADER, SMALL, write
+from support.exports import load
 from support.machine import shared
 from support.networks import assert_agrees, noise, prepare
-from support.oracle import assert_same, rows_of
+from support.oracle import assert_same, corners_of, rows_of
 from support.seeding import CANDIDATES, needs_opencv_4, photo
 
 LARGE = ("csresnext50-panet-spp", "yolov3", "yolov3-spp", "yolov4", "yolov4-csp")
@@ -52,10 +54,10 @@ def test_a_feature_agrees_with_opencv(on_device, tmp_path, name):
     header = OLD_HEADER if name == "reorg" else NEW_HEADER
     weights = darknet.write_seeded(tmp_path, SMALL[name], photo(), header)
     assert_agrees_with_opencv(weights, on_device)
-    model = import_model(resolve_model(str(weights)))
+    model = load(weights)
     runner = prepare("emulated", model)
-    assert runner.tail is None
-    assert_agrees(runner, model, noise(96, 64), DetectionParams(0.1, 0.45, 20))
+    assert runner.cpu_subgraph is None
+    assert_agrees(runner, model, noise(96, 64), DetectionParams(score_thresh=0.1, nms_thresh=0.45, max_detections=20))
 
 
 @pytest.mark.parametrize(
@@ -63,19 +65,19 @@ def test_a_feature_agrees_with_opencv(on_device, tmp_path, name):
     [("", 0), ("beta_nms=0.9", 0), ("nms_kind=greedynms\nbeta_nms=0.9", 0.6), ("nms_kind=diounms\nbeta_nms=0.9", 0.9)],
 )
 def test_the_last_head_chooses_the_kind_of_nms(tmp_path, lines, power):
-    assert import_model(resolve_model(write(tmp_path, CFG + lines))).nms_rules.distance_power == power
+    assert load(write(tmp_path, CFG + lines)).nms_rules.distance_power == power
 
 
 @pytest.mark.parametrize("name", ["m_best", "m_4000", "m_final"])
 def test_weights_from_training_find_their_cfg(tmp_path, name):
     write(tmp_path)
-    assert resolve_model(str((tmp_path / "m.weights").rename(tmp_path / f"{name}.weights"))).config == str(
-        tmp_path / "m.cfg"
-    )
+    weights = (tmp_path / "m.weights").rename(tmp_path / f"{name}.weights")
+    assert resolve_model(str(weights)).config == str(tmp_path / "m.cfg")
 
 
 def outputs(path):
-    return open_session(import_model(resolve_model(path)).graph).run({PIXELS: noise(32, 16).pixels[None]})
+    """Return the boxes and the scores of a model of CFG's size, before NMS."""
+    return open_session(load(path).graph).run({PIXELS: noise(32, 16).pixels[None]})
 
 
 @needs_opencv_4
@@ -85,7 +87,7 @@ def test_every_plain_layer_agrees_with_opencv(tmp_path):
     net = cv2.dnn.readNetFromDarknet(str(tmp_path / "all.cfg"), str(tmp_path / "m.weights"))
     net.setInput(cv2.dnn.blobFromImage(noise(32, 16).pixels, 1 / 255))
     rows = np.vstack(net.forward(net.getUnconnectedOutLayersNames()))
-    expected = np.hstack([rows[:, :2] - rows[:, 2:4] / 2, rows[:, :2] + rows[:, 2:4] / 2]) * [32, 16, 32, 16]
+    expected = corners_of(rows[:, :2], rows[:, 2:4]) * [32, 16, 32, 16]
     np.testing.assert_allclose(boxes, expected, atol=1e-3)
     np.testing.assert_allclose(scores, rows[:, 5:], atol=1e-5)
 
@@ -98,10 +100,10 @@ def test_spelling_and_the_old_header_change_nothing(tmp_path):
         np.testing.assert_array_equal(found, wanted)
 
 
-@pytest.mark.parametrize("change", [-1, 1, -400])
-def test_weights_of_the_wrong_length_are_refused(tmp_path, change):
-    with pytest.raises(InputError, match=rf"has {2788 + 4 * change} bytes, but m\.cfg needs 2788"):
-        outputs(write(tmp_path, change=change))
+@pytest.mark.parametrize("surplus", [-1, 1, -400])
+def test_weights_of_the_wrong_length_are_refused(tmp_path, surplus):
+    with pytest.raises(InputError, match=rf"has {2788 + 4 * surplus} bytes, but m\.cfg needs 2788"):
+        outputs(write(tmp_path, surplus=surplus))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,53 @@
+"""What the ONNX importer does for every head: the input, the metadata and external data."""
+
+import onnx
+import pytest
+
+from jsk_dl_perception import InputError
+from jsk_dl_perception.engines.base import DetectionParams
+from jsk_dl_perception.images.encodings import Frame
+from support import spotter as spotters
+from support.exports import detect_on_cpu, load, saved, yolo
+
+GREEN_SPOT = Frame(spotters.scene(("green", 40, 0)), "bgr8")
+PARAMS = DetectionParams(score_thresh=0.5, nms_thresh=0.5, max_detections=10)
+
+
+def test_dynamic_axes_need_a_size_and_a_fixed_size_cannot_be_changed(tmp_path):
+    proto = spotters.build()
+    with pytest.raises(InputError, match=r"fixed at \[64, 64\], but input.size is \[32, 32\]"):
+        load(saved(proto, tmp_path, "input: {size: 32}"))
+    for value, axes in ((proto.graph.input[0], (0, 2, 3)), (proto.graph.output[0], (0, 2))):
+        for axis in axes:
+            value.type.tensor_type.shape.dim[axis].dim_param = "any"
+    with pytest.raises(InputError, match=r"set `input\.size`"):
+        load(saved(proto, tmp_path))
+    rows = detect_on_cpu(load(saved(proto, tmp_path, "input: {size: [64, 64]}")), GREEN_SPOT, PARAMS)
+    assert rows[:, [0, 1, 2, 3, 5]].tolist() == [[8, 0, 16, 8, 1]]
+
+
+def test_missing_external_data_is_named(tmp_path):
+    path = tmp_path / "m.onnx"
+    data = tmp_path / "m.data"
+    onnx.save(spotters.build(), path, save_as_external_data=True, location=data.name, size_threshold=0)
+    assert detect_on_cpu(load(path), GREEN_SPOT, PARAMS)[:, 5].tolist() == [1]
+    data.write_bytes(data.read_bytes()[:99])
+    with pytest.raises(InputError, match="its external data cannot be read"):
+        load(path)
+    data.unlink()
+    with pytest.raises(InputError, match=r"its external data cannot be read .*m\.data"):
+        load(path)
+
+
+@pytest.mark.parametrize("task", ["pose", "segment"])
+def test_keypoints_and_masks_in_the_metadata_are_refused_unless_the_boxes_are_asked_for(tmp_path, task):
+    proto = yolo("yolov8", 1, keypoint_values=6, task=task, names="{0: 'hand'}")
+    with pytest.raises(InputError, match=f"exported for the task '{task}'.* set `head`"):
+        load(saved(proto, tmp_path))
+    assert load(saved(proto, tmp_path, "head: yolov8")).class_count == 1
+
+
+def test_oriented_boxes_in_the_metadata_are_refused(tmp_path):
+    proto = yolo("yolov8", 1, keypoint_values=6, task="obb", names="{0: 'hand'}")
+    with pytest.raises(InputError, match="exported for the task 'obb'"):
+        load(saved(proto, tmp_path))
