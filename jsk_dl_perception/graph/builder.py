@@ -55,8 +55,6 @@ class Builder:
             return self.op("Slice", tensor, starts=[start], ends=[end], axes=[axis])
         return self.op("Slice", tensor, [start], [end], [axis])
 
-    cut = slice  # TEMPORARY
-
     def reduce(self, reduction: str, tensor: str, axis: int, keep: bool = True) -> str:
         """Add the `Max` or the `Sum` along one axis, which stays with a length of 1 if `keep` is set."""
         if self.opset < (_REDUCE_SUM_INPUTS_OPSET if reduction == "Sum" else _REDUCE_INPUTS_OPSET):

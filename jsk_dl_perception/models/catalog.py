@@ -125,6 +125,3 @@ def _connect(url: str) -> http.client.HTTPResponse:
     if isinstance(response, Exception):
         raise response
     return response
-
-
-Entry = CatalogEntry  # TEMPORARY

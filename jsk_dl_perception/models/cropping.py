@@ -44,7 +44,3 @@ def crop_model(model: Model, size: tuple[int, int]) -> Model:
 def _folded_graph(model: Model) -> Graph:
     # A quantised model's weights must stay integers.
     return fold_constants(Graph.of(model.graph), keep=["DequantizeLinear"])
-
-
-cropped = crop_model  # TEMPORARY
-following_aspect = aspect_matching_canvas  # TEMPORARY

@@ -90,6 +90,3 @@ def check_file(path: Path) -> None:
 def _open_without_waiting(path: str, flags: int) -> int:
     # Without the flag, opening a pipe would wait for its writer.
     return os.open(path, flags | os.O_NONBLOCK)
-
-
-CONFIGS = CONFIG_SUFFIXES  # TEMPORARY

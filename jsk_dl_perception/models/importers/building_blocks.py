@@ -24,11 +24,6 @@ class FeatureMap:
     shape: tuple[int, ...]
 
     @property
-    def sides(self) -> tuple[int, ...]:
-        """TEMPORARY."""
-        return self.spatial_shape
-
-    @property
     def channels(self) -> int:
         """The length of the second axis."""
         return self.shape[1]

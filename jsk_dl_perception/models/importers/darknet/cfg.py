@@ -74,8 +74,6 @@ class Section:
             raise self.error(f"{key} must be a whole number from {least} to {most}, not {self.text(key, '')!r}", key)
         return int(value)
 
-    whole = integer  # TEMPORARY
-
     def flag(self, key: str) -> bool:
         """Read an option that is 0 or 1, and 0 if it is left out."""
         return bool(self.integer(key, 0, least=0))

@@ -31,16 +31,6 @@ class Grid:
     #: [anchors, 2]: width and height in pixels.
     anchors: NDArray[np.float64]
 
-    @property
-    def sides(self) -> tuple[int, ...]:
-        """TEMPORARY."""
-        return self.spatial_shape
-
-    @property
-    def rows(self) -> str:
-        """TEMPORARY."""
-        return self.predictions
-
 
 class Heads:
     """Adds each head's decoding to a graph. `converters` is as in `Layers`; a head passes its input on unchanged."""

@@ -32,11 +32,6 @@ class Weights:
         """How many numbers have not been taken. It has a fraction if the file ends inside one."""
         return (len(self._data) - self._offset) / _DTYPE.itemsize
 
-    @property
-    def left(self) -> float:
-        """TEMPORARY."""
-        return self.remaining
-
     def take(self, _name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """Return the next numbers, or a placeholder past the file's end. It is a `WeightSource`."""
         count = math.prod(shape)
