@@ -10,7 +10,7 @@ from rclpy.serialization import deserialize_message
 from sensor_msgs.msg import CompressedImage, Image
 from std_msgs.msg import Header
 
-from jsk_dl_perception.doctor.survey import gather_facts
+from jsk_dl_perception.doctor.gather import gather_facts
 from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.images.compressed import decode_message
 from jsk_dl_perception.images.depth import Depth, decode_depth, unpack_depth

@@ -25,12 +25,12 @@ def test_it_stays_up_counts_lost_frames_and_names_its_backend(peer, saboteur, sp
         assert (values["rung"], values["frames_failed"]) == ("cudnn-fp16", "0")
 
     # The third fault on this back end steps down, and the retry then faults on the next.
-    saboteur.spoil("illegal address", "cudnn")
+    saboteur.inject("illegal address", "cudnn")
     results.clear()
     camera.publish(image(RED, 1))
     next_status(peer, lambda _, values: values["frames_failed"] == "1")
     assert results == [] and "no result for a frame" in node.output
-    saboteur.heal()
+    saboteur.clear()
     # The first may wait for a load for so long that the node reports a silent camera.
     assert [labels(result_for(peer, camera, results, image(RED, number))) for number in (2, 3)] == [["red"]] * 2
     status, values = next_status(peer, lambda status, _: status.level == DiagnosticStatus.WARN)

@@ -14,6 +14,7 @@ from support.videos import video
 
 pytest.importorskip("rosbags", reason="needs the eval extra")
 
+from jsk_dl_perception.datasets.bags.messages import make_header
 from support import bags
 from support.scoring import result_of
 
@@ -33,7 +34,7 @@ def test_the_live_node_gives_what_the_direct_read_gives(peer, on_device, tmp_pat
     messages = [
         bags.compressed(b"no" if n == 5 else each, bags.stamp(n // 2), form="jpeg") for n, each in enumerate(pictures)
     ]
-    messages[5].header = bags.make_header(1, "camera")
+    messages[5].header = make_header(1, "camera")
     path = bags.ros1(tmp_path / "run", [(bags.CAMERA, 1000 * n + 1, m) for n, m in enumerate(messages)])
     saved = tmp_path / "live.mcap"
     settings = {"model": shared("models/onnx/yolox_nano.onnx"), "label_names": "coco", "score_thresh": 0.1}
