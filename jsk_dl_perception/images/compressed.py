@@ -91,6 +91,3 @@ def _check_header(data: memoryview) -> None:
 def _is_whole_jpeg_with_header(data: memoryview, header: bytes) -> bool:
     body = data[len(header) :]
     return bool(header) and data[: len(header)] == header and body[-2:] == _END_OF_JPEG.pattern
-
-
-decode = decode_image  # TEMPORARY
