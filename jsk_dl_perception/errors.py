@@ -19,17 +19,10 @@ class InputError(DetectorError, ValueError):
 class BackendError(DetectorError):
     """One back end cannot run this model, though a lower one may."""
 
-    def __init__(
-        self,
-        text: str,
-        *,
-        caused_by_machine: bool = False,
-        permanent: bool = False,
-        stack: bool = False,  # TEMPORARY
-    ) -> None:
+    def __init__(self, text: str, *, caused_by_machine: bool = False, permanent: bool = False) -> None:
         super().__init__(text)
         #: Whether the machine's driver or libraries are at fault, and not the model.
-        self.caused_by_machine = caused_by_machine or stack
+        self.caused_by_machine = caused_by_machine
         #: Whether trying again is pointless.
         self.permanent = permanent
 

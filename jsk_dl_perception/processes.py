@@ -167,9 +167,3 @@ def timeout_scale() -> float:
         if 0 < float(given) <= 1e6:
             return float(given)
     raise InputError(f"JSK_DL_TIMEOUT_SCALE must be a number above 0 and up to a million, not {given!r}")
-
-
-# TEMPORARY: until training uses start_child.
-def child_command(module: str, *arguments: object) -> list[str]:
-    """Return the command of `start_child`."""
-    return [sys.executable, "-c", _CALL_MAIN, module, *map(str, arguments)]

@@ -186,6 +186,3 @@ def parse_version(text: str) -> tuple[int, ...]:
 def version_in_use(copies: Mapping[str, str]) -> str:
     """Return the version of a library's first copy, or nothing."""
     return next(iter(copies.values()), "")
-
-
-version = parse_version  # TEMPORARY

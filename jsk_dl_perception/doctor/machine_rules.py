@@ -240,7 +240,3 @@ def _no_such_gpu(facts: Facts) -> Problem:
         return Problem("gpu_hidden", found, needed="a visible GPU", remedy="unset CUDA_VISIBLE_DEVICES")
     remedy = "set device to cuda:0" if facts.gpu_count else USE_CPU
     return Problem("no_such_gpu", found, needed=f"{facts.index + 1} or more", remedy=remedy)
-
-
-driver = check_driver  # TEMPORARY
-device = check_device  # TEMPORARY

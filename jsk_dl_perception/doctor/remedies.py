@@ -92,12 +92,3 @@ def install_driver(facts: Facts) -> str:
 
 def _is_before_turing(facts: Facts) -> bool:
     return bool(facts.capability) and parse_version(facts.capability) < TURING
-
-
-newer_driver = install_driver  # TEMPORARY
-
-
-# TEMPORARY
-def pip(facts: Facts, remove: Sequence[str] = (), install: Sequence[str] = (), *flags: str) -> str:
-    """Use `pip_command`."""
-    return pip_command(facts, remove, install, bool(flags))

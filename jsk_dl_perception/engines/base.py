@@ -1,7 +1,7 @@
 """The interface of an engine, and the types that pass through it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -60,18 +60,6 @@ class EngineOptions:
     use_cudnn: bool = True
     cpu_threads: int = 1
 
-    @property
-    def rung(self) -> str:
-        """The name of the GPU's rung, once the precision is settled."""
-        return f"{'cudnn' if self.use_cudnn else 'cuda'}-{self.precision}"
-
-    name = rung
-
-    def downward(self) -> list["EngineOptions"]:
-        """These options, and then those of each lower rung on the GPU."""
-        exact = replace(self, precision="fp32")
-        return list(dict.fromkeys([self, exact, replace(exact, use_cudnn=False)]))
-
 
 @dataclass(frozen=True)
 class DetectionParams:
@@ -120,8 +108,6 @@ class BackendInfo:
     cpu_convolutions: int = 0
     #: Set where the model's size follows the frame's, but the runner is right for this one canvas only.
     only_size: Sequence[int] | None = None
-
-    rung = property(lambda self: self.name)  # TEMPORARY
 
 
 class Runner(Protocol):

@@ -98,9 +98,11 @@ def test_a_cudnn_kernel_that_is_wrong_for_one_shape_is_found(monkeypatch, filler
             runtime.memsetAsync(addresses[-1], filler, 24 * 6 * 8 * 4, get_current_stream().ptr)
 
     build = Cudnn.build
-    monkeypatch.setattr(
-        Cudnn, "build", lambda self, shape, p: CudnnPlan(wrong, 0) if shape.target[0] == 24 else build(self, shape, p)
-    )
+
+    def build_one_wrong(cudnn, spec, precision):
+        return CudnnPlan(wrong, 0) if spec.output.channels == 24 else build(cudnn, spec, precision)
+
+    monkeypatch.setattr(Cudnn, "build", build_one_wrong)
     net = Network()
     model = net.values_as_boxes(net.conv(net.conv(net.conv(net.image, 3, 16), 16, 24), 24, 8))
     with pytest.raises(ArithmeticError, match=r"\(16, 6, 8\) to \(24, 6, 8\) is (off by|not finite)"):
@@ -120,7 +122,7 @@ def test_the_self_test_passes_fp16_and_fails_a_wrong_convolution(broken):
     def prepare(model, _):
         runner = EmulatedRunner(model, "fp16")
         if broken:
-            weights = next(step for step in runner.steps if hasattr(step, "shape")).weights
+            weights = runner.plan.convolutions[0].weights
             runner.memory[weights][: weights.size // 4] = 0
         return runner
 

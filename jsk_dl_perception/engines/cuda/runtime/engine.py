@@ -14,7 +14,6 @@ from cupy.cuda import runtime
 from numpy.typing import NDArray
 
 from jsk_dl_perception.engines.backends import Backend
-from jsk_dl_perception.engines.base import EngineOptions
 from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from jsk_dl_perception.engines.cuda.runtime.cudnn_plans import Cudnn
@@ -53,11 +52,13 @@ class CudaEngine:
         self._gpu.device.use()
         backend = self.resolve(backend)
         self.load_libraries(backend)
-        tiles = backend.precision == "fp16" and self._capability >= _TILED_CONVOLUTION
-        hardware = Hardware(backend.use_cudnn, tiles, self._gpu.multiprocessor_count)
+        use_tiles = backend.precision == "fp16" and self._capability >= _TILED_CONVOLUTION
+        hardware = Hardware(
+            use_cudnn=backend.use_cudnn, use_tiles=use_tiles, multiprocessor_count=self._gpu.multiprocessor_count
+        )
         plan = compile_model(model, backend.precision, hardware)
-        options = EngineOptions(backend.precision, backend.use_cudnn, cpu_threads)  # TEMPORARY
-        return CudaRunner(self._gpu, hardware, self._cudnn if backend.use_cudnn else None, model, plan, options)
+        cudnn = self._cudnn if backend.use_cudnn else None
+        return CudaRunner(self._gpu, hardware, cudnn, model, plan, backend=backend, cpu_threads=cpu_threads)
 
     def check_health(self) -> None:
         """Raise if CUDA has met a sticky error, which every later call repeats. Only a new process recovers."""

@@ -37,9 +37,6 @@ def cache_kernels_in_memory(error: OSError) -> str:
     return f"kernels are compiled at every start, since their cache fails ({error}); set CUPY_CACHE_DIR"
 
 
-do_without_cache = cache_kernels_in_memory  # TEMPORARY
-
-
 def import_frontend() -> Any:
     """Import and return the module of the cuDNN frontend."""
     open_kernel_cache()
