@@ -20,7 +20,7 @@ from jsk_dl_perception.datasets.bags.storage import Topic
 from jsk_dl_perception.datasets.recordings import Recording
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.images.compressed import decode_message, upright_format
-from jsk_dl_perception.images.encodings import Frame, refuse_depth, to_colour, to_frame, unpack
+from jsk_dl_perception.images.encodings import Frame, refuse_depth, to_colour, to_frame, unpack_image
 from jsk_dl_perception.images.files import Source, SourceFrame, read_frames
 
 #: The stamp of a message that cannot be read. No header can hold it.
@@ -60,7 +60,9 @@ class RecordedFrame:
         if self._message_type == COMPRESSED_IMAGE:
             return decode_message(content.data.data, content.format)
         is_big_endian = bool(content.is_bigendian)
-        pixels = unpack(content.data, content.encoding, content.width, content.height, content.step, is_big_endian)
+        pixels = unpack_image(
+            content.data, content.encoding, content.width, content.height, content.step, is_big_endian
+        )
         return to_frame(pixels, content.encoding)
 
     frame = decode  # TEMPORARY

@@ -1,4 +1,4 @@
-"""Real weights on real photos, beside the reference figures and other evaluators."""
+"""Real weights on real photos, beside the reference APs and other evaluators."""
 
 import json
 
@@ -8,10 +8,11 @@ import pytest
 from support.labels import write
 from support.machine import shared
 from support.real_models import MODELS
-from support.scoring import by_pycocotools, command, read_voc_pairs, result_of, twelve
+from support.scoring import coco_metrics, command, pycocotools_metrics, read_voc_pairs, result_of
 
 
 def flags(name, device="cpu"):
+    """Return the flags that run a real model on this device alone."""
     model = "--model", shared(f"models/{MODELS[name][0]}"), "--label-names", "coco"
     return *model, "--device", device, "--no-cpu-fallback", "--cpu-threads", 1
 
@@ -22,25 +23,30 @@ def test_coco_val_scores_as_in_pycocotools_and_as_the_reference(on_device, tmp_p
     model = flags("yolo-fastest-1.1", on_device["device"])
     saved = tmp_path / "found.json"
     result = result_of("eval", images, "--labels", labels, *model, "--save-coco", saved)
-    assert twelve(result) == pytest.approx(by_pycocotools(labels, saved), abs=1e-9)
+    assert coco_metrics(result) == pytest.approx(pycocotools_metrics(labels, saved), abs=1e-9)
     assert result["metrics"]["AP"] == pytest.approx(MODELS["yolo-fastest-1.1"][2], abs=0.01)
 
 
 @pytest.mark.parametrize("every", [16, pytest.param(1, marks=pytest.mark.slow)])
 def test_coco_val_scores_alike_as_a_folder_and_as_each_kind_of_bag(every, on_device, tmp_path):
-    (images := tmp_path / "images").mkdir()
+    images = tmp_path / "images"
+    images.mkdir()
     for file in sorted(shared("data/coco_val/images").iterdir())[::every]:
         (images / file.name).symlink_to(file)
     labels = shared("data/coco_val/instances.json")
     model = flags("yolox_nano", on_device["device"])
     expected = result_of("eval", images, "--labels", labels, *model)["metrics"]
-    for name, truth, *raw in (("a.mcap", labels), ("b.db3", "/ground_truth/detections"), ("c.bag", labels, "--raw")):
+    for name, label_source, *raw in (
+        ("a.mcap", labels),
+        ("b.db3", "/ground_truth/detections"),
+        ("c.bag", labels, "--raw"),
+    ):
         command("pack", images, "--labels", labels, "-o", tmp_path / name, *raw)
-        assert result_of("eval", tmp_path / name, "--labels", truth, *model)["metrics"] == expected
+        assert result_of("eval", tmp_path / name, "--labels", label_source, *model)["metrics"] == expected
     assert expected["AP"] > 0.2
 
 
-def test_voc_figures_are_those_of_the_mean_average_precision_package(tmp_path):
+def test_voc_metrics_are_those_of_the_mean_average_precision_package(tmp_path):
     builder = pytest.importorskip("mean_average_precision", reason="scripts/env installs it").MetricBuilder
     folder = shared("data/voc100")
     saved = tmp_path / "found.json"

@@ -12,7 +12,7 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from jsk_dl_perception.cli.main import _parser, _run
+from jsk_dl_perception.cli.main import build_parser, parse_and_run
 
 COCO_METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 _VOC_SPELLINGS = {
@@ -36,7 +36,7 @@ def command(*arguments, status=0):
         logger.addHandler(handler)
     try:
         with redirect_stdout(io.StringIO()) as out:
-            exit_status = _run(list(map(str, arguments)), _parser)
+            exit_status = parse_and_run(list(map(str, arguments)), build_parser)
     finally:
         for logger in loggers:
             logger.removeHandler(handler)
@@ -60,6 +60,11 @@ def refusal(*arguments, status=2):
 def without_timing(result):
     """Return the part of a result that is the same in every run."""
     return {key: value for key, value in result.items() if key != "timing"}
+
+
+def tp_fn_fp(result):
+    """Return a result's true positives, false negatives and false positives at the operating threshold."""
+    return [result["metrics"]["working"][key] for key in ("hits", "misses", "false_alarms")]
 
 
 def coco_metrics(result):

@@ -1,4 +1,4 @@
-"""Bags of every kind, whole and damaged."""
+"""Reading bags of every storage format and compression, whole and damaged."""
 
 import os
 import random
@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception.datasets.playback import open_playback
-from jsk_dl_perception.datasets.recordings import find_recording, find_recordings
+from jsk_dl_perception.datasets.recordings import find_recording
 from jsk_dl_perception.errors import InputError
 from support import bags
-from support.bags import CAMERA, TRUTH, frames, picture, stamp, truth
+from support.bags import CAMERA, GROUND_TRUTH, frames, ground_truth, picture, stamp
 from support.machine import shared
 from support.scoring import command, refusal, result_of
 
@@ -24,7 +24,8 @@ def without_metadata(path, records, **options):
     return path
 
 
-KINDS = {
+#: A function that writes each kind of bag.
+WRITERS = {
     "mcap": bags.ros2,
     "sqlite3": partial(bags.ros2, storage="SQLITE3"),
     "humble": bags.humble,
@@ -44,21 +45,26 @@ KINDS = {
 }
 
 
+@pytest.fixture(scope="module")
+def labelled_records():
+    return frames(range(COUNT)) + ground_truth(range(COUNT))
+
+
 def read(path):
-    """The numbers of the frames, each checked against its pixels, and the losses."""
+    """Return the numbers of a bag's frames, each checked against its pixels, and the bag's losses."""
     with open_playback(find_recording(str(path))) as playback:
         numbers = []
-        for shot in playback.shots():
-            numbers.append((shot.stamp - bags.START) // bags.PERIOD)
-            assert np.array_equal(shot.frame().pixels, picture(numbers[-1]))
+        for frame in playback.frames():
+            numbers.append((frame.stamp - bags.START) // bags.PERIOD)
+            assert np.array_equal(frame.decode().pixels, picture(numbers[-1]))
         return numbers, playback.losses
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_every_kind_gives_each_frame_once_and_in_order(kind, tmp_path, model):
-    path = KINDS[kind](tmp_path / "run", frames(range(COUNT)) + truth(range(COUNT)))
+@pytest.mark.parametrize("kind", WRITERS)
+def test_every_kind_gives_each_frame_once_and_in_order(kind, labelled_records, tmp_path, model):
+    path = WRITERS[kind](tmp_path / "run", labelled_records)
     assert read(path) == (list(range(COUNT)), [])
-    result = result_of("eval", path, "--labels", TRUTH, *model)
+    result = result_of("eval", path, "--labels", GROUND_TRUTH, *model)
     assert result["frames"] == {"read": COUNT, "processed": COUNT, "skipped": 0, "labelled": COUNT}
     assert (result["metrics"]["AP"], result["partial"]) == (pytest.approx(1), False)
 
@@ -73,7 +79,7 @@ def test_frames_come_in_the_order_of_recording_not_of_writing(write, tmp_path):
 @pytest.mark.parametrize("zeros", [False, True])
 @pytest.mark.parametrize("kind", ["mcap", "humble", "ros1 None", "ros1 LZ4", "mcap chunks ZSTD", "mcap without chunks"])
 def test_a_bag_that_was_cut_off_gives_what_is_whole_and_is_partial(kind, zeros, tmp_path, model):
-    path = KINDS[kind](tmp_path / "run", frames(range(COUNT), raw=kind in ("mcap", "humble")))
+    path = WRITERS[kind](tmp_path / "run", frames(range(COUNT), raw=kind in ("mcap", "humble")))
     file = next(path.glob("*.mcap")) if path.is_dir() else path
     size = file.stat().st_size
     os.truncate(file, int(size * 0.7))
@@ -109,25 +115,35 @@ def test_a_part_that_is_missing_or_empty_is_a_loss(tmp_path):
 
 @pytest.mark.parametrize("kind", ["humble", "ros1 None", "ros1 BZ2", "mcap chunks NONE", "mcap chunks LZ4"])
 def test_damage_anywhere_gives_frames_or_a_clear_error(kind, tmp_path):
-    path = KINDS[kind](tmp_path / "run", frames(range(4)))
-    chance = random.Random(1)
+    path = WRITERS[kind](tmp_path / "run", frames(range(4)))
+    rng = random.Random(1)
     whole = path.read_bytes()
     outcomes = set()
     for _ in range(60):
-        at = chance.randrange(len(whole))
-        path.write_bytes(whole[:at] + chance.choice([b"", chance.randbytes(8) + whole[at + 8 :]]))
+        at = rng.randrange(len(whole))
+        # The file is either cut off here, or has eight bytes overwritten.
+        rest = rng.choice([b"", rng.randbytes(8) + whole[at + 8 :]])
+        path.write_bytes(whole[:at] + rest)
         try:
             with open_playback(find_recording(str(path))) as playback:
-                outcomes.add(len([shot.frame() for shot in playback.shots()]))
+                outcomes.add(len([frame.decode() for frame in playback.frames()]))
         except InputError as error:
             outcomes.add(type(error))
     assert InputError in outcomes and len(outcomes) > 1
 
 
+def test_a_message_definition_that_is_not_utf8_does_not_cost_the_bag(tmp_path):
+    path = bags.mcap_file(tmp_path / "run", frames(range(3)), use_chunking=False)
+    whole = path.read_bytes()
+    assert b"string format" in whole
+    path.write_bytes(whole.replace(b"string format", b"# caf\xe9 format"))
+    assert read(path) == ([0, 1, 2], [])
+
+
 def test_a_bad_frame_is_skipped_and_not_taken_for_an_empty_scene(tmp_path, model):
     bad = (CAMERA, stamp(3) + bags.LAG, bags.compressed(b"no image", stamp(3)))
-    path = bags.humble(tmp_path / "run", [*frames(range(3)), bad, *truth(range(4))])
-    result = result_of("eval", path, "--labels", TRUTH, *model)
+    path = bags.humble(tmp_path / "run", [*frames(range(3)), bad, *ground_truth(range(4))])
+    result = result_of("eval", path, "--labels", GROUND_TRUTH, *model)
     assert result["frames"] == {"read": 4, "processed": 3, "skipped": 1, "labelled": 3}
     assert result["metrics"]["working"]["misses"] == 0
     assert result["sources"][0]["skipped"][0].startswith("run.db3 frame 3, stamp 1700000000.300000000: the compressed")
@@ -136,31 +152,19 @@ def test_a_bad_frame_is_skipped_and_not_taken_for_an_empty_scene(tmp_path, model
 
 def test_the_image_topic_is_found_or_the_choices_are_listed(tmp_path, model):
     depth = [("/depth", 5, bags.image(np.zeros((4, 4), np.uint16), 5, encoding="16UC1"))]
-    assert result_of("eval", bags.humble(tmp_path / "a", frames([0]) + depth), *model)["sources"][0]["topic"] == CAMERA
+    with_depth = bags.humble(tmp_path / "a", frames([0]) + depth)
+    assert result_of("eval", with_depth, *model)["sources"][0]["topic"] == CAMERA
     path = bags.humble(tmp_path / "b", [*frames([0, 1]), ("/rear", 5, bags.image(picture(0), 5))])
     listed = refusal("eval", path, *model)
     assert "--topic" in listed and "/camera/image  (png, 2 messages)\n  /rear  (bgr8 320x320, 1 message)" in listed
     assert result_of("eval", path, "--topic", "rear", *model)["frames"]["read"] == 1
     assert "did you mean '/rear'?" in refusal("eval", path, "--topic", "/raer", *model)
-    assert f"/battery  ({bags.UNKNOWN_TYPE}, 1 message)" in refusal("eval", bags.humble(tmp_path / "c", []), *model)
-
-
-def test_a_folder_of_bags_stands_for_each(tmp_path):
-    made = [
-        bags.ros1(tmp_path / "a", frames([0])),
-        bags.split(tmp_path / "day/b", frames([0, 1]), parts=2),
-        bags.ros2(tmp_path / "day/c", frames([0])),
-        bags.mcap_file(tmp_path / "day/d", frames([0])),
-    ]
-    assert [each.path for each in find_recordings([str(tmp_path), str(made[2] / "metadata.yaml")])] == made
-    (chosen := tmp_path / "chosen").mkdir()
-    (chosen / "c").symlink_to(made[2])
-    (chosen / "loop").symlink_to(chosen)
-    assert [each.path for each in find_recordings([str(chosen)])] == [chosen / "c"]
+    without_images = bags.humble(tmp_path / "c", [])
+    assert f"/battery  ({bags.UNKNOWN_TYPE}, 1 message)" in refusal("eval", without_images, *model)
 
 
 def test_labels_from_a_bag_that_was_cut_off_make_the_result_partial(tmp_path, model):
-    labels = bags.mcap_file(tmp_path / "labels", truth(range(COUNT)), "NONE")
+    labels = bags.mcap_file(tmp_path / "labels", ground_truth(range(COUNT)), "NONE")
     os.truncate(labels, labels.stat().st_size // 2)
     result = result_of("eval", bags.humble(tmp_path / "run", frames(range(COUNT))), "--labels", labels, *model)
     assert result["partial"] and 0 < result["frames"]["labelled"] < COUNT

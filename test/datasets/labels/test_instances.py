@@ -13,10 +13,12 @@ from support.machine import shared
 
 
 def objects(labels):
-    return [[(labels.names[row["name"]], *row["box"]) for row in sheet.objects] for sheet in labels.sheets]
+    """Return each frame's objects as (name, x1, y1, x2, y2)."""
+    return [[(labels.names[row["class_id"]], *row["box"]) for row in frame.objects] for frame in labels.frames]
 
 
 def write(root, form, ids, classes):
+    """Write a data set of one frame."""
     (root / "class_names.txt").write_text("_background_\ncup\nbox\n")
     shapes.write_maps(root, "a", np.array(ids), np.array(classes), form)
 
@@ -27,14 +29,14 @@ def test_every_instance_counts(form, tmp_path):
     ids = [[1, 0, 1, -1, 7], [0, 0, 0, 200, 200], [0, 0, 0, 200, 200]]
     write(tmp_path, form, ids, [[1, 0, 1, -1, 0], [0, 0, 0, 2, 2], [0, 0, 0, 1, -1]])
     labels = read_labels(LabelSource(tmp_path))
-    assert objects(labels) == [[("cup", 0, 0, 3, 1), ("box", 3, 1, 5, 3)]] and labels.sheets[0].size == (5, 3)
+    assert objects(labels) == [[("cup", 0, 0, 3, 1), ("box", 3, 1, 5, 3)]] and labels.frames[0].size == (5, 3)
     assert [text.partition(": ")[2] for text in labels.problems] == ["instance 7 has no class; left out"]
     write(tmp_path, form, [[255, 0]], [[2, 0]])
     assert objects(read_labels(LabelSource(tmp_path), ["mug", "crate"])) == [[("crate", 0, 0, 1, 1)]]
 
 
 @pytest.mark.parametrize(
-    ("spoil", "said"),
+    ("damage", "message"),
     [
         (lambda root: (root / "class_names.txt").unlink(), "needs class_names.txt"),
         (lambda root: (root / "SegmentationClass/a.png").unlink(), "has no class map of its name"),
@@ -45,10 +47,10 @@ def test_every_instance_counts(form, tmp_path):
         (lambda root: cv2.imwrite(str(root / "SegmentationObject/a.png"), np.ones((1, 2, 3), "u1")), "palette PNG"),
     ],
 )
-def test_a_bad_map_is_refused(spoil, said, tmp_path):
+def test_a_bad_map_is_refused(damage, message, tmp_path):
     write(tmp_path, "png", [[1, 0]], [[1, 0]])
-    spoil(tmp_path)
-    with pytest.raises(InputError, match=said):
+    damage(tmp_path)
+    with pytest.raises(InputError, match=message):
         read_labels(LabelSource(tmp_path))
 
 
@@ -59,7 +61,8 @@ def test_labelmes_pngs_and_arrays_agree(tmp_path):
         (tmp_path / folder).symlink_to(root / f"{folder}Npy")
     found = objects(read_labels(LabelSource(root)))
     assert found == objects(read_labels(LabelSource(tmp_path)))
-    counts = [len(np.unique(ids[ids > 0])) for ids in map(np.load, sorted(root.glob("SegmentationObjectNpy/*")))]
+    instance_maps = map(np.load, sorted(root.glob("SegmentationObjectNpy/*")))
+    counts = [len(np.unique(ids[ids > 0])) for ids in instance_maps]
     assert list(map(len, found)) == counts and sorted(row[0] for row in found[2]) == ["bus", "bus", "car"]
 
 
