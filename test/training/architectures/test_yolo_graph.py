@@ -17,9 +17,9 @@ from support.machine import shared
 @pytest.fixture
 def seeded(tmp_path):
     """Return a file for 80 classes, and its arrays by layer, from a writer that shares no code with the package."""
-    layers = darknet._seeded_layers(shapes.CFG)
+    layers = darknet.seeded_layers(shapes.CFG)
     path = tmp_path / "m.weights"
-    darknet._save(path, layers, darknet.OLD_HEADER)
+    darknet.save_weights(path, layers, darknet.OLD_HEADER)
     return path, layers
 
 
@@ -50,7 +50,7 @@ def test_the_same_classes_are_written_back_unchanged(seeded):
 def test_a_partial_file_fills_the_first_layers(seeded):
     path, layers = seeded
     graph = graph_for(2)
-    darknet._save(path, {number: layers[number] for number in (0, 1, 3)}, darknet.NEW_HEADER)
+    darknet.save_weights(path, {number: layers[number] for number in (0, 1, 3)}, darknet.NEW_HEADER)
     weights = initial_weights(graph, read_pretrained(path, graph), seed=0)
     assert np.allclose(weights["3.kernel"], layers[3][-1]) and (weights["4.variance"] == 1).all()
 
