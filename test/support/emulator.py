@@ -94,7 +94,6 @@ class EmulatedRunner:
         self.addresses = {buffer: memory.ctypes.data for buffer, memory in self.memory.items()}
         self.libraries = self._compile()
         self.cpu_subgraph = CpuSubgraphRunner(plan.cpu_subgraph, precision, 1) if plan.cpu_subgraph else None
-        self.tail = self.cpu_subgraph  # TEMPORARY
 
     def run(self, frame, params):
         return self.run_batch([(frame, params)])[0]

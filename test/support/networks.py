@@ -59,8 +59,6 @@ class Network(Builder):
         scores = self.op("ConstantOfShape", scores_shape, value=helper.make_tensor("half", 1, [1], [0.5]))
         return self.model(boxes, scores, class_count=1)
 
-    showing = values_as_boxes  # TEMPORARY
-
     def model(self, boxes, scores, class_count):
         return Model(finish_graph(self, self.canvas, boxes, scores), self.canvas, class_count, nms_thresh=1.0)
 

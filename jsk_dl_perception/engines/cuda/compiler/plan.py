@@ -131,8 +131,6 @@ class ConvolutionSpec:
     activation: Activation = Activation.LINEAR
     negative_slope: float = 0.0
 
-    target = property(lambda self: self.output)  # TEMPORARY
-
 
 @dataclass(frozen=True)
 class Convolution:
@@ -152,10 +150,6 @@ class Convolution:
         """The buffer that it writes, and then all that it reads."""
         slices = (*self.inputs, self.residual) if self.residual else self.inputs
         return self.output, self.weights, self.bias, *(each.buffer for each in slices)
-
-    @property
-    def shape(self) -> ConvolutionSpec:  # TEMPORARY
-        return self.spec
 
 
 Step = Launch | Convolution

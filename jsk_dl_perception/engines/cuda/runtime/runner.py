@@ -9,12 +9,11 @@ from typing import Any
 import cupy
 import numpy as np
 
-from jsk_dl_perception.engines.backends import Backend, backend_named
+from jsk_dl_perception.engines.backends import Backend
 from jsk_dl_perception.engines.base import (
     MAX_BATCH_SIZE,
     BackendInfo,
     DetectionParams,
-    EngineOptions,
     Job,
     NotFiniteError,
     Result,
@@ -46,12 +45,9 @@ class CudaRunner:
         cudnn: Cudnn | None,
         model: Model,
         plan: Plan,
-        backend: Backend | EngineOptions,
+        backend: Backend,
         cpu_threads: int = 1,
     ) -> None:
-        if isinstance(backend, EngineOptions):  # TEMPORARY
-            cpu_threads = backend.cpu_threads
-            backend = backend_named(f"{'cudnn' if backend.use_cudnn else 'cuda'}-{backend.precision}")
         self._gpu = gpu
         self._canvas = model.canvas
         self._plan = plan
