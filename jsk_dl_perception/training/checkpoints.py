@@ -7,7 +7,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TypedDict
@@ -161,6 +161,10 @@ def write_checkpoint(
     arrays = weights | {OPTIMISER_PREFIX + name: array for name, array in (optimiser_state or {}).items()}
     # `save_file` writes an array's memory as it lies, whatever its strides.
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    # `save_file` writes under a random name first, and a kill leaves that file. One process writes to a run's folder.
+    for leftover in path.parent.glob(".tmp??????"):
+        with suppress(OSError):
+            leftover.unlink()
     with atomic_file(path) as placeholder:
         target = Path(placeholder.name).resolve()
         try:

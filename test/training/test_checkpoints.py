@@ -2,6 +2,7 @@
 
 import os
 import resource
+import signal
 import tracemalloc
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from jsk_dl_perception import InputError
 from jsk_dl_perception.training.checkpoints import Checkpoint, History, read_arrays, read_checkpoint, write_checkpoint
 from jsk_dl_perception.training.config import TrainingConfig
+from support.machine import start_python
 
 CHECKPOINT = Checkpoint(TrainingConfig(seed=3), ["血小板", 'a "b"'], "[net]\nwidth=32\n", "abc", History(7))
 
@@ -60,3 +62,21 @@ def test_a_failed_write_is_named_and_leaves_the_old_checkpoint(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, (soft_limit, hard_limit))
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
+
+
+def test_what_a_killed_write_has_left_is_removed_by_the_next(tmp_path):
+    path = tmp_path / "last.safetensors"
+    # Python ignores SIGXFSZ. By default it kills the process, here in the middle of the write.
+    code = f"""
+import pathlib, resource, signal, numpy
+from jsk_dl_perception.training.checkpoints import Checkpoint, History, TrainingConfig, write_checkpoint
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+checkpoint = Checkpoint(TrainingConfig(), [], "", "", History(7))
+write_checkpoint(pathlib.Path({str(path)!r}), checkpoint, {{"large": numpy.ones(1 << 20)}})
+"""
+    assert start_python("-c", code).wait() == -signal.SIGXFSZ
+    assert len(list(tmp_path.glob(".tmp*"))) == 1
+    write_checkpoint(path, CHECKPOINT, {})
+    assert list(tmp_path.iterdir()) == [path]
