@@ -23,7 +23,7 @@ from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.errors import DetectorError, InputError, exit_status
 from jsk_dl_perception.files import expand_path
-from jsk_dl_perception.images.encodings import Frame
+from jsk_dl_perception.images.encodings import to_frame
 from jsk_dl_perception.images.files import Source, SourceFrame, find_sources, read_frames
 from jsk_dl_perception.processor import FrameProcessor, TimedFrame
 from jsk_dl_perception.settings import TRACKING, ProcessorSettings, Setting, flag_name
@@ -98,7 +98,7 @@ class _Input:
             seconds = frame.read_at
         else:
             seconds = self.index_of(frame) / (self.frame_rate or frame.rate or _FRAME_RATE_OF_IMAGES)
-        return TimedFrame(Frame(frame.pixels, "bgr8"), seconds, self.sequence)
+        return TimedFrame(to_frame(frame.pixels, "bgr8"), seconds, self.sequence)
 
 
 def _group_into_sequences(sources: Sequence[Source], frame_rate: float | None) -> list[_Input]:

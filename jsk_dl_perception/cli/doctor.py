@@ -1,22 +1,24 @@
-"""`jsk-dl doctor`: the whole capability check."""
+"""`jsk-dl doctor`: check this machine stage by stage, and name the fix for the first stage that fails."""
 
 import argparse
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 
-from jsk_dl_perception.cli.common.outputs import add_json_flag, json_stream
+from jsk_dl_perception.cli.common.outputs import STDOUT, add_json_flag, json_stream
+from jsk_dl_perception.doctor.diagnosis import Diagnosis, judge
 from jsk_dl_perception.doctor.facts import Facts
-from jsk_dl_perception.doctor.survey import gather_facts
-from jsk_dl_perception.doctor.verdict import Verdict, judge
+from jsk_dl_perception.doctor.gather import gather_facts
 from jsk_dl_perception.files import expand_path
 from jsk_dl_perception.settings import DETECTOR, device_name
 
 FORMAT_VERSION = 1
+_ERASE_LINE = "\r\x1b[K"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Describe the command's arguments."""
+    """Add the command's arguments."""
     parser.add_argument("--model", help="Also run this model, and compare the GPU's result with the CPU's.")
     parser.add_argument("--device", help=DETECTOR["device"].help)
     add_json_flag(parser)
@@ -25,57 +27,83 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     """Check the machine. The status is 1 if a stage fails, and 2 if the model cannot be read."""
     device = device_name(DETECTOR["device"].parse(options.device))
+    model = _absolute_if_file(options.model) if options.model else ""
     try:
-        facts = gather_facts(device, _absolute(options.model or ""), on_stage=_show_progress)
+        facts = gather_facts(device, model, on_stage=lambda stage: _show_status(f"checking {stage}"))
     finally:
-        _show_progress("")
-    verdict = judge(facts)
-    if options.json != "-":
-        _print(facts, verdict)
+        _show_status("")
+    diagnosis = judge(facts)
+    if options.json != STDOUT:
+        _print_findings(diagnosis)
+        _print_libraries(facts.libraries)
+        _print_first_problem(diagnosis)
+        print(f"\n{_conclusion(diagnosis, facts.device)}")
     if options.json:
-        _write(options.json, facts, verdict)
-    return 2 if facts.bad_model else int(bool(verdict.failures))
+        _write_json(options.json, facts, diagnosis)
+    if facts.bad_model:
+        return 2
+    return 1 if diagnosis.failures else 0
 
 
-def _absolute(model: str) -> str:
+def _absolute_if_file(model: str) -> str:
+    """Return a model file's absolute path, or a catalog name as it is."""
     path = expand_path(model)
-    return str(path) if model and (path.suffix or path.is_file()) else model
+    return str(path) if path.suffix or path.is_file() else model
 
 
-def _show_progress(stage: str) -> None:
+def _show_status(text: str) -> None:
+    """Replace the terminal's current line, if there is a terminal."""
     if sys.stderr.isatty():
-        print(f"\r\x1b[K{stage and 'checking '}{stage}", end="", file=sys.stderr, flush=True)
+        print(_ERASE_LINE + text, end="", file=sys.stderr, flush=True)
 
 
-def _print(facts: Facts, verdict: Verdict) -> None:
-    for finding in verdict.findings:
+def _print_findings(diagnosis: Diagnosis) -> None:
+    for finding in diagnosis.findings:
         status = finding.status.upper() if finding.status == "failed" else finding.status
         print(f"{status:<8} {finding.stage:<9} {finding.found}")
-    if facts.libraries:
+
+
+def _print_libraries(paths: Sequence[str]) -> None:
+    names_by_folder: dict[str, list[str]] = {}
+    for path in paths:
+        folder, name = os.path.split(path)
+        names_by_folder.setdefault(folder, []).append(name)
+    if names_by_folder:
         print("\nLibraries loaded:")
-    for folder in dict.fromkeys(map(os.path.dirname, facts.libraries)):
-        names = (os.path.basename(path) for path in facts.libraries if os.path.dirname(path) == folder)
+    for folder, names in names_by_folder.items():
         print(f"  {folder}: {' '.join(names)}")
-    first = next(iter(verdict.failures or [each for each in verdict.findings if each.problem]), None)
-    if first and first.problem:
-        print(f"\n{'First failing stage' if verdict.failures else 'It works, but beware of stage'}: {first.stage}")
-        print(f"  Found:  {first.problem.found}\n  Needed: {first.problem.needed}\n  Remedy: {first.problem.remedy}")
-    if verdict.rung == "cpu" and facts.device != "cpu":
-        print("\nDetectors will run on the CPU, unless cpu_fallback is false.")
-    else:
-        print(f"\nDetectors will run on rung {verdict.rung}." if verdict.rung else "\nDetectors will not run.")
 
 
-def _write(target: str, facts: Facts, verdict: Verdict) -> None:
-    first = next(iter(verdict.failures), None)
-    head = {
+def _print_first_problem(diagnosis: Diagnosis) -> None:
+    """Print the first failure with its remedy, or else the first warning."""
+    heading = "First failing stage" if diagnosis.failures else "It works, but beware of stage"
+    for finding in diagnosis.failures or diagnosis.findings:
+        if finding.problem:
+            print(f"\n{heading}: {finding.stage}")
+            print(f"  Found:  {finding.problem.found}")
+            print(f"  Needed: {finding.problem.needed}")
+            print(f"  Remedy: {finding.problem.remedy}")
+            return
+
+
+def _conclusion(diagnosis: Diagnosis, device: str) -> str:
+    if not diagnosis.backend:
+        return "Detectors will not run."
+    if diagnosis.backend == "cpu" and device != "cpu":
+        return "Detectors will run on the CPU, unless cpu_fallback is false."
+    return f"Detectors will run on rung {diagnosis.backend}."
+
+
+def _write_json(target: str, facts: Facts, diagnosis: Diagnosis) -> None:
+    failure = next(iter(diagnosis.failures), None)
+    header = {
         "format_version": FORMAT_VERSION,
-        "ok": first is None,
-        "rung": verdict.rung,
-        "problem": {"stage": first.stage, **asdict(first.problem)} if first and first.problem else None,
+        "ok": failure is None,
+        "rung": diagnosis.backend,
+        "problem": {"stage": failure.stage, **asdict(failure.problem)} if failure and failure.problem else None,
         "libraries": facts.libraries,
-        "facts": asdict(facts),
+        "facts": facts.to_json(),
     }
-    with json_stream(target, head, "stages") as add:
-        for finding in verdict.findings:
+    with json_stream(target, header, "stages") as add:
+        for finding in diagnosis.findings:
             add({"stage": finding.stage, "status": finding.status, "found": finding.found})

@@ -1,36 +1,41 @@
-"""`jsk-dl eval`: how good a detector is on recordings."""
+"""`jsk-dl eval`: score a model, or a node's recorded detections, on bags, videos or images."""
 
 import argparse
 import logging
 from contextlib import closing
+from pathlib import Path
 
-from jsk_dl_perception.cli.common.outputs import print_result
-from jsk_dl_perception.cli.common.scoring import (
+from jsk_dl_perception.cli.common.evaluation import (
+    DETECTION_SOURCE_OPTIONS,
     add_scoring_flags,
     check_outputs,
-    detector_of,
-    model_flags,
-    plan_of,
-    warn,
+    log_cautions,
+    parse_detector,
+    parse_operating_threshold,
+    parse_plan,
 )
+from jsk_dl_perception.cli.common.outputs import print_result
 from jsk_dl_perception.datasets.bags.writing import refuse_existing
 from jsk_dl_perception.errors import InputError, require_extra
-from jsk_dl_perception.evaluation.export.results import save_bags, save_coco, save_csv
+from jsk_dl_perception.evaluation.evaluate import Plan, Result, evaluate
+from jsk_dl_perception.evaluation.export.bags import save_bags
+from jsk_dl_perception.evaluation.export.results import save_coco, save_csv
 from jsk_dl_perception.evaluation.inference.executor import Executor, LocalExecutor
-from jsk_dl_perception.evaluation.report import text as wording
-from jsk_dl_perception.evaluation.report.pages import write_report
-from jsk_dl_perception.evaluation.result import evaluate
+from jsk_dl_perception.evaluation.report.pages import write_evaluation_report
+from jsk_dl_perception.evaluation.report.text import summary_lines
 from jsk_dl_perception.evaluation.sources import DetectionSource
-from jsk_dl_perception.evaluation.summary import summarise
+from jsk_dl_perception.evaluation.summary import Summary, summarise
 from jsk_dl_perception.files import expand_path
 from jsk_dl_perception.models.catalog import cache_folder
-from jsk_dl_perception.settings import Setting
+from jsk_dl_perception.settings import Setting, flag_name
 
 _MIN_AP = Setting("min_ap", "float", None, "Exit with status 1 if COCO's AP is below this.", limits=(0, 1))
+# These say how detections are read, and so go with recorded ones too.
+_OPTIONS_WITHOUT_A_MODEL = ("detections", "label_names", "score_thresh", "classes")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Describe the command's arguments."""
+    """Add the command's arguments."""
     outputs = add_scoring_flags(parser)
     outputs.add_argument("--min-ap", metavar="X", help=_MIN_AP.help)
     outputs.add_argument("--csv", metavar="FILE", help="Write the table of classes.")
@@ -42,40 +47,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """The status is 2 if a recording could not be scored, and else 1 if AP is below the gate."""
-    plan = plan_of(options)
-    least = _MIN_AP.parse(options.min_ap)
-    if least is not None and not plan.labels:
+    """Evaluate, and write the outputs. The status is 2 if a recording was not scored, and else 1 below `--min-ap`."""
+    plan = parse_plan(options)
+    min_ap = _MIN_AP.parse(options.min_ap)
+    if min_ap is not None and not plan.labels:
         raise InputError("--min-ap needs --labels, since there is no AP without them")
-    if options.detections and (unused := model_flags(vars(options))):
-        raise InputError(f"--detections scores what a node published, so {unused[0]} has no effect; leave one out")
-    detector, working = detector_of(vars(options), for_ap=bool(plan.labels))
+    if options.detections:
+        _refuse_model_flags(options)
+    threshold = parse_operating_threshold(options)
+    detector = parse_detector(options, for_ap=bool(plan.labels))
     if options.save_bag:
         refuse_existing(expand_path(options.save_bag))
     check_outputs([options.json, options.report, options.csv, options.save_coco, options.save_bag], plan, [detector])
-    in_cache = cache_folder().with_name("checkpoints") if len(plan.recordings) > 1 else None
-    with closing(_crew(options.scheduler)) as crew:
-        side = DetectionSource.open(crew, detector, working)
-        result = evaluate(plan, side, expand_path(options.checkpoints) if options.checkpoints else in_cache)
+
+    with closing(_open_executor(options.scheduler)) as executor:
+        source = DetectionSource.open(executor, detector, threshold)
+        result = evaluate(plan, source, _checkpoint_folder(options.checkpoints, plan))
     summary = summarise(result)
-    warn(summary)
-    print_result(options.json, summary, wording.lines(summary))
-    if options.csv:
-        save_csv(expand_path(options.csv), summary)
-    if options.save_coco:
-        save_coco(expand_path(options.save_coco), result)
-    if options.save_bag:
-        save_bags(expand_path(options.save_bag), result)
-    if options.report:
-        write_report(expand_path(options.report), result, summary)
+    log_cautions(summary)
+    _write_outputs(options, result, summary)
+
     if result.error or result.failures:
         raise InputError(result.error or f"{len(result.failures)} of {len(plan.recordings)} recordings were not scored")
-    if side.checkpoints and not options.checkpoints:
-        side.checkpoints.discard()
-    return int(least is not None and not _passes(summary["metrics"]["AP"], least))
+    if source.checkpoints and not options.checkpoints:
+        source.checkpoints.discard()
+    return 0 if min_ap is None else _check_min_ap(summary["metrics"]["AP"], min_ap)
 
 
-def _crew(scheduler: str | None) -> Executor:
+def _refuse_model_flags(options: argparse.Namespace) -> None:
+    for name in DETECTION_SOURCE_OPTIONS:
+        if name not in _OPTIONS_WITHOUT_A_MODEL and getattr(options, name) is not None:
+            flag = flag_name(name)
+            raise InputError(f"--detections scores what a node published, so {flag} has no effect; leave one out")
+
+
+def _open_executor(scheduler: str | None) -> Executor:
     if not scheduler:
         return LocalExecutor()
     require_extra("cluster", "distributed")
@@ -84,9 +90,31 @@ def _crew(scheduler: str | None) -> Executor:
     return DaskExecutor(scheduler)
 
 
-def _passes(ap: float | None, least: float) -> bool:
+def _checkpoint_folder(given: str | None, plan: Plan) -> Path | None:
+    """Return the folder that was given, or for several recordings one in the cache."""
+    if given:
+        return expand_path(given)
+    return cache_folder().with_name("checkpoints") if len(plan.recordings) > 1 else None
+
+
+def _write_outputs(options: argparse.Namespace, result: Result, summary: Summary) -> None:
+    print_result(options.json, summary, summary_lines(summary))
+    if options.csv:
+        save_csv(expand_path(options.csv), summary)
+    if options.save_coco:
+        save_coco(expand_path(options.save_coco), result)
+    if options.save_bag:
+        save_bags(expand_path(options.save_bag), result)
+    if options.report:
+        write_evaluation_report(expand_path(options.report), result, summary)
+
+
+def _check_min_ap(ap: float | None, min_ap: float) -> int:
+    """Return the exit status, and log the reason if it is 1."""
     if ap is None:
         logging.error("--min-ap fails: the labels have no object of the detector's classes, so there is no AP")
-    elif ap < least:
-        logging.error("AP %.6g is below --min-ap %g", ap, least)
-    return ap is not None and ap >= least
+        return 1
+    if ap < min_ap:
+        logging.error("AP %.6g is below --min-ap %g", ap, min_ap)
+        return 1
+    return 0

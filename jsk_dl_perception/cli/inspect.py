@@ -1,35 +1,69 @@
-"""`jsk-dl inspect`: what a model is taken to be, and on whose word."""
+"""`jsk-dl inspect`: show what a model is taken to be and why; write its descriptor, or export it as ONNX."""
 
 import argparse
-from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Generic, Literal, TypeVar
 
 import yaml
 
-from jsk_dl_perception.cli.common.outputs import add_json_flag, json_stream, new_model_path
+from jsk_dl_perception.cli.common.outputs import STDOUT, add_json_flag, json_stream, new_model_path
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from jsk_dl_perception.engines.cuda.compiler.plan import CpuSubgraph
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import write_atomically
 from jsk_dl_perception.graph.sessions import open_session
-from jsk_dl_perception.models.descriptor import Descriptor
+from jsk_dl_perception.models.descriptor import ASSUMPTION, DESCRIPTOR, FILE, Descriptor, Origin
 from jsk_dl_perception.models.importers.portable import as_portable
 from jsk_dl_perception.models.loading import import_model
 from jsk_dl_perception.models.locate import resolve_model
-from jsk_dl_perception.models.model import ASSUMPTION, DESCRIPTOR, FILE, Model
+from jsk_dl_perception.models.model import Model
 from jsk_dl_perception.models.names import check_names, read_names
-from jsk_dl_perception.settings import DETECTOR
+from jsk_dl_perception.settings import DETECTOR, Names
 
 FORMAT_VERSION = 1
-_SHOWN_NAMES = 6
-# By a descriptor's key, or else by a setting's: the value and its origin.
-Facts = dict[str, tuple[Any, str]]
+_MAX_ITEMS_SHOWN = 6
+# A width at which PyYAML wraps no line.
+_UNWRAPPED = 1 << 20
+_Value = TypeVar("_Value", covariant=True)
+
+
+@dataclass(frozen=True)
+class _Fact(Generic[_Value]):
+    """A value, and where it comes from."""
+
+    value: _Value
+    origin: Origin | Literal["flag"]
+
+
+@dataclass(frozen=True)
+class _Inspection:
+    """Everything that the command reports about a model."""
+
+    descriptor: Descriptor
+    head: _Fact[str]
+    #: By the keys of a descriptor's `input`.
+    input: dict[str, _Fact[object]]
+    class_count: _Fact[int]
+    label_names: _Fact[list[str]]
+    nms_thresh: _Fact[float]
+    #: What the CUDA engine would leave to the CPU.
+    cpu_subgraph: CpuSubgraph | None
+    caution: str
+
+    def facts(self) -> dict[str, _Fact[object]]:
+        """Return the facts by their key in a descriptor, or else by their setting's name."""
+        return {
+            "head": self.head,
+            **{f"input.{key}": fact for key, fact in self.input.items()},
+            "class_count": self.class_count,
+            "label_names": self.label_names,
+            "nms_thresh": self.nms_thresh,
+        }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Describe the command's arguments."""
+    """Add the command's arguments."""
     parser.add_argument("path", nargs="?", metavar="MODEL", help="The same as --model.")
     parser.add_argument("--model", help=DETECTOR["model"].help)
     parser.add_argument("--label-names", metavar="NAMES", help=DETECTOR["label_names"].help)
@@ -39,87 +73,125 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """Read the model as a detector would, and report."""
+    """Read the model as a detector would, and write what the flags ask for."""
     if options.path and options.model:
         raise InputError("give the model once, with --model or without")
-    new_descriptor = new_model_path(options.write_descriptor, ".yaml", ".yml") if options.write_descriptor else None
-    new_onnx = new_model_path(options.export_onnx, ".onnx") if options.export_onnx else None
+    descriptor_path = new_model_path(options.write_descriptor, ".yaml", ".yml") if options.write_descriptor else None
+    onnx_path = new_model_path(options.export_onnx, ".onnx") if options.export_onnx else None
     descriptor = resolve_model(DETECTOR["model"].parse(options.path or options.model))
     model = import_model(descriptor)
     # What ONNX Runtime cannot load, no detector can run.
     open_session(model.graph, optimise=False)
-    given, origin = _names(DETECTOR["label_names"].parse(options.label_names), descriptor, model)
-    assert model.provenance
-    names = check_names(given, model.class_count, model.provenance.head)
-    facts = _facts(descriptor, model, names, origin)
-    tail = compile_model(model, "fp32").tail
-    if new_descriptor:
-        write_atomically(new_descriptor, _descriptor_text(new_descriptor, descriptor, facts).encode())
-    if new_onnx:
-        write_atomically(new_onnx, as_portable(model, names if given else None).SerializeToString())
-    if options.json != "-":
-        _print(descriptor, model, facts, tail.summary if tail else "nothing")
+    inspection = _inspect(descriptor, model, DETECTOR["label_names"].parse(options.label_names))
+
+    if descriptor_path:
+        write_atomically(descriptor_path, _descriptor_text(inspection, descriptor_path.parent).encode())
+    if onnx_path:
+        # Assumed names are only the classes' numbers.
+        names = None if inspection.label_names.origin == ASSUMPTION else inspection.label_names.value
+        write_atomically(onnx_path, as_portable(model, names).SerializeToString())
+    if options.json != STDOUT:
+        _print(inspection)
     if options.json:
-        _write_json(options.json, descriptor, facts, tail)
+        _write_json(options.json, inspection)
     return 0
 
 
-def _names(flag: str | list[str] | None, descriptor: Descriptor, model: Model) -> tuple[list[str] | None, str]:
-    if source := flag or descriptor.label_names:
-        return read_names(source), "flag" if flag else DESCRIPTOR
-    return model.names, FILE if model.names else ASSUMPTION
+def _inspect(descriptor: Descriptor, model: Model, names_flag: Names | None) -> _Inspection:
+    provenance = model.provenance
+    assert provenance
+    origins = provenance.origins
+    given_names = _given_names(names_flag, descriptor, model)
+    names = check_names(given_names.value, model.class_count, provenance.head)
+    input_facts: dict[str, _Fact[object]] = {}
+    for key, value in asdict(provenance.input).items():
+        input_facts[key] = _Fact(list(value) if isinstance(value, tuple) else value, origins[key])
+    return _Inspection(
+        descriptor,
+        head=_Fact(provenance.head, origins["head"]),
+        input=input_facts,
+        class_count=_Fact(model.class_count, DESCRIPTOR if descriptor.class_count else FILE),
+        label_names=_Fact(list(names), given_names.origin),
+        nms_thresh=_Fact(model.nms_thresh, origins["nms_thresh"]),
+        cpu_subgraph=compile_model(model, "fp32").cpu_subgraph,
+        caution=provenance.caution,
+    )
 
 
-def _facts(descriptor: Descriptor, model: Model, names: Sequence[str], origin: str) -> Facts:
-    assert model.provenance
-    origins = model.provenance.origins
-    form = {key: list(v) if isinstance(v, tuple) else v for key, v in asdict(model.provenance.input).items()}
-    return {
-        "head": (model.provenance.head, origins["head"]),
-        **{f"input.{key}": (value, origins[key]) for key, value in form.items()},
-        "class_count": (model.class_count, DESCRIPTOR if descriptor.class_count else FILE),
-        "label_names": (list(names), origin),
-        "nms_thresh": (model.nms_thresh, origins["nms_thresh"]),
-    }
+def _given_names(names_flag: Names | None, descriptor: Descriptor, model: Model) -> _Fact[list[str] | None]:
+    """Return the class names from the flag, or else the descriptor, or else the model's file."""
+    if names_flag:
+        return _Fact(read_names(names_flag), "flag")
+    if descriptor.label_names:
+        return _Fact(read_names(descriptor.label_names), DESCRIPTOR)
+    return _Fact(model.names, FILE if model.names else ASSUMPTION)
 
 
-def _print(descriptor: Descriptor, model: Model, facts: Facts, cpu_part: str) -> None:
-    print(*filter(None, (descriptor.weights, descriptor.config)), "", sep="\n")
-    for key, (value, origin) in facts.items():
-        items = value if isinstance(value, list) else [value]
-        shown = [f"{item:g}" if isinstance(item, float) else str(item) for item in items[:_SHOWN_NAMES]]
-        print(f"{key:<15} {origin:<11} {', '.join(shown + ['...'] * (len(items) > _SHOWN_NAMES))}")
+def _print(inspection: _Inspection) -> None:
+    for file in inspection.descriptor.files:
+        print(file)
+    print()
+    for key, fact in inspection.facts().items():
+        print(f"{key:<15} {fact.origin:<11} {_format_value(fact.value)}")
+    cpu_part = inspection.cpu_subgraph.summary if inspection.cpu_subgraph else "nothing"
     print(f"\nLeft to the CPU on a GPU: {cpu_part}.")
-    if model.provenance and model.provenance.caution:
-        print(f"Beware: {model.provenance.caution}.")
+    if inspection.caution:
+        print(f"Beware: {inspection.caution}.")
 
 
-def _write_json(target: str, descriptor: Descriptor, facts: Facts, tail: CpuSubgraph | None) -> None:
-    head = {
+def _format_value(value: object) -> str:
+    items = value if isinstance(value, list) else [value]
+    shown = [f"{item:g}" if isinstance(item, float) else str(item) for item in items[:_MAX_ITEMS_SHOWN]]
+    if len(items) > _MAX_ITEMS_SHOWN:
+        shown.append("...")
+    return ", ".join(shown)
+
+
+def _write_json(target: str, inspection: _Inspection) -> None:
+    subgraph = inspection.cpu_subgraph
+    cpu_part = {"first_node": subgraph.first_op_type, "convolutions": subgraph.convolution_count} if subgraph else None
+    header = {
         "format_version": FORMAT_VERSION,
-        "weights": descriptor.weights,
-        "config": descriptor.config,
-        **{key: facts[key][0] for key in ("head", "class_count", "nms_thresh")},
-        "input": {key.removeprefix("input."): value for key, (value, _) in facts.items() if key.startswith("input.")},
-        "origins": {key: origin for key, (_, origin) in facts.items()},
-        "cpu_part": tail and {"first_node": tail.cause, "convolutions": tail.convolutions},
+        "weights": inspection.descriptor.weights,
+        "config": inspection.descriptor.config,
+        "head": inspection.head.value,
+        "class_count": inspection.class_count.value,
+        "nms_thresh": inspection.nms_thresh.value,
+        "input": {key: fact.value for key, fact in inspection.input.items()},
+        "origins": {key: fact.origin for key, fact in inspection.facts().items()},
+        "cpu_part": cpu_part,
     }
-    with json_stream(target, head, "label_names") as add:
-        for name in facts["label_names"][0]:
+    with json_stream(target, header, "label_names") as add:
+        for name in inspection.label_names.value:
             add(name)
 
 
-def _descriptor_text(path: Path, descriptor: Descriptor, facts: Facts) -> str:
-    def line(key: str, value: Any, origin: str = FILE) -> str:
-        text = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=1 << 20).strip()[1:-1]
-        return f"{key}: {text}{'  # assumed' * (origin == ASSUMPTION)}\n"
+def _descriptor_text(inspection: _Inspection, folder: Path) -> str:
+    """Return the YAML of a descriptor that is to lie in `folder`.
 
-    def nearby(file: str) -> str:
-        # The dot keeps a name that starts with ~ from being read as a home folder.
-        return f"./{Path(file).relative_to(path.parent)}" if Path(file).is_relative_to(path.parent) else file
+    It is written line by line, since PyYAML cannot write the comments that mark assumptions.
+    """
+    descriptor = inspection.descriptor
+    lines = []
+    for key, file in (("weights", descriptor.weights), ("config", descriptor.config)):
+        if file:
+            lines.append(_yaml_line(key, _Fact(_relative_if_below(Path(file), folder), FILE)))
+    lines.append(_yaml_line("head", inspection.head))
+    lines.append("input:")
+    lines += [f"  {_yaml_line(key, fact)}" for key, fact in inspection.input.items()]
+    lines.append(_yaml_line("class_count", inspection.class_count))
+    lines.append(yaml.safe_dump({"label_names": inspection.label_names.value}, allow_unicode=True))
+    return "\n".join(lines)
 
-    text = "".join(line(key, nearby(file)) for key in ("weights", "config") if (file := getattr(descriptor, key)))
-    text += line("head", *facts["head"]) + "input:\n"
-    text += "".join(line(f"  {key.removeprefix('input.')}", *facts[key]) for key in facts if key.startswith("input."))
-    names = yaml.safe_dump({"label_names": facts["label_names"][0]}, allow_unicode=True)
-    return text + line("class_count", *facts["class_count"]) + names
+
+def _yaml_line(key: str, fact: _Fact[object]) -> str:
+    # Inside a list, since PyYAML ends a bare scalar with a document marker.
+    listed = yaml.safe_dump([fact.value], default_flow_style=True, allow_unicode=True, width=_UNWRAPPED)
+    value = listed.strip().removeprefix("[").removesuffix("]")
+    comment = "  # assumed" if fact.origin == ASSUMPTION else ""
+    return f"{key}: {value}{comment}"
+
+
+def _relative_if_below(file: Path, folder: Path) -> str:
+    # The dot keeps a name that starts with ~ from being read as a home folder.
+    return f"./{file.relative_to(folder)}" if file.is_relative_to(folder) else str(file)

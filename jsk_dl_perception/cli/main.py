@@ -83,8 +83,3 @@ def build_parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
             command.add_arguments(subparser)
             subparser.set_defaults(run=command.run)
     return parser
-
-
-# TEMPORARY: until test/support/scoring.py uses the new names.
-_parser = build_parser
-_run = parse_and_run

@@ -1,155 +1,243 @@
-"""Two detectors on the same frames."""
+"""Compare two detection sources, A and B, on the same frames: their difference in AP, and where they disagree."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
 from jsk_dl_perception.boxes import Array, greedy_match, pairwise_iou
-from jsk_dl_perception.datasets.labels.annotations import Labels, Table
+from jsk_dl_perception.datasets.labels.annotations import Labels
 from jsk_dl_perception.datasets.labels.classes import normalise_name
+from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.evaluation.plan import Plan
-from jsk_dl_perception.evaluation.result import Result
+from jsk_dl_perception.evaluation.evaluate import Plan, Result
+from jsk_dl_perception.evaluation.inference.executor import Executor
+from jsk_dl_perception.evaluation.inference.run import Run
 from jsk_dl_perception.evaluation.scoring.ground_truth import class_names, gather_ground_truth
 from jsk_dl_perception.evaluation.sources import DetectionSource
-from jsk_dl_perception.evaluation.summary import summarise
+from jsk_dl_perception.evaluation.summary import Summary, summarise
 from jsk_dl_perception.metrics import bootstrap
 
 FORMAT_VERSION = 1
+# In place of a shared class id, for a class that the other source cannot report.
+_NOT_SHARED = -1
+
+
+class Gain(TypedDict):
+    """B's metric less A's, and its confidence interval if there are enough frames for one."""
+
+    value: float
+    interval: list[float] | None
+
+
+class Difference(TypedDict):
+    """The gains in AP, and how their intervals were bootstrapped."""
+
+    AP: Gain
+    AP50: Gain
+    confidence: float
+    resamples: int
+    blocks: int
+
+
+class DetectionSummary(TypedDict):
+    """One detection, rounded."""
+
+    label: str
+    score: float
+    box: list[float]
+
+
+class DisagreementSummary(TypedDict):
+    """A frame, and the detections in it that only one source has."""
+
+    source: str
+    index: int
+    title: str
+    only_a: list[DetectionSummary]
+    only_b: list[DetectionSummary]
+
+
+class ComparisonSummary(TypedDict):
+    """The JSON of `jsk-dl compare`. docs/results.md describes it, and its keys are public."""
+
+    format_version: int
+    a: Summary
+    b: Summary
+    difference: Difference | None
+    disagreements: list[DisagreementSummary]
 
 
 @dataclass(frozen=True)
 class Disagreement:
-    """A frame, and on each side the detections above the working threshold: all, and which the other side lacks."""
+    """A frame in which one source has a detection above its operating threshold that the other lacks."""
 
-    run: int
-    index: int
-    found: tuple[Table, Table]
-    alone: tuple[Array, Array]
+    run_index: int
+    frame_index: int
+    #: Those of A's detections that B has too.
+    in_both: Detections
+    only_a: Detections
+    only_b: Detections
 
     @property
-    def weight(self) -> float:
+    def severity(self) -> float:
         """The sum of the scores that have no partner."""
-        return sum(float(rows["score"][alone].sum()) for rows, alone in zip(self.found, self.alone, strict=True))
+        return float(self.only_a.scores.sum()) + float(self.only_b.scores.sum())
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`disagreements` are the heaviest first."""
+    """The results of both sources, and their disagreements with the most severe first."""
 
-    results: Sequence[Result]
+    a: Result
+    b: Result
     disagreements: list[Disagreement]
-    summary: dict[str, Any]
+    summary: ComparisonSummary
 
 
-def compare(plan: Plan, sides: Sequence[DetectionSource]) -> Comparison:
-    """Each side runs alone, so that neither slows the other. Only the frames and classes that both have count."""
-    labels = []
-    for outcome in map(plan.read_labels(sides[0].crew).get, plan.recordings if plan.labels else ()):
-        if not isinstance(outcome, Labels):
-            raise InputError(str(outcome))
-        labels.append(outcome)
-    for side in sides:
-        side.check_classes(plan, labels)
-    results = [_run(plan, side) for side in sides]
-    _keep_common_frames(sides)
+def compare(plan: Plan, source_a: DetectionSource, source_b: DetectionSource) -> Comparison:
+    """Run both sources, and compare them on the frames and classes that both have.
+
+    They run one after the other, so that neither slows the other. Raises InputError for any bad recording or labels.
+    """
+    labels = _read_all_labels(plan, source_a.executor)
+    source_a.check_classes(labels, plan.class_map)
+    source_b.check_classes(labels, plan.class_map)
+    a = _run_on_all(plan, source_a)
+    b = _run_on_all(plan, source_b)
+    for run_a, run_b in zip(source_a.runs, source_b.runs, strict=True):
+        _skip_unshared_frames(run_a, run_b)
     if labels:
-        scored = [side.match(plan, labels).of_labels for side in sides]
-        common = [name for name in class_names(labels) if all(name in its for its in scored)]
-        if all(scored) and not common:
-            raise InputError("the two detectors have no labelled class in common")
-        truth = gather_ground_truth(sides[0].runs, labels, plan.unlabelled_is_empty)
-        for result in results:
-            classes = result.side.match(plan, labels, common)
-            classes.only_in_labels.extend(name for name in truth.names if name not in common)
-            result.score(truth, classes)
-    disagreements = sorted(_disagreements(plan, sides), key=lambda each: -each.weight)
-    first, second = map(summarise, results)
-    summary = {
-        "format_version": FORMAT_VERSION,
-        "a": first,
-        "b": second,
-        "difference": _difference(results),
-        "disagreements": [_described(each, sides) for each in disagreements],
-    }
-    return Comparison(results, disagreements, summary)
+        _score_on_shared_classes(plan, labels, [a, b])
+    disagreements = sorted(_find_disagreements(plan, source_a, source_b), key=lambda each: -each.severity)
+    summary = ComparisonSummary(
+        format_version=FORMAT_VERSION,
+        a=summarise(a),
+        b=summarise(b),
+        difference=_difference(a, b),
+        disagreements=[_summarise_disagreement(each, source_a.runs[each.run_index]) for each in disagreements],
+    )
+    return Comparison(a, b, disagreements, summary)
 
 
-def _run(plan: Plan, side: DetectionSource) -> Result:
+def _read_all_labels(plan: Plan, executor: Executor) -> list[Labels]:
+    """Return the labels in the order of the recordings, or none if the plan has none."""
+    if not plan.labels:
+        return []
+    outcomes = plan.read_labels(executor)
+    labels = []
+    for recording in plan.recordings:
+        outcome = outcomes[recording]
+        if isinstance(outcome, InputError):
+            raise outcome
+        labels.append(outcome)
+    return labels
+
+
+def _run_on_all(plan: Plan, source: DetectionSource) -> Result:
     start = time.perf_counter()
-    for error in side.run(plan.recordings, plan.topic).values():
-        raise error
-    return Result(plan, side, time.perf_counter() - start)
+    failures = source.run(plan.recordings, plan.topic)
+    if failures:
+        raise next(iter(failures.values()))
+    return Result(plan, source, seconds=time.perf_counter() - start)
 
 
-def _keep_common_frames(sides: Sequence[DetectionSource]) -> None:
-    for pair in zip(*(side.runs for side in sides), strict=True):
-        if not np.array_equal(*(run.frames["stamp"] for run in pair)):
-            raise InputError(f"{pair[0].recording.path} has no images, and its two topics are for different frames")
-        for run, other in (pair, pair[::-1]):
-            for index in np.flatnonzero(run.frames["done"] & ~other.frames["done"]).tolist():
-                run.skip(index, "the other side has no result for it")
+def _skip_unshared_frames(run_a: Run, run_b: Run) -> None:
+    """Skip in each run the frames that the other has skipped."""
+    if not np.array_equal(run_a.frames["stamp"], run_b.frames["stamp"]):
+        raise InputError(f"{run_a.recording.path} has no images, and its two topics are for different frames")
+    for run, other in ((run_a, run_b), (run_b, run_a)):
+        for index in np.flatnonzero(run.frames["done"] & ~other.frames["done"]).tolist():
+            run.skip(index, "the other side has no result for it")
 
 
-def _disagreements(plan: Plan, sides: Sequence[DetectionSource]) -> list[Disagreement]:
-    def keys(names: Sequence[str]) -> list[str]:
-        return [normalise_name(plan.renames.get(name, name)) for name in names]
-
-    # A class that a model cannot report is no disagreement, but one that a node never reported is.
-    listing = [set(keys(side.names)) for side in sides if all(run.lists_classes for run in side.runs)]
-    everything = sorted({key for side in sides for key in keys(side.names) if all(key in its for its in listing)})
-    numbers = {key: number for number, key in enumerate(everything)}
-    found = []
-    for place, pair in enumerate(zip(*(side.runs for side in sides), strict=True)):
-        lookups = [np.array([numbers.get(key, -1) for key in keys(run.names)], np.int64) for run in pair]
-        for index in np.flatnonzero(pair[0].frames["done"]).tolist():
-            first, second = (
-                (rows := run.found_in(index))[(rows["score"] > np.float32(side.working)) & (lookup[rows["name"]] >= 0)]
-                for run, side, lookup in zip(pair, sides, lookups, strict=True)
-            )
-            alike = lookups[0][first["name"]][:, None] == lookups[1][second["name"]]
-            alone = np.ones(len(first), bool), np.ones(len(second), bool)
-            for row, column in greedy_match(pairwise_iou(first["box"], second["box"]) * alike, plan.iou):
-                alone[0][row] = alone[1][column] = False
-            if alone[0].any() or alone[1].any():
-                found.append(Disagreement(place, index, (first, second), alone))
-    return found
+def _score_on_shared_classes(plan: Plan, labels: Sequence[Labels], results: Sequence[Result]) -> None:
+    """Score the results against one ground truth, on the labelled classes that all of them have."""
+    scored_classes = [result.source.map_classes(labels, plan.class_map).of_labels for result in results]
+    shared = [name for name in class_names(labels) if all(name in scored for scored in scored_classes)]
+    if all(scored_classes) and not shared:
+        raise InputError("the two detectors have no labelled class in common")
+    ground_truth = gather_ground_truth(results[0].source.runs, labels, plan.unlabelled_is_empty)
+    for result in results:
+        classes = result.source.map_classes(labels, plan.class_map, only=shared)
+        classes.only_in_labels.extend(name for name in ground_truth.names if name not in shared)
+        result.score(ground_truth, classes)
 
 
-def _described(frame: Disagreement, sides: Sequence[DetectionSource]) -> dict[str, Any]:
-    run = sides[0].runs[frame.run]
-    entry: dict[str, Any] = {"source": str(run.recording.path), "index": frame.index, "title": run.title(frame.index)}
-    for key, side, rows, alone in zip(("only_a", "only_b"), sides, frame.found, frame.alone, strict=True):
-        entry[key] = [
-            {
-                "label": side.runs[frame.run].names[row["name"]],
-                "score": round(float(row["score"]), 5),
-                "box": [round(edge, 2) for edge in row["box"].tolist()],
-            }
-            for row in rows[alone]
-        ]
-    return entry
-
-
-def _difference(results: Sequence[Result]) -> dict[str, Any] | None:
-    marks = [result.marks for result in results if result.marks]
-    metrics = [result.figures.metrics for result in results if result.figures]
-    if not marks or metrics[0]["AP"] is None:
+def _difference(a: Result, b: Result) -> Difference | None:
+    """Return B's gains in AP over A, or None if there is no AP."""
+    if not (a.matches and b.matches and a.scores and b.scores) or a.scores.metrics["AP"] is None:
         return None
-    blocks = bootstrap.blocks_of(marks[0])
-    limits = bootstrap.intervals(marks, blocks)
-    return {
-        **{
-            key: {
-                "value": metrics[1][key] - metrics[0][key],
-                "interval": None if limits is None else limits[row].tolist(),
-            }
-            for row, key in enumerate(("AP", "AP50"))
-        },
-        "confidence": bootstrap.CONFIDENCE,
-        "resamples": bootstrap.RESAMPLES,
-        "blocks": int(blocks.max()) + 1,
-    }
+    sample_a = a.matches.bootstrap_sample()
+    intervals = bootstrap.difference_intervals(sample_a, b.matches.bootstrap_sample())
+    ap_interval, ap50_interval = (None, None) if intervals is None else intervals.tolist()
+    return Difference(
+        AP=Gain(value=b.scores.metrics["AP"] - a.scores.metrics["AP"], interval=ap_interval),
+        AP50=Gain(value=b.scores.metrics["AP50"] - a.scores.metrics["AP50"], interval=ap50_interval),
+        confidence=bootstrap.CONFIDENCE,
+        resamples=bootstrap.RESAMPLES,
+        blocks=sample_a.block_count,
+    )
+
+
+class _SharedClasses:
+    """Gives one id to each class on which two sources can disagree, however each spells and numbers it."""
+
+    def __init__(self, sources: Sequence[DetectionSource], class_map: Mapping[str, str]) -> None:
+        self._class_map = class_map
+        reported = [{self._key(name) for name in source.reported_classes} for source in sources]
+        shared = set[str]().union(*reported)
+        for source, keys in zip(sources, reported, strict=True):
+            # A class that a model cannot report is no disagreement, but one that a node never reported is.
+            if source.lists_classes:
+                shared &= keys
+        self._ids = {key: shared_id for shared_id, key in enumerate(sorted(shared))}
+
+    def ids_for(self, run: Run) -> Array:
+        """Return the shared id for each of a run's own class ids."""
+        return np.array([self._ids.get(self._key(name), _NOT_SHARED) for name in run.names], np.int64)
+
+    def _key(self, name: str) -> str:
+        return normalise_name(self._class_map.get(name, name))
+
+
+def _find_disagreements(plan: Plan, source_a: DetectionSource, source_b: DetectionSource) -> Iterator[Disagreement]:
+    classes = _SharedClasses([source_a, source_b], plan.class_map)
+    for run_index, (run_a, run_b) in enumerate(zip(source_a.runs, source_b.runs, strict=True)):
+        ids_a = classes.ids_for(run_a)
+        ids_b = classes.ids_for(run_b)
+        for index in np.flatnonzero(run_a.frames["done"]).tolist():
+            a = _comparable(run_a.detections_in(index), ids_a, source_a.operating_threshold)
+            b = _comparable(run_b.detections_in(index), ids_b, source_b.operating_threshold)
+            same_class = ids_a[a.class_ids][:, None] == ids_b[b.class_ids]
+            paired_a = np.zeros(len(a), bool)
+            paired_b = np.zeros(len(b), bool)
+            for row, column in greedy_match(pairwise_iou(a.boxes, b.boxes) * same_class, plan.iou_threshold):
+                paired_a[row] = True
+                paired_b[column] = True
+            if not (paired_a.all() and paired_b.all()):
+                yield Disagreement(run_index, index, in_both=a[paired_a], only_a=a[~paired_a], only_b=b[~paired_b])
+
+
+def _comparable(found: Detections, shared_ids: Array, threshold: float) -> Detections:
+    """Return the detections of shared classes that score above the threshold."""
+    return found[(found.scores > np.float32(threshold)) & (shared_ids[found.class_ids] != _NOT_SHARED)]
+
+
+def _summarise_disagreement(disagreement: Disagreement, run: Run) -> DisagreementSummary:
+    return DisagreementSummary(
+        source=str(run.recording.path),
+        index=disagreement.frame_index,
+        title=run.title(disagreement.frame_index),
+        only_a=_summarise_detections(disagreement.only_a),
+        only_b=_summarise_detections(disagreement.only_b),
+    )
+
+
+def _summarise_detections(found: Detections) -> list[DetectionSummary]:
+    return [
+        DetectionSummary(label=label, score=round(score, 5), box=[round(edge, 2) for edge in box])
+        for label, score, box in zip(found.labels, found.scores.tolist(), found.boxes.tolist(), strict=True)
+    ]

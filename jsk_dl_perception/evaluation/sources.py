@@ -1,134 +1,141 @@
-"""One detector on the recordings: a model that is run, or a node's recorded detections."""
+"""Where an evaluation's detections come from: a model that is run, or the messages that a node published."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from jsk_dl_perception.datasets.labels.annotations import Labels
+from jsk_dl_perception.datasets.labels.annotations import Annotations, Labels
 from jsk_dl_perception.datasets.labels.classes import ClassMapping, match_classes, normalise_name, warn_of_unused
 from jsk_dl_perception.datasets.labels.reading import LabelSource, read_labels
 from jsk_dl_perception.datasets.playback import open_playback
 from jsk_dl_perception.datasets.recordings import Recording
+from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.inference.checkpoints import Checkpoints
-from jsk_dl_perception.evaluation.inference.detector import Description, Setup
-from jsk_dl_perception.evaluation.inference.executor import Executor, LocalExecutor
-from jsk_dl_perception.evaluation.inference.run import DETECTION_DTYPE, Run, read_through
-from jsk_dl_perception.evaluation.plan import Plan
+from jsk_dl_perception.evaluation.inference.detector import DetectorConfig, DetectorInfo
+from jsk_dl_perception.evaluation.inference.executor import Executor
+from jsk_dl_perception.evaluation.inference.loop import run_playback
+from jsk_dl_perception.evaluation.inference.run import Run
 from jsk_dl_perception.evaluation.scoring.ground_truth import class_names
-from jsk_dl_perception.evaluation.scoring.joining import join
-
-# A run made of the detections that some node published, with no model.
+from jsk_dl_perception.evaluation.scoring.joining import join_to_frames
 
 
 @dataclass(frozen=True)
-class Recorded:
-    """Where the detections are. `names` are for classes that are given by number."""
+class RecordedDetections:
+    """Detections that some node published, on a topic of the recording or of another bag."""
 
-    place: LabelSource
+    location: LabelSource
+    #: Names for the classes that the messages give by number.
     names: Sequence[str] | None = None
+    #: Whether a frame without a message had no detections. If not, it is skipped: the node may have dropped it.
     unanswered_is_empty: bool = False
     #: The classes to keep. None keeps all.
     classes: Sequence[str] | None = None
 
     @property
     def title(self) -> str:
-        """What to call it in a result."""
-        return ":".join(str(part) for part in (self.place.path, self.place.topic) if part)
+        """What to call them in a result."""
+        return ":".join(str(part) for part in (self.location.path, self.location.topic) if part)
 
-    def read(self, recording: Recording, topic: str | None, quietly: bool = False) -> Run:
-        """A frame without a message is skipped: the node may have dropped it, and then says nothing of it."""
-        with open_playback(recording, topic, None if self.place.path else self.place.topic) as playback:
-            labels = read_labels(self.place, self.names, playback.bag)
-            run = read_through(playback, None, quietly)
-        run.lose(labels.losses)
-        sheets = {index: labels.sheets[number] for number, (_, index) in join(labels, [run], labels.problems).items()}
-        if not sheets:
+    def read(self, recording: Recording, topic: str | None, show_progress: bool = True) -> Run:
+        """Return the recording's frames with these detections. Raises InputError if no message belongs to a frame."""
+        own_topic = None if self.location.path else self.location.topic
+        with open_playback(recording, topic, detections_topic=own_topic) as playback:
+            messages = read_labels(self.location, self.names, playback.bag)
+            run = run_playback(playback, None, show_progress)
+        run.add_losses(messages.losses)
+        joined = join_to_frames(messages, [run], messages.problems)
+        by_frame = {frame_index: messages.frames[number] for number, (_, frame_index) in joined.items()}
+        if not by_frame:
             raise InputError(
-                f"no message of {labels.origin} has the header of a frame: the first has {labels.sheets[0].title}, "
+                f"no message of {messages.origin} has the header of a frame: the first has {messages.frames[0].title}, "
                 f"and the first frame is {run.title(0)}. The node must copy each image's header"
             )
-        detections = bytearray()
-        for index in range(len(run.frames)):
-            if run.frames["done"][index] and index in sheets:
-                objects = sheets[index].objects
-                rows = np.empty(len(objects), DETECTION_DTYPE)
-                with np.errstate(over="ignore"):
-                    rows["box"] = objects["box"]
-                    rows["score"] = objects["score"]
-                    rows["name"] = objects["name"]
-                if np.isfinite(rows["box"]).all() and np.isfinite(rows["score"]).all():
-                    detections += rows[np.argsort(-rows["score"], kind="stable")].tobytes()
-                else:
-                    run.skip(index, "a box or score of its detections is not finite")
-            elif run.frames["done"][index] and not self.unanswered_is_empty:
-                run.skip(index, f"{labels.origin} has no message for it")
-            run.frames["end"][index] = len(detections) // DETECTION_DTYPE.itemsize
-        run.names = labels.names
-        run.detections = np.frombuffer(detections, DETECTION_DTYPE)
-        run.notes = labels.problems
-        run.lists_classes = labels.lists_classes
-        if strays := len(labels.sheets) - len(sheets):
-            run.notes.append(f"{labels.origin}: {strays} of {len(labels.sheets)} messages belong to no frame")
+        run.names = messages.names
+        run.lists_classes = messages.lists_classes
+        run.set_detections(self._detections_by_frame(run, messages, by_frame))
+        run.notes = messages.problems
+        if unjoined := len(messages.frames) - len(by_frame):
+            run.notes.append(f"{messages.origin}: {unjoined} of {len(messages.frames)} messages belong to no frame")
         return run
 
-
-_LOG = logging.getLogger(__name__)
+    def _detections_by_frame(
+        self, run: Run, messages: Labels, by_frame: Mapping[int, Annotations]
+    ) -> Iterator[Detections | None]:
+        """Yield each frame's detections or None, and mark the frames without a usable message as skipped."""
+        for index in range(len(run.frames)):
+            if not run.frames["done"][index]:
+                yield None
+            elif index not in by_frame:
+                if not self.unanswered_is_empty:
+                    run.skip(index, f"{messages.origin} has no message for it")
+                yield None
+            else:
+                found = by_frame[index].to_detections(messages.names)
+                is_finite = np.isfinite(found.boxes).all() and np.isfinite(found.scores).all()
+                if not is_finite:
+                    run.skip(index, "a box or score of its detections is not finite")
+                yield found if is_finite else None
 
 
 @dataclass
 class DetectionSource:
-    """`working` is the score threshold of the live node. `runs` are in the recordings' order."""
+    """A loaded model or recorded detections, with its runs over the recordings once `run` has been called."""
 
-    crew: Executor
-    detector: Description | Recorded
-    working: float
+    executor: Executor
+    detector: DetectorInfo | RecordedDetections
+    #: The score threshold of the live node, at which precision and recall are counted.
+    operating_threshold: float
+    #: In the order of the recordings.
     runs: list[Run] = field(default_factory=list)
     checkpoints: Checkpoints | None = None
 
     @classmethod
-    def open(cls, crew: Executor, detector: Setup | Recorded, working: float) -> "DetectionSource":
-        """Load the model, if there is one."""
-        return cls(crew, crew.load(detector) if isinstance(detector, Setup) else detector, working)
+    def open(
+        cls, executor: Executor, detector: DetectorConfig | RecordedDetections, operating_threshold: float
+    ) -> "DetectionSource":
+        """Return a source, after loading its model if it has one."""
+        loaded = executor.load(detector) if isinstance(detector, DetectorConfig) else detector
+        return cls(executor, loaded, operating_threshold)
 
     @property
-    def floor(self) -> float:
+    def min_score(self) -> float:
         """The score above which detections were kept, as far as that is known."""
-        return float(self.detector.identity["score_thresh"]) if isinstance(self.detector, Description) else 0.0
+        return self.detector.identity.score_thresh if isinstance(self.detector, DetectorInfo) else 0.0
 
     @property
-    def names(self) -> list[str]:
+    def reported_classes(self) -> list[str]:
         """The classes that it reports. Those of recorded detections are known once they have been read."""
-        if isinstance(self.detector, Description):
-            return list(dict.fromkeys(self.detector.wanted))
+        if isinstance(self.detector, DetectorInfo):
+            return self.detector.reported_classes
         names = list(dict.fromkeys(name for run in self.runs for name in run.names))
-        spelt = {normalise_name(name): name for name in names}
-        return (
-            [spelt.get(normalise_name(name), name) for name in self.detector.classes]
-            if self.detector.classes
-            else names
-        )
+        if not self.detector.classes:
+            return names
+        node_spellings = {normalise_name(name): name for name in names}
+        return [node_spellings.get(normalise_name(name), name) for name in self.detector.classes]
+
+    @property
+    def lists_classes(self) -> bool:
+        """Whether it says which classes it knows, and not only those that it has found."""
+        return all(run.lists_classes for run in self.runs)
 
     def run(
-        self, recordings: Sequence[Recording], topic: str | None, keep_in: Path | None = None
+        self, recordings: Sequence[Recording], topic: str | None, checkpoint_folder: Path | None = None
     ) -> dict[Recording, InputError]:
-        """Fill `runs`, and give what is wrong with the other recordings. A model's runs are kept in `keep_in`."""
-        runs = dict[Recording, Run]()
-        failures = dict[Recording, InputError]()
-        if isinstance(self.detector, Recorded):
-            read = partial(self.detector.read, topic=topic, quietly=not isinstance(self.crew, LocalExecutor))
-            outcomes = self.crew.each(read, recordings)
+        """Fill `runs`, and return the errors of the recordings that gave none. Only a model's runs are checkpointed."""
+        runs: dict[Recording, Run] = {}
+        if isinstance(self.detector, RecordedDetections):
+            read = partial(self.detector.read, topic=topic, show_progress=self.executor.is_local)
+            outcomes = self.executor.map(read, recordings)
         else:
-            if keep_in:
-                self.checkpoints = Checkpoints(keep_in, self.detector, topic)
-                runs = {recording: run for recording in recordings if (run := self.checkpoints.load(recording))}
-            if runs:
-                _LOG.info("%d of %d recordings were finished before; %s has them", len(runs), len(recordings), keep_in)
-            outcomes = self.crew.detect([recording for recording in recordings if recording not in runs], topic)
+            if checkpoint_folder:
+                self.checkpoints = Checkpoints(checkpoint_folder, self.detector.identity, topic)
+                runs = self.checkpoints.load(recordings)
+            outcomes = self.executor.detect([recording for recording in recordings if recording not in runs], topic)
+        failures = {}
         for recording, outcome in outcomes:
             if isinstance(outcome, InputError):
                 failures[recording] = outcome
@@ -139,33 +146,39 @@ class DetectionSource:
         self.runs = [runs[recording] for recording in recordings if recording in runs]
         return failures
 
-    def match(self, plan: Plan, labels: Sequence[Labels], only: Sequence[str] | None = None) -> ClassMapping:
+    def map_classes(
+        self, labels: Sequence[Labels], class_map: Mapping[str, str], only: Sequence[str] | None = None
+    ) -> ClassMapping:
         """Pair its classes with those of the labels, or with `only` these of them."""
-        unlisted = False
-        if isinstance(self.detector, Description):
+        score_unmatched = False
+        if isinstance(self.detector, DetectorInfo):
             for each in labels:
-                _name_numbers(each, self.detector.identity["names"])
+                _name_yolo_classes(each, self.detector.identity.names)
         elif not self.detector.classes:
             # A node that never says which classes it knows has missed those that it never reports.
-            unlisted = not all(run.lists_classes for run in self.runs)
+            score_unmatched = not self.lists_classes
         labelled = class_names(labels) if only is None else only
-        return match_classes(labelled, self.names, plan.renames, score_unmatched=unlisted)
+        return match_classes(labelled, self.reported_classes, class_map, score_unmatched=score_unmatched)
 
-    def check_classes(self, plan: Plan, labels: Sequence[Labels]) -> None:
-        """Raise now, and not after the run, if the model and the labels have no class in common."""
-        if labels and isinstance(self.detector, Description):
-            self.match(plan, labels)
-            warn_of_unused(plan.renames, [*class_names(labels), *self.names])
+    def check_classes(self, labels: Sequence[Labels], class_map: Mapping[str, str]) -> None:
+        """Raise InputError now, and not after the run, if the model and the labels have no class in common."""
+        if labels and isinstance(self.detector, DetectorInfo):
+            self.map_classes(labels, class_map)
+            warn_of_unused(class_map, [*class_names(labels), *self.reported_classes])
 
 
-def _name_numbers(labels: Labels, names: Sequence[str]) -> None:
-    """YOLO's labels often come without names, and then mean the classes of the model that was trained on them."""
-    if labels.format == "yolo" and not labels.lists_classes:
-        numbers = list(map(int, labels.names))
-        labels.lists_classes = True
-        if max(numbers, default=0) >= len(names):
-            raise InputError(
-                f"{labels.origin} has class {max(numbers)}, but the model has {len(names)}; give --truth-names"
-            )
-        labels.names = [names[number] for number in numbers]
-        labels.problems.append(f"{labels.origin} has no class names, so its numbers are taken as the model's")
+def _name_yolo_classes(labels: Labels, model_names: Sequence[str]) -> None:
+    """Give YOLO labels that have only numbers the model's names. They mean the classes of a model trained on them."""
+    if labels.format != "yolo" or labels.lists_classes:
+        return
+    numbers = [int(name) for name in labels.names]
+    labels.lists_classes = True
+    if max(numbers, default=0) >= len(model_names):
+        raise InputError(
+            f"{labels.origin} has class {max(numbers)}, but the model has {len(model_names)}; give --truth-names"
+        )
+    labels.names = [model_names[number] for number in numbers]
+    labels.problems.append(f"{labels.origin} has no class names, so its numbers are taken as the model's")
+
+
+Recorded = RecordedDetections  # TEMPORARY

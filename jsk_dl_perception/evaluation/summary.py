@@ -1,117 +1,200 @@
-"""A result as the JSON that users read. docs/results.md describes it, and its keys are public."""
+"""An evaluation's result as the JSON that users read. docs/results.md describes it, and its keys are public."""
 
 from collections import Counter
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
-from jsk_dl_perception.evaluation.inference.detector import Description
+from jsk_dl_perception.datasets.recordings import Recording
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.evaluation.evaluate import Result
+from jsk_dl_perception.evaluation.inference.detector import DetectorIdentity, DetectorInfo
 from jsk_dl_perception.evaluation.inference.run import Run
-from jsk_dl_perception.evaluation.result import Result
-from jsk_dl_perception.evaluation.sources import DetectionSource
+from jsk_dl_perception.evaluation.sources import DetectionSource, RecordedDetections
 
 FORMAT_VERSION = 1
+_PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "max": 100}
 
 
-def summarise(result: Result) -> dict[str, Any]:
-    """Two evaluations of the same things differ only under `timing`."""
-    side = result.side
-    labelled = len(result.truth.frames) if result.truth else 0
-    return {
-        "format_version": FORMAT_VERSION,
-        "partial": bool(result.failures) or any(run.losses for run in side.runs),
-        "error": result.error,
-        **_detector(side),
-        "protocol": _protocol(result),
-        "frames": _frames(side.runs) | {"labelled": labelled},
-        "metrics": result.figures.metrics if result.figures else {},
-        "counts": _counts(side),
-        "timing": _timing(result),
-        "labels": _labels(result),
-        "sources": _sources(result),
-    }
+class ModelSummary(TypedDict):
+    """Which model ran."""
+
+    name: str
+    sha256: str
+    config_sha256: str | None
+    head: str
 
 
-def _detector(side: DetectionSource) -> dict[str, Any]:
-    if not isinstance(found := side.detector, Description):
-        return {"model": None, "detections": found.title, "device": None, "precision": None, "rung": None}
-    model = {"name": found.model} | {key: found.identity[key] for key in ("sha256", "config_sha256", "head")}
-    engine = {"device": found.device, "precision": found.precision, "rung": found.identity["rung"]}
-    return {"model": model, "detections": None, **engine}
+class ProtocolSummary(TypedDict):
+    """How detections were made and scored. What only a model has is None for recorded detections."""
+
+    evaluator: str | None
+    resize: str | None
+    input_size: list[int] | None
+    match_aspect: bool | None
+    score_thresh: float | None
+    nms_thresh: float | None
+    max_detections: int | None
+    multi_label: bool | None
+    working_thresh: float
+    iou_thresh: float
+    unlabelled_is_empty: bool
+    class_map: dict[str, str]
 
 
-def _protocol(result: Result) -> dict[str, Any]:
-    side = result.side
-    plan = result.plan
-    identity = side.detector.identity if isinstance(side.detector, Description) else {}
-    return {
-        "evaluator": f"pycocotools {version('pycocotools')}" if result.figures else None,
-        "resize": identity.get("input", {}).get("resize"),
-        "input_size": identity.get("input", {}).get("size"),
-        "match_aspect": identity.get("match_aspect", False) if identity else None,
-        **{key: identity.get(key) for key in ("score_thresh", "nms_thresh", "max_detections", "multi_label")},
-        "working_thresh": side.working,
-        "iou_thresh": plan.iou,
-        "unlabelled_is_empty": plan.unlabelled_is_empty,
-        "class_map": dict(plan.renames),
-    }
+class TimingSummary(TypedDict):
+    """The latency of the frames that were timed, if any, and the time for all reading and detecting."""
+
+    latency_ms: dict[str, float] | None
+    seconds: float
 
 
-def _frames(runs: Sequence[Run]) -> dict[str, int]:
+class LabelsSummary(TypedDict):
+    """How many objects were scored, and what in the labels was not."""
+
+    objects: int
+    model_labelled_frames: int
+    classes_only_in_labels: list[str]
+    classes_only_in_detector: list[str]
+    unmatched: list[str]
+    problems: list[str]
+
+
+class RecordingSummary(TypedDict):
+    """How the reading of one recording went."""
+
+    path: str
+    topic: str | None
+    frames: dict[str, int]
+    error: str | None
+    losses: list[str]
+    skipped: list[str]
+    notes: list[str]
+
+
+class Summary(TypedDict):
+    """The JSON of `jsk-dl eval`."""
+
+    format_version: int
+    partial: bool
+    error: str | None
+    model: ModelSummary | None
+    detections: str | None
+    device: str | None
+    precision: str | None
+    rung: str | None
+    protocol: ProtocolSummary
+    frames: dict[str, int]
+    #: As `Scores.metrics`, or empty without labels.
+    metrics: dict[str, Any]
+    counts: dict[str, int]
+    timing: TimingSummary
+    labels: LabelsSummary | None
+    sources: list[RecordingSummary]
+
+
+def summarise(result: Result) -> Summary:
+    """Return a result's JSON. Two evaluations of the same things differ only under `timing`."""
+    source = result.source
+    model = source.detector if isinstance(source.detector, DetectorInfo) else None
+    labelled_count = len(result.ground_truth.frames) if result.ground_truth else 0
+    runs = {run.recording: run for run in source.runs}
+    return Summary(
+        format_version=FORMAT_VERSION,
+        partial=bool(result.failures) or any(run.losses for run in source.runs),
+        error=result.error,
+        model=_summarise_model(model) if model else None,
+        detections=source.detector.title if isinstance(source.detector, RecordedDetections) else None,
+        device=model.device if model else None,
+        precision=model.precision if model else None,
+        rung=model.identity.rung if model else None,
+        protocol=_summarise_protocol(result, model.identity if model else None),
+        frames=_count_frames(source.runs) | {"labelled": labelled_count},
+        metrics=dict(result.scores.metrics) if result.scores else {},
+        counts=_count_detections(source),
+        timing=TimingSummary(latency_ms=_latency(source.runs), seconds=round(result.seconds, 3)),
+        labels=_summarise_labels(result),
+        sources=[
+            _summarise_recording(each, runs.get(each), result.failures.get(each)) for each in result.plan.recordings
+        ],
+    )
+
+
+def _summarise_model(model: DetectorInfo) -> ModelSummary:
+    identity = model.identity
+    return ModelSummary(
+        name=model.model, sha256=identity.sha256, config_sha256=identity.config_sha256, head=identity.head
+    )
+
+
+def _summarise_protocol(result: Result, identity: DetectorIdentity | None) -> ProtocolSummary:
+    return ProtocolSummary(
+        evaluator=f"pycocotools {version('pycocotools')}" if result.scores else None,
+        resize=identity.input.resize if identity else None,
+        input_size=list(identity.input.size) if identity and identity.input.size else None,
+        match_aspect=identity.match_aspect if identity else None,
+        score_thresh=identity.score_thresh if identity else None,
+        nms_thresh=identity.nms_thresh if identity else None,
+        max_detections=identity.max_detections if identity else None,
+        multi_label=identity.multi_label if identity else None,
+        working_thresh=result.source.operating_threshold,
+        iou_thresh=result.plan.iou_threshold,
+        unlabelled_is_empty=result.plan.unlabelled_is_empty,
+        class_map=dict(result.plan.class_map),
+    )
+
+
+def _count_frames(runs: Sequence[Run]) -> dict[str, int]:
     read = sum(len(run.frames) for run in runs)
-    done = sum(int(run.frames["done"].sum()) for run in runs)
-    return {"read": read, "processed": done, "skipped": read - done}
+    processed = sum(int(run.frames["done"].sum()) for run in runs)
+    return {"read": read, "processed": processed, "skipped": read - processed}
 
 
-def _counts(side: DetectionSource) -> dict[str, int]:
+def _count_detections(source: DetectionSource) -> dict[str, int]:
+    """Return how many detections of each class score above the operating threshold, the most frequent first."""
     counts = Counter[str]()
-    wanted = set(side.names)
-    for run in side.runs:
-        above = run.detections["name"][run.detections["score"] > np.float32(side.working)]
-        for name, count in zip(*np.unique(above, return_counts=True), strict=True):
-            counts[run.names[name]] += int(count)
-    return {name: count for name, count in counts.most_common() if name in wanted}
+    for run in source.runs:
+        is_kept = run.detections["score"] > np.float32(source.operating_threshold)
+        class_ids, class_counts = np.unique(run.detections["name"][is_kept], return_counts=True)
+        for class_id, count in zip(class_ids.tolist(), class_counts.tolist(), strict=True):
+            counts[run.names[class_id]] += count
+    reported = set(source.reported_classes)
+    return {name: count for name, count in counts.most_common() if name in reported}
 
 
-def _timing(result: Result) -> dict[str, Any]:
-    times = np.concatenate([run.frames["ms"] for run in result.side.runs])
-    times = times[np.isfinite(times)]
-    latency = None
-    if len(times):
-        values = times.mean(), *np.percentile(times, [50, 90, 99, 100])
-        keys = "mean", "median", "p90", "p99", "max"
-        latency = {key: round(float(value), 3) for key, value in zip(keys, values, strict=True)}
-    return {"latency_ms": latency, "seconds": round(result.seconds, 3)}
-
-
-def _labels(result: Result) -> dict[str, Any] | None:
-    if not (result.truth and result.classes):
+def _latency(runs: Sequence[Run]) -> dict[str, float] | None:
+    """Return the mean and the percentiles, in milliseconds, of the frames that were timed."""
+    latencies = np.concatenate([run.frames["ms"] for run in runs])
+    latencies = latencies[np.isfinite(latencies)]
+    if not len(latencies):
         return None
-    return {
-        "objects": int(result.marks.objects.sum()) if result.marks else 0,
-        "model_labelled_frames": result.truth.model_labelled,
-        "classes_only_in_labels": result.classes.only_in_labels,
-        "classes_only_in_detector": result.classes.only_in_detector,
-        "unmatched": result.truth.unmatched,
-        "problems": result.truth.problems,
-    }
+    percentiles = np.percentile(latencies, list(_PERCENTILES.values()))
+    statistics = {"mean": latencies.mean(), **dict(zip(_PERCENTILES, percentiles, strict=True))}
+    return {key: round(float(value), 3) for key, value in statistics.items()}
 
 
-def _sources(result: Result) -> list[dict[str, Any]]:
-    runs = {run.recording: run for run in result.side.runs}
-    sources = []
-    for recording in result.plan.recordings:
-        run = runs.get(recording)
-        error = result.failures.get(recording)
-        sources.append(
-            {
-                "path": str(recording.path),
-                "topic": run.topic if run else None,
-                "frames": _frames([run] if run else []),
-                "error": str(error) if error else None,
-                **{key: getattr(run, key) if run else [] for key in ("losses", "skipped", "notes")},
-            }
-        )
-    return sources
+def _summarise_labels(result: Result) -> LabelsSummary | None:
+    if not (result.ground_truth and result.classes):
+        return None
+    return LabelsSummary(
+        objects=int(result.matches.object_counts.sum()) if result.matches else 0,
+        model_labelled_frames=result.ground_truth.model_labelled,
+        classes_only_in_labels=result.classes.only_in_labels,
+        classes_only_in_detector=result.classes.only_in_detector,
+        unmatched=result.ground_truth.unmatched,
+        problems=result.ground_truth.problems,
+    )
+
+
+def _summarise_recording(recording: Recording, run: Run | None, error: InputError | None) -> RecordingSummary:
+    return RecordingSummary(
+        path=str(recording.path),
+        topic=run.topic if run else None,
+        frames=_count_frames([run] if run else []),
+        error=str(error) if error else None,
+        losses=run.losses if run else [],
+        skipped=run.skipped if run else [],
+        notes=run.notes if run else [],
+    )

@@ -1,3 +1,5 @@
+"""`jsk-dl bench`."""
+
 import json
 
 import pytest
@@ -9,11 +11,12 @@ from support.videos import video
 def test_it_times_the_frames_that_it_is_given(spotter, on_device, tmp_path):
     flags = "--model", spotter, "--device", on_device["device"], "--no-cpu-fallback", "--seconds", "0.2"
     result = jsk_dl("bench", video(tmp_path / "in.avi", 8), "--size", "160x160", *flags, "--json", tmp_path / "r.json")
-    figures = json.loads((tmp_path / "r.json").read_text())
-    assert (figures["frame_sizes"], figures["real_frames"], figures["boxes_per_frame"]) == ([[160, 160]], True, 1)
-    assert figures["device"].startswith(on_device["device"]) and figures["frames_per_second"] > 0
-    assert 0 < figures["latency_ms"]["median"] <= figures["latency_ms"]["p99"] <= figures["latency_ms"]["max"]
-    assert f"one at a time, {figures['frames']} frames: median " in result.stdout
+    summary = json.loads((tmp_path / "r.json").read_text())
+    assert (summary["frame_sizes"], summary["real_frames"], summary["boxes_per_frame"]) == ([[160, 160]], True, 1)
+    assert summary["device"].startswith(on_device["device"]) and summary["frames_per_second"] > 0
+    latency = summary["latency_ms"]
+    assert 0 < latency["median"] <= latency["p99"] <= latency["max"]
+    assert f"one at a time, {summary['frames']} frames: median " in result.stdout
     assert "patches of colour of 1280x720" in jsk_dl("bench", *flags).stdout
 
 

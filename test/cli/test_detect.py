@@ -1,3 +1,5 @@
+"""`jsk-dl detect`: its inputs, its outputs and its errors."""
+
 import json
 
 import cv2
@@ -5,33 +7,30 @@ import pytest
 
 from support.machine import jsk_dl
 from support.spotter import scene
-from support.videos import length_of, video
+from support.videos import frame_count, video
 
 
-def image(path, colour="red"):
+def write_image(path, colour="red"):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(cv2.imencode(".png", scene((colour, 80, 120)))[1].tobytes())
     return path
 
 
-@pytest.fixture
-def detect(spotter):
-    return lambda *arguments: jsk_dl("detect", "--model", spotter, "--device", "cpu", *arguments)
-
-
 def test_one_image_to_json_and_an_annotated_copy(detect, tmp_path, spotter):
-    result = detect(image(tmp_path / "猫.png"), "--json", "-", "-o", tmp_path / "out.png", "--label-names", "a,b,c")
+    result = detect(
+        write_image(tmp_path / "猫.png"), "--json", "-", "-o", tmp_path / "out.png", "--label-names", "a,b,c"
+    )
     detection = {"label": "a", "class_id": 0, "score": 0.92414, "box": [80, 120, 120, 160]}
     frame = {"source": str(tmp_path / "猫.png"), "index": 0, "width": 320, "height": 320, "detections": [detection]}
-    head = {"format_version": 1, "model": str(spotter), "device": "cpu", "precision": "fp32"}
-    assert (result.returncode, json.loads(result.stdout)) == (0, {**head, "frames": [frame]})
+    header = {"format_version": 1, "model": str(spotter), "device": "cpu", "precision": "fp32"}
+    assert (result.returncode, json.loads(result.stdout)) == (0, {**header, "frames": [frame]})
     drawn = cv2.imread(str(tmp_path / "out.png"))
     assert drawn[140, 80].tolist() not in ([0, 0, 0], [0, 0, 255]) and drawn[140, 100].tolist() == [0, 0, 255]
 
 
 def test_folders_keep_their_layout_and_equal_names_do_not_collide(detect, tmp_path):
     for name, colour in [("a/10.png", "red"), ("a/2.PNG", "green"), ("a/deep/1.png", "blue"), ("b/10.png", "blue")]:
-        image(tmp_path / name, colour)
+        write_image(tmp_path / name, colour)
     (tmp_path / "a/notes.txt").write_text("no image")
     result = detect(tmp_path / "a", tmp_path / "b", "-o", tmp_path / "out")
     assert result.stdout == "2.PNG: 1 green\n10.png: 1 red\ndeep/1.png: 1 blue\n10.png: 1 blue\n"
@@ -43,10 +42,9 @@ def test_folders_keep_their_layout_and_equal_names_do_not_collide(detect, tmp_pa
 def test_a_video_gives_every_frame_in_order(detect, tmp_path, suffix):
     result = detect(video(tmp_path / "in.avi", 20), "--json", tmp_path / "new/r.json", "-o", tmp_path / f"out{suffix}")
     frames = json.loads((tmp_path / "new/r.json").read_text())["frames"]
-    assert [(frame["index"], frame["detections"][0]["box"][0]) for frame in frames] == [
-        (i, i % 8 * 40) for i in range(20)
-    ]
-    assert (result.returncode, length_of(tmp_path / f"out{suffix}")) == (0, 20)
+    left_edges = [(frame["index"], frame["detections"][0]["box"][0]) for frame in frames]
+    assert left_edges == [(index, index % 8 * 40) for index in range(20)]
+    assert (result.returncode, frame_count(tmp_path / f"out{suffix}")) == (0, 20)
     assert cv2.VideoCapture(str(tmp_path / f"out{suffix}")).get(cv2.CAP_PROP_FPS) == 12
     assert detect(tmp_path / "in.avi", "--max-frames", 3).stdout.count("\n") == 3
 
@@ -55,7 +53,7 @@ def test_a_broken_input_is_an_error_entry_and_the_others_are_done(detect, tmp_pa
     (tmp_path / "broken.jpg").write_text("nonsense")
     cut = video(tmp_path / "cut.avi", 40)
     cut.write_bytes(cut.read_bytes()[: cut.stat().st_size // 2])
-    result = detect(tmp_path / "broken.jpg", cut, image(tmp_path / "good.png"), "--json", "-")
+    result = detect(tmp_path / "broken.jpg", cut, write_image(tmp_path / "good.png"), "--json", "-")
     first, *middle, cut_off, last = json.loads(result.stdout)["frames"]
     assert result.returncode == 2
     assert "detections" not in first and first["error"] in result.stderr
@@ -78,27 +76,28 @@ def test_a_broken_input_is_an_error_entry_and_the_others_are_done(detect, tmp_pa
     ],
 )
 def test_a_mistake_exits_2_and_is_named(detect, tmp_path, arguments, message):
-    image(tmp_path / "a.png")
+    write_image(tmp_path / "a.png")
     result = detect(*(argument.format(tmp_path) for argument in arguments))
     assert result.returncode == 2 and message in result.stderr
 
 
 def test_names_that_the_terminal_cannot_show_are_escaped(detect, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
-    assert detect(image(tmp_path / "a.png"), "--label-names", "猫,b,c").stdout == "a.png: 1 \\u732b\n"
+    assert detect(write_image(tmp_path / "a.png"), "--label-names", "猫,b,c").stdout == "a.png: 1 \\u732b\n"
 
 
-def test_no_gpu_and_no_fallback_exits_1(detect, tmp_path):
-    result = detect(image(tmp_path / "a.png"), "--device", "cuda:99", "--no-cpu-fallback")
+def test_no_gpu_and_no_fallback_exits_1(spotter, tmp_path):
+    image = write_image(tmp_path / "a.png")
+    result = jsk_dl("detect", image, "--model", spotter, "--device", "cuda:99", "--no-cpu-fallback")
     assert result.returncode == 1 and "cannot run on cuda:99" in result.stderr
 
 
-def test_a_change_of_rung_and_a_lost_frame_show_in_the_json(saboteur, spotter, tmp_path):
+def test_a_change_of_backend_and_a_lost_frame_show_in_the_json(saboteur, spotter, tmp_path):
     clip = video(tmp_path / "in.avi", 3)
-    saboteur.spoil("nan", "cudnn-fp16")
+    saboteur.inject("nan", "cudnn-fp16")
     document = json.loads(jsk_dl("detect", clip, "--model", spotter, "--json", "-").stdout)
     assert (document["precision"], [frame["precision"] for frame in document["frames"]]) == ("fp16", ["fp32"] * 3)
-    saboteur.spoil("crash")
+    saboteur.inject("crash")
     result = jsk_dl("detect", clip, "--model", spotter, "--json", "-", "--max-frames", 1)
     (lost,) = json.loads(result.stdout)["frames"]
     assert result.returncode == 1 and "detections" not in lost and "ended by signal 6" in lost["error"]

@@ -1,3 +1,5 @@
+"""`jsk-dl inspect`: what it shows, and the descriptors and ONNX files that it writes."""
+
 import json
 from dataclasses import replace
 
@@ -34,7 +36,7 @@ def test_each_value_comes_with_its_origin(tmp_path):
     assert (report["origins"]["input.std"], report["cpu_part"]["convolutions"]) == ("assumption", 0)
 
 
-def caffe(folder):
+def write_caffe_model(folder):
     (folder / "m.prototxt").write_text(caffe_files.SMALL)
     (folder / "m.caffemodel").write_bytes(caffe_files.caffemodel(caffe_files.seeded_blobs(caffe_files.SMALL)))
     return folder / "m.caffemodel"
@@ -42,7 +44,7 @@ def caffe(folder):
 
 MODELS = {
     "darknet": lambda folder: darknet_files.write(folder, darknet_files.CFG + "nms_kind=diounms"),
-    "caffe": caffe,
+    "caffe": write_caffe_model,
     "topk": lambda folder: saved(yolo("topk", 2), folder),
     "follows the frame": lambda folder: saved(
         queries(dynamic=True), folder, "input: {size: [99, 60], resize: short_side}"
@@ -54,9 +56,10 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_written_descriptor_and_the_export_are_the_same_model(tmp_path, name):
-    original = load(path := MODELS[name](tmp_path))
+    path = MODELS[name](tmp_path)
+    original = load(path)
     names = ["no", "big: 猫", "007"][: original.class_count]
-    query = DetectionParams(0.001, original.nms_thresh, 50)
+    params = DetectionParams(score_thresh=0.001, nms_thresh=original.nms_thresh, max_detections=50)
     (tmp_path / "names.txt").write_text("\n".join(names))
     flags = {"--label-names": "names.txt", "--write-descriptor": "new.yaml", "--export-onnx": "new.onnx"}
     assert main(["inspect", str(path), *(f"{flag}={tmp_path / file}" for flag, file in flags.items())]) == 0
@@ -65,12 +68,12 @@ def test_the_written_descriptor_and_the_export_are_the_same_model(tmp_path, name
     described = load(moved / "new.yaml")
     exported = load(moved / "new.onnx")
     assert resolve_model(str(moved / "new.yaml")).label_names == exported.names == names
-    expected = CpuRunner(original, 1).run(noise(90, 70), query)
+    expected = CpuRunner(original, 1).run(noise(90, 70), params)
     for model in (described, exported):
-        facts = {"graph": original.graph, "provenance": original.provenance, "names": original.names}
-        assert replace(model, **facts) == original and len(expected)
-        np.testing.assert_array_equal(CpuRunner(model, 1).run(noise(90, 70), query), expected)
-    assert (compile_model(exported, "fp32").tail is None) == (name not in ("tensorflow", "torchvision"))
+        may_differ = {"graph": original.graph, "provenance": original.provenance, "names": original.names}
+        assert replace(model, **may_differ) == original and len(expected)
+        np.testing.assert_array_equal(CpuRunner(model, 1).run(noise(90, 70), params), expected)
+    assert (compile_model(exported, "fp32").cpu_subgraph is None) == (name not in ("tensorflow", "torchvision"))
 
 
 def test_the_export_runs_on_plain_onnx_runtime(tmp_path):
@@ -82,22 +85,14 @@ def test_the_export_runs_on_plain_onnx_runtime(tmp_path):
 
 def test_version_1_of_the_export_stays_readable_and_a_later_one_is_refused(tmp_path):
     proto = load(darknet_files.write(tmp_path)).graph
-    facts = """{"format_version": 1, "input": {"size": [32, 16], "channels": "bgr", "resize": "letterbox", "pad": 9},
+    metadata = """{"format_version": 1, "input": {"size": [32, 16], "channels": "bgr", "resize": "letterbox", "pad": 9},
         "nms_thresh": 0.4, "box_limit": 7, "distance_power": 0.6, "class_limit": 5}"""
-    onnx.helper.set_model_props(proto, {"jsk_dl": facts, "names": "{0: 'a', 1: 'b'}"})
+    onnx.helper.set_model_props(proto, {"jsk_dl": metadata, "names": "{0: 'a', 1: 'b'}"})
     model = load(saved(proto, tmp_path))
-    assert [*vars(model.canvas).values(), *vars(model.nms_rules).values()] == [
-        (32, 16),
-        "bgr",
-        "letterbox",
-        9,
-        False,
-        0,
-        0.6,
-        5,
-    ]
+    assert list(vars(model.canvas).values()) == [(32, 16), "bgr", "letterbox", 9, False, 0]
+    assert list(vars(model.nms_rules).values()) == [0.6, 5]
     assert (model.nms_thresh, model.box_limit, model.names) == (0.4, 7, ["a", "b"])
-    onnx.helper.set_model_props(proto, {"jsk_dl": facts.replace('version": 1', 'version": 2')})
+    onnx.helper.set_model_props(proto, {"jsk_dl": metadata.replace('version": 1', 'version": 2')})
     with pytest.raises(InputError, match="format version 2; a newer release wrote it"):
         load(saved(proto, tmp_path))
 

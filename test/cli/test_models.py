@@ -1,3 +1,5 @@
+"""`jsk-dl models`."""
+
 import json
 
 from support.machine import jsk_dl
@@ -8,9 +10,13 @@ def test_the_catalog_is_listed_with_licences_and_what_is_cached(tmp_path, monkey
     (tmp_path / "models").mkdir()
     (tmp_path / "models/yolox_s.onnx").touch()
     assert jsk_dl("models").stdout.count("Apache-2.0") == 5
-    listed = {model["name"]: model["cached"] for model in json.loads(jsk_dl("models", "--json", "-").stdout)["models"]}
-    assert listed == dict.fromkeys(("yolox-nano", "yolox-tiny", "ssd-mobilenet-v1", "detr-resnet-50"), False) | {
-        "yolox-s": True
+    listed = json.loads(jsk_dl("models", "--json", "-").stdout)["models"]
+    assert {model["name"]: model["cached"] for model in listed} == {
+        "yolox-nano": False,
+        "yolox-tiny": False,
+        "yolox-s": True,
+        "ssd-mobilenet-v1": False,
+        "detr-resnet-50": False,
     }
 
 

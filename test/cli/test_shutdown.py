@@ -12,18 +12,20 @@ import psutil
 import pytest
 
 from support.machine import has_mapped, processes, start_python, wait_for
-from support.videos import length_of, video
+from support.videos import frame_count, video
 
 STOPS = {"SIGINT": [signal.SIGINT], "SIGTERM": [signal.SIGTERM], "Ctrl-C again and again": [signal.SIGINT] * 20}
 each_stop = pytest.mark.parametrize("signals", STOPS.values(), ids=STOPS)
 
 
 def start(*arguments, command="detect"):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "start_new_session": True}
-    return start_python("-m", "jsk_dl_perception", command, "--device", "cpu", *arguments, **pipes)
+    """Start a command in a process group of its own, as a terminal does."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "start_new_session": True}
+    return start_python("-m", "jsk_dl_perception", command, "--device", "cpu", *arguments, **options)
 
 
 def stop(process, signals, status=130):
+    """Send the signals, check that the command ends in time and leaves nothing behind, and return what it printed."""
     deadline = time.monotonic() + 2
     for number in signals:
         os.killpg(process.pid, number)
@@ -39,7 +41,7 @@ def stop(process, signals, status=130):
     return printed
 
 
-def frames_in(path):
+def json_frame_count(path):
     return len(json.loads(path.read_text())["frames"])
 
 
@@ -48,7 +50,7 @@ def test_at_the_end_of_the_input(spotter, tmp_path):
     for _ in range(5):
         process.stdout.readline()
     stop(process, [], status=0)
-    assert length_of(tmp_path / "out.mp4") == 5
+    assert frame_count(tmp_path / "out.mp4") == 5
 
 
 @each_stop
@@ -68,7 +70,7 @@ def test_during_inference(slow_spotter, tmp_path, signals):
     for _ in range(2):
         process.stdout.readline()
     stop(process, signals)
-    assert 2 <= frames_in(tmp_path / "r.json") == length_of(tmp_path / "out.mp4") < 200
+    assert 2 <= json_frame_count(tmp_path / "r.json") == frame_count(tmp_path / "out.mp4") < 200
 
 
 @each_stop
@@ -86,21 +88,20 @@ def test_during_writing(spotter, tmp_path, signals, output):
     if output == "folder":
         assert [cv2.imread(str(path)).shape for path in (tmp_path / output).iterdir()] == [(1080, 1920, 3)] * count
     else:
-        assert 1 <= count == length_of(tmp_path / output)
+        assert 1 <= count == frame_count(tmp_path / output)
 
 
 def test_while_the_input_has_stalled(spotter, tmp_path):
     data = video(tmp_path / "in.avi", 60).read_bytes()
     os.mkfifo(tmp_path / "camera.avi")
-    process = start(
-        tmp_path / "camera.avi", "--model", spotter, "--json", tmp_path / "r.json", "-o", tmp_path / "o.mp4"
-    )
+    outputs = "--json", tmp_path / "r.json", "-o", tmp_path / "o.mp4"
+    process = start(tmp_path / "camera.avi", "--model", spotter, *outputs)
     with (tmp_path / "camera.avi").open("wb", buffering=0) as camera:
         camera.write(data[: len(data) * 3 // 4])
         process.stdout.readline()
         time.sleep(1)
         stop(process, [signal.SIGINT])
-    assert 1 <= frames_in(tmp_path / "r.json") == length_of(tmp_path / "o.mp4")
+    assert 1 <= json_frame_count(tmp_path / "r.json") == frame_count(tmp_path / "o.mp4")
 
 
 def test_while_nobody_reads_its_output(spotter, tmp_path):
@@ -109,14 +110,14 @@ def test_while_nobody_reads_its_output(spotter, tmp_path):
     wait_for(lambda: (tmp_path / "out.mp4").exists())
     wait_for(lambda: psutil.Process(process.pid).cpu_percent(0.3) == 0)
     stop(process, [signal.SIGTERM])
-    assert 1 <= length_of(tmp_path / "out.mp4") < 200
+    assert 1 <= frame_count(tmp_path / "out.mp4") < 200
 
 
 def test_even_a_kill_leaves_json_that_opens(slow_spotter, tmp_path):
     process = start(video(tmp_path / "in.avi", 200), "--model", slow_spotter, "--json", tmp_path / "r.json")
     process.stdout.readline()
     stop(process, [signal.SIGKILL], status=-signal.SIGKILL)
-    assert frames_in(tmp_path / "r.json") >= 1
+    assert json_frame_count(tmp_path / "r.json") >= 1
 
 
 def test_while_a_library_that_swallows_interrupts_loads(spotter, tmp_path, shadow):
@@ -125,7 +126,7 @@ import sys, time
 def hook(event, arguments):
     if event == "import" and arguments[0] == "cv2" and "detect" in sys.argv:
         try:
-            open({str(tmp_path / "here")!r}, "w").close()
+            open({str(tmp_path / "reached")!r}, "w").close()
             time.sleep(0.3)
         except BaseException:
             pass
@@ -133,7 +134,7 @@ sys.addaudithook(hook)
 """
     shadow("sitecustomize", hook)
     process = start(video(tmp_path / "in.avi", 50), "--model", spotter)
-    wait_for((tmp_path / "here").exists)
+    wait_for((tmp_path / "reached").exists)
     os.killpg(process.pid, signal.SIGINT)
     # Nothing may be started after the signal.
     while process.poll() is None:
@@ -142,7 +143,7 @@ sys.addaudithook(hook)
 
 
 def test_the_doctor_during_a_stage_that_hangs(tmp_path, shadow):
-    shadow("onnxruntime", f"import time; open({str(tmp_path / 'here')!r}, 'w'); time.sleep(999)")
+    shadow("onnxruntime", f"import time; open({str(tmp_path / 'reached')!r}, 'w'); time.sleep(999)")
     process = start(command="doctor")
-    wait_for((tmp_path / "here").exists)
+    wait_for((tmp_path / "reached").exists)
     assert stop(process, [signal.SIGINT]) == ""

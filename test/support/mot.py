@@ -1,30 +1,46 @@
-"""IDF1 and MOTA by py-motmetrics. Rows are MOTChallenge's: frame, id, left, top, width, height, and a flag or score."""
+"""Score tracks with py-motmetrics.
+
+A row is MOTChallenge's: frame, track id, left, top, width, height, and last a score or, in ground truth, a flag that
+is 0 for an object to ignore. Frames and pixels count from 1.
+"""
 
 import numpy as np
 from pycocotools.mask import iou
 
+FRAME = 0
+TRACK_ID = 1
+BOX = slice(2, 6)
+FLAG = 6
+MIN_IOU = 0.5
+
 
 def read_rows(path):
-    return np.loadtxt(path, delimiter=",", ndmin=2)[:, :7]
+    """Return the rows of a MOT file."""
+    return np.loadtxt(path, delimiter=",", ndmin=2)[:, : FLAG + 1]
 
 
-def score(truth, tracks, frames):
+def rows_of(frame, boxes, track_ids):
+    """Return the rows of one frame's boxes, without those that belong to no track."""
+    return [
+        (frame, track_id, left + 1, top + 1, right - left, bottom - top, 1)
+        for (left, top, right, bottom), track_id in zip(boxes, track_ids, strict=True)
+        if track_id > 0
+    ]
+
+
+def score(ground_truth, tracks, frames):
+    """Return IDF1, MOTA and the number of id switches, over the frames with these numbers."""
     import motmetrics
 
-    truth = truth[truth[:, 6] != 0]
-    tally = motmetrics.MOTAccumulator(auto_id=True)
+    ground_truth = ground_truth[ground_truth[:, FLAG] != 0]
+    accumulator = motmetrics.MOTAccumulator(auto_id=True)
     for frame in frames:
-        wanted, found = (rows[rows[:, 0] == frame] for rows in (truth, tracks))
+        objects = ground_truth[ground_truth[:, FRAME] == frame]
+        found = tracks[tracks[:, FRAME] == frame]
         # Its own iou_matrix fails under NumPy 2.
-        overlap = np.reshape(iou(wanted[:, 2:6], found[:, 2:6], [0] * len(found)), (len(wanted), len(found)))
-        tally.update(wanted[:, 1].astype(int), found[:, 1].astype(int), np.where(overlap >= 0.5, 1 - overlap, np.nan))
-    figures = motmetrics.metrics.create().compute(tally, metrics=["idf1", "mota", "num_switches"])
-    return tuple(figures.iloc[0].tolist())
-
-
-def rows_of(frame, boxes, ids):
-    return [
-        (frame, track, left + 1, top + 1, right - left, bottom - top, 1)
-        for (left, top, right, bottom), track in zip(boxes, ids, strict=True)
-        if track > 0
-    ]
+        is_crowd = [0] * len(found)
+        ious = np.reshape(iou(objects[:, BOX], found[:, BOX], is_crowd), (len(objects), len(found)))
+        distances = np.where(ious >= MIN_IOU, 1 - ious, np.nan)
+        accumulator.update(objects[:, TRACK_ID].astype(int), found[:, TRACK_ID].astype(int), distances)
+    metrics = motmetrics.metrics.create().compute(accumulator, metrics=["idf1", "mota", "num_switches"])
+    return tuple(metrics.iloc[0].tolist())

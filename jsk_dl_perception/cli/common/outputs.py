@@ -164,8 +164,3 @@ class _GrowingDocument:
 
     def _naming_errors(self) -> AbstractContextManager[None]:
         return naming_write_errors(self._path) if self._path else nullcontext()
-
-
-# TEMPORARY: until cli/train.py uses print_result.
-def put_out(options: argparse.Namespace, summary: Mapping[str, object], lines: Iterable[str]) -> None:
-    print_result(options.json, summary, lines)

@@ -7,7 +7,7 @@ from pathlib import Path
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import naming_write_errors
-from jsk_dl_perception.images.drawing import draw
+from jsk_dl_perception.images.drawing import draw_detections
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.files import IMAGE_SUFFIXES, VIDEO_CODECS, Source, SourceFrame, VideoWriter, save_image
 
@@ -33,13 +33,13 @@ class AnnotatedWriter:
         frame = Frame(source_frame.pixels, "bgr8")
         target = self.targets[source_frame.source]
         if target.suffix.lower() not in VIDEO_CODECS:
-            save_image(target, draw(frame, found))
+            save_image(target, draw_detections(frame, found))
             return
         if self._video is None or self._video_path != target:
             self.close()
             self._video = VideoWriter(target, frame.size, source_frame.rate or _SLIDE_SHOW_RATE)
             self._video_path = target
-        self._video.add(draw(frame, found))
+        self._video.add(draw_detections(frame, found))
 
     def close(self) -> None:
         """Finish the video that is being written."""

@@ -1,134 +1,152 @@
-"""A recording's frames as image files, with pre-labels."""
+"""Write a recording's frames as image files, with a model's detections as pre-labels for a person to correct.
+
+Every label file is marked as model-labelled, so that nobody takes agreement with that model for accuracy.
+"""
 
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol
+from typing import Protocol
 from xml.etree import ElementTree
 
 from jsk_dl_perception.datasets.labels.annotations import MODEL_LABELLED, format_stamp
-from jsk_dl_perception.datasets.naming import FrameNamer
-from jsk_dl_perception.datasets.playback import Playback
+from jsk_dl_perception.datasets.playback import Playback, RecordedFrame
+from jsk_dl_perception.datasets.recordings import FrameNamer
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.evaluation.inference.detector import Description, SteadyDetector
+from jsk_dl_perception.evaluation.inference.detector import DetectorInfo, FixedBackendDetector
 from jsk_dl_perception.files import write_atomically
 from jsk_dl_perception.progress import with_progress
 from jsk_dl_perception.signals import CLEANUP_CALLBACKS, defer_stop
 
-# A model's detections as label files for a person to correct. Each is marked as model-labelled.
+_LOG = logging.getLogger(__name__)
+_IMAGE_SUFFIXES = {"jpeg": ".jpg", "png": ".png"}
+_INVALID_IN_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
-_NOT_IN_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
+class PrelabelWriter(Protocol):
+    """Writes pre-labels in one format."""
 
-class Prelabels(Protocol):
-    """`images` is the folder for the images, below the output's."""
-
-    images: str
-
-    def add(self, image: str, size: tuple[int, int], found: Detections, origin: dict[str, Any]) -> None:
-        """Label an image. `origin` says which frame it is."""
+    def add(self, image_name: str, size: tuple[int, int], found: Detections, origin: Mapping[str, str]) -> None:
+        """Label an image. `origin` says which frame of a bag it is."""
 
     def close(self) -> None:
-        """Write what is left. It may be called more than once."""
+        """Write what is left. Any thread may call it, more than once."""
 
 
-def _mark(detector: Description) -> str:
-    identity = detector.identity
-    name = PurePosixPath(detector.model).name
-    return f"{MODEL_LABELLED} by {name} (sha256 {identity['sha256']}) above score {identity['score_thresh']:g}"
+class CocoPrelabelWriter:
+    """Writes one file, instances.json, when it is closed."""
 
+    IMAGE_FOLDER = "images"
 
-class CocoPrelabels:
-    """One file, instances.json."""
-
-    images = "images"
-
-    def __init__(self, folder: Path, detector: Description) -> None:
+    def __init__(self, folder: Path, detector: DetectorInfo) -> None:
         self._path = folder / "instances.json"
-        self._ids = {name: number for number, name in enumerate(dict.fromkeys(detector.wanted), 1)}
-        self._content: dict[str, Any] = {
-            "info": {"description": _mark(detector), "model_labelled": True},
-            "categories": [{"id": number, "name": name} for name, number in self._ids.items()],
-            "images": [],
-            "annotations": [],
-        }
+        self._description = _describe_labeller(detector)
+        self._category_ids = {name: number for number, name in enumerate(detector.reported_classes, 1)}
+        self._images: list[dict[str, object]] = []
+        self._annotations: list[dict[str, object]] = []
 
-    def add(self, image: str, size: tuple[int, int], found: Detections, origin: dict[str, Any]) -> None:
+    def add(self, image_name: str, size: tuple[int, int], found: Detections, origin: Mapping[str, str]) -> None:
         """Label an image."""
-        images = self._content["images"]
-        annotations = self._content["annotations"]
-        images.append({"id": len(images) + 1, "file_name": image, "width": size[0], "height": size[1], **origin})
-        for (x, y, right, bottom), score, label in zip(
-            found.boxes.tolist(), found.scores.tolist(), found.labels, strict=True
-        ):
-            box = [round(value, 2) for value in (x, y, right - x, bottom - y)]
-            ids = {"id": len(annotations) + 1, "image_id": len(images), "category_id": self._ids[label]}
-            annotations.append(
-                ids | {"bbox": box, "area": round(box[2] * box[3], 2), "iscrowd": 0, "score": round(score, 4)}
+        image_id = len(self._images) + 1
+        width, height = size
+        self._images.append({"id": image_id, "file_name": image_name, "width": width, "height": height, **origin})
+        for box, score, label in zip(found.boxes.tolist(), found.scores.tolist(), found.labels, strict=True):
+            left, top, right, bottom = box
+            box_width = round(right - left, 2)
+            box_height = round(bottom - top, 2)
+            self._annotations.append(
+                {
+                    "id": len(self._annotations) + 1,
+                    "image_id": image_id,
+                    "category_id": self._category_ids[label],
+                    "bbox": [round(left, 2), round(top, 2), box_width, box_height],
+                    "area": round(box_width * box_height, 2),
+                    "iscrowd": 0,
+                    "score": round(score, 4),
+                }
             )
 
     def close(self) -> None:
         """Write the file, if there is an image."""
-        if self._content["images"]:
-            write_atomically(self._path, json.dumps(self._content).encode())
+        if not self._images:
+            return
+        content = {
+            "info": {"description": self._description, "model_labelled": True},
+            "categories": [{"id": number, "name": name} for name, number in self._category_ids.items()],
+            "images": self._images,
+            "annotations": self._annotations,
+        }
+        write_atomically(self._path, json.dumps(content).encode())
 
 
-class VocPrelabels:
-    """A file in Annotations/ for each image, and class_names.txt."""
+class VocPrelabelWriter:
+    """Writes a file in Annotations/ for each image, and class_names.txt with the first."""
 
-    images = "JPEGImages"
+    IMAGE_FOLDER = "JPEGImages"
 
-    def __init__(self, folder: Path, detector: Description) -> None:
+    def __init__(self, folder: Path, detector: DetectorInfo) -> None:
         self._folder = folder
-        self._mark = _mark(detector)
-        self._names: Sequence[str] = list(dict.fromkeys(detector.wanted))
+        self._description = _describe_labeller(detector)
+        self._class_names = detector.reported_classes
+        self._has_written_names = False
 
-    def add(self, image: str, size: tuple[int, int], found: Detections, origin: dict[str, Any]) -> None:
+    def add(self, image_name: str, size: tuple[int, int], found: Detections, origin: Mapping[str, str]) -> None:
         """Label an image."""
-        if self._names:
-            write_atomically(
-                self._folder / "class_names.txt", "".join(f"{_clean(name)}\n" for name in self._names).encode()
-            )
-            self._names = ()
-        top = ElementTree.Element("annotation")
-        _fill(top, {"folder": self.images, "filename": image, "source": {"annotation": self._mark, **origin}})
-        _fill(top, {"size": {"width": size[0], "height": size[1], "depth": 3}})
+        if not self._has_written_names:
+            names = "".join(f"{_xml_text(name)}\n" for name in self._class_names)
+            write_atomically(self._folder / "class_names.txt", names.encode())
+            self._has_written_names = True
+        width, height = size
+        root = ElementTree.Element("annotation")
+        header = {
+            "folder": self.IMAGE_FOLDER,
+            "filename": image_name,
+            "source": {"annotation": self._description, **origin},
+            "size": {"width": width, "height": height, "depth": 3},
+        }
+        _add_elements(root, header)
         for box, score, label in zip(found.boxes.round().tolist(), found.scores.tolist(), found.labels, strict=True):
             # Whole pixels counted from 1, since many readers take nothing else.
-            edges = {"xmin": int(box[0]) + 1, "ymin": int(box[1]) + 1, "xmax": int(box[2]), "ymax": int(box[3])}
+            left, top, right, bottom = map(int, box)
+            edges = {"xmin": left + 1, "ymin": top + 1, "xmax": right, "ymax": bottom}
             if edges["xmin"] < edges["xmax"] and edges["ymin"] < edges["ymax"]:
-                _fill(top, {"object": {"name": label, "difficult": 0, "score": round(score, 4), "bndbox": edges}})
-        ElementTree.indent(top)
-        path = (self._folder / "Annotations" / image).with_suffix(".xml")
-        write_atomically(path, ElementTree.tostring(top, "unicode").encode() + b"\n")
+                content = {"name": label, "difficult": 0, "score": round(score, 4), "bndbox": edges}
+                _add_elements(root, {"object": content})
+        ElementTree.indent(root)
+        path = (self._folder / "Annotations" / image_name).with_suffix(".xml")
+        write_atomically(path, ElementTree.tostring(root, "unicode").encode() + b"\n")
 
     def close(self) -> None:
-        """Nothing is left."""
+        """Do nothing, since every file has been written."""
 
 
-def _clean(value: object) -> str:
-    return _NOT_IN_XML.sub("?", str(value))
+def _describe_labeller(detector: DetectorInfo) -> str:
+    """Return the sentence that marks a label file as model-labelled."""
+    identity = detector.identity
+    name = PurePosixPath(detector.model).name
+    return f"{MODEL_LABELLED} by {name} (sha256 {identity.sha256}) above score {identity.score_thresh:g}"
 
 
-def _fill(parent: ElementTree.Element, content: dict[str, Any]) -> None:
+def _xml_text(value: object) -> str:
+    return _INVALID_IN_XML.sub("?", str(value))
+
+
+def _add_elements(parent: ElementTree.Element, content: Mapping[str, object]) -> None:
+    """Add a child for each key. A value that is a dict gives that child's children."""
     for tag, value in content.items():
         element = ElementTree.SubElement(parent, tag)
         if isinstance(value, dict):
-            _fill(element, value)
+            _add_elements(element, value)
         else:
-            element.text = _clean(value)
-
-
-_LOG = logging.getLogger(__name__)
-_SUFFIXES = {"jpeg": ".jpg", "png": ".png"}
+            element.text = _xml_text(value)
 
 
 @dataclass
-class Extracted:
+class ExtractionCounts:
     """How many images and boxes were written, and how many frames could not be read."""
 
     images: int = 0
@@ -136,48 +154,67 @@ class Extracted:
     skipped: int = 0
 
 
-def extract(playback: Playback, folder: Path, detector: SteadyDetector | None, form: str, every: int) -> Extracted:
-    """Write every so many frames. However it ends, the images that were written have their labels."""
-    kind = VocPrelabels if form == "voc" else CocoPrelabels
-    labels: Prelabels | None = kind(folder, detector.description) if detector else None
-    close = labels.close if labels else lambda: None
-    CLEANUP_CALLBACKS.add(close)
+def extract(
+    playback: Playback, folder: Path, detector: FixedBackendDetector | None, label_format: str, every: int
+) -> ExtractionCounts:
+    """Write every Nth frame, with `coco` or `voc` pre-labels if there is a detector.
+
+    However it ends, the images that were written have their labels. Raises InputError if two would share a name.
+    """
+    writer_class = VocPrelabelWriter if label_format == "voc" else CocoPrelabelWriter
+    image_folder = folder / writer_class.IMAGE_FOLDER
+    if detector is None:
+        return _write_frames(playback, image_folder, every)
+    writer = writer_class(folder, detector.info)
+    CLEANUP_CALLBACKS.add(writer.close)
     try:
-        return _extract(playback, folder / kind.images, detector, labels, every)
+        return _write_frames(playback, image_folder, every, detector, writer)
     finally:
         with defer_stop():
-            CLEANUP_CALLBACKS.discard(close)
-            close()
+            CLEANUP_CALLBACKS.discard(writer.close)
+            writer.close()
 
 
-def _extract(
-    playback: Playback, folder: Path, detector: SteadyDetector | None, labels: Prelabels | None, every: int
-) -> Extracted:
+def _write_frames(
+    playback: Playback,
+    folder: Path,
+    every: int,
+    detector: FixedBackendDetector | None = None,
+    writer: PrelabelWriter | None = None,
+) -> ExtractionCounts:
     topic = playback.topic.name if playback.topic else None
-    counts = Extracted()
-    namer = FrameNamer(playback.recording, topic)
+    counts = ExtractionCounts()
     stems = set[PurePosixPath]()
-    for index, shot in enumerate(with_progress(playback.shots(), playback.recording.path.name, playback.length)):
-        name = namer.names(index, shot.stamp, shot.tag)[0]
-        if index % every:
-            continue
+    for index, stem, recorded in _named_frames(playback, topic, every):
         try:
-            frame = shot.frame()
+            frame = recorded.decode()
         except InputError as error:
             _LOG.warning("frame %d is skipped: %s", index, error)
             counts.skipped += 1
             continue
-        form, data = shot.as_file(frame)
-        found = detector.detect(frame.pixels, frame.layout) if detector else None
-        if (stem := PurePosixPath(name).with_suffix("")) in stems:
+        if stem in stems:
             raise InputError(f"two images are named {stem}, so their labels could not be told apart; rename one")
         stems.add(stem)
-        name = f"{stem}{_SUFFIXES[form]}"
+        image_format, data = recorded.as_file(frame)
+        image_name = f"{stem}{_IMAGE_SUFFIXES[image_format]}"
+        found = detector.detect(frame) if detector else Detections.empty()
+        origin = {"topic": topic, "stamp": format_stamp(recorded.stamp), "frame_id": recorded.tag} if topic else {}
         with defer_stop():
-            write_atomically(folder / name, data)
-            if labels and found is not None:
-                origin = {"topic": topic, "stamp": format_stamp(shot.stamp), "frame_id": shot.tag} if topic else {}
-                labels.add(name, frame.size, found, origin)
-                counts.boxes += len(found)
+            write_atomically(folder / image_name, data)
+            if writer:
+                writer.add(image_name, frame.size, found, origin)
         counts.images += 1
+        counts.boxes += len(found)
     return counts
+
+
+def _named_frames(
+    playback: Playback, topic: str | None, every: int
+) -> Iterator[tuple[int, PurePosixPath, RecordedFrame]]:
+    """Yield every Nth frame, after its index and its file's name without a suffix."""
+    namer = FrameNamer(playback.recording, topic)
+    for index, recorded in enumerate(with_progress(playback.frames(), playback.recording.path.name, playback.length)):
+        # The namer must see every frame, since it numbers those that share a stamp.
+        name = namer.names(index, recorded.stamp, recorded.tag)[0]
+        if index % every == 0:
+            yield index, PurePosixPath(name).with_suffix(""), recorded

@@ -1,9 +1,10 @@
-"""Finished runs on disk, so that a stopped evaluation goes on where it was."""
+"""Keep finished runs on disk, so that a stopped evaluation resumes where it was."""
 
 import hashlib
 import json
 import logging
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,63 +12,104 @@ import numpy as np
 
 from jsk_dl_perception.datasets.recordings import Recording
 from jsk_dl_perception.errors import InputError, one_line
-from jsk_dl_perception.evaluation.inference.detector import Description
+from jsk_dl_perception.evaluation.inference.detector import DetectorIdentity
 from jsk_dl_perception.evaluation.inference.run import DETECTION_DTYPE, FRAME_DTYPE, Run
 from jsk_dl_perception.files import atomic_file
 
 FORMAT_VERSION = 1
 _LOG = logging.getLogger(__name__)
-_TEXTS = ("topic", "names", "tags", "skipped", "losses")
+_NAME_LENGTH = 32
 
 
 class Checkpoints:
-    """A file is named by all that decides its content, so a changed bag, model or setting finds none."""
+    """A folder with one NumPy `.npz` file for each finished run.
 
-    def __init__(self, folder: Path, description: Description, topic: str | None) -> None:
+    A file is named by a hash of all that decides its content, so a changed bag, model or setting finds none.
+    """
+
+    def __init__(self, folder: Path, identity: DetectorIdentity, topic: str | None) -> None:
         self._folder = folder
-        self._identity = [description.identity, topic]
+        self._identity = identity
+        self._topic = topic
         self._paths: dict[Recording, Path] = {}
 
-    def load(self, recording: Recording) -> Run | None:
-        """The finished run, if there is one. Call it before the recording is read, which may still be growing."""
-        key = json.dumps([self._identity, [_state(file) for file in recording.files]], sort_keys=True)
-        path = self._paths[recording] = self._folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npz"
-        if not os.path.exists(path):
-            return None
-        try:
-            with np.load(path) as stored:
-                texts = json.loads(stored["texts"].tobytes())
-                if texts["format_version"] != FORMAT_VERSION:
-                    raise ValueError(f"it has format version {texts['format_version']}")
-                frames = stored["frames"].astype(FRAME_DTYPE)
-                rows = stored["detections"].astype(DETECTION_DTYPE, copy=False)
-            return Run(recording, frames=frames, detections=rows, **{key: texts[key] for key in _TEXTS})
-        # The errors of NumPy and of zipfile have no common base.
-        except Exception as error:
-            _LOG.warning(
-                "the checkpoint %s cannot be used (%s), so %s is run again", path, one_line(error), recording.path
-            )
-            return None
+    def load(self, recordings: Sequence[Recording]) -> dict[Recording, Run]:
+        """Return the runs of those recordings that were finished before. A damaged checkpoint counts as none.
+
+        It also fixes the names under which `save` writes. Call it before reading the recordings, which may still grow.
+        """
+        runs = {}
+        for recording in recordings:
+            path = self._path_for(recording)
+            self._paths[recording] = path
+            if not os.path.exists(path):
+                continue
+            try:
+                runs[recording] = _read(path, recording)
+            # The errors of NumPy and of zipfile have no common base.
+            except Exception as error:
+                _LOG.warning(
+                    "the checkpoint %s cannot be used (%s), so %s is run again", path, one_line(error), recording.path
+                )
+        if runs:
+            _LOG.info("%d of %d recordings were finished before; %s has them", len(runs), len(recordings), self._folder)
+        return runs
 
     def save(self, run: Run) -> None:
-        """Keep a run. If that fails, the evaluation is still worth finishing."""
-        texts = json.dumps({"format_version": FORMAT_VERSION} | {key: getattr(run, key) for key in _TEXTS})
+        """Write a run. A failure is only logged, since the evaluation is still worth finishing."""
         try:
-            with atomic_file(self._paths[run.recording]) as file:
-                np.savez(file, texts=np.frombuffer(texts.encode(), "u1"), frames=run.frames, detections=run.detections)
+            _write(self._paths[run.recording], run)
         except InputError as error:
             _LOG.warning("%s. A stopped run will not resume; give --checkpoints a folder that can be written", error)
 
     def discard(self) -> None:
-        """Delete those of this evaluation."""
+        """Delete the checkpoints of this evaluation."""
         for path in self._paths.values():
             with suppress(OSError):
                 path.unlink()
 
+    def _path_for(self, recording: Recording) -> Path:
+        fingerprints = [_fingerprint(file) for file in recording.files]
+        key = json.dumps([[self._identity.to_json(), self._topic], fingerprints], sort_keys=True)
+        name = hashlib.sha256(key.encode()).hexdigest()[:_NAME_LENGTH]
+        return self._folder / f"{name}.npz"
 
-def _state(file: Path) -> list[object]:
+
+def _fingerprint(file: Path) -> list[str | int]:
+    """Return a file's path, size and time of change, or only its path if it cannot be reached."""
     try:
         status = file.stat()
     except OSError:
         return [str(file)]
     return [str(file), status.st_size, status.st_mtime_ns]
+
+
+def _write(path: Path, run: Run) -> None:
+    texts = {
+        "format_version": FORMAT_VERSION,
+        "topic": run.topic,
+        "names": run.names,
+        "tags": run.tags,
+        "skipped": run.skipped,
+        "losses": run.losses,
+    }
+    encoded = np.frombuffer(json.dumps(texts).encode(), np.uint8)
+    with atomic_file(path) as file:
+        np.savez(file, texts=encoded, frames=run.frames, detections=run.detections)
+
+
+def _read(path: Path, recording: Recording) -> Run:
+    with np.load(path) as stored:
+        texts = json.loads(stored["texts"].tobytes())
+        if texts["format_version"] != FORMAT_VERSION:
+            raise ValueError(f"it has format version {texts['format_version']}")
+        return Run(
+            recording,
+            topic=texts["topic"],
+            names=texts["names"],
+            frames=stored["frames"].astype(FRAME_DTYPE),
+            tags=texts["tags"],
+            detections=stored["detections"].astype(DETECTION_DTYPE, copy=False),
+            skipped=texts["skipped"],
+            losses=texts["losses"],
+        )

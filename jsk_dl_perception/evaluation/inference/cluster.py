@@ -1,12 +1,15 @@
-"""Recordings spread over a Dask cluster. Its machines see the recordings and the model at the same paths."""
+"""Run an evaluation on a Dask cluster, whose machines see the recordings and the model at the same paths.
+
+In this module a worker is one of Dask's, and not the package's inference worker.
+"""
 
 import fcntl
 import logging
 import os
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from itertools import count
@@ -15,24 +18,38 @@ from typing import Any
 import distributed
 
 from jsk_dl_perception.datasets.recordings import Recording
-from jsk_dl_perception.doctor.survey import gather_facts
+from jsk_dl_perception.doctor.gather import gather_facts
 from jsk_dl_perception.errors import DetectorError, InputError, one_line
-from jsk_dl_perception.evaluation.inference.detector import Description, Setup, SteadyDetector
-from jsk_dl_perception.evaluation.inference.executor import Outcomes, Result, attempt, detect_in
+from jsk_dl_perception.evaluation.inference.detector import (
+    DetectorConfig,
+    DetectorIdentity,
+    DetectorInfo,
+    FixedBackendDetector,
+)
+from jsk_dl_perception.evaluation.inference.executor import Outcomes, Value, result_or_error
+from jsk_dl_perception.evaluation.inference.loop import run_recording
 from jsk_dl_perception.evaluation.inference.run import Run
 from jsk_dl_perception.files import expand_path
 from jsk_dl_perception.models.catalog import CATALOG
-from jsk_dl_perception.models.names import BUILT_IN
+from jsk_dl_perception.models.names import BUILT_IN_NAMES
 from jsk_dl_perception.progress import with_progress
+from jsk_dl_perception.settings import ProcessorSettings
 from jsk_dl_perception.worker.address import CODE_CHECKSUM, socket_path
 
 _LOG = logging.getLogger(__name__)
 _CONNECT_SECONDS = 10
+_CLOSE_SECONDS = 1
+# Most of Dask's functions have no type annotations.
 _dask: Any = distributed
 
 
 class DaskExecutor:
-    """One task for each recording. Dask runs a task again if its worker dies."""
+    """An `Executor` with one Dask task for each recording. Dask runs a task again if its worker dies.
+
+    Raises InputError for a bad address, and DetectorError if no scheduler answers there.
+    """
+
+    is_local = False
 
     def __init__(self, address: str) -> None:
         self._address = address
@@ -49,39 +66,40 @@ class DaskExecutor:
         if not self._client.nthreads():
             _LOG.warning("the cluster at %s has no workers yet; waiting for one", address)
 
-    def load(self, setup: Setup) -> Description:
-        """Load the model on one worker. The others must come to the same."""
-        self._setup = replace(setup, settings=_with_absolute_paths(setup.settings))
-        with self._naming_failures("loading the model"):
-            described: Description = self._submit(_describe, self._setup).result()
-        self._expected = described
-        return replace(described, model=setup.settings["model"])
+    def load(self, config: DetectorConfig) -> DetectorInfo:
+        """Load the model on one worker. Every other worker's detector must then have the same identity."""
+        self._config = replace(config, settings=_with_absolute_paths(config.settings))
+        with self._explaining_failures("loading the model"):
+            info: DetectorInfo = self._submit(_load_info, self._config).result()
+        self._identity = info.identity
+        return replace(info, model=config.settings.model)
 
     def detect(self, recordings: Sequence[Recording], topic: str | None) -> Outcomes[Run]:
         """Run the model on each recording."""
-        return self._spread(partial(_detect, self._setup, self._expected, topic), recordings)
+        return self._distribute(partial(_detect, self._config, self._identity, topic), recordings)
 
-    def each(self, work: Callable[[Recording], Result], recordings: Sequence[Recording]) -> Outcomes[Result]:
-        """Do the work."""
-        return self._spread(partial(attempt, work), recordings)
+    def map(self, task: Callable[[Recording], Value], recordings: Sequence[Recording]) -> Outcomes[Value]:
+        """Run a task that needs no model on each recording."""
+        return self._distribute(partial(result_or_error, task), recordings)
 
     def close(self) -> None:
-        """Leave. Dask drops the tasks that have not begun."""
+        """Disconnect. Dask drops the tasks that have not begun."""
         with suppress(Exception):
-            self._client.close(timeout=1)
+            self._client.close(timeout=_CLOSE_SECONDS)
 
-    def _submit(self, task: Callable[[Any], Any], argument: object) -> Any:
+    def _submit(self, task: Callable[[Any], object], argument: object) -> Any:
         # As one callable, since Dask would take a dataclass among the arguments apart.
-        return self._client.submit(partial(_if_same_code, CODE_CHECKSUM, task, argument), pure=False)
+        return self._client.submit(partial(_run_if_same_code, CODE_CHECKSUM, task, argument), pure=False)
 
-    def _spread(self, task: Callable[[Recording], Any], recordings: Sequence[Recording]) -> Outcomes[Any]:
-        with self._naming_failures("taking the work"):
-            waiting = {self._submit(task, recording): recording for recording in recordings}
-        for future in with_progress(
-            _dask.as_completed(list(waiting), loop=self._client.loop), "recordings", len(waiting)
-        ):
-            recording = waiting.pop(future)
-            with self._naming_failures(f"at {recording.path}"):
+    def _distribute(
+        self, task: Callable[[Recording], Value | InputError], recordings: Sequence[Recording]
+    ) -> Outcomes[Value]:
+        with self._explaining_failures("taking the work"):
+            pending = {self._submit(task, recording): recording for recording in recordings}
+        completed = _dask.as_completed(list(pending), loop=self._client.loop)
+        for future in with_progress(completed, "recordings", len(pending)):
+            recording = pending.pop(future)
+            with self._explaining_failures(f"at {recording.path}"):
                 try:
                     outcome = future.result()
                 except _dask.KilledWorker:
@@ -90,7 +108,8 @@ class DaskExecutor:
             yield recording, outcome
 
     @contextmanager
-    def _naming_failures(self, when: str) -> Iterator[None]:
+    def _explaining_failures(self, when: str) -> Iterator[None]:
+        """Turn any error from the cluster into a DetectorError."""
         try:
             yield
         except DetectorError:
@@ -105,53 +124,66 @@ class DaskExecutor:
             ) from None
 
 
-def _with_absolute_paths(settings: dict[str, Any]) -> dict[str, Any]:
-    """A worker has a working directory of its own."""
-    files = [key for key, known in (("model", CATALOG), ("label_names", BUILT_IN)) if _is_file(settings[key], known)]
-    return settings | {key: str(expand_path(settings[key])) for key in files}
+def _with_absolute_paths(settings: ProcessorSettings) -> ProcessorSettings:
+    """Return the settings with their files' absolute paths, since a worker has a working directory of its own."""
+    names = settings.label_names
+    return replace(
+        settings,
+        model=_absolute_if_file(settings.model, CATALOG),
+        label_names=_absolute_if_file(names, BUILT_IN_NAMES) if isinstance(names, str) else names,
+    )
 
 
-def _is_file(value: object, known: dict[str, Any]) -> bool:
-    return isinstance(value, str) and value not in known and os.path.exists(expand_path(value))
+def _absolute_if_file(given: str, built_in: Container[str]) -> str:
+    is_file = given not in built_in and os.path.exists(expand_path(given))
+    return str(expand_path(given)) if is_file else given
 
 
-def _if_same_code(edition: str, task: Callable[[Any], Any], argument: object) -> Any:
-    if edition != CODE_CHECKSUM:
+# The functions from here on run on the workers.
+
+
+def _run_if_same_code(client_checksum: str, task: Callable[[Any], Value], argument: object) -> Value:
+    if client_checksum != CODE_CHECKSUM:
         raise DetectorError(
             f"the worker on {socket.gethostname()} has another version of the package; install this one"
         )
     return task(argument)
 
 
-def _describe(setup: Setup) -> Description:
-    with _detector(setup) as detector:
-        return detector.description
+def _load_info(config: DetectorConfig) -> DetectorInfo:
+    with _open_detector(config) as detector:
+        return detector.info
 
 
-def _detect(setup: Setup, expected: Description, topic: str | None, recording: Recording) -> Run | InputError:
-    with _detector(setup) as detector:
-        for key, value in detector.description.identity.items():
-            if value != expected.identity.get(key):
-                raise DetectorError(
-                    f"a run keeps one model, device and precision, but the worker on {socket.gethostname()} has {key} "
-                    f"{value!s:.80} where the first had {expected.identity.get(key)!s:.80}; give --device and "
-                    "--precision that all workers have, and the same model"
-                )
-        return attempt(partial(detect_in, detector=detector, topic=topic, quietly=True), recording)
+def _detect(
+    config: DetectorConfig, expected: DetectorIdentity, topic: str | None, recording: Recording
+) -> Run | InputError:
+    with _open_detector(config) as detector:
+        _check_identity(detector.info.identity, expected)
+        return result_or_error(partial(run_recording, detector=detector, topic=topic, show_progress=False), recording)
+
+
+def _check_identity(identity: DetectorIdentity, expected: DetectorIdentity) -> None:
+    """Raise DetectorError, naming the first field that differs, unless this worker's detector is the expected one."""
+    expected_values = expected.to_json()
+    for key, value in identity.to_json().items():
+        if value != expected_values.get(key):
+            raise DetectorError(
+                f"a run keeps one model, device and precision, but the worker on {socket.gethostname()} has {key} "
+                f"{value!s:.80} where the first had {expected_values.get(key)!s:.80}; give --device and "
+                "--precision that all workers have, and the same model"
+            )
 
 
 @contextmanager
-def _detector(setup: Setup) -> Iterator[SteadyDetector]:
-    """On a machine with several GPUs, the tasks that run at one time take one each, and then share them evenly."""
-    # Where each worker is given its GPU, as dask-cuda does it, that is the first one that it sees.
-    if setup.settings["device"] != "cuda" or "CUDA_VISIBLE_DEVICES" in os.environ or _gpu_count() < 2:
-        with SteadyDetector(setup) as detector:
-            yield detector
-        return
-    with _place() as place:
-        settings = setup.settings | {"device": f"cuda:{place % _gpu_count()}"}
-        with SteadyDetector(replace(setup, settings=settings)) as detector:
-            yield detector
+def _open_detector(config: DetectorConfig) -> Iterator[FixedBackendDetector]:
+    """Load the model. With several GPUs, the tasks that run at one time take one each, and then share them evenly."""
+    with ExitStack() as stack:
+        # Where each worker is given its GPU, as dask-cuda does it, that is the first one that it sees.
+        if config.settings.device == "cuda" and "CUDA_VISIBLE_DEVICES" not in os.environ and _gpu_count() > 1:
+            gpu_index = stack.enter_context(_claim_task_number()) % _gpu_count()
+            config = replace(config, settings=replace(config.settings, device=f"cuda:{gpu_index}"))
+        yield stack.enter_context(FixedBackendDetector(config))
 
 
 @cache
@@ -160,8 +192,8 @@ def _gpu_count() -> int:
 
 
 @contextmanager
-def _place() -> Iterator[int]:
-    """The lowest number that no other task on this machine holds. The kernel frees that of a killed one."""
+def _claim_task_number() -> Iterator[int]:
+    """Hold the lowest number that no other task on this machine holds. The kernel frees that of a killed task."""
     folder = socket_path("cuda:0", os.environ).parent
     for number in count():
         with (folder / f"task-{number}.lock").open("w") as lock:

@@ -1,18 +1,16 @@
-"""A detector whose figures mean one thing from the first frame to the last."""
+"""The detector of an evaluation: how it is configured, what identifies it, and its fixed back end."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
-
-from numpy.typing import NDArray
 
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.detector import Detector
+from jsk_dl_perception.engines.backends import Backend, backend_named
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.files import checksum
 from jsk_dl_perception.images.encodings import Frame, to_frame
 from jsk_dl_perception.images.preprocess import fit_to_canvas
-from jsk_dl_perception.models.descriptor import Descriptor
+from jsk_dl_perception.models.descriptor import Descriptor, InputSpec
 from jsk_dl_perception.processor import FrameProcessor, TimedFrame
 from jsk_dl_perception.settings import ProcessorSettings
 
@@ -22,104 +20,155 @@ AP_MAX_DETECTIONS = 100
 
 
 @dataclass(frozen=True)
-class Setup:
-    """The arguments of `Detector`, parsed. With `for_ap` they give way to the protocol of AP."""
+class DetectorConfig:
+    """What it takes to load the detector of an evaluation, in this process or on a cluster."""
 
-    settings: dict[str, Any]
+    settings: ProcessorSettings
+    #: A resize mode in place of the model's own.
     resize: str | None = None
+    #: Whether AP is to be computed, to whose protocol the settings then give way.
     for_ap: bool = False
 
     @property
-    def arguments(self) -> dict[str, Any]:
-        """What the detector is opened with."""
+    def effective_settings(self) -> ProcessorSettings:
+        """The settings with which the detector runs."""
         if not self.for_ap:
             return self.settings
-        return self.settings | {
-            "score_thresh": min(AP_SCORE_THRESH, self.settings["score_thresh"]),
-            "max_detections": max(AP_MAX_DETECTIONS, self.settings["max_detections"]),
-            "multi_label": True,
-        }
+        return replace(
+            self.settings,
+            score_thresh=min(AP_SCORE_THRESH, self.settings.score_thresh),
+            max_detections=max(AP_MAX_DETECTIONS, self.settings.max_detections),
+            multi_label=True,
+        )
 
 
 @dataclass(frozen=True)
-class Description:
-    """A loaded detector. `identity` is all that decides its detections, as JSON's types."""
+class DetectorIdentity:
+    """Everything that decides a detector's results.
 
+    Its JSON form names the checkpoints, so a change to the fields' names would orphan those that users have kept.
+    """
+
+    sha256: str
+    config_sha256: str | None
+    head: str
+    #: What the descriptor says, with the size and the resize mode that are in use.
+    input: InputSpec
+    #: The name of each of the model's classes, and the ids of those that are reported.
+    names: list[str]
+    class_ids: list[int]
+    #: The name of the back end.
+    rung: str
+    score_thresh: float
+    nms_thresh: float
+    max_detections: int
+    multi_label: bool
+    match_aspect: bool
+
+    def to_json(self) -> dict[str, object]:
+        """Return the fields by name, ready for `json.dumps`."""
+        fields = asdict(self)
+        if not self.match_aspect:
+            # Left out where it is off, so that checkpoints without the key are found.
+            del fields["match_aspect"]
+        return fields
+
+
+@dataclass(frozen=True)
+class DetectorInfo:
+    """What is known of a loaded detector. Unlike the detector, it can be sent to another process."""
+
+    #: The model as the user named it.
     model: str
     device: str
     precision: str
-    identity: dict[str, Any]
+    identity: DetectorIdentity
 
     @property
-    def wanted(self) -> list[str]:
-        """The classes that it reports."""
-        return [self.identity["names"][index] for index in self.identity["class_ids"]]
+    def backend(self) -> Backend:
+        """The back end on which it runs."""
+        return backend_named(self.identity.rung)
+
+    @property
+    def reported_classes(self) -> list[str]:
+        """The names of the classes that it reports, each once."""
+        return list(dict.fromkeys(self.identity.names[class_id] for class_id in self.identity.class_ids))
 
 
-class SteadyDetector:
-    """Stays on the rung on which it loaded. A frame that fails there is an error."""
+class FixedBackendDetector:
+    """A detector that stays on the back end on which it loaded, so that all frames of a run are comparable.
 
-    def __init__(self, setup: Setup) -> None:
-        self._warm_for = (0, 0)
-        settings = ProcessorSettings.parse(setup.arguments)
-        self._detector = detector = Detector.from_settings(settings, resize=setup.resize, fixed_backend=True)
-        self._processor = FrameProcessor(detector, settings)
-        self._loaded = detector.model_info
-        self.label_names = detector.label_names
-        params = self._processor.params
-        self.device = detector.device
-        self.precision = detector.precision
-        self.rung = detector.rung
-        descriptor = detector.descriptor
-        canvas = self._loaded.canvas
-        names = list(self.label_names)
-        identity = {
-            "sha256": _checksum_of_weights(descriptor),
-            "config_sha256": checksum(Path(descriptor.config)) if descriptor.config else None,
-            "head": self._loaded.head,
-            "input": asdict(descriptor.input) | {"size": list(canvas.size), "resize": canvas.resize},
-            "names": names,
-            "class_ids": list(params.classes) if params.classes else list(range(len(names))),
-            "rung": self.rung,
-            "score_thresh": params.score_thresh,
-            "nms_thresh": params.nms_thresh,
-            "max_detections": params.max_detections,
-            "multi_label": params.multi_label,
-        }
-        # Left out where it is off, so that checkpoints without the key are found.
-        identity |= {"match_aspect": True} if canvas.step else {}
-        self.description = Description(setup.settings["model"], self.device, self.precision, identity)
+    Raises InputError for a bad setting or model, and DetectorError if it cannot run.
+    """
 
-    def detect(self, pixels: NDArray[Any], encoding: str = "bgr8") -> Detections:
-        """A failure is never the recording's fault, so it is no InputError."""
+    def __init__(self, config: DetectorConfig) -> None:
+        settings = config.effective_settings
+        self._detector = Detector.from_settings(settings, resize=config.resize, fixed_backend=True)
+        self._processor = FrameProcessor(self._detector, settings)
+        self._warm_canvas_size: tuple[int, int] | None = None
+        self.info = DetectorInfo(
+            model=settings.model,
+            device=self._detector.device,
+            precision=self._detector.precision,
+            identity=_identify(self._processor),
+        )
+
+    def detect(self, frame: Frame) -> Detections:
+        """Find the objects in a frame. Any number of threads may call it at once.
+
+        Raises DetectorError. A failure is never the recording's fault, so it is no InputError.
+        """
         try:
-            return self._processor.process(TimedFrame(to_frame(pixels, encoding)))
+            return self._processor.process(TimedFrame(to_frame(frame.pixels, frame.layout)))
         except DetectorError as error:
-            lower = "; ask for a lower rung with --precision fp32, --no-use-cudnn or --device cpu"
-            raise DetectorError(
-                f"{error}. A run keeps one device and precision, so it ends here" + lower * (self.rung != "cpu")
-            ) from None
+            message = f"{error}. A run keeps one device and precision, so it ends here"
+            if not self.info.backend.is_last_resort:
+                message += "; ask for a lower rung with --precision fp32, --no-use-cudnn or --device cpu"
+            raise DetectorError(message) from None
 
     def warm_up(self, frame: Frame) -> None:
-        """Have the load behind it that a new shape of frame may need, which is no part of a frame's latency."""
-        size = fit_to_canvas(frame.size, self._loaded.canvas).canvas
-        if self._loaded.backend.only_size and size != self._warm_for:
-            self.detect(frame.pixels, frame.layout)
-            self._warm_for = size
+        """Run the frame once if its shape needs the model to be loaded anew, which is no part of its latency."""
+        model_info = self._detector.model_info
+        canvas_size = fit_to_canvas(frame.size, model_info.canvas).canvas
+        if model_info.backend.only_size and canvas_size != self._warm_canvas_size:
+            self.detect(frame)
+            self._warm_canvas_size = canvas_size
 
     def close(self) -> None:
         """Release the model."""
         self._detector.close()
 
-    def __enter__(self) -> "SteadyDetector":
+    def __enter__(self) -> "FixedBackendDetector":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
+def _identify(processor: FrameProcessor) -> DetectorIdentity:
+    detector = processor.detector
+    descriptor = detector.descriptor
+    canvas = detector.model_info.canvas
+    params = processor.params
+    width, height = canvas.size
+    return DetectorIdentity(
+        sha256=_checksum_of_weights(descriptor),
+        config_sha256=checksum(Path(descriptor.config)) if descriptor.config else None,
+        head=detector.model_info.head,
+        input=replace(descriptor.input, size=(width, height), resize=canvas.resize),
+        names=list(detector.label_names),
+        class_ids=list(params.classes or range(len(detector.label_names))),
+        rung=detector.rung,
+        score_thresh=params.score_thresh,
+        nms_thresh=params.nms_thresh,
+        max_detections=params.max_detections,
+        multi_label=params.multi_label,
+        match_aspect=bool(canvas.step),
+    )
+
+
 def _checksum_of_weights(descriptor: Descriptor) -> str:
-    """Training changes only an export's external data, if it has any."""
+    """Return the sha256 of the weights and of an ONNX file's external data, which is all that training changes."""
     path = Path(descriptor.weights)
     if descriptor.config or path.suffix.lower() != ".onnx":
         return checksum(path)

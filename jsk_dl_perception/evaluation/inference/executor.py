@@ -1,39 +1,43 @@
-"""Who does the work on each recording: this process, or a cluster."""
+"""The interface for running work on each recording, and its implementation in this process. cluster.py has Dask's."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Protocol, TypeVar
 
-from jsk_dl_perception.datasets.playback import open_playback
 from jsk_dl_perception.datasets.recordings import Recording
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.evaluation.inference.detector import Description, Setup, SteadyDetector
-from jsk_dl_perception.evaluation.inference.run import Run, read_through
+from jsk_dl_perception.evaluation.inference.detector import DetectorConfig, DetectorInfo, FixedBackendDetector
+from jsk_dl_perception.evaluation.inference.loop import run_recording
+from jsk_dl_perception.evaluation.inference.run import Run
 
-Result = TypeVar("Result")
-#: Each recording, as it is finished, with its result or with what is wrong with it.
-Outcomes = Iterator[tuple[Recording, Result | InputError]]
+Value = TypeVar("Value")
+#: Each recording, as it is finished, with its result or with the error that says what is wrong with it.
+Outcomes = Iterator[tuple[Recording, Value | InputError]]
 
 
 class Executor(Protocol):
-    """A bad recording is an outcome. Any other failure raises DetectorError."""
+    """Runs work on recordings. A bad recording's error is an outcome, and any other failure raises DetectorError."""
 
-    def load(self, setup: Setup) -> Description:
+    #: Whether the work runs in this process, where it may draw a progress bar.
+    is_local: bool
+
+    def load(self, config: DetectorConfig) -> DetectorInfo:
         """Load the model that `detect` then runs."""
 
     def detect(self, recordings: Sequence[Recording], topic: str | None) -> Outcomes[Run]:
         """Run the model on each recording."""
 
-    def each(self, work: Callable[[Recording], Result], recordings: Sequence[Recording]) -> Outcomes[Result]:
-        """Do work that needs no model."""
+    def map(self, task: Callable[[Recording], Value], recordings: Sequence[Recording]) -> Outcomes[Value]:
+        """Run a task that needs no model on each recording."""
 
     def close(self) -> None:
         """Give up what is still running."""
 
 
-def attempt(work: Callable[[Recording], Result], recording: Recording) -> Result | InputError:
-    """The work's result, or what is wrong with the recording."""
+def result_or_error(task: Callable[[Recording], Value], recording: Recording) -> Value | InputError:
+    """Return the task's result, or the error that says what is wrong with the recording."""
     try:
-        return work(recording)
+        return task(recording)
     except InputError as error:
         # A new one, since the traceback would keep the recording's frames in memory.
         return InputError(str(error))
@@ -41,30 +45,26 @@ def attempt(work: Callable[[Recording], Result], recording: Recording) -> Result
         return InputError(f"cannot read {error.filename or recording.path}: {error.strerror}")
 
 
-def detect_in(recording: Recording, detector: SteadyDetector | None, topic: str | None, quietly: bool = False) -> Run:
-    """Open a recording and read it through."""
-    with open_playback(recording, topic) as playback:
-        return read_through(playback, detector, quietly)
-
-
 class LocalExecutor:
-    """One recording after another."""
+    """An `Executor` that takes one recording after another, in this process."""
+
+    is_local = True
 
     def __init__(self) -> None:
-        self._detector: SteadyDetector | None = None
+        self._detector: FixedBackendDetector | None = None
 
-    def load(self, setup: Setup) -> Description:
-        """Load the model."""
-        self._detector = SteadyDetector(setup)
-        return self._detector.description
+    def load(self, config: DetectorConfig) -> DetectorInfo:
+        """Load the model that `detect` then runs."""
+        self._detector = FixedBackendDetector(config)
+        return self._detector.info
 
     def detect(self, recordings: Sequence[Recording], topic: str | None) -> Outcomes[Run]:
         """Run the model on each recording."""
-        return self.each(lambda recording: detect_in(recording, self._detector, topic), recordings)
+        return self.map(partial(run_recording, detector=self._detector, topic=topic), recordings)
 
-    def each(self, work: Callable[[Recording], Result], recordings: Sequence[Recording]) -> Outcomes[Result]:
-        """Do the work."""
-        return ((recording, attempt(work, recording)) for recording in recordings)
+    def map(self, task: Callable[[Recording], Value], recordings: Sequence[Recording]) -> Outcomes[Value]:
+        """Run a task that needs no model on each recording."""
+        return ((recording, result_or_error(task, recording)) for recording in recordings)
 
     def close(self) -> None:
         """Release the model."""

@@ -6,7 +6,6 @@ Checkpoints store these tables as they are, so their dtypes and field names must
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -166,27 +165,3 @@ def _pack(found: Detections | None, packed: bytearray) -> int:
 def _to_table(found: Detections) -> Table:  # TEMPORARY
     _pack(found, packed := bytearray())
     return np.frombuffer(packed, DETECTION_DTYPE)
-
-
-def read_through(playback: Any, detector: Any, quietly: bool = False) -> Run:  # TEMPORARY
-    from contextlib import closing
-    from importlib import import_module
-
-    from jsk_dl_perception.errors import InputError
-    from jsk_dl_perception.progress import with_progress
-
-    outcomes = import_module("jsk_dl_perception.evaluation.inference.loop").outcomes
-    recording = playback.recording
-    topic = playback.topic.name if playback.topic else None
-    builder = RunBuilder(recording, topic, detector.label_names if detector else ())
-    frames = playback.frames() if quietly else with_progress(playback.frames(), recording.path.name, playback.length)
-    with closing(outcomes(frames, detector)) as flow:
-        for frame, size, found, ms, error in flow:
-            builder.append(
-                found, tag=frame.tag, size=size, stamp=frame.stamp, time=frame.time, ms=ms, skip_reason=error
-            )
-    run = builder.build()
-    run.add_losses(playback.losses)
-    if not run.frames["done"].any():
-        raise InputError(f"no frame of {recording.path} can be read: {'; '.join(run.skipped[:1] + run.losses)}")
-    return run

@@ -1,1 +1,1 @@
-"""The HTML reports."""
+"""Results for people to read: lines for the terminal, and HTML reports."""

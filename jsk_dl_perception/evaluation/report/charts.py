@@ -1,96 +1,160 @@
-"""The numbers behind a report's charts. Coordinates run from 0 to 1, and the templates scale them."""
+"""The numbers behind a report's curves, timelines and confusion matrix. The templates draw them."""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from enum import Enum
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from jsk_dl_perception.boxes import Array
-from jsk_dl_perception.evaluation.result import Result
+from jsk_dl_perception.evaluation.evaluate import Result
+from jsk_dl_perception.evaluation.inference.run import Run
+from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth
+from jsk_dl_perception.evaluation.scoring.matching import Matches
 
-_BARS = 160
-_CONFUSED = 16
+_MAX_BARS = 160
+_MAX_CONFUSION_CLASSES = 16
+# The top of a timeline's axis is one of these times a power of ten.
+_AXIS_TOPS = (1, 1.5, 2, 3, 4, 6, 8, 10)
+
+
+class Style(Enum):
+    """How a curve, a bar or a box is drawn. Each value is a class in style.css."""
+
+    A = "a"
+    B = "b"
+    TRUE_POSITIVE = "true-positive"
+    FALSE_POSITIVE = "false-positive"
+    FALSE_NEGATIVE = "false-negative"
+    NEUTRAL = "neutral"
 
 
 @dataclass(frozen=True)
-class Line:
-    """`kind` is its class in the style sheet."""
+class Curve:
+    """One line of a chart whose axes run from 0 to 1."""
 
     title: str
-    kind: str
+    style: Style
     points: list[tuple[float, float]]
 
 
-def line(title: str, kind: str, values: Iterable[float | None]) -> Line:
-    """Values at every hundredth from 0, without those that do not exist."""
-    return Line(title, kind, [(step / 100, float(value)) for step, value in enumerate(values) if value is not None])
+def make_curve(title: str, style: Style, values: Iterable[float | None]) -> Curve:
+    """Return the curve through values that lie at x = 0, 0.01, 0.02 and so on. None leaves a point out."""
+    return Curve(title, style, [(step / 100, float(value)) for step, value in enumerate(values) if value is not None])
+
+
+class Series(NamedTuple):
+    """One layer of a timeline's stacked bars."""
+
+    title: str
+    style: Style
+    #: One for each frame, with NaN where a frame has none.
+    values: Array
+
+
+class Bar(NamedTuple):
+    """A range of frames, with each series' mean over it."""
+
+    first_frame: int
+    last_frame: int
+    means: list[float]
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """`bars` has, for each stretch of frames, its first and last frame's number and the mean of each layer."""
+    """A chart of stacked bars over the frames."""
 
     title: str
-    layers: list[tuple[str, str]]
-    bars: list[tuple[int, int, list[float]]]
-    top: float
+    #: Each series' title and style.
+    legend: list[tuple[str, Style]]
+    bars: list[Bar]
+    axis_top: float
 
 
-def timeline(title: str, layers: dict[tuple[str, str], Array]) -> Timeline:
-    """The layers, by title and kind, have a value for each frame. NaN stands for none."""
-    values = np.array(list(layers.values()), np.float32)
-    edges = np.unique(np.linspace(0, values.shape[1], _BARS + 1).astype(int))
-    sums, counts = (
-        np.add.reduceat(each, edges[:-1], axis=1, dtype=float) for each in (np.nan_to_num(values), ~np.isnan(values))
-    )
-    means = (sums / counts.clip(1)).T
-    bars = [
-        (int(first), int(end) - 1, mean.tolist()) for first, end, mean in zip(edges, edges[1:], means, strict=False)
-    ]
-    return Timeline(title, list(layers), bars, _round_up(float(means.sum(axis=1).max())))
-
-
-def timelines(result: Result) -> list[Timeline]:
-    """Over all frames in the order of their recordings."""
-    runs = result.side.runs
-    found = []
+def make_timelines(result: Result) -> list[Timeline]:
+    """Return a result's timelines, which run over all frames in the order of their recordings."""
+    runs = result.source.runs
     frames = np.concatenate([run.frames for run in runs])
-    if result.marks and result.truth:
-        starts = np.cumsum([0, *(len(run.frames) for run in runs)])
-        layers = {}
-        for title, key in (("hits", "hits"), ("misses", "misses"), ("false alarms", "alarms")):
-            layers[title, key] = values = np.full(len(frames), np.nan, np.float32)
-            values[starts[result.truth.frames[:, 0]] + result.truth.frames[:, 1]] = result.marks.tallies[key]
-        found.append(timeline("On each labelled frame", layers))
+    if result.matches and result.ground_truth:
+        timelines = [_timeline("On each labelled frame", _match_series(runs, result.ground_truth, result.matches))]
     else:
-        working = np.float32(result.side.working)
-        counts = [(run.found_in(index)["score"] > working).sum() for run in runs for index in range(len(run.frames))]
-        found.append(timeline("On each frame", {("detections", "a"): np.where(frames["done"], counts, np.nan)}))
-    if len(timed := np.flatnonzero(np.isfinite(frames["ms"]))):
+        counts = np.where(frames["done"], _detection_counts(runs, result.source.operating_threshold), np.nan)
+        timelines = [_timeline("On each frame", [Series("detections", Style.A, counts)])]
+    timed = np.flatnonzero(np.isfinite(frames["ms"]))
+    if len(timed):
         # On a GPU only a sample is timed, and the frames between would look as if they took no time.
-        times = np.interp(np.arange(len(frames)), timed, frames["ms"][timed])
-        found.append(timeline("Latency", {("milliseconds", "a"): times}))
+        latencies = np.interp(np.arange(len(frames)), timed, frames["ms"][timed])
+        timelines.append(_timeline("Latency", [Series("milliseconds", Style.A, latencies)]))
     if not frames["done"].all():
-        found.append(timeline("Skipped", {("share of frames", "ignored"): ~frames["done"]}))
-    return found
+        timelines.append(_timeline("Skipped", [Series("share of frames", Style.NEUTRAL, ~frames["done"])]))
+    return timelines
 
 
-def confusion(content: dict[str, Any]) -> tuple[Sequence[str], list[list[int]]]:
-    """The matrix with its busiest classes. The others are summed into one."""
-    names = content["classes"]
-    matrix = np.array(content["matrix"])
-    if len(names) <= _CONFUSED + 1:
-        return [*names, "(nothing)"], matrix.tolist()
-    busiest = np.argsort(-(matrix.sum(axis=0) + matrix.sum(axis=1))[:-1], kind="stable")
-    groups: list[Any] = [*busiest[:_CONFUSED, None], busiest[_CONFUSED:], [len(names)]]
-    summed = [[int(matrix[np.ix_(rows, columns)].sum()) for columns in groups] for rows in groups]
-    return [*(names[index] for index in busiest[:_CONFUSED]), "(the others)", "(nothing)"], summed
+def _match_series(runs: Sequence[Run], ground_truth: GroundTruth, matches: Matches) -> list[Series]:
+    """Return each frame's true positives, false negatives and false positives."""
+    run_starts = np.cumsum([0, *(len(run.frames) for run in runs)])
+    run_indices, frame_indices = ground_truth.frames.T
+    positions = run_starts[run_indices] + frame_indices
+
+    def on_all_frames(field: str) -> Array:
+        values = np.full(run_starts[-1], np.nan, np.float32)
+        values[positions] = matches.frame_stats[field]
+        return values
+
+    return [
+        Series("true positives", Style.TRUE_POSITIVE, on_all_frames("true_positives")),
+        Series("false negatives", Style.FALSE_NEGATIVE, on_all_frames("false_negatives")),
+        Series("false positives", Style.FALSE_POSITIVE, on_all_frames("false_positives")),
+    ]
+
+
+def _detection_counts(runs: Sequence[Run], threshold: float) -> list[int]:
+    """Return how many detections of each frame score above the threshold."""
+    return [
+        int((run.detections_in(index).scores > np.float32(threshold)).sum())
+        for run in runs
+        for index in range(len(run.frames))
+    ]
+
+
+def _timeline(title: str, series: Sequence[Series]) -> Timeline:
+    values = np.array([each.values for each in series], np.float32)
+    edges = np.unique(np.linspace(0, values.shape[1], _MAX_BARS + 1).astype(int))
+    sums = np.add.reduceat(np.nan_to_num(values), edges[:-1], axis=1, dtype=float)
+    counts = np.add.reduceat(~np.isnan(values), edges[:-1], axis=1, dtype=float)
+    means = (sums / counts.clip(min=1)).T
+    ranges = pairwise(edges.tolist())
+    return Timeline(
+        title,
+        legend=[(each.title, each.style) for each in series],
+        bars=[Bar(start, end - 1, row) for (start, end), row in zip(ranges, means.tolist(), strict=True)],
+        axis_top=_round_up(float(means.sum(axis=1).max())),
+    )
 
 
 def _round_up(value: float) -> float:
     if value <= 0:
         return 1.0
-    unit = 10.0 ** math.floor(math.log10(value))
-    return next(step * unit for step in (1, 1.5, 2, 3, 4, 6, 8, 10) if step * unit >= value)
+    power_of_ten = 10.0 ** math.floor(math.log10(value))
+    return next(top * power_of_ten for top in _AXIS_TOPS if top * power_of_ten >= value)
+
+
+def condense_confusion(names: Sequence[str], matrix: list[list[int]]) -> tuple[list[str], list[list[int]]]:
+    """Return the headings and the cells of a confusion matrix, with all but its busiest classes summed into one.
+
+    The matrix has a row and a column for each name, and a last one for the background.
+    """
+    if len(names) <= _MAX_CONFUSION_CLASSES + 1:
+        return [*names, "(nothing)"], matrix
+    cells = np.array(matrix)
+    totals = (cells.sum(axis=0) + cells.sum(axis=1))[:-1]
+    busiest_first = np.argsort(-totals, kind="stable").tolist()
+    shown = busiest_first[:_MAX_CONFUSION_CLASSES]
+    others = busiest_first[_MAX_CONFUSION_CLASSES:]
+    background = [len(names)]
+    groups = [*([index] for index in shown), others, background]
+    summed = [[int(cells[np.ix_(rows, columns)].sum()) for columns in groups] for rows in groups]
+    return [*(names[index] for index in shown), "(the others)", "(nothing)"], summed

@@ -1,4 +1,4 @@
-"""Frames for a report, with the boxes that the page draws over them."""
+"""The example frames of a report: choosing them, reading their pixels, and placing their boxes and captions."""
 
 import base64
 import logging
@@ -7,40 +7,62 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
 import cv2
+import numpy as np
 
-from jsk_dl_perception.datasets.labels.annotations import Table
+from jsk_dl_perception.boxes import Array
+from jsk_dl_perception.datasets.labels.annotations import NORMAL
 from jsk_dl_perception.datasets.playback import RecordedFrame, open_playback
+from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.evaluation.comparison import Comparison
 from jsk_dl_perception.evaluation.inference.run import Run
+from jsk_dl_perception.evaluation.report.charts import Style
+from jsk_dl_perception.evaluation.scoring.matching import Matches
 from jsk_dl_perception.images.encodings import to_colour
 from jsk_dl_perception.progress import with_progress
 
 _LOG = logging.getLogger(__name__)
-_LONGEST_SIDE = 720
-_QUALITY = 80
+_PICTURES_PER_GALLERY = 6
+# Two pictures of one stream lie at least its length over this number apart, since neighbouring frames look alike.
+_STREAM_PARTS = 5 * _PICTURES_PER_GALLERY
+_MAX_JPEG_SIDE = 720
+_JPEG_QUALITY = 80
+# The page shows every frame in a field of this aspect ratio, whose width is so many times the font size.
+_FIELD_ASPECT = 4 / 3
+_FIELD_WIDTH_IN_FONT_SIZES = 40
 # A letter's width over its height, in a wide bold font.
-_WIDE = 0.66
-MOST = 6
+_LETTER_ASPECT = 0.66
 
 
-@dataclass(frozen=True)
-class Box:
-    """`kind` is its class in the style sheet."""
+class Box(NamedTuple):
+    """A box that the page draws over a frame. An empty caption is not drawn."""
 
     corners: list[float]
-    kind: str
+    style: Style
     caption: str
+
+
+class Caption(NamedTuple):
+    """Where a box's caption stands: the start of its baseline, and its width."""
+
+    box: Box
+    x: float
+    y: float
+    width: float
 
 
 @dataclass
 class Picture:
-    """`jpeg` is in base64, and stays empty if the frame cannot be read again."""
+    """One frame of a run, with the boxes to draw over it."""
 
     run: Run
     index: int
+    #: The last lies on top.
     boxes: list[Box] = field(default_factory=list)
+    #: In base64, once `load_pixels` has run. It stays empty if the frame cannot be read again.
     jpeg: str = ""
 
     @property
@@ -49,70 +71,145 @@ class Picture:
         return self.run.title(self.index)
 
     @property
-    def size(self) -> list[int]:
+    def size(self) -> tuple[int, int]:
         """The frame's width and height."""
-        return list(map(int, self.run.frames["size"][self.index]))
+        width, height = self.run.frames["size"][self.index].tolist()
+        return width, height
 
     @property
-    def letter(self) -> float:
-        """The height of a caption, in the frame's pixels. The page shows every frame in a field of 4 by 3."""
-        return max(self.size[0], self.size[1] * 4 / 3) / 40
-
-    def captions(self) -> list[tuple[Box, float, float]]:
-        """Where each starts. The boxes on top choose first, and a caption that finds no free place is left out."""
+    def font_size(self) -> float:
+        """The height of a caption, in the frame's pixels."""
         width, height = self.size
-        letter = self.letter
-        placed: list[tuple[Box, float, float]] = []
-        for box in (box for box in reversed(self.boxes) if box.caption):
-            left, top, _, bottom = box.corners
-            length = _WIDE * letter * len(box.caption)
-            x = max(0, min(left, width - length)) + letter / 4
-            taken = [y for its, at, y in placed if at < x + length and x < at + _WIDE * letter * len(its.caption)]
-            places = (top - letter / 3, top + letter, bottom - letter / 3, top + 2.2 * letter)
-            free = (y for y in places if letter <= y <= height and all(abs(y - other) > letter for other in taken))
-            placed += [(box, x, y) for y in islice(free, 1)]
+        return max(width, height * _FIELD_ASPECT) / _FIELD_WIDTH_IN_FONT_SIZES
+
+    def captions(self) -> list[Caption]:
+        """Place the captions. The boxes on top choose first, and a caption that finds no free place is left out."""
+        placed: list[Caption] = []
+        for box in reversed(self.boxes):
+            caption = self._place_caption(box, placed) if box.caption else None
+            if caption:
+                placed.append(caption)
         return placed
 
-    def add(self, rows: Table, names: Sequence[str], kind: str, caption: str) -> None:
-        """Draw these boxes. `caption` may use {name} and {score}."""
-        for row in rows[::-1]:
-            text = caption.format(name=names[row["name"]], score=f"{row['score']:.2f}")
-            self.boxes.append(Box(row["box"].tolist(), kind, text))
+    def _place_caption(self, box: Box, placed: Sequence[Caption]) -> Caption | None:
+        frame_width, frame_height = self.size
+        font_size = self.font_size
+        left, top, _, bottom = box.corners
+        width = _LETTER_ASPECT * font_size * len(box.caption)
+        x = max(0, min(left, frame_width - width)) + font_size / 4
+        taken = [other.y for other in placed if other.x < x + width and x < other.x + other.width]
+        above_box = top - font_size / 3
+        first_line_inside = top + font_size
+        last_line_inside = bottom - font_size / 3
+        second_line_inside = top + 2.2 * font_size
+        for y in (above_box, first_line_inside, last_line_inside, second_line_inside):
+            if font_size <= y <= frame_height and all(abs(y - other) > font_size for other in taken):
+                return Caption(box, x, y, width)
+        return None
 
 
-def spread(frames: Iterable[tuple[int, int]], runs: Sequence[Run]) -> list[int]:
-    """The places of the first few frames, each a run's and a frame's index, but not neighbours in a stream."""
-    chosen: dict[int, tuple[int, int]] = {}
-    for place, (run, index) in enumerate(frames):
-        apart = 0 if runs[run].recording.kind == "images" else len(runs[run].frames) // (5 * MOST)
-        is_new = all(other != run or abs(its - index) > apart for other, its in chosen.values())
-        if is_new and runs[run].frames["size"][index].all():
-            chosen[place] = run, index
-        if len(chosen) == MOST:
+def false_negative_pictures(matches: Matches) -> list[Picture]:
+    """Return the frames with the largest objects that were not found."""
+    return _worst_frames(matches, matches.frame_stats["largest_false_negative"], on_top=Style.FALSE_NEGATIVE)
+
+
+def false_positive_pictures(matches: Matches) -> list[Picture]:
+    """Return the frames with the highest scores that match no object."""
+    return _worst_frames(matches, matches.frame_stats["top_false_positive_score"], on_top=Style.FALSE_POSITIVE)
+
+
+def _worst_frames(matches: Matches, severity: Array, on_top: Style) -> list[Picture]:
+    matcher = matches.matcher
+    worst_first = matches.frames[np.argsort(-severity, kind="stable")[: np.count_nonzero(severity)]]
+    pictures = []
+    for position in _choose_frames(matcher.ground_truth.frames[worst_first], matcher.runs):
+        number = worst_first[position]
+        run_index, frame_index = matcher.ground_truth.frames[number].tolist()
+        frame = matcher.match(number)
+        ignored = frame.objects[frame.objects["kind"] != NORMAL]
+        missed = frame.objects[frame.false_negatives]
+        missed_captions = [f"missed {matcher.classes.names[class_id]}" for class_id in missed["class_id"]]
+        false_positives = frame.detections[frame.false_positives]
+        boxes = [
+            *_boxes(ignored["box"], Style.NEUTRAL),
+            *_boxes(frame.detections.boxes[frame.true_positives], Style.TRUE_POSITIVE),
+            *_boxes(missed["box"], Style.FALSE_NEGATIVE, missed_captions),
+            *_boxes(false_positives.boxes, Style.FALSE_POSITIVE, _captions(false_positives)),
+        ]
+        # The kind of mistake that the picture is there for comes last, and so lies on top.
+        boxes.sort(key=lambda box: box.style is on_top)
+        pictures.append(Picture(matcher.runs[run_index], frame_index, boxes))
+    return pictures
+
+
+def disagreement_pictures(comparison: Comparison) -> list[Picture]:
+    """Return the frames on which A and B disagree most."""
+    runs = comparison.a.source.runs
+    frames = ((each.run_index, each.frame_index) for each in comparison.disagreements)
+    pictures = []
+    for position in _choose_frames(frames, runs):
+        frame = comparison.disagreements[position]
+        boxes = [
+            *_boxes(frame.in_both.boxes, Style.NEUTRAL),
+            *_boxes(frame.only_a.boxes, Style.A, _captions(frame.only_a, prefix="A: ")),
+            *_boxes(frame.only_b.boxes, Style.B, _captions(frame.only_b, prefix="B: ")),
+        ]
+        pictures.append(Picture(runs[frame.run_index], frame.frame_index, boxes))
+    return pictures
+
+
+def _boxes(corners: Array, style: Style, captions: Sequence[str] | None = None) -> list[Box]:
+    """Return the boxes in reverse, so that the best detection lies on top."""
+    texts = [""] * len(corners) if captions is None else captions
+    boxes = [Box(each, style, text) for each, text in zip(corners.tolist(), texts, strict=True)]
+    return boxes[::-1]
+
+
+def _captions(found: Detections, prefix: str = "") -> list[str]:
+    return [f"{prefix}{label} {score:.2f}" for label, score in zip(found.labels, found.scores.tolist(), strict=True)]
+
+
+def _choose_frames(frames: Iterable[tuple[int, int]], runs: Sequence[Run]) -> list[int]:
+    """Return the positions of the first few frames that have pixels and are no neighbours in a stream.
+
+    Each frame is given as the index of its run, and its index there.
+    """
+    positions = []
+    chosen_in_run = defaultdict[int, list[int]](list)
+    for position, (run_index, index) in enumerate(frames):
+        run = runs[run_index]
+        min_gap = 0 if run.recording.kind == "images" else len(run.frames) // _STREAM_PARTS
+        is_apart = all(abs(other - index) > min_gap for other in chosen_in_run[run_index])
+        if is_apart and run.frames["size"][index].all():
+            positions.append(position)
+            chosen_in_run[run_index].append(index)
+        if len(positions) == _PICTURES_PER_GALLERY:
             break
-    return list(chosen)
+    return positions
 
 
-def develop(pictures: Iterable[Picture]) -> None:
-    """Read the recordings again for the pictures' pixels."""
-    wanted = defaultdict[int, list[Picture]](list)
-    runs = {}
+def load_pixels(pictures: Iterable[Picture]) -> None:
+    """Read each recording once more, and set the pictures' `jpeg`. A failure is only logged."""
+    by_run = defaultdict[int, list[Picture]](list)
     for picture in pictures:
-        wanted[id(picture.run)].append(picture)
-        runs[id(picture.run)] = picture.run
-    for key, run in runs.items():
-        count = max(picture.index for picture in wanted[key]) + 1
+        by_run[id(picture.run)].append(picture)
+    for wanted in by_run.values():
+        run = wanted[0].run
+        frame_count = max(picture.index for picture in wanted) + 1
         with suppress(InputError), open_playback(run.recording, run.topic) as playback:
-            for index, shot in enumerate(with_progress(islice(playback.shots(), count), "pictures", count)):
-                for picture in (each for each in wanted[key] if each.index == index):
-                    picture.jpeg = _jpeg(shot)
-        if not all(picture.jpeg for picture in wanted[key]):
+            frames = with_progress(islice(playback.frames(), frame_count), "pictures", frame_count)
+            for index, recorded in enumerate(frames):
+                for picture in wanted:
+                    if picture.index == index:
+                        picture.jpeg = _encode_jpeg(recorded)
+        if not all(picture.jpeg for picture in wanted):
             _LOG.warning("%s cannot be read again, so some of the report's pictures are blank", run.recording.path)
 
 
-def _jpeg(shot: RecordedFrame) -> str:
-    frame = shot.frame()
-    scale = min(1, _LONGEST_SIDE / max(frame.size))
+def _encode_jpeg(recorded: RecordedFrame) -> str:
+    frame = recorded.decode()
+    scale = min(1, _MAX_JPEG_SIDE / max(frame.size))
     size = [max(1, round(side * scale)) for side in frame.size]
     small = cv2.resize(to_colour(frame, "bgr"), size, interpolation=cv2.INTER_AREA)
-    return base64.b64encode(cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, _QUALITY])[1].tobytes()).decode()
+    _, data = cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])
+    return base64.b64encode(data.tobytes()).decode()

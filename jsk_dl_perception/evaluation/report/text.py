@@ -1,93 +1,127 @@
-"""A summary in words, for the terminal and the report alike."""
+"""Put summaries into words, for the terminal and the HTML reports alike."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import NamedTuple
 
-Summary = dict[str, Any]
+from jsk_dl_perception.evaluation.comparison import ComparisonSummary, Gain
+from jsk_dl_perception.evaluation.summary import Summary
 
 
-def number(value: float | None, digits: int = 3) -> str:
-    """A figure, or a dash for one that does not exist."""
+class Caution(NamedTuple):
+    """Something that a reader should know before trusting the metrics, and the cases of it."""
+
+    heading: str
+    cases: list[str]
+    #: Whether it says that part of the recordings is missing from the result.
+    is_partial: bool = False
+
+
+def format_metric(value: float | None, digits: int = 3) -> str:
+    """Return a number, or a dash for one that does not exist."""
     return "-" if value is None else f"{value:.{digits}f}"
 
 
 def detector_title(summary: Summary) -> str:
-    """The model and how it ran, or where the detections came from."""
+    """Return the model's name and how it ran, or where the detections came from."""
     if not summary["model"]:
         return f"the detections recorded on {summary['detections']}"
-    resize = summary["protocol"]["resize"] + " with match_aspect" * summary["protocol"]["match_aspect"]
-    return f"{summary['model']['name']} on {summary['device']}, {summary['precision']}, {resize}"
+    protocol = summary["protocol"]
+    title = f"{summary['model']['name']} on {summary['device']}, {summary['precision']}, {protocol['resize']}"
+    return f"{title} with match_aspect" if protocol["match_aspect"] else title
 
 
-def cautions(*summaries: Summary) -> list[tuple[str, list[str]]]:
-    """All that a reader should know before trusting the figures: a heading, and the cases under it."""
-    merged: dict[str, list[str]] = {}
-    for heading, cases in (caution for summary in summaries for caution in _cautions(summary)):
-        known = set(merged.setdefault(heading, []))
-        merged[heading] += [case for case in cases if case not in known]
-    return [(heading, cases) for heading, cases in merged.items() if cases]
+def cautions(*summaries: Summary) -> list[Caution]:
+    """Return the cautions that have cases. A case that several summaries share stands once."""
+    merged: dict[str, Caution] = {}
+    for summary in summaries:
+        for caution in _possible_cautions(summary):
+            cases = merged.setdefault(caution.heading, caution._replace(cases=[])).cases
+            known = set(cases)
+            cases.extend(case for case in caution.cases if case not in known)
+    return [caution for caution in merged.values() if caution.cases]
 
 
-def _cautions(summary: Summary) -> list[tuple[str, list[str]]]:
-    sources = summary["sources"]
+def _possible_cautions(summary: Summary) -> list[Caution]:
+    recordings = summary["sources"]
     frames = summary["frames"]
-    labels = summary["labels"]
-
-    def of_all(key: str) -> list[str]:
-        return [text for source in sources for text in source[key]]
-
-    failed = [source["error"] for source in sources if source["error"]]
+    errors = [recording["error"] for recording in recordings if recording["error"]]
+    losses = [loss for recording in recordings for loss in recording["losses"]]
+    skipped = [reason for recording in recordings for reason in recording["skipped"]]
+    notes = [note for recording in recordings for note in recording["notes"]]
     found = [
-        (f"partial: {len(failed)} of {len(sources)} recordings could not be read", failed),
-        ("partial: only what is whole was used", of_all("losses")),
-        (f"{frames['skipped']} of {frames['read']} frames were skipped", of_all("skipped")),
-        ("odd in the recorded detections", of_all("notes")),
+        Caution(f"partial: {len(errors)} of {len(recordings)} recordings could not be read", errors, is_partial=True),
+        Caution("partial: only what is whole was used", losses, is_partial=True),
+        Caution(f"{frames['skipped']} of {frames['read']} frames were skipped", skipped),
+        Caution("odd in the recorded detections", notes),
     ]
-    if labels:
-        marked = [f"{count} frames carry the mark"] if (count := labels["model_labelled_frames"]) else []
+    if labels := summary["labels"]:
+        marked_count = labels["model_labelled_frames"]
+        marked = [f"{marked_count} frames carry the mark"] if marked_count else []
         found += [
-            ("labelled, but no such frame was found", labels["unmatched"]),
-            ("odd in the labels", labels["problems"]),
-            ("classes that only the labels have", labels["classes_only_in_labels"]),
-            ("classes that only the detector has, which are not scored", labels["classes_only_in_detector"]),
-            ("the labels are model-labelled, so the figures show agreement with that model", marked),
+            Caution("labelled, but no such frame was found", labels["unmatched"]),
+            Caution("odd in the labels", labels["problems"]),
+            Caution("classes that only the labels have", labels["classes_only_in_labels"]),
+            Caution("classes that only the detector has, which are not scored", labels["classes_only_in_detector"]),
+            Caution("the labels are model-labelled, so the figures show agreement with that model", marked),
         ]
     return found
 
 
-def lines(summary: Summary) -> list[str]:
-    """The main figures."""
-    frames = summary["frames"]
-    metrics = summary["metrics"]
+def summary_lines(summary: Summary) -> list[str]:
+    """Return the detector's title, and the main metrics."""
     protocol = summary["protocol"]
-    text = [detector_title(summary), "frames: " + ", ".join(f"{count} {key}" for key, count in frames.items())]
+    frames = ", ".join(f"{count} {key}" for key, count in summary["frames"].items())
+    lines = [detector_title(summary), f"frames: {frames}"]
     if latency := summary["timing"]["latency_ms"]:
         times = f"median {latency['median']:.2f} ms, p99 {latency['p99']:.2f} ms"
-        text.append(f"latency, keeping scores above {protocol['score_thresh']:g}: {times}")
-    if not metrics:
-        found = ", ".join(f"{count} {name}" for name, count in summary["counts"].items())
-        return [*text, f"found above {protocol['working_thresh']:g}: {found or 'nothing'}"]
-    for start in ("AP", "AR"):
-        text.append("  ".join(f"{key} {number(value)}" for key, value in metrics.items() if key.startswith(start)))
-    voc = ", ".join(f"{number(value)} over {key.replace('_', ' ')}" for key, value in metrics["voc"].items())
-    text.append(f"VOC AP at IoU {protocol['iou_thresh']:g}: {voc}")
-    for title, point in (("working threshold", metrics["working"]), ("best F1", metrics["best_f1"])):
-        if point:
-            shares = ", ".join(f"{key} {number(point[key.lower()])}" for key in ("precision", "recall", "F1"))
-            text.append(f"{title}, score above {point['score_thresh']:g}: {shares}")
-    return text
+        lines.append(f"latency, keeping scores above {protocol['score_thresh']:g}: {times}")
+    if summary["metrics"]:
+        return lines + _metric_lines(summary)
+    found = ", ".join(f"{count} {name}" for name, count in summary["counts"].items())
+    return [*lines, f"found above {protocol['working_thresh']:g}: {found or 'nothing'}"]
 
 
-def verdict(summary: Summary) -> list[str]:
-    """What a comparison comes to."""
-    text = []
-    for key in ("AP", "AP50") if (difference := summary["difference"]) else ():
-        line = f"{key} of B less A: {difference[key]['value']:+.4f}"
-        if difference[key]["interval"] is None:
-            text.append(f"{line}; there are too few labelled frames for an interval")
-            continue
-        low, high = difference[key]["interval"]
-        better = "B is better" if low > 0 else "A is better" if high < 0 else "these frames do not tell them apart"
-        text.append(f"{line}, {difference['confidence']:.0%} interval {low:+.4f} to {high:+.4f}: {better}")
-    if all(latencies := [summary[side]["timing"]["latency_ms"] for side in "ab"]):
-        text.append(f"B's median latency is {latencies[1]['median'] / latencies[0]['median']:.2f} times A's")
-    return [*text, f"they disagree on {len(summary['disagreements'])} of {summary['a']['frames']['processed']} frames"]
+def _metric_lines(summary: Summary) -> list[str]:
+    metrics = summary["metrics"]
+    lines = []
+    for prefix in ("AP", "AR"):
+        lines.append("  ".join(f"{key} {format_metric(metrics[key])}" for key in metrics if key.startswith(prefix)))
+    voc = ", ".join(f"{format_metric(ap)} over {points.replace('_', ' ')}" for points, ap in metrics["voc"].items())
+    lines.append(f"VOC AP at IoU {summary['protocol']['iou_thresh']:g}: {voc}")
+    lines.append(_operating_point_line("working threshold", metrics["working"]))
+    if metrics["best_f1"]:
+        lines.append(_operating_point_line("best F1", metrics["best_f1"]))
+    return lines
+
+
+def _operating_point_line(title: str, point: Mapping[str, float | None]) -> str:
+    precision, recall, f1 = (format_metric(point[key]) for key in ("precision", "recall", "f1"))
+    return f"{title}, score above {point['score_thresh']:g}: precision {precision}, recall {recall}, F1 {f1}"
+
+
+def conclusions(summary: ComparisonSummary) -> list[str]:
+    """Return what a comparison comes to: which is better, which is faster, and how often they disagree."""
+    lines = []
+    if difference := summary["difference"]:
+        lines.append(_gain_line("AP", difference["AP"], difference["confidence"]))
+        lines.append(_gain_line("AP50", difference["AP50"], difference["confidence"]))
+    latency_a = summary["a"]["timing"]["latency_ms"]
+    latency_b = summary["b"]["timing"]["latency_ms"]
+    if latency_a and latency_b:
+        lines.append(f"B's median latency is {latency_b['median'] / latency_a['median']:.2f} times A's")
+    lines.append(f"they disagree on {len(summary['disagreements'])} of {summary['a']['frames']['processed']} frames")
+    return lines
+
+
+def _gain_line(metric: str, gain: Gain, confidence: float) -> str:
+    line = f"{metric} of B less A: {gain['value']:+.4f}"
+    if gain["interval"] is None:
+        return f"{line}; there are too few labelled frames for an interval"
+    low, high = gain["interval"]
+    if low > 0:
+        conclusion = "B is better"
+    elif high < 0:
+        conclusion = "A is better"
+    else:
+        conclusion = "these frames do not tell them apart"
+    return f"{line}, {confidence:.0%} interval {low:+.4f} to {high:+.4f}: {conclusion}"

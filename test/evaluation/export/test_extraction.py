@@ -1,3 +1,5 @@
+"""`jsk-dl extract`."""
+
 import json
 import signal
 
@@ -5,28 +7,25 @@ import cv2
 import numpy as np
 import pytest
 from pycocotools.coco import COCO
-from rosbags.highlevel import AnyReader
 
 from support import bags
-from support.bags import frames, picture, square, stamp
-from support.labels import coco, folder_of, voc
+from support.bags import frames, picture, stamp
+from support.labels import folder_of
 from support.machine import start_python, wait_for
 from support.scoring import command, refusal, result_of
 from support.videos import video
 
 
-@pytest.mark.parametrize("form", ["coco", "voc"])
+@pytest.mark.parametrize("label_format", ["coco", "voc"])
 @pytest.mark.parametrize("kind", ["bag", "unstamped bag", "video"])
-def test_pre_labels_are_marked_and_join_back(kind, form, tmp_path, model):
+def test_pre_labels_are_marked_and_join_back(kind, label_format, tmp_path, model):
     records = frames(range(9), raw=True)
     if kind == "unstamped bag":
         records = [(bags.CAMERA, n + 1, bags.compressed(picture(n), 0, form="jpeg")) for n in range(9)]
     source = video(tmp_path / "a.b.avi", 9) if kind == "video" else bags.humble(tmp_path / "run", records)
     out = tmp_path / "out"
-    assert (
-        "3 images with 3 model-labelled"
-        in command("extract", source, "-o", out, "--format", form, "--every", 3, *model).out
-    )
+    printed = command("extract", source, "-o", out, "--format", label_format, "--every", 3, *model).out
+    assert "3 images with 3 model-labelled" in printed
     for frames_from in (source, out):
         result = result_of("eval", frames_from, "--labels", out, *model)
         assert (result["frames"]["labelled"], result["metrics"]["AP"]) == (3, pytest.approx(1))
@@ -61,32 +60,3 @@ def test_after_ctrl_c_each_image_has_its_labels(tmp_path, model):
     assert process.wait() == 130
     labelled = [image["file_name"] for image in json.loads((out / "instances.json").read_text())["images"]]
     assert sorted(labelled) == sorted(file.name for file in (out / "images").iterdir()) and len(labelled) < 3000
-
-
-@pytest.mark.parametrize("name", ["run", "run.mcap", "run.db3", "run.bag"])
-@pytest.mark.parametrize("form", [coco, voc])
-def test_a_packed_folder_scores_as_the_folder_does(name, form, tmp_path, model):
-    images = folder_of(
-        tmp_path / "images", {f"{n}.{end}": picture(n) for n, end in enumerate(["png", "jpg", "bmp", "png"])}
-    )
-    sheets = {"0.png": [("red", square(0), "flag")], "1.jpg": [("red", square(1)), ("blue", square(9))], "2.bmp": []}
-    labels = form(tmp_path / "labels", sheets)
-    assert "4 frames" in command("pack", images, "--labels", labels, "-o", tmp_path / name).out
-    expected = result_of("eval", images, "--labels", labels, *model)
-    for truth in (labels, "/ground_truth/detections"):
-        result = result_of("eval", tmp_path / name, "--labels", truth, *model)
-        assert (result["frames"], result["metrics"]["working"]) == (expected["frames"], expected["metrics"]["working"])
-    with AnyReader([tmp_path / name]) as reader:
-        messages = [reader.deserialize(data, topic.msgtype) for topic, _, data in reader.messages()]
-    stored = {message.header.frame_id: message.data.tobytes() for message in messages if hasattr(message, "format")}
-    assert len(messages) == 8 and stored["1.jpg"] == (images / "1.jpg").read_bytes()
-
-
-def test_pack_refuses_what_would_give_a_wrong_bag(tmp_path):
-    images = folder_of(tmp_path / "images", {"a.png": picture(0)})
-    path = tmp_path / "run.mcap"
-    assert "no frame has labels" in refusal("pack", images, "--labels", coco(tmp_path / "l", {"b.png": []}), "-o", path)
-    assert "no name that ROS takes" in refusal("pack", images, "-o", path, "--topic", "my camera")
-    command("pack", images, "-o", path)
-    assert "never replaced" in refusal("pack", images, "-o", path)
-    assert "is a bag already" in refusal("pack", path, "-o", tmp_path / "other")

@@ -1,0 +1,149 @@
+"""An evaluation from start to end: its plan, the reading of labels, the runs, and their scores."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+
+from jsk_dl_perception.datasets.bags.bag import Bag
+from jsk_dl_perception.datasets.labels.annotations import Labels
+from jsk_dl_perception.datasets.labels.classes import ClassMapping
+from jsk_dl_perception.datasets.labels.reading import LabelSource, read_labels
+from jsk_dl_perception.datasets.recordings import Recording
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.evaluation.inference.executor import Executor
+from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth, gather_ground_truth, why_nothing_is_labelled
+from jsk_dl_perception.evaluation.scoring.matching import FrameMatcher, Matches, match_frames
+from jsk_dl_perception.evaluation.scoring.scores import Scores, compute_scores
+from jsk_dl_perception.evaluation.sources import DetectionSource
+
+_MAX_ERRORS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The recordings of an evaluation, their labels, and the rules of scoring."""
+
+    recordings: Sequence[Recording]
+    #: The image topic of the bags.
+    topic: str | None = None
+    #: None at all, one for all recordings, or one for each.
+    labels: Sequence[LabelSource] = ()
+    #: Names for the classes that the labels give by number.
+    ground_truth_names: Sequence[str] | None = None
+    #: New names for classes of the labels or of the detector.
+    class_map: Mapping[str, str] = field(default_factory=dict)
+    unlabelled_is_empty: bool = False
+    #: The IoU of a true positive, for all metrics but COCO's.
+    iou_threshold: float = 0.5
+
+    def __post_init__(self) -> None:
+        if len(self.labels) not in (0, 1, len(self.recordings)):
+            raise InputError(
+                f"--labels is given {len(self.labels)} times for {len(self.recordings)} recordings; "
+                "give it once for all, or once for each in their order"
+            )
+
+    @property
+    def files(self) -> list[Path]:
+        """The files of the recordings and of the labels."""
+        inputs: list[Recording | LabelSource] = [*self.recordings, *self.labels]
+        return [file for each in inputs for file in each.files]
+
+    def read_labels(self, executor: Executor) -> dict[Recording, Labels | InputError]:
+        """Return each recording's labels, or nothing if the plan has none.
+
+        Raises InputError for a bad label file. A bad topic is the fault of its bag alone, so its error is returned.
+        """
+        recordings_by_source: dict[LabelSource, list[Recording]] = {}
+        for recording, source in zip(self.recordings, cycle(self.labels)):
+            recordings_by_source.setdefault(source, []).append(recording)
+        # The files come first, so that a bad one is found before any bag is read.
+        in_files = {
+            source: read_labels(source, self.ground_truth_names) for source in recordings_by_source if source.path
+        }
+        labels: dict[Recording, Labels | InputError] = {}
+        for source, recordings in recordings_by_source.items():
+            if source in in_files:
+                labels.update(dict.fromkeys(recordings, in_files[source]))
+            else:
+                labels.update(executor.map(partial(_read_own_topic, source, self.ground_truth_names), recordings))
+        return labels
+
+
+def _read_own_topic(source: LabelSource, names: Sequence[str] | None, recording: Recording) -> Labels:
+    """Read labels from a topic of the recording itself. Raises InputError if it is no bag or has no such topic."""
+    if recording.kind != "bag":
+        return read_labels(source, names)
+    with Bag(recording.path) as bag:
+        return read_labels(source, names, bag)
+
+
+@dataclass
+class Result:
+    """One detection source's runs over a plan's recordings, with their scores once `score` has been called."""
+
+    plan: Plan
+    source: DetectionSource
+    #: How long reading and detecting took.
+    seconds: float
+    failures: dict[Recording, InputError] = field(default_factory=dict)
+    ground_truth: GroundTruth | None = None
+    classes: ClassMapping | None = None
+    #: These two are set if some frame has labels. If labels were given and none has, `error` says why.
+    matches: Matches | None = None
+    scores: Scores | None = None
+    error: str | None = None
+
+    # TEMPORARY: these three properties, until test_metrics.py uses the new names.
+    side = property(lambda self: self.source)
+    truth = property(lambda self: self.ground_truth)
+    marks = property(lambda self: self.matches)
+
+    def score(self, ground_truth: GroundTruth, classes: ClassMapping) -> None:
+        """Match the detections to the ground truth, and compute the metrics."""
+        self.ground_truth = ground_truth
+        self.classes = classes
+        runs = self.source.runs
+        if not len(ground_truth.frames):
+            self.error = why_nothing_is_labelled(ground_truth, runs)
+            return
+        matcher = FrameMatcher(runs, ground_truth, classes, self.source.operating_threshold, self.plan.iou_threshold)
+        self.matches = match_frames(matcher, np.arange(len(ground_truth.frames)))
+        self.scores = compute_scores(self.matches, self.source.min_score)
+
+
+def evaluate(plan: Plan, source: DetectionSource, checkpoint_folder: Path | None = None) -> Result:
+    """Run the source over the plan's recordings, and score it if there are labels.
+
+    A bad recording is passed over, and listed in the result's `failures`. Raises InputError if all are bad.
+    """
+    outcomes = plan.read_labels(source.executor)
+    failures = {recording: outcome for recording, outcome in outcomes.items() if isinstance(outcome, InputError)}
+    labels = {recording: outcome for recording, outcome in outcomes.items() if isinstance(outcome, Labels)}
+    source.check_classes(list(labels.values()), plan.class_map)
+
+    start = time.perf_counter()
+    usable = [recording for recording in plan.recordings if recording not in failures]
+    failures |= source.run(usable, plan.topic, checkpoint_folder)
+    result = Result(plan, source, seconds=time.perf_counter() - start, failures=failures)
+    if not source.runs:
+        raise _combine_errors([failures[recording] for recording in plan.recordings])
+
+    if plan.labels:
+        labels_of_runs = [labels[run.recording] for run in source.runs]
+        # This comes first, since it may name the labels' classes.
+        classes = source.map_classes(labels_of_runs, plan.class_map)
+        result.score(gather_ground_truth(source.runs, labels_of_runs, plan.unlabelled_is_empty), classes)
+    return result
+
+
+def _combine_errors(errors: Sequence[InputError]) -> InputError:
+    lines = [str(error) for error in errors[:_MAX_ERRORS_SHOWN]]
+    if len(errors) > _MAX_ERRORS_SHOWN:
+        lines.append(f"and {len(errors) - _MAX_ERRORS_SHOWN} more")
+    return InputError("\n".join(lines))
