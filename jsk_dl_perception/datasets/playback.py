@@ -65,8 +65,6 @@ class RecordedFrame:
         )
         return to_frame(pixels, content.encoding)
 
-    frame = decode  # TEMPORARY
-
     def as_file(self, decoded: Frame) -> tuple[str, bytes]:
         """Return `jpeg` or `png`, and the bytes of a file that every reader decodes to this frame.
 
@@ -111,8 +109,6 @@ class Playback:
         if self.recording.kind == "video":
             return self._video_frames()
         return self._image_frames()
-
-    shots = frames  # TEMPORARY
 
     def _video_frames(self) -> Iterator[RecordedFrame]:
         path = self.recording.path

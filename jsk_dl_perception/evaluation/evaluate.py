@@ -99,11 +99,6 @@ class Result:
     scores: Scores | None = None
     error: str | None = None
 
-    # TEMPORARY: these three properties, until test_metrics.py uses the new names.
-    side = property(lambda self: self.source)
-    truth = property(lambda self: self.ground_truth)
-    marks = property(lambda self: self.matches)
-
     def score(self, ground_truth: GroundTruth, classes: ClassMapping) -> None:
         """Match the detections to the ground truth, and compute the metrics."""
         self.ground_truth = ground_truth

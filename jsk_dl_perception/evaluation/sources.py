@@ -179,6 +179,3 @@ def _name_yolo_classes(labels: Labels, model_names: Sequence[str]) -> None:
         )
     labels.names = [model_names[number] for number in numbers]
     labels.problems.append(f"{labels.origin} has no class names, so its numbers are taken as the model's")
-
-
-Recorded = RecordedDetections  # TEMPORARY

@@ -4,7 +4,6 @@ The frames are divided into blocks, and a resample draws as many blocks as there
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -105,11 +104,3 @@ def _class_ap(weights: Array, matched: Array, ignored: Array, object_counts: Arr
         precision = true_positives / counted.clip(min=1)
         aps.append(voc.average_precision(recall, precision, coco.RECALL_POINTS))
     return np.stack(aps, axis=1)
-
-
-def blocks_of(marks: Any) -> Any:  # TEMPORARY
-    return marks._frame_blocks()
-
-
-def intervals(sides: Any, blocks: Array) -> Array | None:  # TEMPORARY
-    return difference_intervals(*(matches.bootstrap_sample() for matches in sides))

@@ -19,7 +19,6 @@ from jsk_dl_perception.boxes import Array, area
 from jsk_dl_perception.detections import Detections
 
 METRIC_NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
-FIGURES = METRIC_NAMES  # TEMPORARY
 
 _PARAMS: Any = Params("bbox")
 IOU_THRESHOLDS: Array = _PARAMS.iouThrs

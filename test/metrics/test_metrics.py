@@ -7,11 +7,10 @@ import pytest
 
 from jsk_dl_perception.datasets.labels.reading import LabelSource
 from jsk_dl_perception.datasets.recordings import find_recordings
+from jsk_dl_perception.evaluation.evaluate import Plan, evaluate
 from jsk_dl_perception.evaluation.export.results import save_coco
 from jsk_dl_perception.evaluation.inference.executor import LocalExecutor
-from jsk_dl_perception.evaluation.plan import Plan
-from jsk_dl_perception.evaluation.result import evaluate
-from jsk_dl_perception.evaluation.sources import DetectionSource, Recorded
+from jsk_dl_perception.evaluation.sources import DetectionSource, RecordedDetections
 from jsk_dl_perception.metrics.bootstrap import weighted_ap
 from support import bags
 from support.bags import DETECTIONS, GROUND_TRUTH, boxes, stamp
@@ -70,14 +69,14 @@ def test_the_coco_metrics_are_those_of_pycocotools_on_the_saved_detections(seed,
 def test_a_resample_has_the_ap_of_a_data_set_with_those_frames_repeated(tmp_path):
     path, labels = random_case(tmp_path, 1)
     plan = Plan(find_recordings([str(path)]), labels=[LabelSource(labels)])
-    result = evaluate(plan, DetectionSource(LocalExecutor(), Recorded(LabelSource(None, DETECTIONS)), 0.25))
+    result = evaluate(plan, DetectionSource(LocalExecutor(), RecordedDetections(LabelSource(None, DETECTIONS)), 0.25))
     # Equal scores would be ordered differently in the copy.
-    scores = result.side.runs[0].detections["score"]
+    scores = result.source.runs[0].detections["score"]
     scores += np.linspace(1e-3, 0, len(scores), dtype=np.float32)
-    result.score(result.truth, result.classes)
+    result.score(result.ground_truth, result.classes)
     save_coco(tmp_path / "found.json", result)
     weights = np.random.default_rng(0).integers(0, 4, FRAME_COUNT).astype(np.uint8)
-    times = dict(zip(result.truth.image_ids, weights.tolist(), strict=True))
+    times = dict(zip(result.ground_truth.image_ids, weights.tolist(), strict=True))
     content = json.loads(labels.read_text())
 
     def repeated(entries, key):
@@ -90,7 +89,7 @@ def test_a_resample_has_the_ap_of_a_data_set_with_those_frames_repeated(tmp_path
     labels.write_text(json.dumps(content))
     found = repeated(json.loads((tmp_path / "found.json").read_text()), "image_id")
     (tmp_path / "found.json").write_text(json.dumps(found))
-    sample = result.marks.bootstrap_sample(blocks=np.arange(FRAME_COUNT))
+    sample = result.matches.bootstrap_sample(blocks=np.arange(FRAME_COUNT))
     (aps,) = weighted_ap(sample, weights[None])
     assert [aps.mean(), aps[0]] == pytest.approx(pycocotools_metrics(labels, tmp_path / "found.json")[:2], abs=1e-12)
 

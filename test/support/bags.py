@@ -184,9 +184,3 @@ def _write_with_rosbags(writer, records, ros1):
             if topic not in connections:
                 connections[topic] = writer.add_connection(topic, message_type, typestore=typestore(ros1))
             writer.write(connections[topic], time, typestore().cdr_to_ros1(data, message_type) if ros1 else data)
-
-
-TRUTH = GROUND_TRUTH  # TEMPORARY
-FOUND = DETECTIONS  # TEMPORARY
-truth = ground_truth  # TEMPORARY
-header = make_header  # TEMPORARY

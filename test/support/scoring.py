@@ -104,8 +104,3 @@ def read_voc_pairs(annotations, detections):
             stem = entry["image"].rpartition(".")[0]
             found[stem].append([x + 1, y + 1, x + width, y + height, names.index(name), entry["score"]])
     return names, [(np.reshape(objects[stem], (-1, 6)), np.reshape(found[stem], (-1, 6))) for stem in elements]
-
-
-timeless = without_timing  # TEMPORARY
-twelve = coco_metrics  # TEMPORARY
-by_pycocotools = pycocotools_metrics  # TEMPORARY

@@ -18,6 +18,3 @@ def frame_count(path):
     """Return how many frames can be read from a video."""
     capture = cv2.VideoCapture(str(path))
     return sum(1 for _ in iter(capture.grab, False))
-
-
-length_of = frame_count  # TEMPORARY

@@ -98,7 +98,3 @@ def stamp_and_frame_id(message: Any) -> tuple[int, str]:
     if not is_stamped and getattr(message, "detections", None):
         header = getattr(message.detections[0], "header", header)
     return int(header.stamp.sec * _NS_PER_SECOND + header.stamp.nanosec), header.frame_id
-
-
-make = make_message  # TEMPORARY
-header = make_header  # TEMPORARY

@@ -44,24 +44,13 @@ class Annotation(NamedTuple):
     score: float = 1.0
 
 
-ANNOTATION_DTYPE = np.dtype(
-    [
-        ("box", "f8", 4),
-        (("name", "class_id"), "u4"),  # TEMPORARY: the title "name" keeps objects["name"] working.
-        ("kind", "u1"),
-        ("area", "f8"),
-        ("score", "f4"),
-    ]
-)
+ANNOTATION_DTYPE = np.dtype([("box", "f8", 4), ("class_id", "u4"), ("kind", "u1"), ("area", "f8"), ("score", "f4")])
 
 
 def annotation_table(rows: Sequence[Annotation]) -> Table:
     """Return the objects as a table of ANNOTATION_DTYPE."""
     with np.errstate(over="ignore"):
         return np.array(rows, ANNOTATION_DTYPE)
-
-
-table = annotation_table  # TEMPORARY
 
 
 @dataclass(slots=True)
@@ -117,10 +106,6 @@ class Labels:
     #: How many frames are still flagged as MODEL_LABELLED.
     model_labelled: int = 0
     _class_ids: dict[str, int] = field(default_factory=dict, repr=False, compare=False)
-
-    @property
-    def sheets(self) -> list[Annotations]:  # TEMPORARY
-        return self.frames
 
     def add_class(self, name: str) -> int:
         """Add a class to `names` unless it is there, and return its id."""

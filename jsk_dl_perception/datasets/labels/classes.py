@@ -69,10 +69,6 @@ def make_finder(names: Iterable[str]) -> Callable[[str], str | None]:
     return find
 
 
-renamer = make_renamer  # TEMPORARY
-finder = make_finder  # TEMPORARY
-
-
 def match_classes(
     labelled: Sequence[str],
     detected: Sequence[str],

@@ -21,8 +21,6 @@ from jsk_dl_perception.images.encodings import check_size
 
 CLASS_FOLDER = "SegmentationClass"
 INSTANCE_FOLDER = "SegmentationObject"
-CLASSES = CLASS_FOLDER  # TEMPORARY
-INSTANCES = INSTANCE_FOLDER  # TEMPORARY
 MAP_SUFFIXES = (".npy", ".png")
 # What an 8-bit map has for -1: the pixels that are left unlabelled, such as outlines.
 _VOID = 255

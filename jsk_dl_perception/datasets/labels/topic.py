@@ -186,17 +186,3 @@ def label_info_message(names: Sequence[str], stamp: int, threshold: float = 0.0)
     """Build a LabelInfo that gives each class its index as its id."""
     classes = [make_message("vision_msgs/VisionClass", index, name) for index, name in enumerate(names)]
     return make_message(LABEL_INFO, make_header(stamp, ""), classes, threshold)
-
-
-info_topic = label_info_topic  # TEMPORARY
-info_message = label_info_message  # TEMPORARY
-
-
-# TEMPORARY
-def detections_message(objects: Table, names: Sequence[str], stamp: int, frame_id: str, marked: bool = False) -> Any:
-    if "kind" in (objects.dtype.names or ()):
-        return message_from_ground_truth(objects, names, stamp, frame_id, marked)
-    labels = [names[index] for index in objects["name"]]
-    return message_from_detections(
-        Detections(objects["box"], objects["score"], objects["name"], labels), stamp, frame_id
-    )

@@ -63,9 +63,6 @@ class Run:
         labels = [self.names[class_id] for class_id in class_ids.tolist()]
         return Detections(rows["box"], rows["score"], class_ids, labels)
 
-    def found_in(self, index: int) -> Table:  # TEMPORARY
-        return _to_table(self.detections_in(index))
-
     def detection_counts(self) -> NDArray[np.int64]:
         """Return each frame's number of detections."""
         return np.diff(self.frames["end"], prepend=0)
@@ -94,8 +91,6 @@ class Run:
     def add_losses(self, losses: Sequence[str]) -> None:
         """Record what is missing from the recording, or from a bag that its labels or detections came from."""
         self.losses += [loss for loss in losses if loss not in self.losses]
-
-    lose = add_losses  # TEMPORARY
 
     def skip(self, index: int, reason: str) -> None:
         """Leave a frame out of the scoring."""
@@ -160,8 +155,3 @@ def _pack(found: Detections | None, packed: bytearray) -> int:
         rows["name"] = found.class_ids
         packed += rows.tobytes()
     return len(packed) // DETECTION_DTYPE.itemsize
-
-
-def _to_table(found: Detections) -> Table:  # TEMPORARY
-    _pack(found, packed := bytearray())
-    return np.frombuffer(packed, DETECTION_DTYPE)

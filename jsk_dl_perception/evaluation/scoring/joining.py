@@ -36,9 +36,6 @@ def join_to_frames(labels: Labels, runs: Sequence[Run], problems: list[str]) -> 
     return {number: (0, index) for number, index in enumerate(indices) if index < len(runs[0].frames)}
 
 
-join = join_to_frames  # TEMPORARY
-
-
 def _stamps_and_tags(run: Run) -> Iterator[tuple[int, int, str]]:
     """Yield each frame's index, stamp and tag."""
     for index, stamp in enumerate(run.frames["stamp"]):

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -52,17 +51,6 @@ class FrameMatches:
     #: A mask of the objects, at the operating threshold.
     false_negatives: Array
 
-    # TEMPORARY: these four properties.
-    @property
-    def found(self) -> Table:
-        from jsk_dl_perception.evaluation.inference.run import _to_table
-
-        return _to_table(self.detections)
-
-    hits = property(lambda self: self.true_positives)
-    alarms = property(lambda self: self.false_positives)
-    missed = property(lambda self: self.false_negatives)
-
 
 class FrameMatcher:
     """Matches any frame of the ground truth, given its number.
@@ -75,17 +63,14 @@ class FrameMatcher:
         runs: Sequence[Run],
         ground_truth: GroundTruth,
         classes: ClassMapping,
-        operating_threshold: float = 0.0,  # TEMPORARY: both defaults, and the two parameters below.
-        iou_threshold: float = 0.0,
-        working: float = 0.0,
-        iou: float = 0.0,
+        operating_threshold: float,
+        iou_threshold: float,
     ) -> None:
         self.runs = runs
         self.ground_truth = ground_truth
-        self.truth = ground_truth  # TEMPORARY
         self.classes = classes
-        self.operating_threshold = operating_threshold or working
-        self.iou_threshold = iou_threshold or iou
+        self.operating_threshold = operating_threshold
+        self.iou_threshold = iou_threshold
         self._labelled_to_scored = _scored_class_ids(ground_truth.names, classes.of_labels)
         self._detected_to_scored = [_scored_class_ids(run.names, classes.of_detector) for run in runs]
 
@@ -132,8 +117,6 @@ class FrameMatcher:
             false_negatives=false_negatives,
         )
 
-    frame = match  # TEMPORARY
-
 
 @dataclass(frozen=True)
 class Matches:
@@ -153,15 +136,6 @@ class Matches:
     #: How many objects that count each class has: in all, and in each of COCO's ranges of area.
     object_counts: Array
     object_counts_by_area: Array
-
-    # TEMPORARY: these three properties.
-    marker = property(lambda self: self.matcher)
-    objects = property(lambda self: self.object_counts)
-
-    @property
-    def tallies(self) -> Any:
-        fields = ("hits", "u4"), ("misses", "u4"), ("alarms", "u4"), ("worst_miss", "f4"), ("worst_alarm", "f4")
-        return self.frame_stats.view(list(fields))
 
     def bootstrap_sample(self, blocks: Array | None = None) -> bootstrap.Sample:
         """Return the matches and the objects in the form in which they are resampled.

@@ -27,10 +27,6 @@ class Scores:
     #: At every hundredth of the score threshold, from 0 to 0.99.
     operating_points: list[voc.OperatingPoint]
 
-    @property
-    def sweep(self) -> list[dict[str, Any]]:  # TEMPORARY
-        return [_point_as_json(point) for point in self.operating_points]
-
 
 def compute_scores(matches: Matches, min_score: float) -> Scores:
     """Compute all metrics. `min_score` is the score above which the detections were kept."""
