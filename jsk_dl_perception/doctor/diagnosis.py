@@ -54,12 +54,6 @@ class Diagnosis:
         """The stages that failed, in order. The first has the remedy."""
         return [finding for finding in self.findings if finding.status == "failed"]
 
-    # TEMPORARY
-    @property
-    def rung(self) -> str | None:
-        """Use `backend`."""
-        return self.backend
-
 
 def judge(facts: Facts) -> Diagnosis:
     """Return the diagnosis of a machine. It looks at nothing but the facts."""

@@ -51,16 +51,6 @@ class NotFiniteError(DetectorError):
         super().__init__(f"the model's output is not finite; {advice}")
 
 
-# TEMPORARY: use backends.Backend.
-@dataclass(frozen=True)
-class EngineOptions:
-    """The settings that change how a model is prepared."""
-
-    precision: str = "auto"
-    use_cudnn: bool = True
-    cpu_threads: int = 1
-
-
 @dataclass(frozen=True)
 class DetectionParams:
     """The settings that may differ from one frame to the next."""
@@ -78,8 +68,6 @@ class DetectionParams:
         if self.classes is None:
             return np.ones(class_count, bool)
         return np.isin(np.arange(class_count), self.classes)
-
-    wanted = class_mask  # TEMPORARY
 
 
 Job = tuple[Frame, DetectionParams]

@@ -65,7 +65,7 @@ def _candidates(scores: Floats, params: DetectionParams) -> tuple[Indices, Indic
         rows = np.unique(rows)
         class_ids = scores[rows].argmax(axis=1)
     # Filtering comes after the best class is found: a likely cat is not reported as an unlikely dog.
-    wanted = params.wanted(class_count)[class_ids]
+    wanted = params.class_mask(class_count)[class_ids]
     return rows[wanted], class_ids[wanted]
 
 

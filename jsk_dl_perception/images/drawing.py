@@ -153,6 +153,3 @@ def _font_file(text: str) -> str | None:
 
 def _run_fontconfig(tool: str, pattern: str) -> str:
     return subprocess.run([tool, "-f", "%{file}\n", pattern], capture_output=True, text=True, timeout=5).stdout
-
-
-draw = draw_detections  # TEMPORARY

@@ -177,6 +177,3 @@ def to_colour(frame: Frame, order: str) -> Pixels:
         return frame.pixels
     source = "GRAY" if frame.layout == "mono8" else frame.layout.removesuffix("8").upper()
     return cast(Pixels, cv2.cvtColor(frame.pixels, getattr(cv2, f"COLOR_{source}2{order.upper()}")))
-
-
-unpack = unpack_image  # TEMPORARY

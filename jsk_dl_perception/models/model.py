@@ -173,8 +173,3 @@ def build_model(builder: Builder, canvas: Canvas, decoded: Decoded, provenance: 
         provenance=provenance.with_nms_from_file() if decoded.nms_in_file else provenance,
         extras={name: extra.shape for name, extra in decoded.extras.items()},
     )
-
-
-FILE = "file"  # TEMPORARY
-DESCRIPTOR = "descriptor"  # TEMPORARY
-ASSUMPTION = "assumption"  # TEMPORARY

@@ -191,6 +191,3 @@ def class_ids(classes: str | Sequence[str], names: Sequence[str]) -> list[int]:
             )
         ids.update(matches)
     return sorted(ids)
-
-
-BUILT_IN = BUILT_IN_NAMES  # TEMPORARY

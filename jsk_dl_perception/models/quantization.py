@@ -117,6 +117,3 @@ def _sort_nodes(graph: onnx.ModelProto) -> None:
         predecessors[index] = [producers[name] for name in node_inputs(node) if name in producers]
     del graph.graph.node[:]
     graph.graph.node.extend(nodes[index] for index in TopologicalSorter(predecessors).static_order())
-
-
-quantized = quantize_model  # TEMPORARY

@@ -6,7 +6,7 @@ import pytest
 from jsk_dl_perception import Detections, InputError
 from jsk_dl_perception.geometry3d.boxes3d import DepthImage, DepthView, locate_boxes
 from jsk_dl_perception.geometry3d.camera import Calibration, Pose
-from support.scenes import BARREL, FISHEYE, RATIONAL, Board, Lens, box_round, render
+from support.scenes import BARREL, FISHEYE, RATIONAL, Board, Lens, bounding_box, render
 
 PLAIN = Lens()
 BOARD = Board((0.8, -0.5, 2.0))
@@ -21,7 +21,7 @@ def camera(lens):
 
 
 def located(pixels, depth, seen_by):
-    found = Detections(box_round(pixels)[None], np.ones(1, "f4"), np.zeros(1, "i4"), ["board"])
+    found = Detections(bounding_box(pixels)[None], np.ones(1, "f4"), np.zeros(1, "i4"), ["board"])
     return locate_boxes(found, DepthView(seen_by, depth))
 
 
@@ -38,7 +38,7 @@ def test_a_board_has_its_place_and_size_through_any_lens(lens):
     # A lens shears the board, so that the box round it is a little larger.
     assert found.sizes_3d[0] == pytest.approx([0.3, 0.4, 0.01], abs=0.03 if lens.d else 0.005)
     if lens.d:
-        assert centre(pixels, DepthImage(metres), camera(replace(PLAIN, focus=lens.focus)))[0] < 0.77
+        assert centre(pixels, DepthImage(metres), camera(replace(PLAIN, focal_length=lens.focal_length)))[0] < 0.77
 
 
 @pytest.mark.parametrize("colour_lens", [PLAIN, BARREL], ids=["plain", "barrel"])
@@ -63,7 +63,7 @@ def test_aligned_depth_is_registered_if_the_camera_has_turned_since(lens):
 
 
 def test_a_box_outside_the_depth_cameras_view_has_no_place():
-    narrow = Lens(focus=2000.0)
+    narrow = Lens(focal_length=2000.0)
     depth = DepthImage(render(narrow, BOARD)[1], camera(narrow), Pose(translation=(0.02, 0, 0)))
     assert centre(render(PLAIN, BOARD)[0], depth) is None
 
@@ -81,7 +81,7 @@ def test_a_box_outside_the_depth_cameras_view_has_no_place():
 )
 def test_the_depth_is_the_foregrounds(part, value):
     pixels, metres = render(PLAIN, BOARD)
-    left, top, right, bottom = box_round(pixels).astype(int)
+    left, top, right, bottom = bounding_box(pixels).astype(int)
     metres += np.random.default_rng(0).normal(0, 0.02, metres.shape).astype("f4")
     metres[top:bottom, left:right][part] = value
     assert centre(pixels, DepthImage(metres)) == pytest.approx(BOARD.centre, abs=0.005)
@@ -89,7 +89,7 @@ def test_the_depth_is_the_foregrounds(part, value):
 
 def test_one_measurement_is_enough_and_none_is_not():
     pixels, metres = render(PLAIN, BOARD)
-    left, top, right, bottom = box_round(pixels).astype(int)
+    left, top, right, bottom = bounding_box(pixels).astype(int)
     metres[top:bottom, left:right] = 0
     assert centre(pixels, DepthImage(metres)) is None
     metres[top + 2, left + 4] = 2

@@ -153,10 +153,6 @@ def save_weights(path, layers, header):
             file.writelines(np.asarray(array, "<f4").tobytes() for array in arrays)
 
 
-_save = save_weights  # TEMPORARY
-_seeded_layers = seeded_layers  # TEMPORARY
-
-
 def _opencv_network(text, weights, bgr):
     """Return OpenCV's network with the photo at its input, and the photo's origin and extent in that, from 0 to 1."""
     (_, options), *_ = sections(text)

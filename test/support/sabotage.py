@@ -50,11 +50,6 @@ class Saboteur:
         """Inject no more faults."""
         self._write({})
 
-    def spoil(self, fault, rungs="", **options):  # TEMPORARY
-        self.inject(fault, rungs, **options)
-
-    heal = clear  # TEMPORARY
-
     def prepared(self):
         """Return the input size of each model that the engine has prepared."""
         return [tuple(map(int, line.split())) for line in (self.folder / "prepared").read_text().splitlines()]

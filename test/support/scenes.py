@@ -10,19 +10,29 @@ from support.spotter import BGR
 
 @dataclass(frozen=True)
 class Lens:
-    """A camera's intrinsics. `focus` is the focal length in pixels, and `k`, `d` and `model` are as in CameraInfo.
+    """A camera's intrinsics. `focal_length` is the focal length in pixels, and `k`, `d` and `model` are as in CameraInfo.
 
     The principal point counts from the middle of the first pixel, as CameraInfo's does.
     """
 
     size: tuple = (640, 480)
-    focus: float = 500.0
+    focal_length: float = 500.0
     d: tuple = ()
     model: str = "plumb_bob"
 
     @property
     def k(self):
-        return (self.focus, 0.0, self.size[0] / 2 + 7, 0.0, 1.02 * self.focus, self.size[1] / 2 - 5, 0.0, 0.0, 1.0)
+        return (
+            self.focal_length,
+            0.0,
+            self.size[0] / 2 + 7,
+            0.0,
+            1.02 * self.focal_length,
+            self.size[1] / 2 - 5,
+            0.0,
+            0.0,
+            1.0,
+        )
 
     def distort(self, x, y):
         """Return where the lens shows the rays through x and y at z = 1."""
@@ -83,5 +93,4 @@ def bounding_box(pixels):
 
 BARREL = Lens(d=(-0.3, 0.09, 0.002, -0.003, 0.0))
 RATIONAL = Lens(d=(0.5, -0.1, 0.001, 0.001, 0.02, 0.85, 0.01, 0.01), model="rational_polynomial")
-FISHEYE = Lens(focus=400.0, d=(0.03, -0.01, 0.002, 0.0), model="equidistant")
-box_round = bounding_box  # TEMPORARY
+FISHEYE = Lens(focal_length=400.0, d=(0.03, -0.01, 0.002, 0.0), model="equidistant")

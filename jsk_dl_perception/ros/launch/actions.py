@@ -160,6 +160,3 @@ def _is_limited_to_localhost(variables: Mapping[str, str]) -> bool:
     if variables.get("ROS_LOCALHOST_ONLY") == "1":
         return True
     return variables.get("ROS_DISTRO") != "humble" and variables.get("ROS_AUTOMATIC_DISCOVERY_RANGE") == "LOCALHOST"
-
-
-environment = node_environment  # TEMPORARY

@@ -194,14 +194,6 @@ class CpuSubgraph:
             f"{self.convolution_count} of them are convolutions"
         )
 
-    @property
-    def cause(self) -> str:  # TEMPORARY
-        return self.first_op_type
-
-    @property
-    def convolutions(self) -> int:  # TEMPORARY
-        return self.convolution_count
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -229,7 +221,3 @@ class Plan:
     def convolutions(self) -> list[Convolution]:
         """The steps that are dense convolutions."""
         return [step for step in self.steps if isinstance(step, Convolution)]
-
-    @property
-    def tail(self) -> CpuSubgraph | None:  # TEMPORARY
-        return self.cpu_subgraph
