@@ -50,9 +50,8 @@ def write_bag(path, video, tracks, frame_count):
     # Imported here, so that the measuring process stays small.
     import cv2
 
-    from jsk_dl_perception.datasets.bags.messages import serialize
-    from jsk_dl_perception.datasets.bags.writing import bag_writer
-    from jsk_dl_perception.datasets.labels.mot import read_mot
+    from jsk_dl_perception.datasets.bags.messages import bag_writer, serialize
+    from jsk_dl_perception.datasets.labels.text_rows import read_mot
     from jsk_dl_perception.datasets.labels.topic import message_from_ground_truth
     from jsk_dl_perception.images.files import Source, read_frames
     from support import bags

@@ -22,8 +22,8 @@ from jsk_dl_perception.engines.cuda.compiler.schedule import assign_streams
 from jsk_dl_perception.engines.cuda.runtime.engine import CudaEngine
 from jsk_dl_perception.engines.cuda.runtime.graphs import GraphBuilder
 from jsk_dl_perception.images.encodings import Frame
+from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.loading import import_model
-from jsk_dl_perception.models.locate import resolve_model
 
 BATCH_SIZES = (1, 8)
 WARM_UP_RUNS = 20

@@ -25,9 +25,9 @@ def area(boxes: Boxes) -> Boxes:
 
 def intersection(first: Boxes, second: Boxes, xp: ModuleType = np) -> Boxes:
     """Return the area that both boxes cover. `xp` is the arrays' library: `numpy` or `torch`."""
-    width = xp.minimum(first[..., 2], second[..., 2]) - xp.maximum(first[..., 0], second[..., 0])
-    height = xp.minimum(first[..., 3], second[..., 3]) - xp.maximum(first[..., 1], second[..., 1])
-    result: Boxes = width.clip(min=0) * height.clip(min=0)
+    sides = xp.minimum(first[..., 2:], second[..., 2:]) - xp.maximum(first[..., :2], second[..., :2])
+    sides = sides.clip(min=0)
+    result: Boxes = sides[..., 0] * sides[..., 1]
     return result
 
 

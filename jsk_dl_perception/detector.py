@@ -16,7 +16,7 @@ from jsk_dl_perception.engines.base import DetectionParams, to_detections
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.images.encodings import Frame, to_frame
 from jsk_dl_perception.images.preprocess import fit_to_canvas
-from jsk_dl_perception.models.locate import resolve_model
+from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.names import check_names, class_ids, read_names
 from jsk_dl_perception.settings import DETECTOR, DetectorSettings, Names, device_name
 from jsk_dl_perception.worker.client.client import PendingRequest

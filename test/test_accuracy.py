@@ -67,7 +67,7 @@ def test_ap(name, backend, warned, request):
         pytest.skip("needs --slow; test/models has its boxes beside OpenCV's, and test/evaluation a Darknet model's AP")
     with Detector(shared(f"models/{file}"), label_names=names, **backend, **EVALUATION) as detector:
         assert detector.precision == backend.get("precision", "fp32")
-        assert average_precision(detector) == pytest.approx(expected, abs=0.01)
+        assert average_precision(detector) == pytest.approx(expected, abs=0.002)
     # Convolutions that are left to the CPU would be a warning.
     assert warned() == []
 

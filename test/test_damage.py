@@ -9,8 +9,7 @@ import pytest
 
 from jsk_dl_perception import InputError
 from jsk_dl_perception.graph.sessions import open_session
-from jsk_dl_perception.images.compressed import decode_message
-from jsk_dl_perception.images.encodings import to_colour, to_frame, unpack_image
+from jsk_dl_perception.images.encodings import decode_message, to_colour, to_frame, unpack_image
 from jsk_dl_perception.models.descriptor import read_descriptor
 from jsk_dl_perception.models.importers.chainercv import NpzReader
 from jsk_dl_perception.models.names import check_names, read_names

@@ -15,11 +15,10 @@ from jsk_dl_perception.cli.common.evaluation import (
     parse_plan,
 )
 from jsk_dl_perception.cli.common.outputs import print_result
-from jsk_dl_perception.datasets.bags.writing import refuse_existing
+from jsk_dl_perception.datasets.bags.messages import refuse_existing
 from jsk_dl_perception.errors import InputError, require_extra
 from jsk_dl_perception.evaluation.evaluate import Plan, Result, evaluate
-from jsk_dl_perception.evaluation.export.bags import save_bags
-from jsk_dl_perception.evaluation.export.results import save_coco, save_csv
+from jsk_dl_perception.evaluation.export import save_bags, save_coco, save_csv
 from jsk_dl_perception.evaluation.inference.executor import Executor, LocalExecutor
 from jsk_dl_perception.evaluation.report.pages import write_evaluation_report
 from jsk_dl_perception.evaluation.report.text import summary_lines

@@ -9,7 +9,7 @@ from jsk_dl_perception.cli.common.evaluation import add_model_flags, add_recordi
 from jsk_dl_perception.datasets.playback import open_playback
 from jsk_dl_perception.datasets.recordings import find_recording
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.evaluation.export.extraction import extract
+from jsk_dl_perception.evaluation.extraction import extract
 from jsk_dl_perception.evaluation.inference.detector import FixedBackendDetector
 from jsk_dl_perception.files import expand_path, naming_write_errors
 

@@ -13,10 +13,10 @@ from jsk_dl_perception.engines.cuda.compiler.plan import CpuSubgraph
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import write_atomically
 from jsk_dl_perception.graph.sessions import open_session
+from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.descriptor import ASSUMPTION, DESCRIPTOR, FILE, Descriptor, Origin
 from jsk_dl_perception.models.importers.portable import as_portable
 from jsk_dl_perception.models.loading import import_model
-from jsk_dl_perception.models.locate import resolve_model
 from jsk_dl_perception.models.model import Model
 from jsk_dl_perception.models.names import check_names, read_names
 from jsk_dl_perception.settings import DETECTOR, Names

@@ -5,11 +5,10 @@ import logging
 import re
 
 from jsk_dl_perception.cli.common.evaluation import add_label_flags, parse_plan
-from jsk_dl_perception.datasets.bags.writing import refuse_existing
+from jsk_dl_perception.datasets.bags.messages import refuse_existing
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.evaluation.export.bags import GROUND_TRUTH_TOPIC, pack
-from jsk_dl_perception.evaluation.inference.executor import LocalExecutor
-from jsk_dl_perception.evaluation.inference.loop import run_recording
+from jsk_dl_perception.evaluation.export import GROUND_TRUTH_TOPIC, pack
+from jsk_dl_perception.evaluation.inference.executor import LocalExecutor, run_recording
 from jsk_dl_perception.evaluation.inference.run import Run
 from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth, gather_ground_truth, why_nothing_is_labelled
 from jsk_dl_perception.files import expand_path

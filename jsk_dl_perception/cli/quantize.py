@@ -19,9 +19,9 @@ from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.quantization import FrameSample, TrialSummary, run_trial
 from jsk_dl_perception.files import write_atomically
+from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.importers.portable import as_portable
 from jsk_dl_perception.models.loading import import_model
-from jsk_dl_perception.models.locate import resolve_model
 from jsk_dl_perception.models.quantization import quantize_model
 from jsk_dl_perception.processor import FrameProcessor
 from jsk_dl_perception.settings import ProcessorSettings, Setting

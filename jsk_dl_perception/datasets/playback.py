@@ -19,8 +19,15 @@ from jsk_dl_perception.datasets.bags.messages import (
 from jsk_dl_perception.datasets.bags.storage import Topic
 from jsk_dl_perception.datasets.recordings import Recording
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.images.compressed import decode_message, upright_format
-from jsk_dl_perception.images.encodings import Frame, refuse_depth, to_colour, to_frame, unpack_image
+from jsk_dl_perception.images.encodings import (
+    Frame,
+    decode_message,
+    refuse_depth,
+    to_colour,
+    to_frame,
+    unpack_image,
+    upright_format,
+)
 from jsk_dl_perception.images.files import Source, SourceFrame, read_frames
 
 #: The stamp of a message that cannot be read. No header can hold it.

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from jsk_dl_perception.engines.backends import CPU, Backend
 from jsk_dl_perception.engines.base import BackendInfo, DetectionParams, Job, Result
 from jsk_dl_perception.engines.nms import postprocess
-from jsk_dl_perception.graph.builder import Builder
-from jsk_dl_perception.graph.ir import attributes
+from jsk_dl_perception.graph.ir import Builder, attributes
 from jsk_dl_perception.graph.sessions import open_session
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.preprocess import preprocess

@@ -14,13 +14,10 @@ from jsk_dl_perception.datasets.playback import open_playback
 from jsk_dl_perception.datasets.recordings import Recording
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.evaluation.inference.checkpoints import Checkpoints
 from jsk_dl_perception.evaluation.inference.detector import DetectorConfig, DetectorInfo
-from jsk_dl_perception.evaluation.inference.executor import Executor
-from jsk_dl_perception.evaluation.inference.loop import run_playback
-from jsk_dl_perception.evaluation.inference.run import Run
-from jsk_dl_perception.evaluation.scoring.ground_truth import class_names
-from jsk_dl_perception.evaluation.scoring.joining import join_to_frames
+from jsk_dl_perception.evaluation.inference.executor import Executor, run_playback
+from jsk_dl_perception.evaluation.inference.run import Checkpoints, Run
+from jsk_dl_perception.evaluation.scoring.ground_truth import class_names, join_to_frames
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.images.compressed import decode_image
-from jsk_dl_perception.images.encodings import check_size, view_rows
+from jsk_dl_perception.images.encodings import check_size, decode_image, view_rows
 
 #: [height, width], in metres. A value that is not finite and above 0 is no measurement.
 Depth = NDArray[np.float32]

@@ -14,8 +14,7 @@ import cv2
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import expand_path, naming_write_errors, write_atomically
-from jsk_dl_perception.images.compressed import decode_image
-from jsk_dl_perception.images.encodings import Pixels
+from jsk_dl_perception.images.encodings import Pixels, decode_image
 from jsk_dl_perception.signals import CLEANUP_CALLBACKS
 
 IMAGE_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")

@@ -1,12 +1,18 @@
-"""`import_model`: choose the importer for a model's file, and run it."""
+"""Load a model: choose the importer for its file, and crop it to a frame's aspect ratio for `match_aspect`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from onnx.shape_inference import InferenceError
 
 from jsk_dl_perception.errors import InputError, one_line
+from jsk_dl_perception.graph.cropping import FixedSizeError, crop_graph
+from jsk_dl_perception.graph.folding import fold_constants
+from jsk_dl_perception.graph.ir import Graph
+from jsk_dl_perception.images.preprocess import Canvas
+from jsk_dl_perception.models.catalog import WEIGHTS_SUFFIXES
 from jsk_dl_perception.models.descriptor import Descriptor
 from jsk_dl_perception.models.importers.caffe import import_caffe
 from jsk_dl_perception.models.importers.chainercv import import_chainercv
@@ -14,8 +20,7 @@ from jsk_dl_perception.models.importers.darknet import import_darknet
 from jsk_dl_perception.models.importers.detr import import_detr
 from jsk_dl_perception.models.importers.onnx_file import import_onnx
 from jsk_dl_perception.models.limits import MAX_WEIGHT_BYTES
-from jsk_dl_perception.models.locate import WEIGHTS_SUFFIXES
-from jsk_dl_perception.models.model import Model
+from jsk_dl_perception.models.model import PIXELS, Model
 
 #: The importer of each format, by the suffix of its weights.
 IMPORTERS: dict[str, Callable[[Descriptor], Model]] = {
@@ -27,6 +32,9 @@ IMPORTERS: dict[str, Callable[[Descriptor], Model]] = {
 }
 # These come through their libraries' readers, which check the container but not what it holds.
 _UNCHECKED_FORMATS = (".onnx", ".safetensors")
+
+# The strides of the coarsest feature map that detectors have.
+_STRIDES = (32, 64, 128)
 
 
 def import_model(descriptor: Descriptor) -> Model:
@@ -57,3 +65,36 @@ def _run_importer(descriptor: Descriptor, suffix: str) -> Model:
     if descriptor.class_count not in (None, model.class_count):
         raise InputError(f"it has {model.class_count} classes, but class_count is {descriptor.class_count}")
     return model
+
+
+def aspect_matching_canvas(model: Model) -> Canvas:
+    """Return a canvas that shrinks round each frame. Raises InputError if the model cannot run on a smaller one."""
+    if model.canvas.resize == "short_side":
+        return model.canvas
+    graph = _folded_graph(model)
+    width, height = model.canvas.size
+    cause = "its input is too small"
+    for stride in _STRIDES:
+        if stride >= min(width, height):
+            break
+        try:
+            crop_graph(graph, PIXELS, (width - stride, height - stride))
+            return replace(model.canvas, step=stride)
+        except FixedSizeError as error:
+            cause = str(error)
+    raise InputError(f"match_aspect needs a fully convolutional model, but {cause}; leave it off for this model")
+
+
+def crop_model(model: Model, size: tuple[int, int]) -> Model:
+    """Return the model for one of the sizes that `aspect_matching_canvas` leads to. Raises InputError for another."""
+    try:
+        graph = crop_graph(_folded_graph(model), PIXELS, size)
+    except FixedSizeError as error:
+        raise InputError(f"match_aspect cannot run the model at {size[0]}x{size[1]}: {error}") from None
+    proto = graph.extract(graph.nodes, graph.inputs, graph.outputs)
+    return replace(model, graph=proto, canvas=replace(model.canvas, size=size))
+
+
+def _folded_graph(model: Model) -> Graph:
+    # A quantised model's weights must stay integers.
+    return fold_constants(Graph.of(model.graph), keep=["DequantizeLinear"])

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.images.preprocess import Canvas
 from jsk_dl_perception.models.descriptor import DEFAULT_PAD, InputSpec, Provenance
 

@@ -18,8 +18,7 @@ from vision_msgs.msg import Detection2DArray, LabelInfo, VisionClass, VisionInfo
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.images.drawing import draw_detections
 from jsk_dl_perception.images.encodings import Frame, Pixels
-from jsk_dl_perception.ros.cdr import serialize_detections
-from jsk_dl_perception.ros.messages import image_message, jpeg_message
+from jsk_dl_perception.ros.messages import image_message, jpeg_message, serialize_detections
 
 LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 _Result = TypeVar("_Result")

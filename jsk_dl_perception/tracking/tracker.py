@@ -70,8 +70,8 @@ class Tracker:
                 self._start_sequence(key)
             self._predict(seconds)
             track_ids = np.full(len(found), NO_TRACK, np.int64)
-            (usable,) = (found.scores > MIN_TRACKED_SCORE).nonzero()
-            track_ids[usable] = self._associate(found[usable], pixels)
+            usable = found.scores > MIN_TRACKED_SCORE
+            track_ids[usable] = self._associate(found if usable.all() else found[usable], pixels)
         return replace(found, track_ids=track_ids)
 
     def _start_sequence(self, key: object) -> None:
@@ -139,7 +139,7 @@ class Tracker:
 
 
 def _check_input(found: Detections, pixels: NDArray[Any], seconds: float) -> None:
-    """Refuse what would spoil the tracks for every later frame."""
+    """Refuse what would corrupt the tracks for every later frame."""
     if not isinstance(pixels, np.ndarray):
         raise InputError(f"the frame must be a NumPy array, not {type(pixels).__name__}")
     if pixels.dtype not in (np.uint8, np.uint16) or pixels.ndim < 2 or pixels.shape[2:] not in _CHANNEL_AXES:

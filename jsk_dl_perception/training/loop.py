@@ -16,7 +16,6 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from jsk_dl_perception.errors import BackendError, DetectorError, InputError
 from jsk_dl_perception.signals import CLEANUP_CALLBACKS, defer_stop, stop_requested
 from jsk_dl_perception.training.architectures.factory import create_architecture, restore_architecture
-from jsk_dl_perception.training.backend import TORCH_CPU, TorchBackend
 from jsk_dl_perception.training.checkpoints import (
     Arrays,
     BestValidation,
@@ -32,7 +31,7 @@ from jsk_dl_perception.training.data.batches import Batch, BatchSampler, loaders
 from jsk_dl_perception.training.data.dataset import Dataset
 from jsk_dl_perception.training.outputs import export_model, plot_progress
 from jsk_dl_perception.training.run_folder import RESULT_FORMAT_VERSION, RunFolder, TrainingResult
-from jsk_dl_perception.training.trainer import DivergedError, Trainer
+from jsk_dl_perception.training.trainer import TORCH_CPU, DivergedError, TorchBackend, Trainer
 from jsk_dl_perception.training.validation import Heartbeat, Validator
 
 _LOG = logging.getLogger(__name__)

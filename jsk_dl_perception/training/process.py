@@ -136,7 +136,7 @@ class _Attempt:
         return 0
 
     def _train(self, config_json: str) -> "TrainingResult":
-        from jsk_dl_perception.training import backend
+        from jsk_dl_perception.training import trainer
         from jsk_dl_perception.training.config import TrainingConfig
         from jsk_dl_perception.training.data.dataset import read_dataset
         from jsk_dl_perception.training.loop import TrainingLoop
@@ -145,11 +145,11 @@ class _Attempt:
 
         config = TrainingConfig(**json.loads(config_json))
         folder = RunFolder(self._folder)
-        backend.limit_threads(config.threads)
-        self._report(stage=Stage.STARTING_DEVICE, torch_build=TorchBuild(*backend.torch_build()))
-        torch_backend = backend.start_backend(self._backend, device_name(config.device))
+        trainer.limit_threads(config.threads)
+        self._report(stage=Stage.STARTING_DEVICE, torch_build=TorchBuild(*trainer.torch_build()))
+        torch_backend = trainer.start_backend(self._backend, device_name(config.device))
         self._report(stage=Stage.SELF_TEST, backend_name=torch_backend.name)
-        backend.self_test(torch_backend)
+        trainer.self_test(torch_backend)
 
         self._report(stage=Stage.READING_DATA)
         dataset = read_dataset(config)

@@ -12,7 +12,7 @@ from jsk_dl_perception.cli.main import main
 from jsk_dl_perception.engines.base import DetectionParams
 from jsk_dl_perception.engines.cpu import CpuRunner
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
-from jsk_dl_perception.models.locate import resolve_model
+from jsk_dl_perception.models.catalog import resolve_model
 from support import caffe_files, darknet_files, oracle
 from support.exports import load, queries, saved, self_contained, yolo
 from support.machine import ROOT, jsk_dl, shared

@@ -1,4 +1,4 @@
-from jsk_dl_perception.doctor.runtime_checks import GuardedRunner
+from jsk_dl_perception.doctor.self_test import GuardedRunner
 from jsk_dl_perception.engines.base import DetectionParams, NotFiniteError
 from jsk_dl_perception.engines.cpu import CpuRunner
 from support.networks import Network, noise

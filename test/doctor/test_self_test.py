@@ -91,7 +91,7 @@ def test_a_broken_cudnn_leaves_the_gpu_in_use(spotter, tmp_path, monkeypatch, wa
 def test_a_cudnn_kernel_that_is_wrong_for_one_shape_is_found(monkeypatch, filler):
     from cupy.cuda import get_current_stream, runtime
 
-    from jsk_dl_perception.engines.cuda.runtime.cudnn_plans import Cudnn, CudnnPlan
+    from jsk_dl_perception.engines.cuda.runtime.gpu import Cudnn, CudnnPlan
 
     def wrong(addresses, _):
         if filler is not None:
@@ -111,7 +111,7 @@ def test_a_cudnn_kernel_that_is_wrong_for_one_shape_is_found(monkeypatch, filler
 
 @pytest.mark.gpu
 def test_a_cudnn_without_any_plan_does_not_pass_for_working(monkeypatch):
-    monkeypatch.setattr("jsk_dl_perception.engines.cuda.runtime.cudnn_plans.Cudnn.build", lambda *_: None)
+    monkeypatch.setattr("jsk_dl_perception.engines.cuda.runtime.gpu.Cudnn.build", lambda *_: None)
     net = Network()
     with pytest.raises(LookupError, match="has no kernel for any of the convolutions"):
         networks.prepare("gpu", net.values_as_boxes(net.conv(net.image, 3, 8)))

@@ -5,7 +5,7 @@ import pytest
 
 from jsk_dl_perception import InputError
 from jsk_dl_perception.engines.cpu import CpuRunner
-from jsk_dl_perception.models.cropping import aspect_matching_canvas, crop_model
+from jsk_dl_perception.models.loading import aspect_matching_canvas, crop_model
 from support.layers import NEAREST
 from support.networks import Network, assert_agrees, noise
 

@@ -6,8 +6,7 @@ import pytest
 from PIL import Image
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.images.compressed import decode_image, decode_message
-from jsk_dl_perception.images.encodings import to_frame
+from jsk_dl_perception.images.encodings import decode_image, decode_message, to_frame
 from support.cameras import NOISE, image_stating_size, in_encoding
 
 

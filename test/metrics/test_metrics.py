@@ -8,7 +8,7 @@ import pytest
 from jsk_dl_perception.datasets.labels.reading import LabelSource
 from jsk_dl_perception.datasets.recordings import find_recordings
 from jsk_dl_perception.evaluation.evaluate import Plan, evaluate
-from jsk_dl_perception.evaluation.export.results import save_coco
+from jsk_dl_perception.evaluation.export import save_coco
 from jsk_dl_perception.evaluation.inference.executor import LocalExecutor
 from jsk_dl_perception.evaluation.sources import DetectionSource, RecordedDetections
 from jsk_dl_perception.metrics.bootstrap import weighted_ap

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import save
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.models.locate import resolve_model
+from jsk_dl_perception.models.catalog import resolve_model
 from support import spotter as spotters
 from support.exports import load
 from support.machine import shared

@@ -9,7 +9,7 @@ from std_msgs.msg import Header
 from vision_msgs.msg import Detection2D, Detection2DArray, Detection3D, Detection3DArray, ObjectHypothesisWithPose
 
 from jsk_dl_perception.detections import NO_TRACK, Detections
-from jsk_dl_perception.ros.cdr import serialize_detections, serialize_detections_3d, split_image
+from jsk_dl_perception.ros.messages import serialize_detections, serialize_detections_3d, split_image
 from support.ros import header, image
 
 # Every length modulo 8, for the padding after them.

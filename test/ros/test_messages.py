@@ -5,7 +5,7 @@ import numpy as np
 from diagnostic_msgs.msg import DiagnosticStatus
 from sensor_msgs.msg import Image
 
-from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import Builder
 from support import cameras
 from support.detector_node import RED, next_status, result_for, set_parameters, start_and_connect
 from support.exports import finish, saved

@@ -6,9 +6,9 @@ from onnx import TensorProto, helper
 
 from jsk_dl_perception.engines.base import DetectionParams
 from jsk_dl_perception.engines.cpu import CpuRunner
-from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import Builder
+from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.loading import import_model
-from jsk_dl_perception.models.locate import resolve_model
 from support.networks import noise
 from support.oracle import table_of
 

@@ -8,7 +8,7 @@ from onnx import helper
 from jsk_dl_perception.engines.backends import backend_named
 from jsk_dl_perception.engines.base import DetectionParams
 from jsk_dl_perception.engines.cpu import CpuRunner
-from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.models.descriptor import InputSpec
 from jsk_dl_perception.models.model import Model, finish_graph, make_canvas, normalise

@@ -10,7 +10,7 @@ from support.spotter import BGR
 
 @dataclass(frozen=True)
 class Lens:
-    """A camera's intrinsics. `focal_length` is the focal length in pixels, and `k`, `d` and `model` are as in CameraInfo.
+    """A camera's intrinsics. `focal_length` is in pixels, and `k`, `d` and `model` are as in CameraInfo.
 
     The principal point counts from the middle of the first pixel, as CameraInfo's does.
     """

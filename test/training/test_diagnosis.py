@@ -6,7 +6,7 @@ import pytest
 
 from jsk_dl_perception.doctor.facts import Facts
 from jsk_dl_perception.engines.backends import backend_named
-from jsk_dl_perception.training.diagnosis import find_problem
+from jsk_dl_perception.training.fallback import find_problem
 from jsk_dl_perception.training.process import TorchBuild
 
 MACHINE = Facts(

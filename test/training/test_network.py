@@ -5,9 +5,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from jsk_dl_perception.graph.sessions import open_session
-from jsk_dl_perception.models.importers.darknet.cfg import parse_cfg
+from jsk_dl_perception.models.importers.darknet.files import parse_cfg
 from jsk_dl_perception.models.model import BOXES, PIXELS, SCORES
-from jsk_dl_perception.training.architectures.ssd_graph import SsdGraph
+from jsk_dl_perception.training.architectures.ssd import SsdGraph
 from jsk_dl_perception.training.architectures.yolo_graph import YoloGraph, initial_weights
 from support import darknet_files as darknet
 from support import shapes
@@ -18,10 +18,9 @@ pytest.importorskip("torch", reason="needs the train extra: run scripts/test --t
 import torch
 
 from jsk_dl_perception.training.architectures.yolo import Yolo
-from jsk_dl_perception.training.backend import TORCH_CPU
 from jsk_dl_perception.training.data.batches import Batch
 from jsk_dl_perception.training.network import Network
-from jsk_dl_perception.training.trainer import Trainer
+from jsk_dl_perception.training.trainer import TORCH_CPU, Trainer
 
 CFGS = darknet.SMALL | {"pools": darknet.CFG.replace("height=16", "height=32")}
 

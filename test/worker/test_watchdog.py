@@ -1,6 +1,6 @@
 import mmap
 
-from jsk_dl_perception.worker.watchdog import (
+from jsk_dl_perception.worker.faults import (
     LOADING_THREAD,
     PAGE_BYTES,
     SERVING_THREAD,

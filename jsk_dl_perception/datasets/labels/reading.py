@@ -9,11 +9,9 @@ from pathlib import Path
 from jsk_dl_perception.datasets.bags.bag import METADATA, Bag, bag_files, is_bag_file
 from jsk_dl_perception.datasets.labels.annotations import MAX_FILE_BYTES, Labels, files_by_suffix
 from jsk_dl_perception.datasets.labels.coco import read_coco
-from jsk_dl_perception.datasets.labels.instances import MAP_SUFFIXES, instance_maps, read_instances
-from jsk_dl_perception.datasets.labels.mot import read_mot
+from jsk_dl_perception.datasets.labels.text_rows import read_mot, read_yolo
 from jsk_dl_perception.datasets.labels.topic import read_topic
-from jsk_dl_perception.datasets.labels.voc import read_voc
-from jsk_dl_perception.datasets.labels.yolo import read_yolo
+from jsk_dl_perception.datasets.labels.voc import MAP_SUFFIXES, instance_maps, read_instances, read_voc
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import expand_path, read_text
 

@@ -26,15 +26,14 @@ from jsk_dl_perception.evaluation.inference.detector import (
     DetectorInfo,
     FixedBackendDetector,
 )
-from jsk_dl_perception.evaluation.inference.executor import Outcomes, Value, result_or_error
-from jsk_dl_perception.evaluation.inference.loop import run_recording
+from jsk_dl_perception.evaluation.inference.executor import Outcomes, Value, result_or_error, run_recording
 from jsk_dl_perception.evaluation.inference.run import Run
 from jsk_dl_perception.files import expand_path
 from jsk_dl_perception.models.catalog import CATALOG
 from jsk_dl_perception.models.names import BUILT_IN_NAMES
 from jsk_dl_perception.progress import with_progress
 from jsk_dl_perception.settings import ProcessorSettings
-from jsk_dl_perception.worker.address import CODE_CHECKSUM, socket_path
+from jsk_dl_perception.worker.protocol import CODE_CHECKSUM, socket_path
 
 _LOG = logging.getLogger(__name__)
 _CONNECT_SECONDS = 10

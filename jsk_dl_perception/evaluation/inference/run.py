@@ -1,11 +1,17 @@
-"""`Run`: the frames and detections of one pass over one recording, in two compact tables.
+"""`Run`, the frames and detections of one pass over one recording, and its checkpoint, from which eval resumes.
 
-Checkpoints store these tables as they are, so their dtypes and field names must not change.
+A run is two compact tables. Checkpoints store them as they are, so their dtypes and field names must not change.
 """
 
+import hashlib
+import json
+import logging
 import math
+import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +20,9 @@ from jsk_dl_perception.datasets.labels.annotations import Table, format_stamp
 from jsk_dl_perception.datasets.playback import NO_STAMP
 from jsk_dl_perception.datasets.recordings import Recording
 from jsk_dl_perception.detections import Detections
+from jsk_dl_perception.errors import InputError, one_line
+from jsk_dl_perception.evaluation.inference.detector import DetectorIdentity
+from jsk_dl_perception.files import atomic_file
 
 FRAME_DTYPE = np.dtype(
     [
@@ -29,6 +38,10 @@ FRAME_DTYPE = np.dtype(
 #: `name` is the class id: an index into `Run.names`.
 DETECTION_DTYPE = np.dtype([("box", "f4", 4), ("score", "f4"), ("name", "u4")])
 _MAX_SKIP_REASONS = 100
+
+FORMAT_VERSION = 1
+_LOG = logging.getLogger(__name__)
+_NAME_LENGTH = 32
 
 
 @dataclass
@@ -155,3 +168,97 @@ def _pack(found: Detections | None, packed: bytearray) -> int:
         rows["name"] = found.class_ids
         packed += rows.tobytes()
     return len(packed) // DETECTION_DTYPE.itemsize
+
+
+class Checkpoints:
+    """A folder with one NumPy `.npz` file for each finished run.
+
+    A file is named by a hash of all that decides its content, so a changed bag, model or setting finds none.
+    """
+
+    def __init__(self, folder: Path, identity: DetectorIdentity, topic: str | None) -> None:
+        self._folder = folder
+        self._identity = identity
+        self._topic = topic
+        self._paths: dict[Recording, Path] = {}
+
+    def load(self, recordings: Sequence[Recording]) -> dict[Recording, Run]:
+        """Return the runs of those recordings that were finished before. A damaged checkpoint counts as none.
+
+        It also fixes the names under which `save` writes. Call it before reading the recordings, which may still grow.
+        """
+        runs = {}
+        for recording in recordings:
+            path = self._path_for(recording)
+            self._paths[recording] = path
+            if not os.path.exists(path):
+                continue
+            try:
+                runs[recording] = _read(path, recording)
+            # The errors of NumPy and of zipfile have no common base.
+            except Exception as error:
+                _LOG.warning(
+                    "the checkpoint %s cannot be used (%s), so %s is run again", path, one_line(error), recording.path
+                )
+        if runs:
+            _LOG.info("%d of %d recordings were finished before; %s has them", len(runs), len(recordings), self._folder)
+        return runs
+
+    def save(self, run: Run) -> None:
+        """Write a run. A failure is only logged, since the evaluation is still worth finishing."""
+        try:
+            _write(self._paths[run.recording], run)
+        except InputError as error:
+            _LOG.warning("%s. A stopped run will not resume; give --checkpoints a folder that can be written", error)
+
+    def discard(self) -> None:
+        """Delete the checkpoints of this evaluation."""
+        for path in self._paths.values():
+            with suppress(OSError):
+                path.unlink()
+
+    def _path_for(self, recording: Recording) -> Path:
+        fingerprints = [_fingerprint(file) for file in recording.files]
+        key = json.dumps([[self._identity.to_json(), self._topic], fingerprints], sort_keys=True)
+        name = hashlib.sha256(key.encode()).hexdigest()[:_NAME_LENGTH]
+        return self._folder / f"{name}.npz"
+
+
+def _fingerprint(file: Path) -> list[str | int]:
+    """Return a file's path, size and time of change, or only its path if it cannot be reached."""
+    try:
+        status = file.stat()
+    except OSError:
+        return [str(file)]
+    return [str(file), status.st_size, status.st_mtime_ns]
+
+
+def _write(path: Path, run: Run) -> None:
+    texts = {
+        "format_version": FORMAT_VERSION,
+        "topic": run.topic,
+        "names": run.names,
+        "tags": run.tags,
+        "skipped": run.skipped,
+        "losses": run.losses,
+    }
+    encoded = np.frombuffer(json.dumps(texts).encode(), np.uint8)
+    with atomic_file(path) as file:
+        np.savez(file, texts=encoded, frames=run.frames, detections=run.detections)
+
+
+def _read(path: Path, recording: Recording) -> Run:
+    with np.load(path) as stored:
+        texts = json.loads(stored["texts"].tobytes())
+        if texts["format_version"] != FORMAT_VERSION:
+            raise ValueError(f"it has format version {texts['format_version']}")
+        return Run(
+            recording,
+            topic=texts["topic"],
+            names=texts["names"],
+            frames=stored["frames"].astype(FRAME_DTYPE),
+            tags=texts["tags"],
+            detections=stored["detections"].astype(DETECTION_DTYPE, copy=False),
+            skipped=texts["skipped"],
+            losses=texts["losses"],
+        )

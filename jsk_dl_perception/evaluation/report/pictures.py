@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum
 from itertools import islice
 from typing import NamedTuple
 
@@ -19,7 +20,6 @@ from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.comparison import Comparison
 from jsk_dl_perception.evaluation.inference.run import Run
-from jsk_dl_perception.evaluation.report.charts import Style
 from jsk_dl_perception.evaluation.scoring.matching import Matches
 from jsk_dl_perception.images.encodings import to_colour
 from jsk_dl_perception.progress import with_progress
@@ -35,6 +35,17 @@ _FIELD_ASPECT = 4 / 3
 _FIELD_WIDTH_IN_FONT_SIZES = 40
 # A letter's width over its height, in a wide bold font.
 _LETTER_ASPECT = 0.66
+
+
+class Style(Enum):
+    """How a curve, a bar or a box is drawn. Each value is a class in style.css."""
+
+    A = "a"
+    B = "b"
+    TRUE_POSITIVE = "true-positive"
+    FALSE_POSITIVE = "false-positive"
+    FALSE_NEGATIVE = "false-negative"
+    NEUTRAL = "neutral"
 
 
 class Box(NamedTuple):

@@ -8,10 +8,9 @@ reach `Detections.extras` on either engine, also with `match_aspect`, through an
 """
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.models.heads.base import Head
+from jsk_dl_perception.models.heads.base import Export, Head
 from jsk_dl_perception.models.heads.detr import Detr, RtDetr
 from jsk_dl_perception.models.heads.end_to_end import EndToEnd
-from jsk_dl_perception.models.heads.export import Export
 from jsk_dl_perception.models.heads.ssd import Ssd, TfDetectionApi, TfliteSsd
 from jsk_dl_perception.models.heads.torchvision import Torchvision
 from jsk_dl_perception.models.heads.yolo import DecodedYolox, YoloV5, YoloV8, Yolox

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.models.descriptor import InputSpec
 from jsk_dl_perception.models.heads.base import UNIT_RANGE, Head, as_rows, scale_to_canvas, xywh_to_corners
 from jsk_dl_perception.models.model import NO_NMS, Decoded

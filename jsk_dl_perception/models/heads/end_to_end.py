@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.graph.builder import Builder
-from jsk_dl_perception.graph.ir import attributes
+from jsk_dl_perception.graph.ir import Builder, attributes
 from jsk_dl_perception.models.descriptor import InputSpec
 from jsk_dl_perception.models.heads.base import (
     UNIT_RANGE,

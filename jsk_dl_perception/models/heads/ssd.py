@@ -5,8 +5,7 @@ from functools import cached_property
 import onnx
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.graph.builder import Builder
-from jsk_dl_perception.graph.ir import ancestors, attributes, walk_nodes
+from jsk_dl_perception.graph.ir import Builder, ancestors, attributes, walk_nodes
 from jsk_dl_perception.models.descriptor import InputSpec
 from jsk_dl_perception.models.heads.base import (
     Head,

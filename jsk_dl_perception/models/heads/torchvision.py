@@ -4,8 +4,7 @@ from functools import cached_property
 
 from onnx import TensorProto
 
-from jsk_dl_perception.graph.builder import Builder
-from jsk_dl_perception.graph.ir import ancestors
+from jsk_dl_perception.graph.ir import Builder, ancestors
 from jsk_dl_perception.models.descriptor import InputSpec
 from jsk_dl_perception.models.heads.base import (
     UNIT_RANGE,

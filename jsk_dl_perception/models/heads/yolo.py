@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.models.descriptor import InputSpec
-from jsk_dl_perception.models.heads.base import UNIT_RANGE, Head, as_rows, xywh_to_corners
-from jsk_dl_perception.models.heads.export import Export
+from jsk_dl_perception.models.heads.base import UNIT_RANGE, Export, Head, as_rows, xywh_to_corners
 from jsk_dl_perception.models.model import Decoded, corner_boxes
 
 ULTRALYTICS_INPUT = InputSpec(std=UNIT_RANGE, resize="letterbox")

@@ -9,5 +9,5 @@ To add a format, write a module here with a function from a `Descriptor` to a `M
 
 Then list the function in `IMPORTERS` (models/loading.py), and the name of its head in `HEAD_NAMES`
 (models/descriptor.py). A format whose network is described in a second file also goes into `CONFIG_SUFFIXES`
-(models/locate.py). An importer raises InputError for a bad file, and `import_model` puts the file's name before it.
+(models/catalog.py). An importer raises InputError for a bad file, and `import_model` puts the file's name before it.
 """

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.models.descriptor import InputSpec
 from jsk_dl_perception.models.limits import MAX_FEATURE_MAP_VALUES
 from jsk_dl_perception.models.model import NCHW_TO_NHWC, corner_boxes, normalise

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, resolve_input
 from jsk_dl_perception.models.heads.base import scale_to_canvas, xywh_to_corners
 from jsk_dl_perception.models.heads.detr import IMAGENET_INPUT, SHORT_SIDE_INPUT, softmax_scores, used_class_columns

@@ -8,12 +8,10 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper
 
 from jsk_dl_perception.errors import InputError, one_line
-from jsk_dl_perception.graph.builder import Builder
-from jsk_dl_perception.graph.ir import STANDARD_DOMAINS, ancestors, subgraphs, walk_nodes
+from jsk_dl_perception.graph.ir import STANDARD_DOMAINS, Builder, ancestors, subgraphs, walk_nodes
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, resolve_input
 from jsk_dl_perception.models.heads import recognise_head
-from jsk_dl_perception.models.heads.detr import SHORT_SIDE_INPUT
-from jsk_dl_perception.models.heads.export import (
+from jsk_dl_perception.models.heads.base import (
     Export,
     ImageInput,
     find_image_input,
@@ -21,6 +19,7 @@ from jsk_dl_perception.models.heads.export import (
     read_metadata,
     run_on_noise,
 )
+from jsk_dl_perception.models.heads.detr import SHORT_SIDE_INPUT
 from jsk_dl_perception.models.importers.portable import import_portable, is_portable
 from jsk_dl_perception.models.limits import MAX_INPUT_SIDE
 from jsk_dl_perception.models.model import (

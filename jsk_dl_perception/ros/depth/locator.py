@@ -13,9 +13,8 @@ from std_msgs.msg import Header
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.geometry3d.boxes3d import DepthView
 from jsk_dl_perception.processor import FrameProcessor
-from jsk_dl_perception.ros.depth.inputs import DepthInputs, NoMatchingDepthError
+from jsk_dl_perception.ros.depth.inputs import DepthInputs, DepthMatch, NoMatchingDepthError
 from jsk_dl_perception.ros.depth.outputs import DETECTIONS_3D_TOPIC, OPTIONAL_3D_TOPICS, LocatedResult
-from jsk_dl_perception.ros.depth.synchronizer import DepthMatch
 from jsk_dl_perception.ros.diagnostics import DepthDiagnostics, ThrottledLogger, describe_error
 from jsk_dl_perception.ros.inputs.subscription import NotYetAvailableError
 from jsk_dl_perception.ros.inputs.timeline import FrameTime

@@ -11,7 +11,7 @@ from visualization_msgs.msg import Marker, MarkerArray
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.geometry3d.camera import Pose
 from jsk_dl_perception.images.drawing import caption_words, class_colour
-from jsk_dl_perception.ros.cdr import serialize_detections_3d
+from jsk_dl_perception.ros.messages import serialize_detections_3d
 from jsk_dl_perception.ros.outputs import OutputTopic
 
 # Each array replaces the last. This only clears RViz after the node has stopped.

@@ -12,7 +12,7 @@ from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
 from sensor_msgs.msg import CompressedImage, Image
 
 from jsk_dl_perception.errors import DetectorError
-from jsk_dl_perception.ros.cdr import RawMessage
+from jsk_dl_perception.ros.messages import RawMessage
 
 _POLL_SECONDS = 0.2
 _IMAGE_TYPES = {"sensor_msgs/msg/Image": Image, "sensor_msgs/msg/CompressedImage": CompressedImage}

@@ -6,7 +6,7 @@ Stamps are in nanoseconds.
 import math
 from dataclasses import dataclass
 
-from jsk_dl_perception.ros.cdr import RawMessage, read_stamp
+from jsk_dl_perception.ros.messages import RawMessage, read_stamp
 
 #: A stamp that is further than this before the newest one is a rewind.
 MAX_LATENESS = 500_000_000

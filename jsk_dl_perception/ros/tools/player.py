@@ -19,7 +19,7 @@ from jsk_dl_perception.ros.tools.feeder import Feeder
 from jsk_dl_perception.settings import Setting
 
 if TYPE_CHECKING:
-    from jsk_dl_perception.datasets.bags.writing import Write
+    from jsk_dl_perception.datasets.bags.messages import Write
     from jsk_dl_perception.datasets.playback import Playback, RecordedFrame
 
 _RATE = Setting("rate", "float", default=0.0, description="", limits=(0, 1000))
@@ -51,7 +51,7 @@ class Player(Feeder):
     def run(self) -> int:
         """Play to the end, and return the exit status. After a stop or a failure the output has the results so far."""
         # Imported here, so that a missing extra is logged like any other error.
-        from jsk_dl_perception.datasets.bags.writing import bag_writer
+        from jsk_dl_perception.datasets.bags.messages import bag_writer
         from jsk_dl_perception.datasets.playback import open_playback
         from jsk_dl_perception.datasets.recordings import find_recording
 

@@ -7,12 +7,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from jsk_dl_perception.errors import InputError, did_you_mean, one_line
-from jsk_dl_perception.models.importers.darknet.cfg import parse_cfg, read_cfg
-from jsk_dl_perception.models.locate import check_file, resolve_model
+from jsk_dl_perception.models.catalog import check_file, resolve_model
+from jsk_dl_perception.models.importers.darknet.files import parse_cfg, read_cfg
 from jsk_dl_perception.training.architectures.base import Architecture
 from jsk_dl_perception.training.architectures.resnet import find_backbone
-from jsk_dl_perception.training.architectures.ssd import Ssd
-from jsk_dl_perception.training.architectures.ssd_graph import SsdGraph
+from jsk_dl_perception.training.architectures.ssd import Ssd, SsdGraph
 from jsk_dl_perception.training.architectures.yolo import Yolo
 from jsk_dl_perception.training.architectures.yolo_graph import YoloGraph, initial_weights, read_pretrained
 from jsk_dl_perception.training.checkpoints import OPTIMISER_PREFIX, Arrays, Checkpoint, first_not_finite

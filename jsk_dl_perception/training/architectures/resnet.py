@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jsk_dl_perception.boxes import Array
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.models.catalog import CatalogEntry, fetch
 from jsk_dl_perception.models.importers.building_blocks import FeatureMap
 from jsk_dl_perception.training.config import BACKBONE_NAMES

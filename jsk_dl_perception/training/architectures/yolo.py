@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from jsk_dl_perception.boxes import Array, area, intersection_and_union, pairwise_iou
-from jsk_dl_perception.models.importers.darknet.cfg import Section, as_cfg
-from jsk_dl_perception.models.importers.darknet.heads import Grid
-from jsk_dl_perception.models.importers.darknet.weights import as_weights
+from jsk_dl_perception.models.importers.darknet.files import Section, as_cfg, as_weights
+from jsk_dl_perception.models.importers.darknet.layers import Grid
 from jsk_dl_perception.models.limits import MAX_INPUT_SIDE
 from jsk_dl_perception.models.model import BOXES, Model
 from jsk_dl_perception.training.architectures.base import in_ignored_region, target_ious

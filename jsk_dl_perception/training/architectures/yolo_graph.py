@@ -12,9 +12,8 @@ from jsk_dl_perception.boxes import Array
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec
 from jsk_dl_perception.models.importers.darknet import build_darknet
-from jsk_dl_perception.models.importers.darknet.cfg import Section
-from jsk_dl_perception.models.importers.darknet.heads import Grid
-from jsk_dl_perception.models.importers.darknet.weights import Weights
+from jsk_dl_perception.models.importers.darknet.files import Section, Weights
+from jsk_dl_perception.models.importers.darknet.layers import Grid
 from jsk_dl_perception.models.limits import MAX_CLASSES, MAX_WEIGHT_BYTES
 from jsk_dl_perception.models.model import Model
 from jsk_dl_perception.training.checkpoints import Arrays

@@ -9,17 +9,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jsk_dl_perception.datasets.labels.annotations import MAX_FILE_BYTES, Labels, Table
-from jsk_dl_perception.datasets.labels.instances import CLASS_FOLDER, INSTANCE_FOLDER, instance_maps, read_instances
 from jsk_dl_perception.datasets.labels.reading import LabelSource, read_labels
-from jsk_dl_perception.datasets.labels.voc import read_voc
-from jsk_dl_perception.datasets.labels.yolo import read_yolo
+from jsk_dl_perception.datasets.labels.text_rows import read_yolo
+from jsk_dl_perception.datasets.labels.voc import CLASS_FOLDER, INSTANCE_FOLDER, instance_maps, read_instances, read_voc
 from jsk_dl_perception.datasets.recordings import Recording, find_recordings
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.inference.run import Run, RunBuilder
 from jsk_dl_perception.evaluation.scoring.ground_truth import gather_ground_truth, why_nothing_is_labelled
 from jsk_dl_perception.files import read_text
-from jsk_dl_perception.images.compressed import decode_image
-from jsk_dl_perception.images.encodings import Pixels
+from jsk_dl_perception.images.encodings import Pixels, decode_image
 from jsk_dl_perception.images.files import IMAGE_SUFFIXES
 from jsk_dl_perception.progress import with_progress
 

@@ -20,9 +20,9 @@ from jsk_dl_perception.engines.base import DetectionParams, Result
 from jsk_dl_perception.errors import BackendError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.processes import last_output_line, start_child, stop_child, timeout_scale
-from jsk_dl_perception.worker.address import CODE_CHECKSUM, socket_path, try_connect
 from jsk_dl_perception.worker.messages import FrameRequest, LoadMessage, LoadRequest, ModelInfo
 from jsk_dl_perception.worker.protocol import (
+    CODE_CHECKSUM,
     DECODING_ERRORS,
     ErrorReply,
     UnreadableReplyError,
@@ -30,6 +30,8 @@ from jsk_dl_perception.worker.protocol import (
     decode_reply,
     receive,
     send,
+    socket_path,
+    try_connect,
 )
 from jsk_dl_perception.worker.shared_buffer import (
     MODEL_INFO_FORMAT,

@@ -12,18 +12,15 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from jsk_dl_perception.doctor.gather import MODEL_SECONDS, SELF_TEST_SECONDS
-from jsk_dl_perception.doctor.runtime_checks import GuardedRunner
-from jsk_dl_perception.doctor.self_test import CheckedEngine
+from jsk_dl_perception.doctor.self_test import CheckedEngine, GuardedRunner
 from jsk_dl_perception.engines.backends import Backend, EngineSpec, device_index
 from jsk_dl_perception.engines.base import BackendInfo, Engine
 from jsk_dl_perception.errors import BackendError, DetectorError
 from jsk_dl_perception.images.preprocess import Canvas
-from jsk_dl_perception.models.cropping import aspect_matching_canvas, crop_model
-from jsk_dl_perception.models.loading import import_model
+from jsk_dl_perception.models.loading import aspect_matching_canvas, crop_model, import_model
 from jsk_dl_perception.models.model import Model
-from jsk_dl_perception.worker.faults import Blocklist
+from jsk_dl_perception.worker.faults import Blocklist, Heartbeat, shorten_task
 from jsk_dl_perception.worker.messages import LoadRequest, ModelInfo
-from jsk_dl_perception.worker.watchdog import Heartbeat, shorten_task
 
 
 @dataclass(frozen=True)

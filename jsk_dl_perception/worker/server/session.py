@@ -13,9 +13,8 @@ from jsk_dl_perception.engines.base import Job, Result
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.preprocess import fit_to_canvas
-from jsk_dl_perception.worker.address import CODE_CHECKSUM
 from jsk_dl_perception.worker.messages import FrameRequest, LoadMessage, LoadRequest
-from jsk_dl_perception.worker.protocol import encode_error, encode_success, receive, send
+from jsk_dl_perception.worker.protocol import CODE_CHECKSUM, encode_error, encode_success, receive, send
 from jsk_dl_perception.worker.server.model_cache import Listener, LoadedModel, LoadEvent, ModelCache, Progress
 from jsk_dl_perception.worker.shared_buffer import MODEL_INFO_FORMAT, AnswerFormat, SharedBuffer
 

@@ -29,10 +29,8 @@ from jsk_dl_perception.processes import (
     start_child,
     stop_child,
 )
-from jsk_dl_perception.worker.address import listen, socket_lock
-from jsk_dl_perception.worker.faults import Blocklist, FaultCounter
-from jsk_dl_perception.worker.protocol import WorkerFaultError, encode_error, send
-from jsk_dl_perception.worker.watchdog import PAGE_BYTES, STARTUP_TASK, Watchdog
+from jsk_dl_perception.worker.faults import PAGE_BYTES, STARTUP_TASK, Blocklist, FaultCounter, Watchdog
+from jsk_dl_perception.worker.protocol import WorkerFaultError, encode_error, listen, send, socket_lock
 
 _SERVER_MODULE = "jsk_dl_perception.worker.server.main"
 # Waiting for a killed worker lets the next one have its GPU memory, but one that is stuck in the driver never ends.

@@ -5,7 +5,7 @@ import pytest
 
 from jsk_dl_perception import InputError
 from jsk_dl_perception.engines.base import DetectionParams
-from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import Builder
 from support import oracle
 from support.exports import detect_on_cpu, finish, load, queries, saved
 from support.networks import noise

@@ -9,7 +9,7 @@ from onnx import helper
 
 from jsk_dl_perception import Detector
 from jsk_dl_perception.engines.base import DetectionParams, NotFiniteError
-from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import Builder
 from support import oracle
 from support.exports import constant_model, detect_on_cpu, finish, load, saved
 from support.machine import shared

@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 
 from jsk_dl_perception import Detector, InputError
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
-from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import Builder
 from support import oracle
 from support.exports import FRAME, constant_model, detect_on_cpu, load, saved, yolo
 from support.machine import shared

@@ -7,7 +7,7 @@ import pytest
 from jsk_dl_perception import Detector, InputError
 from jsk_dl_perception.engines.base import DetectionParams
 from jsk_dl_perception.graph.sessions import open_session
-from jsk_dl_perception.models.locate import resolve_model
+from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.model import PIXELS
 from support import darknet_files as darknet
 from support.darknet_files import CFG, NEW_HEADER, OLD_HEADER, SMALL, write

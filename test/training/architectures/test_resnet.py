@@ -7,12 +7,12 @@ from onnx import TensorProto, helper
 from safetensors.numpy import load_file
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.graph.sessions import open_session
 from jsk_dl_perception.models.importers.building_blocks import FeatureMap
 from jsk_dl_perception.models.model import PIXELS
 from jsk_dl_perception.training.architectures.resnet import BACKBONES, ResNet
-from jsk_dl_perception.training.architectures.ssd_graph import SsdGraph
+from jsk_dl_perception.training.architectures.ssd import SsdGraph
 from support import shapes
 
 # ImageNet's numbers for its house cats, and for espresso.

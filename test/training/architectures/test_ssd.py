@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from jsk_dl_perception.training.architectures.ssd_graph import SsdGraph
+from jsk_dl_perception.training.architectures.ssd import SsdGraph
 from jsk_dl_perception.training.data.augmentation import IGNORED
 from jsk_dl_perception.training.data.batches import Batch
 from support import shapes
@@ -16,8 +16,7 @@ pytest.importorskip("torch", reason="needs the train extra: run scripts/test --t
 import torch
 
 from jsk_dl_perception.training.architectures.ssd import Ssd, multibox_loss
-from jsk_dl_perception.training.backend import TORCH_CPU
-from jsk_dl_perception.training.trainer import Trainer
+from jsk_dl_perception.training.trainer import TORCH_CPU, Trainer
 
 
 def iou(a, b):

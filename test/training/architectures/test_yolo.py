@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from jsk_dl_perception.models.importers.darknet.cfg import parse_cfg
+from jsk_dl_perception.models.importers.darknet.files import parse_cfg
 from jsk_dl_perception.training.architectures.yolo_graph import YoloGraph
 from jsk_dl_perception.training.data.augmentation import IGNORED
 from jsk_dl_perception.training.data.batches import Batch

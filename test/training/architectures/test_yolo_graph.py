@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.models.importers.darknet.cfg import as_cfg, parse_cfg, read_cfg
-from jsk_dl_perception.models.importers.darknet.weights import as_weights
+from jsk_dl_perception.models.importers.darknet.files import as_cfg, as_weights, parse_cfg, read_cfg
 from jsk_dl_perception.training.architectures.yolo_graph import YoloGraph, initial_weights, read_pretrained
 from support import darknet_files as darknet
 from support import shapes

@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 from jsk_dl_perception.engines.backends import Backend
 from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
-from jsk_dl_perception.engines.cuda.runtime.cudnn_plans import Cudnn
-from jsk_dl_perception.engines.cuda.runtime.gpu import Gpu
+from jsk_dl_perception.engines.cuda.runtime.gpu import Cudnn, Gpu
 from jsk_dl_perception.engines.cuda.runtime.runner import CudaRunner
 from jsk_dl_perception.models.model import Model
 

@@ -13,8 +13,7 @@ from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware, Tile
 from jsk_dl_perception.engines.cuda.compiler.plan import ALIGNMENT, Buffer, Convolution, ConvolutionSpec, Plan, Step
 from jsk_dl_perception.engines.cuda.compiler.schedule import StreamAssignment
 from jsk_dl_perception.engines.cuda.compiler.structs import Addresses, kernel_call
-from jsk_dl_perception.engines.cuda.runtime.cudnn_plans import Cudnn, CudnnPlan
-from jsk_dl_perception.engines.cuda.runtime.gpu import Gpu, allocate
+from jsk_dl_perception.engines.cuda.runtime.gpu import Cudnn, CudnnPlan, Gpu, allocate
 
 # cuDNN's frontend holds the GIL while it builds a plan. This pause after each lets waiting frames through.
 _PAUSE_SECONDS = 0.003

@@ -25,8 +25,7 @@ from jsk_dl_perception.engines.cuda.compiler.plan import ALIGNMENT, Buffer, CpuS
 from jsk_dl_perception.engines.cuda.compiler.schedule import Arena, StreamAssignment, assign_streams, plan_memory
 from jsk_dl_perception.engines.cuda.compiler.structs import read_result, write_request
 from jsk_dl_perception.engines.cuda.runtime.cpu_subgraph import CpuSubgraphRunner
-from jsk_dl_perception.engines.cuda.runtime.cudnn_plans import Cudnn
-from jsk_dl_perception.engines.cuda.runtime.gpu import Gpu, allocate, allocate_pinned, upload
+from jsk_dl_perception.engines.cuda.runtime.gpu import Cudnn, Gpu, allocate, allocate_pinned, upload
 from jsk_dl_perception.engines.cuda.runtime.graphs import GraphBuilder
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.models.model import Model

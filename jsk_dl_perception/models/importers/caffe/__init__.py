@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.models.descriptor import ASSUMPTION, Descriptor, InputSpec, Provenance, resolve_input
 from jsk_dl_perception.models.importers.building_blocks import FeatureMap, Priors, input_feature_map
 from jsk_dl_perception.models.importers.caffe.caffemodel import Caffemodel

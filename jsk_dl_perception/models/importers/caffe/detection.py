@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.models.importers.building_blocks import FeatureMap, Priors, decode_offsets, grid_priors
 from jsk_dl_perception.models.importers.caffe.layers import check_is_image
 from jsk_dl_perception.models.limits import MAX_BOXES, MAX_CLASSES

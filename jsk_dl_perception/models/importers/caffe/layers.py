@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.models.importers.building_blocks import (
     FeatureMap,
     ceil_pooling_geometry,

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.graph.builder import Builder
+from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, resolve_input
 from jsk_dl_perception.models.importers.building_blocks import input_feature_map
-from jsk_dl_perception.models.importers.darknet.cfg import Section, read_cfg
-from jsk_dl_perception.models.importers.darknet.heads import Grid, Heads
-from jsk_dl_perception.models.importers.darknet.layers import Layers
-from jsk_dl_perception.models.importers.darknet.weights import Weights, WeightSource
+from jsk_dl_perception.models.importers.darknet.files import Section, Weights, WeightSource, read_cfg
+from jsk_dl_perception.models.importers.darknet.layers import Grid, Heads, Layers
 from jsk_dl_perception.models.limits import MAX_INPUT_SIDE
 from jsk_dl_perception.models.model import Model, build_model, make_canvas
 

@@ -5,8 +5,8 @@ import pytest
 
 from jsk_dl_perception.engines.base import DetectionParams
 from jsk_dl_perception.images.encodings import Frame
+from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.loading import import_model
-from jsk_dl_perception.models.locate import resolve_model
 from support.emulator import EmulatedRunner
 from support.machine import shared
 from support.networks import assert_agrees

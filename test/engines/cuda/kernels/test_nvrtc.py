@@ -8,8 +8,8 @@ import pytest
 from jsk_dl_perception.engines.cuda.compiler.hardware import TILES, Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from jsk_dl_perception.engines.cuda.compiler.program import NVRTC_OPTIONS, Program, tile_source
+from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.loading import import_model
-from jsk_dl_perception.models.locate import resolve_model
 from support.emulator import KERNEL_FILES, without_hand_written_kernels
 from support.layers import LAYERS, matmuls, with_layer
 from support.machine import shared

@@ -9,21 +9,13 @@ A lowering is a function from a `LoweringContext` to one lazy `Tensor` for each 
 3. Use the operator in test/support/layers.py. The tests then compare it with ONNX Runtime, and need no GPU for that.
 """
 
-from jsk_dl_perception.engines.cuda.compiler.operators import (
-    convolution,
-    elementwise,
-    matmul,
-    movement,
-    reductions,
-    resize,
-)
+from jsk_dl_perception.engines.cuda.compiler.operators import convolution, elementwise, movement, reductions, resize
 from jsk_dl_perception.engines.cuda.compiler.operators.context import Lowering
 
 #: The lowerings, by ONNX operator.
 OPERATORS: dict[str, Lowering] = {
     **convolution.OPERATORS,
     **elementwise.OPERATORS,
-    **matmul.OPERATORS,
     **movement.OPERATORS,
     **reductions.OPERATORS,
     **resize.OPERATORS,

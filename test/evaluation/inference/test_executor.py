@@ -7,7 +7,7 @@ import numpy as np
 from jsk_dl_perception.datasets.playback import RecordedFrame
 from jsk_dl_perception.datasets.recordings import find_recording
 from jsk_dl_perception.evaluation.inference.detector import DetectorConfig, FixedBackendDetector
-from jsk_dl_perception.evaluation.inference.loop import process_frames, run_recording
+from jsk_dl_perception.evaluation.inference.executor import process_frames, run_recording
 from jsk_dl_perception.settings import ProcessorSettings
 from support import bags
 from support.exports import queries, saved

@@ -8,7 +8,7 @@ import pytest
 
 from jsk_dl_perception import Detector
 from jsk_dl_perception.processes import child_environment
-from jsk_dl_perception.worker.address import socket_path
+from jsk_dl_perception.worker.protocol import socket_path
 from support.machine import processes, wait_for
 from support.spotter import scene
 

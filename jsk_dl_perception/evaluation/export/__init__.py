@@ -1,1 +1,0 @@
-"""Writing detections, pre-labels and bags for other tools."""
