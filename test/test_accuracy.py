@@ -64,7 +64,7 @@ def average_precision(detector):
 def test_ap(name, backend, warned, request):
     file, names, expected = MODELS[name]
     if backend.get("device") == "cpu" and file.startswith("darknet") and not request.config.getoption("--slow"):
-        pytest.skip("needs --slow; test/models has its boxes beside OpenCV's, and test/evaluation a Darknet model's AP")
+        pytest.skip("slow: test/models has its boxes beside OpenCV's, and test/evaluation a Darknet model's AP")
     with Detector(shared(f"models/{file}"), label_names=names, **backend, **EVALUATION) as detector:
         assert detector.precision == backend.get("precision", "fp32")
         assert average_precision(detector) == pytest.approx(expected, abs=0.002)

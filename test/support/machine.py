@@ -27,7 +27,7 @@ def cached_detr():
     from jsk_dl_perception.models.catalog import CATALOG
 
     if not CATALOG["detr-resnet-50"].path.exists():
-        pytest.skip("needs `jsk-dl models download detr-resnet-50`")
+        pytest.skip("download refused, or not tried: `jsk-dl models download detr-resnet-50`")
     return "detr-resnet-50"
 
 

@@ -23,7 +23,7 @@ CLASSES = {"chelsea": {281, 282, 285}, "coffee": {967}}
 def test_ssds_backbone_still_classifies_photos(name):
     photos = pytest.importorskip("skimage.data")
     if not BACKBONES[name].path.exists():
-        pytest.skip(f"needs {name}, which a run with `--weights {name}` downloads")
+        pytest.skip(f"download refused, or not tried: `scripts/test --train` downloads {name}")
     weights = load_file(BACKBONES[name].path)
     model = SsdGraph(300, 1, weights, seed=0).model.graph
     (features,) = (node.input[0] for node in model.graph.node if "ssd.extra3.0.weight" in node.input)
