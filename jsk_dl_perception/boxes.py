@@ -1,7 +1,7 @@
 """Box geometry: areas and IoU.
 
-A box is x1, y1, x2, y2 along the last axis. The element-wise functions broadcast, and also take PyTorch tensors, so
-that NMS, tracking, the metrics and the training losses share one definition of IoU.
+A box is x1, y1, x2, y2 at the start of the last axis. The element-wise functions broadcast, and also take PyTorch
+tensors, so that NMS, tracking, the metrics and the training losses share one definition of IoU.
 """
 
 from types import ModuleType
@@ -25,7 +25,7 @@ def area(boxes: Boxes) -> Boxes:
 
 def intersection(first: Boxes, second: Boxes, xp: ModuleType = np) -> Boxes:
     """Return the area that both boxes cover. `xp` is the arrays' library: `numpy` or `torch`."""
-    sides = xp.minimum(first[..., 2:], second[..., 2:]) - xp.maximum(first[..., :2], second[..., :2])
+    sides = xp.minimum(first[..., 2:4], second[..., 2:4]) - xp.maximum(first[..., :2], second[..., :2])
     sides = sides.clip(min=0)
     result: Boxes = sides[..., 0] * sides[..., 1]
     return result

@@ -52,7 +52,7 @@ def shadow(tmp_path, monkeypatch):
 
 @pytest.fixture
 def cuda12():
-    """Marks a test that runs only with --cuda12, in an environment with that extra."""
+    """Makes a test run only with --cuda12, in an environment with that extra."""
     installed = {package.metadata["Name"].replace("_", "-") for package in distributions()}
     assert {"cupy-cuda12x", "nvidia-cuda-nvrtc-cu12", "nvidia-cudnn-frontend"} <= installed, "run scripts/test --cuda12"
 

@@ -14,6 +14,8 @@ from support.oracle import matched, rows_of
 from support.real_models import MODELS
 from support.seeding import photo
 
+pytestmark = pytest.mark.extended
+
 BACKENDS = [
     # Beside another test, a second thread only spins, and doubles the time.
     pytest.param({"device": "cpu", "cpu_threads": 1}, id="cpu"),

@@ -17,7 +17,7 @@ from support import caffe_files, cameras, darknet_files
 from support.damage import assert_withstands, damaged_bytes, damaged_text
 from support.exports import load, yolo
 
-pytestmark = pytest.mark.timeout(3600)
+pytestmark = [pytest.mark.extended, pytest.mark.timeout(3600)]
 DESCRIPTOR = """weights: w/m.weights
 config: ~/m.cfg
 head: darknet

@@ -16,6 +16,7 @@ OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.extended
 def test_an_installed_copy_works_without_ros_or_the_checkout(route, tmp_path, spotter):
     source = tmp_path / "source"
     site = tmp_path / "site"

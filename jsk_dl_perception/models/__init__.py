@@ -3,5 +3,5 @@
 A `model` setting becomes a `Descriptor` (catalog.py), from which an importer makes a `Model` (loading.py).
 importers/__init__.py says how to add a file format, and heads/__init__.py how to add a kind of ONNX export.
 
-Clients import only catalog, descriptor, limits, locate, names and prototxt, which must not load ONNX or its runtime.
+Clients import only catalog, descriptor, limits, names and prototxt, which must not load ONNX or its runtime.
 """

@@ -89,6 +89,7 @@ def track_every_second_frame(path, json_frames):
     return np.array(rows)
 
 
+@pytest.mark.extended
 def test_pedestrians_are_tracked_no_worse_than_by_bytetrack(tmp_path):
     """The limits are the scores of `trackers` 2.6.1 on the same detections, which benchmarks/tracking.py runs."""
     pytest.importorskip("motmetrics")

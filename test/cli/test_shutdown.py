@@ -64,6 +64,7 @@ def test_before_the_first_frame(slow_spotter, tmp_path, signals, stage):
 
 
 @each_stop
+@pytest.mark.extended
 def test_during_inference(slow_spotter, tmp_path, signals):
     outputs = "--json", tmp_path / "r.json", "-o", tmp_path / "out.mp4"
     process = start(video(tmp_path / "in.avi", 200), "--model", slow_spotter, *outputs)

@@ -59,6 +59,7 @@ def test_frames_that_prove_nothing_are_named(model, tmp_path):
     ("name", "op_type", "stays"),
     [("onnx/ssdlite_pedestrian.onnx", "Loop", True), ("darknet/yolo-fastest-1.1.weights", "BatchNormalization", False)],
 )
+@pytest.mark.extended
 def test_a_loop_survives_and_darknets_batch_norm_does_not(name, op_type, stays, model, tmp_path):
     output = tmp_path / "int8.onnx"
     result = result_of("quantize", shared("data/photos"), "--model", shared(f"models/{name}"), "-o", output)

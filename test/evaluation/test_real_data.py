@@ -10,6 +10,8 @@ from support.machine import shared
 from support.real_models import MODELS
 from support.scoring import coco_metrics, command, pycocotools_metrics, read_voc_pairs, result_of
 
+pytestmark = pytest.mark.extended
+
 
 def flags(name, device="cpu"):
     """Return the flags that run a real model on this device alone."""

@@ -2,6 +2,7 @@
 
 import cv2
 import numpy as np
+import pytest
 from diagnostic_msgs.msg import DiagnosticStatus
 from sensor_msgs.msg import Image
 
@@ -42,6 +43,7 @@ def test_the_node_sees_the_colours_that_cv_bridge_gives(peer, spotter):
             np.testing.assert_array_equal(np.reshape(seen.data, cameras.NOISE.shape), expected[encoding], encoding)
 
 
+@pytest.mark.extended
 def test_an_encoding_that_is_not_built_in_goes_through_a_cv_bridge_that_works(peer, spotter, shadow):
     shadow("cv_bridge", cameras.debians_cv_bridge())
     node, camera, results = start_and_connect(peer, model=spotter)

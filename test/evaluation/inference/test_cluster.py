@@ -81,6 +81,7 @@ def start_eval(*arguments):
     )
 
 
+@pytest.mark.extended
 def test_two_workers_give_the_result_of_one_process_whatever_dies(dask, on_device, spotter, write_fleet, tmp_path):
     workers = [dask.start_worker(), dask.start_worker()]
     folder = write_fleet(count=5, length=16)

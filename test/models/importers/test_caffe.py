@@ -66,6 +66,7 @@ def test_a_seeded_network_agrees_with_opencv(on_device, tmp_path, name):
 
 @needs_opencv_4
 @pytest.mark.parametrize("side", [300, pytest.param(512, marks=pytest.mark.slow)])
+@pytest.mark.extended
 def test_vgg_ssd_agrees_with_opencv_as_a_caffemodel_and_as_a_chainer_snapshot(on_device, tmp_path, side):
     # The two tools resize differently, so the frame has the network's size.
     frame = cv2.resize(photo(), (side, side))

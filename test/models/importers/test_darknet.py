@@ -42,6 +42,7 @@ def test_real_weights_agree_with_opencv(on_device, name):
 
 @needs_opencv_4
 @pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.extended
 def test_a_published_cfg_agrees_with_opencv(on_device, tmp_path, name, warned):
     text = shared(f"models/darknet/cfg-only/{name}.cfg").read_text()
     assert_agrees_with_opencv(darknet.write_seeded(tmp_path, text, photo()), on_device)

@@ -179,6 +179,7 @@ def test_a_turning_camera_is_placed_by_tf_at_the_images_stamp(peer, outliner):
         assert position_error(camera.wait_for_result(camera.results_3d, header), (3, 0, 0.4)) < MAX_ERROR
 
 
+@pytest.mark.extended
 def test_each_image_gets_its_own_depth_however_they_come(peer, outliner):
     node = peer.run(model=outliner, depth="depth/image")
     camera = DepthCamera(peer)

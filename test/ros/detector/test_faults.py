@@ -16,6 +16,7 @@ from support.machine import processes, wait_for, worker_of
 from support.ros import image, labels
 
 
+@pytest.mark.extended
 def test_it_stays_up_counts_lost_frames_and_names_its_backend(peer, saboteur, spotter):
     node, camera, results = start_and_connect(peer, model=spotter, device="cuda")
     for faults, number in enumerate([signal.SIGKILL, signal.SIGSTOP], 1):
@@ -71,6 +72,7 @@ def test_ctrl_c_on_the_launch_that_started_the_worker_costs_another_no_frame(pee
         ([signal.SIGTERM], "busy"),
     ],
 )
+@pytest.mark.extended
 def test_a_signal_ends_it_within_2_s_with_nothing_left(peer, slow_spotter, signals, stage):
     node = peer.run(model=slow_spotter)
     wait_for(lambda: processes("server"))

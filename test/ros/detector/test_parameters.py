@@ -5,6 +5,7 @@ import shutil
 import signal
 from itertools import groupby
 
+import pytest
 from rcl_interfaces.srv import DescribeParameters, GetParameters, SetParameters, SetParametersAtomically
 from vision_msgs.msg import Detection2DArray, LabelInfo
 
@@ -57,6 +58,7 @@ def test_parameters_are_described_checked_and_live(peer, spotter):
     assert labels(result_for(peer, camera, results, both)) == []
 
 
+@pytest.mark.extended
 def test_ten_swaps_under_load_lose_no_frame(peer, spotter, on_device, tmp_path):
     models = [spotters.write(tmp_path / f"{n}.onnx", names=(f"m{n}", "g", "b"), gain=8 + n / 9) for n in range(10)]
     damaged = 4

@@ -21,6 +21,7 @@ from support.spotter import scene
 PROFILE = "FASTRTPS_DEFAULT_PROFILES_FILE"
 
 
+@pytest.mark.extended
 def test_ssd_and_yolo_under_launch_testing(on_device, tmp_path):
     shared("data/video/vtest.avi")
     variables = {

@@ -37,6 +37,7 @@ cameras:
 """
 
 
+@pytest.mark.extended
 def test_a_fast_and_a_slow_camera_share_the_worker(peer, spotter, on_device, tmp_path):
     shutil.copy(spotter, tmp_path / "quick.onnx")
     spotters.write(tmp_path / "heavy.onnx", busywork=8, names=("rot", "grün", "blau"))

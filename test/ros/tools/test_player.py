@@ -27,6 +27,7 @@ def detections(folder, *arguments):
     return frames, [(each["image"], each["category"]) for each in found], rows
 
 
+@pytest.mark.extended
 def test_the_live_node_gives_what_the_direct_read_gives(peer, on_device, tmp_path):
     clip = shared("data/video/vtest.avi")
     # They were recorded a microsecond apart, two share each stamp, and one is no image.

@@ -71,6 +71,7 @@ def test_a_start_falls_back_to_the_first_backend_that_works(
     assert detector.fallback_reason == (detector.rung_reason if backend == "cpu" else None)
 
 
+@pytest.mark.extended
 def test_a_self_test_that_hangs_is_tried_once(saboteur, spotter, monkeypatch):
     monkeypatch.setenv("JSK_DL_TIMEOUT_SCALE", "0.1")
     saboteur.inject("hang", "cudnn-fp16", "test")
@@ -118,6 +119,7 @@ def test_answers_that_turn_to_nonsense_replace_the_worker(saboteur, spotter, war
     assert "answer to a test frame has changed" in warned()[0]
 
 
+@pytest.mark.extended
 def test_repeated_faults_end_on_the_cpu_and_the_gpu_is_tried_again(saboteur, spotter, monkeypatch):
     saboteur.shorten_waits(monkeypatch, 8)
     with Detector(spotter, precision="fp32") as detector:
@@ -133,6 +135,7 @@ def test_repeated_faults_end_on_the_cpu_and_the_gpu_is_tried_again(saboteur, spo
         wait_for(lambda: len(processes("server")) == 1)
 
 
+@pytest.mark.extended
 def test_without_the_fallback_frames_fail_until_the_gpu_is_back(saboteur, spotter, monkeypatch):
     saboteur.shorten_waits(monkeypatch, 3)
     with Detector(spotter, use_cudnn=False, precision="fp32", cpu_fallback=False) as detector:

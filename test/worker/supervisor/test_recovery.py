@@ -106,6 +106,7 @@ def test_a_bad_timeout_scale_is_named(spotter, monkeypatch):
         Detector(spotter)
 
 
+@pytest.mark.extended
 def test_fifty_kills_give_no_wrong_result_and_leave_nothing(spotter, tmp_path, runtime_folder):
     other = spotters.write(tmp_path / "other.onnx", names=["R", "G", "B"])
     chance = random.Random(3)

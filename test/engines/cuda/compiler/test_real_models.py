@@ -12,6 +12,8 @@ from support.machine import shared
 from support.networks import assert_agrees
 from support.real_models import MODELS
 
+pytestmark = pytest.mark.extended
+
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_real_models_plan_agrees_with_onnx_runtime_and_holds_every_convolution(name):
