@@ -32,7 +32,7 @@ def measure(watched, device):
     """Return the memory and the open descriptors of the watched processes, by name."""
     figures = {f"{role}, resident MiB": process.memory_info().rss / 2**20 for role, process in watched.items()}
     if device != "cpu":
-        command = ["nvidia-smi", "--command-gpu=memory.used", "--format=csv,noheader,nounits"]
+        command = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
         figures["GPU, MiB in use"] = sum(map(float, subprocess.check_output(command).split()))
     return figures | {f"{role}, descriptors": process.num_fds() for role, process in watched.items()}
 
