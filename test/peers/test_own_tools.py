@@ -1,5 +1,6 @@
 """Each format beside the tool that made it, on the same weights. `scripts/test --peers` installs those tools."""
 
+import fcntl
 import os
 import subprocess
 from pathlib import Path
@@ -53,17 +54,23 @@ def made_by(tmp_path_factory):
     photos = [cv2.resize(photo(name), (640, 480)) for name in ("dog", "person")]
     root = Path(os.environ.get("JSK_DL_TEST_EXPORTS") or tmp_path_factory.mktemp("peers"))
 
-    def make(tool, case):
+    def export(tool, case, folder):
         python = os.environ.get(f"JSK_DL_TEST_{tool.upper()}")
+        if not python:
+            pytest.skip(f"needs JSK_DL_TEST_{tool.upper()}, a Python with that tool")
+        paths = [str(folder / f"{index}.png") for index in range(len(photos))]
+        assert all(map(cv2.imwrite, paths, photos))
+        script = Path(__file__).with_name("tools") / f"with_{tool}.py"
+        subprocess.run([python, "-I", script, case, folder, *paths], check=True, stdout=subprocess.DEVNULL)
+
+    def make(tool, case):
         folder = root / tool / case
-        if not (folder / "rows.npz").exists():
-            if not python:
-                pytest.skip(f"needs JSK_DL_TEST_{tool.upper()}, a Python with that tool")
-            folder.mkdir(parents=True, exist_ok=True)
-            paths = [str(folder / f"{index}.png") for index in range(len(photos))]
-            assert all(map(cv2.imwrite, paths, photos))
-            script = Path(__file__).with_name("tools") / f"with_{tool}.py"
-            subprocess.run([python, "-I", script, case, folder, *paths], check=True, stdout=subprocess.DEVNULL)
+        folder.mkdir(parents=True, exist_ok=True)
+        # Tests that run side by side share a kept folder, and none may read a model while another exports it.
+        with (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (folder / "rows.npz").exists():
+                export(tool, case, folder)
         with np.load(folder / "rows.npz") as rows:
             pairs = [(pixels, clipped(each, pixels)) for pixels, each in zip(photos, rows.values(), strict=True)]
         return folder / ("model.npz" if tool == "chainer" else "model.onnx"), pairs
