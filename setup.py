@@ -11,7 +11,7 @@ HERE = Path(__file__).parent
 MANIFEST = ElementTree.parse(HERE / "package.xml")
 # These have been run on a GPU. Later ones pull in CUDA 13 packages, which break a CUDA 12 stack.
 FRONTEND = "nvidia-cudnn-frontend>=1.19,<1.27"
-EVALUATION = ["jinja2>=3", "lz4", "mcap>=1.2", "pycocotools>=2.0.7", "rosbags>=0.11,<0.12", "zstandard"]
+EVALUATION = ["av>=12", "jinja2>=3", "lz4", "mcap>=1.2", "pycocotools>=2.0.7", "rosbags>=0.11,<0.12", "zstandard"]
 
 setup(
     name=NAME,

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
-from collections import Counter
+import re
+import unicodedata
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +18,12 @@ from jsk_dl_perception.signals import defer_stop
 
 MAX_TEXT_BYTES = 1 << 20
 MAX_NESTING = 32
+_MAX_PIPED_BYTES = 64 << 20
 _MAX_YAML_VALUES = 200_000
+# In the indentation, after a list's dash, or after a key's colon.
+_OTHER_SPACE_AS_SYNTAX = re.compile(
+    r"^ *(?:-|(?:- +)?[\w.]+:)?(?P<space>[\u00a0\u2000-\u200a\u202f\u3000])", re.MULTILINE
+)
 
 
 def expand_path(given: str | os.PathLike[str], base: Path | None = None) -> Path:
@@ -25,13 +32,56 @@ def expand_path(given: str | os.PathLike[str], base: Path | None = None) -> Path
     if "\0" in text:
         raise InputError(f"{text!r} is not a path")
     if not text.startswith("package://"):
-        return Path(os.path.abspath((base or Path()) / os.path.expanduser(text)))
+        return _without_parent_steps(((base or Path()) / os.path.expanduser(text)).absolute())
     package, _, rest = text.removeprefix("package://").partition("/")
     # The ament index is read directly, since only the nodes may import ROS.
     for prefix in filter(None, os.environ.get("AMENT_PREFIX_PATH", "").split(os.pathsep)):
         if Path(prefix, "share/ament_index/resource_index/packages", package).is_file():
-            return Path(prefix, "share", package, rest)
+            return _without_parent_steps(Path(prefix, "share", package, rest))
     raise InputError(f"{text}: no ROS package {package!r} is on AMENT_PREFIX_PATH; source its workspace")
+
+
+def _without_parent_steps(path: Path) -> Path:
+    """Remove each `..` as the operating system follows it: after a link, it leads to the parent of the target."""
+    result = Path()
+    for part in path.parts:
+        if part != "..":
+            result /= part
+        elif os.path.islink(result):
+            result = Path(os.path.realpath(result)).parent
+        else:
+            result = result.parent
+    return result
+
+
+def walk(top: Path) -> Iterator[tuple[Path, list[str], list[Path]]]:
+    """Yield each folder, its subfolders' names and its files, as `os.walk` does.
+
+    It follows links, visits each folder once and leaves out what is hidden. Raises InputError for an unreadable folder.
+    """
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}")
+
+    # Links wait until the real folders are done, so that a folder keeps its own name where a link leads to it too.
+    waiting = deque([top])
+    visited = set()
+    while waiting:
+        for name, subfolders, file_names in os.walk(waiting.popleft(), onerror=refuse):
+            folder = Path(name)
+            real_path = os.path.realpath(folder)
+            if real_path in visited:
+                subfolders.clear()
+                continue
+            visited.add(real_path)
+            subfolders[:] = sorted(each for each in subfolders if not each.startswith("."))
+            yield folder, subfolders, [folder / each for each in file_names if not each.startswith(".")]
+            waiting += [folder / each for each in subfolders if os.path.islink(folder / each)]
+
+
+def files_below(folder: Path) -> list[Path]:
+    """Return the files that `walk` finds at any depth of a folder, in no particular order."""
+    return [file for _, _, files in walk(folder) for file in files]
 
 
 def decode_text(data: bytes, origin: object) -> str:
@@ -46,12 +96,15 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     """Return a text file's content, without a byte order mark and with LF line endings. Raises InputError."""
     try:
         with path.open("rb") as file:
-            # `read` takes all the memory that it is asked for. A pipe or a device states no size.
-            data = file.read(min(limit, max(os.fstat(file.fileno()).st_size, MAX_TEXT_BYTES)) + 1)
-        if len(data) > limit:
-            raise InputError(f"{path} is larger than the limit of {limit >> 20} MiB for a text file")
+            # A pipe or a device states no size, and `read` takes all the memory that it is asked for.
+            size = os.fstat(file.fileno()).st_size
+            if not size:
+                limit = min(limit, _MAX_PIPED_BYTES)
+            data = file.read((size or limit) + 1) if size <= limit else b""
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if max(size, len(data)) > limit:
+        raise InputError(f"{path} is larger than the limit of {limit >> 20} MiB for a text file")
     text = decode_text(data, path)
     if "\0" in text:
         raise InputError(f"{path} holds NUL bytes, so it is not UTF-8 text; save it as UTF-8")
@@ -93,11 +146,23 @@ class _TextLoader(yaml.BaseLoader):
 def read_yaml(path: Path) -> Any:
     """Return a YAML file's content as dicts, lists and strings. Raises InputError."""
     text = read_text(path)
+    _refuse_other_spaces(text, path)
     try:
         return yaml.load(text, _TextLoader)
     # An escape such as \UFFFFFFFF gets past the scanner's own checks.
     except (OverflowError, RecursionError, ValueError, yaml.YAMLError) as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _refuse_other_spaces(text: str, path: Path) -> None:
+    """Raise InputError for a space that YAML takes for a letter, where it is meant as syntax.
+
+    Text that is copied from a web page has them. Such a file is often valid YAML with another meaning.
+    """
+    if match := _OTHER_SPACE_AS_SYNTAX.search(text):
+        line = text.count("\n", 0, match.end()) + 1
+        name = unicodedata.name(match["space"]).lower()
+        raise InputError(f"{path}, line {line}: the {name} (U+{ord(match['space']):04X}) must be a plain space in YAML")
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,7 +11,7 @@ from typing import Literal
 from jsk_dl_perception.datasets.bags.bag import METADATA, bag_files, bag_name, is_bag_file
 from jsk_dl_perception.datasets.labels.annotations import format_stamp
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.files import expand_path
+from jsk_dl_perception.files import expand_path, walk
 from jsk_dl_perception.images.files import IMAGE_SUFFIXES, Source, find_sources, natural_sort_key
 
 _MAX_PREFIX_LENGTH = 80
@@ -76,7 +76,7 @@ def _find_in_folder(folder: Path) -> list[Recording]:
     """Return the bags at any depth of a folder, or its images as one recording."""
     bags: list[Path] = []
     has_images = False
-    for current, subfolders, files in _walk(folder):
+    for current, subfolders, files in walk(folder):
         parts = [file for file in files if is_bag_file(file)]
         if (current / METADATA in files and bag_files(current)) or _are_parts_of_one_bag(parts):
             bags.append(current)
@@ -91,24 +91,6 @@ def _find_in_folder(folder: Path) -> list[Recording]:
     if has_images:
         return [Recording(folder, "images", tuple(find_sources([str(folder)])))]
     raise InputError(f"{folder} holds no bags and no images")
-
-
-def _walk(top: Path) -> Iterator[tuple[Path, list[str], list[Path]]]:
-    """Walk as `os.walk` does, but through links and without what is hidden."""
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}")
-
-    visited = set()
-    for folder, subfolders, names in os.walk(top, onerror=refuse, followlinks=True):
-        # A link may lead to a folder that has been visited, or back up.
-        real_path = os.path.realpath(folder)
-        if real_path in visited:
-            subfolders.clear()
-            continue
-        visited.add(real_path)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        yield Path(folder), subfolders, [Path(folder, name) for name in names if not name.startswith(".")]
 
 
 def _is_image(path: Path) -> bool:

@@ -13,7 +13,7 @@ from typing import cast
 import cv2
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.files import expand_path, naming_write_errors, write_atomically
+from jsk_dl_perception.files import expand_path, files_below, naming_write_errors, write_atomically
 from jsk_dl_perception.images.encodings import Pixels, decode_image
 from jsk_dl_perception.signals import CLEANUP_CALLBACKS
 
@@ -80,12 +80,8 @@ def find_sources(arguments: Sequence[str]) -> list[Source]:
 
 
 def _images_in(folder: Path) -> list[Source]:
-    images = []
-    for path in sorted(folder.rglob("*"), key=natural_sort_key):
-        source = Source(path, path.relative_to(folder))
-        is_hidden = any(part.startswith(".") for part in source.name.parts)
-        if source.is_image and not is_hidden:
-            images.append(source)
+    sources = (Source(path, path.relative_to(folder)) for path in sorted(files_below(folder), key=natural_sort_key))
+    images = [source for source in sources if source.is_image]
     if not images:
         raise InputError(f"{folder} holds no images ({', '.join(IMAGE_SUFFIXES)})")
     return images

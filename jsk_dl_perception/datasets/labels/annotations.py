@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.files import files_below
 from jsk_dl_perception.images.files import natural_sort_key
 from jsk_dl_perception.models.names import read_names
 
@@ -151,15 +152,11 @@ def find_class_names(folders: Iterable[Path], file_names: Sequence[str]) -> list
 
 def files_by_suffix(path: Path, suffixes: Sequence[str]) -> dict[str, list[Path]]:
     """Return, for each suffix, the sorted files at any depth of a folder that are not hidden, or the file itself."""
-    files = [file for file in path.rglob("*") if not _is_hidden(file.relative_to(path))] if path.is_dir() else [path]
+    files = files_below(path) if path.is_dir() else [path]
     return {
         suffix: sorted((file for file in files if file.suffix.lower() == suffix), key=natural_sort_key)
         for suffix in suffixes
     }
-
-
-def _is_hidden(path: Path) -> bool:
-    return any(part.startswith(".") for part in path.parts)
 
 
 def check_annotations(annotations: Annotations, labels: Labels, size: tuple[int, int], problems: list[str]) -> Table:
