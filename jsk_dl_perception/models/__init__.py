@@ -3,5 +3,6 @@
 A `model` setting becomes a `Descriptor` (catalog.py), from which an importer makes a `Model` (loading.py).
 importers/__init__.py says how to add a file format, and heads/__init__.py how to add a kind of ONNX export.
 
-Clients import only catalog, descriptor, limits, names and prototxt, which must not load ONNX or its runtime.
+Clients import only catalog, descriptor, external_data, limits, model_files, names and prototxt, which must not load
+ONNX or its runtime.
 """

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from jsk_dl_perception.errors import InputError, did_you_mean
@@ -40,6 +41,18 @@ def read_names(given: str | Sequence[str], setting: str = "label_names") -> list
     if not any(names):
         raise InputError(f"{path} holds no names")
     return names
+
+
+def names_files(given: str | Sequence[str] | None) -> list[Path]:
+    """Return the files that `read_names` reads, as far as they can be found."""
+    if not given or not isinstance(given, str) or given in BUILT_IN_NAMES:
+        return []
+    path = expand_path(given)
+    if path.suffix.lower() == ".data" and os.path.isfile(path):
+        with suppress(InputError):
+            if names_file := find_data_file_path(path, read_data_file(path), "names"):
+                return [path, names_file]
+    return [path]
 
 
 def parse_name_list(content: object, origin: str) -> list[str]:
