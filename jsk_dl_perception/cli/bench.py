@@ -12,12 +12,13 @@ import cv2
 import numpy as np
 
 from jsk_dl_perception.cli.common.flags import add_detector_flags
-from jsk_dl_perception.cli.common.outputs import add_json_flag, check_writable, model_files, print_result
+from jsk_dl_perception.cli.common.outputs import add_json_flag, check_writable, print_result
 from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.engines.base import MAX_BATCH_SIZE, sample_job
 from jsk_dl_perception.errors import DetectorError, InputError
 from jsk_dl_perception.images.encodings import Pixels, check_size
 from jsk_dl_perception.images.files import Source, find_sources, read_frames
+from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.settings import DetectorSettings, Setting
 
 FORMAT_VERSION = 1
@@ -62,7 +63,9 @@ def run(options: argparse.Namespace) -> int:
     seconds = _SECONDS.parse(options.seconds)
     settings = DetectorSettings.parse(vars(options))
     sources = find_sources(options.inputs)
-    check_writable([options.json], [*(source.path for source in sources), *model_files(settings)])
+    check_writable(
+        [options.json], [*(source.path for source in sources), *model_files(settings.model, settings.label_names)]
+    )
     frames = _load_frames(sources, _parse_size(options.size) if options.size else None)
 
     start = time.perf_counter()

@@ -4,17 +4,19 @@ import argparse
 from collections.abc import Sequence
 from contextlib import closing
 from copy import copy
+from functools import partial
+from itertools import chain
 
 from jsk_dl_perception.cli.common.evaluation import (
     DETECTION_SOURCE_OPTIONS,
     add_scoring_flags,
-    check_outputs,
+    input_files,
     log_cautions,
     parse_detector,
     parse_operating_threshold,
     parse_plan,
 )
-from jsk_dl_perception.cli.common.outputs import print_result
+from jsk_dl_perception.cli.common.outputs import check_writable, print_result, write_each
 from jsk_dl_perception.errors import DetectorError, InputError
 from jsk_dl_perception.evaluation.comparison import ComparisonSummary, DetectionSummary, compare
 from jsk_dl_perception.evaluation.inference.detector import DetectorInfo
@@ -46,7 +48,8 @@ def run(options: argparse.Namespace) -> int:
     threshold_b = parse_operating_threshold(options_b)
     detector_a = parse_detector(options_a, for_ap=bool(plan.labels))
     detector_b = parse_detector(options_b, for_ap=bool(plan.labels))
-    check_outputs([options.json, options.report], plan, [detector_a, detector_b])
+    inputs = chain(input_files(options_a, plan, detector_a), input_files(options_b, plan, detector_b))
+    check_writable([options.json, options.report], inputs)
 
     with closing(LocalExecutor()) as executor_a, closing(LocalExecutor()) as executor_b:
         source_a = DetectionSource.open(executor_a, detector_a, threshold_a)
@@ -56,9 +59,10 @@ def run(options: argparse.Namespace) -> int:
         comparison = compare(plan, source_a, source_b)
     summary = comparison.summary
     log_cautions(summary["a"], summary["b"])
-    print_result(options.json, summary, _format_lines(summary))
+    writers = [partial(print_result, options.json, summary, _format_lines(summary))]
     if options.report:
-        write_comparison_report(expand_path(options.report), comparison)
+        writers.append(partial(write_comparison_report, expand_path(options.report), comparison))
+    write_each(writers)
     if comparison.a.error:
         raise InputError(comparison.a.error)
     return 0

@@ -2,41 +2,37 @@
 
 import argparse
 import logging
+import os
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 from jsk_dl_perception.cli.common.flags import add_detector_flags, add_flags
-from jsk_dl_perception.cli.common.outputs import (
-    STDOUT,
-    add_json_flag,
-    check_writable,
-    json_stream,
-    model_files,
-    refuse_overwriting,
-)
+from jsk_dl_perception.cli.common.json_stream import json_stream
+from jsk_dl_perception.cli.common.outputs import STDOUT, add_json_flag, check_writable
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.errors import DetectorError, InputError, exit_status
-from jsk_dl_perception.files import expand_path, naming_write_errors
+from jsk_dl_perception.files import expand_path
 from jsk_dl_perception.images.drawing import draw_detections
 from jsk_dl_perception.images.encodings import Frame, to_frame
 from jsk_dl_perception.images.files import (
     IMAGE_SUFFIXES,
-    VIDEO_CODECS,
     Source,
     SourceFrame,
-    VideoWriter,
     find_sources,
     read_frames,
     save_image,
 )
+from jsk_dl_perception.images.video_writer import VIDEO_CODECS, VideoWriter
+from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.processor import FrameProcessor, TimedFrame
 from jsk_dl_perception.settings import TRACKING, ProcessorSettings, Setting, flag_name
 from jsk_dl_perception.signals import defer_stop
+from jsk_dl_perception.writing import naming_write_errors, open_in_place, write_all
 
 # The frame rate of a video that is made of still images.
 _SLIDE_SHOW_RATE = 1.0
@@ -78,7 +74,6 @@ class AnnotatedWriter:
         """Finish the video that is being written."""
         if self._video:
             self._video.close()
-            self._video = None
 
 
 def _choose_targets(output: Path, sources: Sequence[Source]) -> dict[Source, Path]:
@@ -119,8 +114,8 @@ class MotWriter:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        with naming_write_errors(path):
-            self._file = path.open("wb", buffering=0)
+        self._descriptor = open_in_place(path)
+        self._length = 0
 
     def write(self, frame_index: int, found: Detections) -> None:
         """Add a row for each detection that has a track. `frame_index` counts from 0."""
@@ -136,13 +131,19 @@ class MotWriter:
             rows.append(f"{frame_index + 1},{track_id},{geometry},{score:.5f},-1,-1,-1\n")
         data = "".join(rows).encode()
         with naming_write_errors(self._path):
-            while data:
-                written = self._file.write(data)
-                data = data[written:]
+            try:
+                write_all(self._descriptor, data)
+            except OSError:
+                # A row that is cut off would be read as another box.
+                with suppress(OSError):
+                    os.ftruncate(self._descriptor, self._length)
+                raise
+        self._length += len(data)
 
     def close(self) -> None:
         """Close the file."""
-        self._file.close()
+        with naming_write_errors(self._path):
+            os.close(self._descriptor)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -166,7 +167,10 @@ def run(options: argparse.Namespace) -> int:
     _refuse_unused_tracking_flags(options)
     settings = ProcessorSettings.parse(vars(options))
     inputs = _group_into_sequences(sources, _FRAME_RATE.parse(options.frame_rate))
-    _check_outputs(options, settings, inputs, annotated)
+    _check_mot(options.mot, inputs)
+    targets = [options.json, options.mot, *dict.fromkeys(annotated.targets.values() if annotated else ())]
+    source_files = (source.path for source in sources)
+    check_writable(targets, chain(source_files, model_files(settings.model, settings.label_names)))
 
     status = 0
     with Detector.from_settings(settings) as detector, ExitStack() as stack:
@@ -252,25 +256,12 @@ def _refuse_unused_tracking_flags(options: argparse.Namespace) -> None:
             raise InputError(f"{flag_name(name)} needs --track")
 
 
-def _check_outputs(
-    options: argparse.Namespace,
-    settings: ProcessorSettings,
-    inputs: Sequence[_Input],
-    annotated: AnnotatedWriter | None,
-) -> None:
-    """Raise InputError if an output would replace an input, or if `--mot` cannot be written."""
-    input_paths = [each.source.path for each in inputs]
-    copies = list(dict.fromkeys(annotated.targets.values())) if annotated else []
-    json_paths = [expand_path(options.json)] if options.json else []
-    refuse_overwriting(input_paths, [*copies, *json_paths])
-    if not options.mot:
-        return
-    if options.mot == STDOUT:
+def _check_mot(target: str | None, inputs: Sequence[_Input]) -> None:
+    if target == STDOUT:
         raise InputError("--mot needs a file; --json - gives the tracks on standard output")
     sequence_count = inputs[-1].sequence + 1
-    if sequence_count > 1:
+    if target and sequence_count > 1:
         raise InputError(f"--mot holds one video or the images of one folder, but the inputs are {sequence_count} such")
-    check_writable([options.mot, options.json, *map(str, copies)], [*input_paths, *model_files(settings)])
 
 
 class _Outputs:
@@ -294,12 +285,12 @@ class _Outputs:
         changed = {key: value for key, value in self._backend().items() if value != self._first_backend[key]}
         # So that all the files end on the same frame.
         with defer_stop():
+            if self._annotated:
+                self._annotated.write(frame, found)
             if self._mot:
                 self._mot.write(given.index_of(frame), found)
             if self._add_json:
                 self._add_json({**_frame_as_json(frame, found), **changed})
-            if self._annotated:
-                self._annotated.write(frame, found)
         if self._prints_lines:
             print(f"{frame.title}: {_count_labels(found.labels)}", flush=True)
 

@@ -3,10 +3,12 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 
-from jsk_dl_perception.cli.common.outputs import STDOUT, add_json_flag, json_stream
+from jsk_dl_perception.cli.common.outputs import STDOUT, add_json_flag, check_writable, write_json
 from jsk_dl_perception.doctor.diagnosis import Diagnosis, judge
 from jsk_dl_perception.doctor.facts import Facts
 from jsk_dl_perception.doctor.gather import gather_facts
@@ -28,6 +30,7 @@ def run(options: argparse.Namespace) -> int:
     """Check the machine. The status is 1 if a stage fails, and 2 if the model cannot be read."""
     device = device_name(DETECTOR["device"].parse(options.device))
     model = _absolute_if_file(options.model) if options.model else ""
+    check_writable([options.json], _model_files(model))
     try:
         facts = gather_facts(device, model, on_stage=lambda stage: _show_status(f"checking {stage}"))
     finally:
@@ -38,8 +41,7 @@ def run(options: argparse.Namespace) -> int:
         _print_libraries(facts.libraries)
         _print_first_problem(diagnosis)
         print(f"\n{_conclusion(diagnosis, facts.device)}")
-    if options.json:
-        _write_json(options.json, facts, diagnosis)
+    write_json(options.json, _as_json(facts, diagnosis))
     if facts.bad_model:
         return 2
     return 1 if diagnosis.failures else 0
@@ -49,6 +51,17 @@ def _absolute_if_file(model: str) -> str:
     """Return a model file's absolute path, or a catalog name as it is."""
     path = expand_path(model)
     return str(path) if path.suffix or path.is_file() else model
+
+
+def _model_files(model: str) -> Iterator[Path]:
+    """Yield the files of the model, if there is one. Where OpenCV cannot be imported, only the given one is read."""
+    if not model:
+        return
+    yield expand_path(model)
+    with suppress(ImportError, OSError):
+        from jsk_dl_perception.models.model_files import model_files
+
+        yield from model_files(model)
 
 
 def _show_status(text: str) -> None:
@@ -94,16 +107,14 @@ def _conclusion(diagnosis: Diagnosis, device: str) -> str:
     return f"Detectors will run on rung {diagnosis.backend}."
 
 
-def _write_json(target: str, facts: Facts, diagnosis: Diagnosis) -> None:
+def _as_json(facts: Facts, diagnosis: Diagnosis) -> dict[str, object]:
     failure = next(iter(diagnosis.failures), None)
-    header = {
+    return {
         "format_version": FORMAT_VERSION,
         "ok": failure is None,
         "rung": diagnosis.backend,
         "problem": {"stage": failure.stage, **asdict(failure.problem)} if failure and failure.problem else None,
         "libraries": facts.libraries,
         "facts": facts.to_json(),
+        "stages": [{"stage": each.stage, "status": each.status, "found": each.found} for each in diagnosis.findings],
     }
-    with json_stream(target, header, "stages") as add:
-        for finding in diagnosis.findings:
-            add({"stage": finding.stage, "status": finding.status, "found": finding.found})

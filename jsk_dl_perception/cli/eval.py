@@ -3,19 +3,19 @@
 import argparse
 import logging
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from jsk_dl_perception.cli.common.evaluation import (
     DETECTION_SOURCE_OPTIONS,
     add_scoring_flags,
-    check_outputs,
+    input_files,
     log_cautions,
     parse_detector,
     parse_operating_threshold,
     parse_plan,
 )
-from jsk_dl_perception.cli.common.outputs import print_result
-from jsk_dl_perception.datasets.bags.messages import refuse_existing
+from jsk_dl_perception.cli.common.outputs import check_writable, print_result, write_each
 from jsk_dl_perception.errors import InputError, require_extra
 from jsk_dl_perception.evaluation.evaluate import Plan, Result, evaluate
 from jsk_dl_perception.evaluation.export import save_bags, save_coco, save_csv
@@ -27,6 +27,7 @@ from jsk_dl_perception.evaluation.summary import Summary, summarise
 from jsk_dl_perception.files import expand_path
 from jsk_dl_perception.models.catalog import cache_folder
 from jsk_dl_perception.settings import Setting, flag_name
+from jsk_dl_perception.writing import refuse_existing
 
 _MIN_AP = Setting("min_ap", "float", None, "Exit with status 1 if COCO's AP is below this.", limits=(0, 1))
 # These say how detections are read, and so go with recorded ones too.
@@ -57,7 +58,8 @@ def run(options: argparse.Namespace) -> int:
     detector = parse_detector(options, for_ap=bool(plan.labels))
     if options.save_bag:
         refuse_existing(expand_path(options.save_bag))
-    check_outputs([options.json, options.report, options.csv, options.save_coco, options.save_bag], plan, [detector])
+    targets = [options.json, options.report, options.csv, options.save_coco, options.save_bag]
+    check_writable(targets, input_files(options, plan, detector))
 
     with closing(_open_executor(options.scheduler)) as executor:
         source = DetectionSource.open(executor, detector, threshold)
@@ -97,15 +99,16 @@ def _checkpoint_folder(given: str | None, plan: Plan) -> Path | None:
 
 
 def _write_outputs(options: argparse.Namespace, result: Result, summary: Summary) -> None:
-    print_result(options.json, summary, summary_lines(summary))
+    writers = [partial(print_result, options.json, summary, summary_lines(summary))]
     if options.csv:
-        save_csv(expand_path(options.csv), summary)
+        writers.append(partial(save_csv, expand_path(options.csv), summary))
     if options.save_coco:
-        save_coco(expand_path(options.save_coco), result)
+        writers.append(partial(save_coco, expand_path(options.save_coco), result))
     if options.save_bag:
-        save_bags(expand_path(options.save_bag), result)
+        writers.append(partial(save_bags, expand_path(options.save_bag), result))
     if options.report:
-        write_evaluation_report(expand_path(options.report), result, summary)
+        writers.append(partial(write_evaluation_report, expand_path(options.report), result, summary))
+    write_each(writers)
 
 
 def _check_min_ap(ap: float | None, min_ap: float) -> int:

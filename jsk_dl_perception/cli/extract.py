@@ -11,7 +11,8 @@ from jsk_dl_perception.datasets.recordings import find_recording
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.extraction import extract
 from jsk_dl_perception.evaluation.inference.detector import FixedBackendDetector
-from jsk_dl_perception.files import expand_path, naming_write_errors
+from jsk_dl_perception.files import expand_path
+from jsk_dl_perception.writing import locked_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,11 +32,11 @@ def run(options: argparse.Namespace) -> int:
     folder = expand_path(options.output)
     if options.every < 1:
         raise InputError(f"--every must be 1 or more, not {options.every}")
-    with naming_write_errors(folder):
-        if folder.exists() and os.listdir(folder):
+    with ExitStack() as stack:
+        stack.enter_context(locked_folder(folder, f"another command is writing to {folder}"))
+        if os.listdir(folder):
             raise InputError(f"{folder} is not empty, and may hold labels that were corrected; give a new folder")
-
-    with open_playback(recording, options.topic) as playback, ExitStack() as stack:
+        playback = stack.enter_context(open_playback(recording, options.topic))
         detector = None
         if options.format != "none":
             detector = stack.enter_context(FixedBackendDetector(parse_detector_config(options)))

@@ -7,19 +7,26 @@ from typing import Generic, Literal, TypeVar
 
 import yaml
 
-from jsk_dl_perception.cli.common.outputs import STDOUT, add_json_flag, json_stream, new_model_path
+from jsk_dl_perception.cli.common.outputs import (
+    STDOUT,
+    add_json_flag,
+    check_writable,
+    new_model_path,
+    write_json,
+)
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from jsk_dl_perception.engines.cuda.compiler.plan import CpuSubgraph
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.files import write_atomically
 from jsk_dl_perception.graph.sessions import open_session
 from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.descriptor import ASSUMPTION, DESCRIPTOR, FILE, Descriptor, Origin
 from jsk_dl_perception.models.importers.portable import as_portable
 from jsk_dl_perception.models.loading import import_model
 from jsk_dl_perception.models.model import Model
+from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.models.names import check_names, read_names
 from jsk_dl_perception.settings import DETECTOR, Names
+from jsk_dl_perception.writing import write_atomically
 
 FORMAT_VERSION = 1
 _MAX_ITEMS_SHOWN = 6
@@ -78,22 +85,24 @@ def run(options: argparse.Namespace) -> int:
         raise InputError("give the model once, with --model or without")
     descriptor_path = new_model_path(options.write_descriptor, ".yaml", ".yml") if options.write_descriptor else None
     onnx_path = new_model_path(options.export_onnx, ".onnx") if options.export_onnx else None
-    descriptor = resolve_model(DETECTOR["model"].parse(options.path or options.model))
+    given_model = DETECTOR["model"].parse(options.path or options.model)
+    label_names = DETECTOR["label_names"].parse(options.label_names)
+    check_writable([descriptor_path, onnx_path, options.json], model_files(given_model, label_names))
+    descriptor = resolve_model(given_model)
     model = import_model(descriptor)
     # What ONNX Runtime cannot load, no detector can run.
     open_session(model.graph, optimise=False)
-    inspection = _inspect(descriptor, model, DETECTOR["label_names"].parse(options.label_names))
+    inspection = _inspect(descriptor, model, label_names)
 
     if descriptor_path:
-        write_atomically(descriptor_path, _descriptor_text(inspection, descriptor_path.parent).encode())
+        write_atomically(descriptor_path, _descriptor_text(inspection, descriptor_path.parent).encode(), replace=False)
     if onnx_path:
         # Assumed names are only the classes' numbers.
         names = None if inspection.label_names.origin == ASSUMPTION else inspection.label_names.value
-        write_atomically(onnx_path, as_portable(model, names).SerializeToString())
+        write_atomically(onnx_path, as_portable(model, names).SerializeToString(), replace=False)
     if options.json != STDOUT:
         _print(inspection)
-    if options.json:
-        _write_json(options.json, inspection)
+    write_json(options.json, _as_json(inspection))
     return 0
 
 
@@ -147,10 +156,10 @@ def _format_value(value: object) -> str:
     return ", ".join(shown)
 
 
-def _write_json(target: str, inspection: _Inspection) -> None:
+def _as_json(inspection: _Inspection) -> dict[str, object]:
     subgraph = inspection.cpu_subgraph
     cpu_part = {"first_node": subgraph.first_op_type, "convolutions": subgraph.convolution_count} if subgraph else None
-    header = {
+    return {
         "format_version": FORMAT_VERSION,
         "weights": inspection.descriptor.weights,
         "config": inspection.descriptor.config,
@@ -160,10 +169,8 @@ def _write_json(target: str, inspection: _Inspection) -> None:
         "input": {key: fact.value for key, fact in inspection.input.items()},
         "origins": {key: fact.origin for key, fact in inspection.facts().items()},
         "cpu_part": cpu_part,
+        "label_names": inspection.label_names.value,
     }
-    with json_stream(target, header, "label_names") as add:
-        for name in inspection.label_names.value:
-            add(name)
 
 
 def _descriptor_text(inspection: _Inspection, folder: Path) -> str:

@@ -3,15 +3,18 @@
 import argparse
 import io
 import logging
-import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from importlib import import_module
+from typing import TextIO, cast
 
 from jsk_dl_perception import __version__
+from jsk_dl_perception.cli.common.outputs import CheckedStdout
 from jsk_dl_perception.errors import DetectorError, exit_status, one_line
 from jsk_dl_perception.signals import defer_stop, run_until_stopped, stop_requested
+from jsk_dl_perception.writing import protect_inputs
 
 # Only the command that is asked for is imported, so that `doctor` starts where NumPy or OpenCV cannot.
 _COMMANDS = {
@@ -53,7 +56,10 @@ def parse_and_run(arguments: Sequence[str], make_parser: ParserFactory) -> int:
     logging.basicConfig(format="jsk-dl: %(message)s", level=logging.INFO)
     try:
         options = make_parser(arguments).parse_args(arguments)
-        return int(options.run(options))
+        with redirect_stdout(sys.stdout and cast(TextIO, CheckedStdout(sys.stdout))):
+            status = int(options.run(options))
+            print(end="", flush=True)
+        return status
     except (DetectorError, ImportError) as error:
         if stop_requested():
             raise
@@ -63,9 +69,10 @@ def parse_and_run(arguments: Sequence[str], make_parser: ParserFactory) -> int:
             logging.error("error: %s; `jsk-dl doctor` names the fix", one_line(error))
         return exit_status(error)
     except BrokenPipeError:
-        # The reader has had enough, as `head` does. Python would raise again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # The reader has had enough, as `head` does.
         return _STATUS_BROKEN_PIPE
+    finally:
+        protect_inputs(())
 
 
 def build_parser(arguments: Sequence[str]) -> argparse.ArgumentParser:

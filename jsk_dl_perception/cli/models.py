@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.table import Table
 
-from jsk_dl_perception.cli.common.outputs import STDOUT, add_json_flag, json_stream
+from jsk_dl_perception.cli.common.outputs import STDOUT, add_json_flag, check_writable, write_json
 from jsk_dl_perception.errors import InputError, did_you_mean
 from jsk_dl_perception.models.catalog import CATALOG, cache_folder, fetch
 
@@ -23,35 +23,31 @@ def run(options: argparse.Namespace) -> int:
     for name in options.names:
         if name not in CATALOG:
             raise InputError(f"{name!r} is not in the catalog{did_you_mean(name, CATALOG)}: {', '.join(CATALOG)}")
+    check_writable([options.json], (entry.path for entry in CATALOG.values()))
     if options.action == "download":
         if not options.names:
             raise InputError(f"say which models to download: {', '.join(CATALOG)}")
         for name in options.names:
             fetch(CATALOG[name])
     names = options.names or list(CATALOG)
-    if options.json:
-        _write_json(options.json, names)
+    write_json(options.json, {"models": [_as_json(name) for name in names]})
     if options.json != STDOUT:
         _print_table(names)
     return 0
 
 
-def _write_json(target: str, names: Sequence[str]) -> None:
-    with json_stream(target, {}, "models") as add:
-        for name in names:
-            entry = CATALOG[name]
-            add(
-                {
-                    "name": entry.name,
-                    "summary": entry.summary,
-                    "credit": entry.credit,
-                    "licence": entry.licence,
-                    "url": entry.url,
-                    "sha256": entry.sha256,
-                    "path": str(entry.path),
-                    "cached": entry.path.is_file(),
-                }
-            )
+def _as_json(name: str) -> dict[str, object]:
+    entry = CATALOG[name]
+    return {
+        "name": entry.name,
+        "summary": entry.summary,
+        "credit": entry.credit,
+        "licence": entry.licence,
+        "url": entry.url,
+        "sha256": entry.sha256,
+        "path": str(entry.path),
+        "cached": entry.path.is_file(),
+    }
 
 
 def _print_table(names: Sequence[str]) -> None:

@@ -4,14 +4,15 @@ import argparse
 import logging
 import re
 
-from jsk_dl_perception.cli.common.evaluation import add_label_flags, parse_plan
-from jsk_dl_perception.datasets.bags.messages import refuse_existing
+from jsk_dl_perception.cli.common.evaluation import add_label_flags, input_files, parse_plan
+from jsk_dl_perception.cli.common.outputs import check_writable
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.export import GROUND_TRUTH_TOPIC, pack
 from jsk_dl_perception.evaluation.inference.executor import LocalExecutor, run_recording
 from jsk_dl_perception.evaluation.inference.run import Run
 from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth, gather_ground_truth, why_nothing_is_labelled
 from jsk_dl_perception.files import expand_path
+from jsk_dl_perception.writing import refuse_existing
 
 _RAW_TOPIC = "/camera/image_raw"
 
@@ -36,6 +37,7 @@ def run(options: argparse.Namespace) -> int:
         raise InputError(f"{recording.path} is a bag already; `pack` takes a folder of images or a video")
     topic = _image_topic(options.topic, options.raw)
     refuse_existing(path)
+    check_writable([path], input_files(options, plan))
 
     labels = plan.read_labels(LocalExecutor()).get(recording)
     if isinstance(labels, InputError):

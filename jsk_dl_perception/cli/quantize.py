@@ -10,7 +10,6 @@ from jsk_dl_perception.cli.common.flags import add_detector_flags
 from jsk_dl_perception.cli.common.outputs import (
     add_json_flag,
     check_writable,
-    model_files,
     new_model_path,
     print_result,
 )
@@ -18,13 +17,13 @@ from jsk_dl_perception.datasets.recordings import find_recordings
 from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.quantization import FrameSample, TrialSummary, run_trial
-from jsk_dl_perception.files import write_atomically
-from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.importers.portable import as_portable
 from jsk_dl_perception.models.loading import import_model
+from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.models.quantization import quantize_model
 from jsk_dl_perception.processor import FrameProcessor
 from jsk_dl_perception.settings import ProcessorSettings, Setting
+from jsk_dl_perception.writing import write_atomically
 
 FORMAT_VERSION = 1
 _FRAMES = Setting(
@@ -49,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
     settings = replace(ProcessorSettings.parse(vars(options)), device="cpu")
     recordings = find_recordings(options.sources)
     output = new_model_path(options.output, ".onnx")
-    inputs = [*resolve_model(settings.model).files, *model_files(settings)]
+    inputs = model_files(settings.model, settings.label_names)
     inputs += [file for recording in recordings for file in recording.files]
     check_writable([options.output, options.json], inputs)
     sample = FrameSample(recordings, options.topic, _FRAMES.parse(options.frames))
@@ -83,7 +82,8 @@ def _write_quantized(path: Path, original: Detector, sample: FrameSample) -> Non
     except InputError as error:
         raise InputError(f"{original.settings.model}: {error}") from None
     has_names = original.settings.label_names or original.descriptor.label_names or model.names
-    write_atomically(path, as_portable(model, original.label_names if has_names else None).SerializeToString())
+    graph = as_portable(model, original.label_names if has_names else None)
+    write_atomically(path, graph.SerializeToString(), replace=False)
 
 
 def _format_lines(output: Path, sample: FrameSample, score_thresh: float, trial: TrialSummary) -> list[str]:

@@ -34,9 +34,9 @@ from jsk_dl_perception.evaluation.evaluate import Result
 from jsk_dl_perception.evaluation.inference.run import Run
 from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth
 from jsk_dl_perception.evaluation.summary import Summary
-from jsk_dl_perception.files import atomic_file, write_atomically
 from jsk_dl_perception.images.encodings import to_colour
 from jsk_dl_perception.progress import with_progress
+from jsk_dl_perception.writing import atomic_file, write_atomically
 
 _Entry = dict[str, object]
 # A spreadsheet runs a cell that starts with one of these.

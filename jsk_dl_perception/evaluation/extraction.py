@@ -6,7 +6,9 @@ Every label file is marked as model-labelled, so that nobody takes agreement wit
 import json
 import logging
 import re
+import threading
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Protocol
@@ -18,9 +20,9 @@ from jsk_dl_perception.datasets.recordings import FrameNamer
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.inference.detector import DetectorInfo, FixedBackendDetector
-from jsk_dl_perception.files import write_atomically
 from jsk_dl_perception.progress import with_progress
 from jsk_dl_perception.signals import CLEANUP_CALLBACKS, defer_stop
+from jsk_dl_perception.writing import StagedFile, naming_write_errors, write_all, write_atomically
 
 _LOG = logging.getLogger(__name__)
 _IMAGE_SUFFIXES = {"jpeg": ".jpg", "png": ".png"}
@@ -38,29 +40,37 @@ class PrelabelWriter(Protocol):
 
 
 class CocoPrelabelWriter:
-    """Writes one file, instances.json, when it is closed."""
+    """Writes one file, instances.json, when it is closed. Its room is taken as it grows, in case the disk fills."""
 
     IMAGE_FOLDER = "images"
 
     def __init__(self, folder: Path, detector: DetectorInfo) -> None:
         self._path = folder / "instances.json"
-        self._description = _describe_labeller(detector)
         self._category_ids = {name: number for number, name in enumerate(detector.reported_classes, 1)}
         self._images: list[dict[str, object]] = []
         self._annotations: list[dict[str, object]] = []
+        self._content = {
+            "info": {"description": _describe_labeller(detector), "model_labelled": True},
+            "categories": [{"id": number, "name": name} for name, number in self._category_ids.items()],
+            "images": self._images,
+            "annotations": self._annotations,
+        }
+        self._lock = threading.Lock()
+        self._staged = StagedFile(self._path)
 
     def add(self, image_name: str, size: tuple[int, int], found: Detections, origin: Mapping[str, str]) -> None:
         """Label an image."""
         image_id = len(self._images) + 1
         width, height = size
-        self._images.append({"id": image_id, "file_name": image_name, "width": width, "height": height, **origin})
+        image = {"id": image_id, "file_name": image_name, "width": width, "height": height, **origin}
+        annotations: list[dict[str, object]] = []
         for box, score, label in zip(found.boxes.tolist(), found.scores.tolist(), found.labels, strict=True):
             left, top, right, bottom = box
             box_width = round(right - left, 2)
             box_height = round(bottom - top, 2)
-            self._annotations.append(
+            annotations.append(
                 {
-                    "id": len(self._annotations) + 1,
+                    "id": len(self._annotations) + len(annotations) + 1,
                     "image_id": image_id,
                     "category_id": self._category_ids[label],
                     "bbox": [round(left, 2), round(top, 2), box_width, box_height],
@@ -69,18 +79,21 @@ class CocoPrelabelWriter:
                     "score": round(score, 4),
                 }
             )
+        added = [image, annotations] if self._images else [self._content, image, annotations]
+        with self._lock, naming_write_errors(self._path):
+            write_all(self._staged.file.fileno(), json.dumps(added).encode())
+            self._images.append(image)
+            self._annotations += annotations
 
     def close(self) -> None:
-        """Write the file, if there is an image."""
-        if not self._images:
-            return
-        content = {
-            "info": {"description": self._description, "model_labelled": True},
-            "categories": [{"id": number, "name": name} for name, number in self._category_ids.items()],
-            "images": self._images,
-            "annotations": self._annotations,
-        }
-        write_atomically(self._path, json.dumps(content).encode())
+        """Write the file over the room that was taken for it, if there is an image."""
+        file = self._staged.file
+        with self._lock, closing(self._staged), naming_write_errors(self._path):
+            if self._images and not file.closed:
+                file.seek(0)
+                file.write(json.dumps(self._content).encode())
+                file.truncate()
+                self._staged.commit()
 
 
 class VocPrelabelWriter:
@@ -201,8 +214,13 @@ def _write_frames(
         origin = {"topic": topic, "stamp": format_stamp(recorded.stamp), "frame_id": recorded.tag} if topic else {}
         with defer_stop():
             write_atomically(folder / image_name, data)
-            if writer:
-                writer.add(image_name, frame.size, found, origin)
+            try:
+                if writer:
+                    writer.add(image_name, frame.size, found, origin)
+            except InputError:
+                # Without its labels, an image would pass for an empty scene.
+                (folder / image_name).unlink()
+                raise
         counts.images += 1
         counts.boxes += len(found)
     return counts

@@ -1,7 +1,7 @@
-"""Reading frames from image files, folders, videos and webcams, and writing images and videos."""
+"""Reading frames from image files, folders, videos and webcams, and writing images."""
 
+import os
 import re
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,12 +13,11 @@ from typing import cast
 import cv2
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.files import expand_path, files_below, naming_write_errors, write_atomically
+from jsk_dl_perception.files import expand_path, files_below
 from jsk_dl_perception.images.encodings import Pixels, decode_image
-from jsk_dl_perception.signals import CLEANUP_CALLBACKS
+from jsk_dl_perception.writing import descriptor_path, write_atomically
 
 IMAGE_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
-VIDEO_CODECS = {".avi": "MJPG", ".mkv": "mp4v", ".mov": "mp4v", ".mp4": "mp4v"}
 # A stream that states no frame rate, or an absurd one, is given the default.
 _MAX_FRAME_RATE = 1000
 _DEFAULT_FRAME_RATE = 30.0
@@ -127,7 +126,8 @@ def _read_stream(source: Source) -> Iterator[SourceFrame]:
 
 @contextmanager
 def _open_capture(source: Source) -> Iterator[cv2.VideoCapture]:
-    capture = cv2.VideoCapture(str(source.path), cv2.CAP_V4L2 if source.is_camera else cv2.CAP_ANY)
+    with _name_for_opencv(source.path) as name:
+        capture = cv2.VideoCapture(name, cv2.CAP_V4L2 if source.is_camera else cv2.CAP_ANY)
     try:
         if not capture.isOpened():
             hint = "is it a camera, and free to use?" if source.is_camera else "it is no image or video OpenCV knows"
@@ -135,6 +135,20 @@ def _open_capture(source: Source) -> Iterator[cv2.VideoCapture]:
         yield capture
     finally:
         capture.release()
+
+
+@contextmanager
+def _name_for_opencv(path: Path) -> Iterator[str]:
+    """Yield a name by which OpenCV can open the file. One that is not UTF-8 would crash it."""
+    # Any other is kept, since FFmpeg knows some formats by their suffix, and a playlist has its parts beside it.
+    if str(path).isprintable():
+        yield str(path)
+        return
+    descriptor = os.open(path, os.O_PATH)
+    try:
+        yield str(descriptor_path(descriptor))
+    finally:
+        os.close(descriptor)
 
 
 def save_image(path: Path, pixels: Pixels) -> None:
@@ -146,30 +160,3 @@ def save_image(path: Path, pixels: Pixels) -> None:
     if not encoded:
         raise InputError(f"cannot write {path}: its suffix names no format for colour images; try .jpg or .png")
     write_atomically(path, data.tobytes())
-
-
-class VideoWriter:
-    """Writes a video file of one frame size. Raises InputError if the file cannot be made."""
-
-    def __init__(self, path: Path, size: tuple[int, int], rate: float) -> None:
-        self._size = size
-        self._lock = threading.Lock()
-        with naming_write_errors(path):
-            path.touch()
-        codec = cv2.VideoWriter.fourcc(*VIDEO_CODECS[path.suffix.lower()])
-        self._writer = cv2.VideoWriter(str(path), codec, rate, size)
-        if not self._writer.isOpened():
-            raise InputError(f"cannot write {path}: this OpenCV has no encoder for it; try .avi")
-        CLEANUP_CALLBACKS.add(self.close)
-
-    def add(self, pixels: Pixels) -> None:
-        """Append a bgr8 frame, scaled to the video's size if it has another."""
-        height, width = pixels.shape[:2]
-        with self._lock:
-            self._writer.write(pixels if (width, height) == self._size else cv2.resize(pixels, self._size))
-
-    def close(self) -> None:
-        """Finish the file. Any thread may do so."""
-        with self._lock:
-            self._writer.release()
-        CLEANUP_CALLBACKS.discard(self.close)

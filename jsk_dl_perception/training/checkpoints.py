@@ -18,8 +18,8 @@ from safetensors.numpy import load_file, save_file
 
 from jsk_dl_perception.boxes import Array
 from jsk_dl_perception.errors import InputError, one_line
-from jsk_dl_perception.files import atomic_file
 from jsk_dl_perception.training.config import TrainingConfig
+from jsk_dl_perception.writing import atomic_file
 
 #: A network's weights, or an optimiser's state, by name.
 Arrays = dict[str, Array]

@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 
 from jsk_dl_perception.datasets.labels.annotations import NORMAL
 from jsk_dl_perception.detections import Detections
-from jsk_dl_perception.files import write_atomically
 from jsk_dl_perception.images.drawing import draw_detections
 from jsk_dl_perception.images.encodings import Frame, Pixels
 from jsk_dl_perception.images.files import save_image
@@ -22,6 +21,7 @@ from jsk_dl_perception.training.checkpoints import Arrays, History
 from jsk_dl_perception.training.data.dataset import Dataset
 from jsk_dl_perception.training.data.examples import Example
 from jsk_dl_perception.training.run_folder import RunFolder
+from jsk_dl_perception.writing import write_atomically
 
 _TILE = Canvas((480, 360), "bgr", "letterbox", 32)
 _COLUMNS = 4

@@ -1,6 +1,5 @@
 """The folder that a run writes to: where each file is, what result.json holds, and who may write there."""
 
-import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import TypedDict
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.files import naming_write_errors
 from jsk_dl_perception.training.checkpoints import (
     BestValidation,
     Checkpoint,
@@ -18,6 +16,7 @@ from jsk_dl_perception.training.checkpoints import (
     Validation,
     read_checkpoint,
 )
+from jsk_dl_perception.writing import TEMPORARY_PREFIX, locked_folder
 
 RESULT_FORMAT_VERSION = 1
 _MODEL_SUFFIXES = (".onnx", ".yaml", ".cfg", ".weights", ".names")
@@ -95,24 +94,10 @@ class RunFolder:
 
         Raises InputError if another run has the folder. A new folder that stays empty is removed.
         """
-        is_new = not os.path.exists(self.path)
-        with naming_write_errors(self.path):
-            self.path.mkdir(exist_ok=True)
-            descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            self._lock(descriptor)
+        with locked_folder(self.path, f"another run is training into {self.path}") as descriptor:
+            # A kill leaves the file that was being written.
+            for pattern in (f"{TEMPORARY_PREFIX}*", f"checkpoints/{TEMPORARY_PREFIX}*"):
+                for leftover in self.path.glob(pattern):
+                    with suppress(OSError):
+                        leftover.unlink()
             yield descriptor
-        finally:
-            os.close(descriptor)
-            if is_new:
-                with suppress(OSError):
-                    self.path.rmdir()
-
-    def _lock(self, descriptor: int) -> None:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another run is training into {self.path}") from None
-        except OSError:
-            # Some network file systems cannot lock a folder, which is no reason not to train.
-            pass

@@ -2,12 +2,13 @@
 
 import argparse
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 # First, since it names the missing extra where the readers of bags would only fail to import.
 import jsk_dl_perception.evaluation  # noqa: F401
 from jsk_dl_perception.cli.common.flags import add_detector_flags
-from jsk_dl_perception.cli.common.outputs import add_json_flag, check_writable, model_files
+from jsk_dl_perception.cli.common.outputs import add_json_flag
 from jsk_dl_perception.datasets.labels.classes import parse_class_map
 from jsk_dl_perception.datasets.labels.reading import LabelSource
 from jsk_dl_perception.datasets.recordings import find_recordings
@@ -18,7 +19,8 @@ from jsk_dl_perception.evaluation.report.text import cautions
 from jsk_dl_perception.evaluation.sources import RecordedDetections
 from jsk_dl_perception.evaluation.summary import Summary
 from jsk_dl_perception.images.preprocess import RESIZE_MODES
-from jsk_dl_perception.models.names import read_names
+from jsk_dl_perception.models.model_files import model_files
+from jsk_dl_perception.models.names import names_files, read_names
 from jsk_dl_perception.settings import DETECTOR, ProcessorSettings, Setting
 
 #: The options that describe one detection source, and so may differ between A and B of a comparison.
@@ -126,14 +128,18 @@ def _parse_names(given: str | None, flag: str) -> Sequence[str] | None:
     return read_names(names, flag) if names else None
 
 
-def check_outputs(
-    targets: Iterable[str | None], plan: Plan, detectors: Sequence[DetectorConfig | RecordedDetections]
-) -> None:
-    """Raise InputError unless each target can be written, and is no file of the plan or of the detectors."""
-    inputs = list(plan.files)
+def input_files(
+    options: argparse.Namespace, plan: Plan, *detectors: DetectorConfig | RecordedDetections
+) -> Iterator[Path]:
+    """Yield every file that a command reads for this plan and these detectors."""
+    yield from plan.files
+    yield from names_files(DETECTOR["label_names"].parse(options.truth_names))
     for detector in detectors:
-        inputs += model_files(detector.settings) if isinstance(detector, DetectorConfig) else detector.location.files
-    check_writable(targets, inputs)
+        if isinstance(detector, DetectorConfig):
+            yield from model_files(detector.settings.model, detector.settings.label_names)
+        else:
+            yield from detector.location.files
+            yield from names_files(DETECTOR["label_names"].parse(options.label_names))
 
 
 def log_cautions(*summaries: Summary) -> None:

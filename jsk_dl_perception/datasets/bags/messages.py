@@ -1,8 +1,9 @@
 """ROS messages without ROS: the known types, building and deserializing messages, and writing them to a bag."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,8 +14,14 @@ from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
 from jsk_dl_perception.datasets.bags.storage import Topic, ros2_type_name
 from jsk_dl_perception.errors import InputError, one_line
-from jsk_dl_perception.files import naming_write_errors
 from jsk_dl_perception.signals import defer_stop
+from jsk_dl_perception.writing import (
+    TEMPORARY_PREFIX,
+    descriptor_path,
+    move_to_new_name,
+    naming_write_errors,
+    refuse_existing,
+)
 
 IMAGE = "sensor_msgs/msg/Image"
 COMPRESSED_IMAGE = "sensor_msgs/msg/CompressedImage"
@@ -44,6 +51,8 @@ _VISION_MSGS = {
 Write = Callable[[str, str, int, bytes], None]
 # The oldest that rosbags writes. Version 9 spells QoS in a way that Humble cannot read.
 _METADATA_VERSION: Final = 8
+# In characters, of up to 4 bytes each.
+_MAX_NAME_LENGTH = 60
 
 
 @cache
@@ -112,12 +121,6 @@ def stamp_and_frame_id(message: Any) -> tuple[int, str]:
     return int(header.stamp.sec * _NS_PER_SECOND + header.stamp.nanosec), header.frame_id
 
 
-def refuse_existing(path: Path) -> None:
-    """Raise InputError if the path exists. A recording cannot be made again, so none is ever replaced."""
-    if os.path.lexists(path):
-        raise InputError(f"{path} exists, and a bag is never replaced; remove it or give another name")
-
-
 @contextmanager
 def bag_writer(path: Path) -> Iterator[Write]:
     """Yield a function that writes messages to a new bag, which appears only if the block ends without an error.
@@ -131,26 +134,52 @@ def bag_writer(path: Path) -> Iterator[Write]:
     connections: dict[str, Any] = {}
 
     def write(topic: str, message_type: str, time: int, data: bytes) -> None:
-        try:
+        with _naming_writer_errors(path):
             if topic not in connections:
                 connections[topic] = writer.add_connection(topic, message_type, typestore=typestore(ros1))
             if ros1:
                 data = typestore().cdr_to_ros1(data, message_type)
             writer.write(connections[topic], max(time, 1), data)
-        # SQLite's errors, for a full disk among others, are of a package that rosbags chooses.
-        except Exception as error:
-            raise InputError(f"cannot write {path}: {one_line(error)}") from None
 
-    with naming_write_errors(path), TemporaryDirectory(prefix=".jsk_dl", dir=path.parent) as scratch:
-        written = Path(scratch, path.name)
-        writer = _make_writer(written, suffix)
-        with writer:
-            yield write
-        with defer_stop():
+    with ExitStack() as stack:
+        with _naming_writer_errors(path):
+            # A rosbag2 folder names its file after itself, and rosbags puts that name into a URI and into YAML.
+            plain_name = re.sub(r"[^\w.-]", "_", path.name)[:_MAX_NAME_LENGTH]
+            written = stack.enter_context(_scratch_folder(path.parent)) / plain_name
+            writer = _make_writer(written, suffix)
+            open_writer = stack.enter_context(ExitStack())
+            open_writer.enter_context(writer)
+        yield write
+        with defer_stop(), _naming_writer_errors(path):
+            open_writer.close()
             # rosbag2 always writes a folder, from which a single file is taken out.
             if suffix in (".db3", ".mcap"):
                 written = next(written.glob(f"*{suffix}"))
-            written.rename(path)
+            move_to_new_name(written, path)
+
+
+@contextmanager
+def _naming_writer_errors(path: Path) -> Iterator[None]:
+    try:
+        with naming_write_errors(path):
+            yield
+    except InputError:
+        raise
+    # SQLite's errors, for a full disk among others, are of a package that rosbags chooses.
+    except Exception as error:
+        raise InputError(f"cannot write {path}: {one_line(error)}") from None
+
+
+@contextmanager
+def _scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yield a new hidden folder in `parent`, by a path that has none of the characters that mean something in a URI."""
+    parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=TEMPORARY_PREFIX, dir=parent) as folder:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            yield descriptor_path(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _make_writer(path: Path, suffix: str) -> Any:

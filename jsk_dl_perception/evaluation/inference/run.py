@@ -22,7 +22,7 @@ from jsk_dl_perception.datasets.recordings import Recording
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.evaluation.inference.detector import DetectorIdentity
-from jsk_dl_perception.files import atomic_file
+from jsk_dl_perception.writing import atomic_file
 
 FRAME_DTYPE = np.dtype(
     [

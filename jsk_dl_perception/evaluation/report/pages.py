@@ -30,8 +30,8 @@ from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth
 from jsk_dl_perception.evaluation.scoring.matching import Matches
 from jsk_dl_perception.evaluation.scoring.scores import Scores
 from jsk_dl_perception.evaluation.summary import Summary
-from jsk_dl_perception.files import write_atomically
 from jsk_dl_perception.metrics.coco import METRIC_NAMES
+from jsk_dl_perception.writing import write_atomically
 
 _MAX_BARS = 160
 _MAX_CONFUSION_CLASSES = 16

@@ -15,6 +15,7 @@ from jsk_dl_perception.images.files import SourceFrame, find_sources, read_frame
 from jsk_dl_perception.ros.messages import image_message, image_to_frame
 from jsk_dl_perception.ros.process import run_with_ros
 from jsk_dl_perception.ros.tools.feeder import Feeder
+from jsk_dl_perception.writing import protect_inputs
 
 _SAMPLE_PHOTOS = ("astronaut.png", "chelsea.png", "coffee.png")
 
@@ -31,6 +32,7 @@ class DemoCamera(Feeder):
             raise InputError(f"frames must be a whole number from 1 up, not {frames!r}")
         self._max_frames = int(frames)
         self._sources = find_sources([source] if source else _sample_photos())
+        protect_inputs(each.path for each in self._sources)
         self._results: list[Detection2DArray] = []
         self._overlays: list[Image] = []
         self._camera = self.create_publisher(Image, "image", 1)
