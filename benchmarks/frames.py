@@ -25,7 +25,7 @@ def milliseconds(call, frames):
 
 def keep_ros_local():
     """Keep DDS on this machine, and give this process and its children what the launch files give a node."""
-    from jsk_dl_perception.ros.launch.actions import node_environment
+    from jsk_dl_perception.ros.launch.environment import node_environment
 
     os.environ["ROS_AUTOMATIC_DISCOVERY_RANGE"] = "LOCALHOST"
     if os.environ["ROS_DISTRO"] == "humble":

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, TypeVar
 
-from jsk_dl_perception.errors import InputError, did_you_mean
+from jsk_dl_perception.errors import InputError
 
 MAX_DETECTIONS = 10_000
 Kind = Literal["text", "names", "bool", "int", "float"]
@@ -252,9 +252,3 @@ def flag_name(name: str) -> str:
 def device_name(device: str) -> str:
     """Return a checked `device` as `cpu` or `cuda:N`."""
     return device if device == "cpu" else f"cuda:{int(device.partition(':')[2] or 0)}"
-
-
-def typo_warnings(names: Iterable[str]) -> list[str]:
-    """Return a warning for each name that is nearly a setting's. Other names may be meant for another node."""
-    hints = {name: did_you_mean(name, NODE, 0.85) for name in names if name not in NODE}
-    return [f"{name!r} is not used{hint}" for name, hint in hints.items() if hint]

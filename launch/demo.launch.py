@@ -1,14 +1,13 @@
 """A detector, and a camera that shows it photos. It prints what was found, saves an overlay and ends."""
 
-from launch.actions import OpaqueFunction
-
 from jsk_dl_perception.ros.launch.actions import (
     NOT_WITH_FEEDER,
+    WHY_NOT_WITH_FEEDER,
     detector_arguments,
     detector_with_feeder,
     optional_argument,
 )
-from launch import LaunchDescription
+from jsk_dl_perception.ros.launch.description import launch_description
 
 
 def camera_arguments():
@@ -19,9 +18,9 @@ def camera_arguments():
     ]
 
 
-def start(context):
+def start(arguments):
     return detector_with_feeder(
-        context.launch_configurations,
+        arguments,
         title="demo",
         feeder="demo_camera",
         parameters=[argument.name for argument in camera_arguments()],
@@ -31,4 +30,4 @@ def start(context):
 
 def generate_launch_description():
     arguments = [*camera_arguments(), *detector_arguments(without=NOT_WITH_FEEDER)]
-    return LaunchDescription([*arguments, OpaqueFunction(function=start)])
+    return launch_description(arguments, start, WHY_NOT_WITH_FEEDER)

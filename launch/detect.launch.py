@@ -1,14 +1,12 @@
 """One detector on one camera."""
 
-from launch.actions import OpaqueFunction
-
 from jsk_dl_perception.ros.launch.actions import detector_arguments, detector_node
-from launch import LaunchDescription
+from jsk_dl_perception.ros.launch.description import launch_description
 
 
-def start(context):
-    return [detector_node("detector", context.launch_configurations)]
+def start(arguments):
+    return [detector_node("detector", arguments)]
 
 
 def generate_launch_description():
-    return LaunchDescription([*detector_arguments(), OpaqueFunction(function=start)])
+    return launch_description(detector_arguments(), start)

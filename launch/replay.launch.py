@@ -1,14 +1,13 @@
 """A detector, and a player that shows it every frame of a bag, a video or a folder. It ends with the last frame."""
 
-from launch.actions import OpaqueFunction
-
 from jsk_dl_perception.ros.launch.actions import (
     NOT_WITH_FEEDER,
+    WHY_NOT_WITH_FEEDER,
     detector_arguments,
     detector_with_feeder,
     optional_argument,
 )
-from launch import LaunchDescription
+from jsk_dl_perception.ros.launch.description import launch_description
 
 
 def player_arguments():
@@ -22,9 +21,9 @@ def player_arguments():
     ]
 
 
-def start(context):
+def start(arguments):
     return detector_with_feeder(
-        context.launch_configurations,
+        arguments,
         title="replay",
         feeder="player",
         parameters=[argument.name for argument in player_arguments()],
@@ -34,4 +33,4 @@ def start(context):
 
 def generate_launch_description():
     arguments = [*player_arguments(), *detector_arguments(without=NOT_WITH_FEEDER)]
-    return LaunchDescription([*arguments, OpaqueFunction(function=start)])
+    return launch_description(arguments, start, WHY_NOT_WITH_FEEDER)

@@ -1,17 +1,14 @@
 """An SSD node and a YOLO node on one camera: two processes that share one worker."""
 
-from launch.actions import OpaqueFunction
-
 from jsk_dl_perception.ros.launch.actions import detector_arguments, detector_node, optional_argument
-from launch import LaunchDescription
+from jsk_dl_perception.ros.launch.description import launch_description
 
 PREFIXES = ("ssd", "yolo")
 # Each node has these for itself, as in `ssd_model`.
 PREFIXED_ARGUMENTS = ("name", "model", "label_names")
 
 
-def start(context):
-    arguments = context.launch_configurations
+def start(arguments):
     nodes = []
     for prefix in PREFIXES:
         own = {name: arguments[f"{prefix}_{name}"] for name in PREFIXED_ARGUMENTS}
@@ -26,4 +23,4 @@ def generate_launch_description():
         for name in PREFIXED_ARGUMENTS
     ]
     shared = detector_arguments(without=PREFIXED_ARGUMENTS)
-    return LaunchDescription([*prefixed, *shared, OpaqueFunction(function=start)])
+    return launch_description([*prefixed, *shared], start, "each node has its own, as in ssd_model and yolo_model")

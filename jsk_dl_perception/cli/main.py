@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import TextIO, cast
 
 from jsk_dl_perception import __version__
+from jsk_dl_perception.cli.common.flags import CommandParser
 from jsk_dl_perception.cli.common.outputs import CheckedStdout
 from jsk_dl_perception.errors import DetectorError, exit_status, one_line
 from jsk_dl_perception.signals import defer_stop, run_until_stopped, stop_requested
@@ -79,7 +80,7 @@ def build_parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     """Return the parser of `jsk-dl`, with the flags of the one command that the arguments start with."""
     parser = argparse.ArgumentParser(prog="jsk-dl", description="SSD and YOLO object detection.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND", parser_class=CommandParser)
     for name, summary in _COMMANDS.items():
         # Abbreviated flags would break as soon as a new flag shares their start.
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

@@ -20,7 +20,7 @@ from rclpy.qos import DurabilityPolicy, QoSProfile
 from sensor_msgs.msg import CompressedImage, Image
 from std_msgs.msg import Header
 
-from jsk_dl_perception.ros.launch.actions import node_environment
+from jsk_dl_perception.ros.launch.environment import node_environment
 from support.cameras import in_encoding, message_fields
 
 PACKAGE = "jsk_dl_perception"

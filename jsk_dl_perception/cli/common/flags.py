@@ -5,8 +5,23 @@ from collections.abc import Iterable
 from typing import Any
 
 from jsk_dl_perception.settings import DETECTOR, Setting, flag_name
+from jsk_dl_perception.unknown_settings import advice
 
 _METAVARS = {"names": "NAMES", "int": "N", "float": "X"}
+
+
+class CommandParser(argparse.ArgumentParser):
+    """The parser of one command. It refuses an unknown flag with the name that was most likely meant."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Return the options and no other words. If there are any, end with status 2."""
+        options, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            known = [flag[2:].replace("-", "_") for flag in self._option_string_actions if flag.startswith("--")]
+            flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+            hints = (advice(flag, known, flag_name) for flag in flags)
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{next(filter(None, hints), '')}")
+        return options, unknown
 
 
 class _AppendBoolean(argparse.BooleanOptionalAction):

@@ -24,9 +24,10 @@ from jsk_dl_perception.ros.detector.parameters import (
     read_settings,
 )
 from jsk_dl_perception.ros.detector.stream import DetectionStream, StreamConfig
+from jsk_dl_perception.ros.detector.unused import unused_input_warnings
 from jsk_dl_perception.ros.diagnostics import describe_error
 from jsk_dl_perception.ros.inputs.subscription import ImageSubscription
-from jsk_dl_perception.settings import DETECTOR, NODE, NodeSettings, typo_warnings
+from jsk_dl_perception.settings import DETECTOR, NODE, NodeSettings
 from jsk_dl_perception.tracking.tracker import Tracker
 
 _REPORT_SECONDS = 1.0
@@ -47,7 +48,7 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
         # By topic: why it was silent at the last report.
         self._silence_reasons: dict[str, str | None] = {}
         declare_settings(self, default_model)
-        for warning in typo_warnings(self._parameter_overrides):
+        for warning in unused_input_warnings(self):
             self.get_logger().warning(warning)
         self._async_services = AsyncParameterServices(self, self._change_parameters)
         self._refuse_invalid_transitions()

@@ -13,7 +13,8 @@ from rclpy.node import Node
 from rclpy.parameter import Parameter
 from rclpy.task import Future
 
-from jsk_dl_perception.errors import InputError, did_you_mean
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.ros.detector.unused import parameter_advice
 from jsk_dl_perception.settings import NODE, TOPICS, NodeSettings, Setting
 
 _Result = TypeVar("_Result")
@@ -66,7 +67,7 @@ def check_changes(node: Node, changes: Iterable[Parameter]) -> dict[str, object]
     values = {}
     for change in changes:
         if not node.has_parameter(change.name):
-            raise InputError(f"there is no parameter {change.name!r}{did_you_mean(change.name, NODE)}")
+            raise InputError(f"there is no parameter {change.name!r}{parameter_advice(change.name)}")
         if change.name in NODE:
             NODE[change.name].parse(change.value)
             values[change.name] = change.value

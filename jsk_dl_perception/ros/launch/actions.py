@@ -8,22 +8,18 @@ from typing import Any
 
 from ament_index_python.packages import get_package_share_directory
 from launch.actions import DeclareLaunchArgument, Shutdown
-from launch.logging import get_logger
 from launch_ros.actions import Node
 from launch_ros.parameter_descriptions import ParameterValue
 
 from jsk_dl_perception.errors import InputError, did_you_mean
 from jsk_dl_perception.files import expand_path
+from jsk_dl_perception.ros.launch.environment import PACKAGE, node_environment
 from jsk_dl_perception.ros.launch.pipeline import read_pipeline
-from jsk_dl_perception.settings import DEPTH, LAUNCHED, TOPICS, typo_warnings
+from jsk_dl_perception.settings import DEPTH, LAUNCHED
 
-PACKAGE = "jsk_dl_perception"
 #: The detector's arguments that have no use beside a feeder, which sends only colour frames.
 NOT_WITH_FEEDER = ("image", "autostart", *DEPTH)
-_DDS_PROFILE_VARIABLE = "FASTRTPS_DEFAULT_PROFILES_FILE"
-_DDS_VARIABLES = (_DDS_PROFILE_VARIABLE, "FASTDDS_DEFAULT_PROFILES_FILE", "FASTDDS_BUILTIN_TRANSPORTS")
-# With these glibc keeps a frame's memory for the next one, and does not fault in new pages each time.
-_MALLOC_VARIABLES = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+WHY_NOT_WITH_FEEDER = "this file sends the colour frames itself; for a camera and 3D, use detect.launch.py"
 
 
 def optional_argument(name: str, description: str, default: str = "") -> DeclareLaunchArgument:
@@ -53,8 +49,6 @@ def detector_node(
     """
     values = dict(defaults or {})
     values |= {name: setting.parse(arguments[name]) for name, setting in LAUNCHED.items() if arguments.get(name)}
-    for warning in typo_warnings(arguments):
-        get_logger(PACKAGE).warning(warning)
     files = [_parameter_file(arguments["params_file"])] if arguments.get("params_file") else []
     return Node(
         package=PACKAGE,
@@ -88,14 +82,12 @@ def _parameter_value(value: object) -> object:
 
 def pipeline_nodes(arguments: Mapping[str, str]) -> list[Node]:
     """Return a node for each detector of each camera in the file `config`. Raises InputError for a bad file."""
-    # A topic belongs to one camera. A launch file that includes this one may have its own of that name.
-    common = {name: value for name, value in arguments.items() if name not in TOPICS}
     nodes = []
     for spec in read_pipeline(_find_pipeline(arguments["config"])):
         namespace = f"{arguments['namespace'].rstrip('/')}/{spec.camera}" if arguments["namespace"] else spec.camera
         own = {"namespace": namespace, "name": spec.name or arguments["name"], "image": spec.values["image"]}
         parameters = {name: value for name, value in spec.values.items() if name in LAUNCHED}
-        nodes.append(detector_node("detector", common | own, defaults=parameters))
+        nodes.append(detector_node("detector", {**arguments, **own}, defaults=parameters))
     return nodes
 
 
@@ -143,20 +135,3 @@ def _end_launch(title: str, event: Any, context: Any) -> Shutdown | None:
         # Only an exception gives the launch a non-zero status.
         raise RuntimeError(f"the {title} failed: {event.process_name} ended with status {event.returncode}")
     return Shutdown(reason=f"the {title} is over")
-
-
-def node_environment(variables: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables to add to these, for a node that handles large frames. None of the user's is replaced."""
-    added = {name: value for name, value in _MALLOC_VARIABLES.items() if name not in variables}
-    has_own_profile = any(map(variables.get, _DDS_VARIABLES)) or Path("DEFAULT_FASTRTPS_PROFILES.xml").exists()
-    if not has_own_profile:
-        # ROS adds its localhost transports to a profile's, so a profile with open UDP would undo the limit.
-        profile = "fastdds_localhost.xml" if _is_limited_to_localhost(variables) else "fastdds.xml"
-        added[_DDS_PROFILE_VARIABLE] = os.path.join(get_package_share_directory(PACKAGE), "config", profile)
-    return added
-
-
-def _is_limited_to_localhost(variables: Mapping[str, str]) -> bool:
-    if variables.get("ROS_LOCALHOST_ONLY") == "1":
-        return True
-    return variables.get("ROS_DISTRO") != "humble" and variables.get("ROS_AUTOMATIC_DISCOVERY_RANGE") == "LOCALHOST"

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from jsk_dl_perception.errors import InputError, did_you_mean
 from jsk_dl_perception.files import expand_path, read_yaml
 from jsk_dl_perception.settings import LAUNCHED, TOPICS
+from jsk_dl_perception.unknown_settings import advice
 
 FORMAT_VERSION = 1
 #: The parsed values of only those settings that a file gives, so that the others can come from elsewhere.
@@ -133,7 +134,7 @@ class _Parser:
                     self._report(f"{where}.{key}", str(error))
             elif key not in other_keys:
                 known = [*_SETTINGS, *other_keys]
-                hint = did_you_mean(key, known) or f"; known are {', '.join(known)}"
+                hint = advice(key, known) or did_you_mean(key, known) or f"; known are {', '.join(known)}"
                 self._report(f"{where}.{key}", f"unknown key{hint}")
         return values
 

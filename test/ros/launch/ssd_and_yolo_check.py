@@ -14,7 +14,7 @@ from launch.launch_description_sources import PythonLaunchDescriptionSource
 from sensor_msgs.msg import Image
 from vision_msgs.msg import Detection2DArray
 
-from jsk_dl_perception.ros.launch.actions import node_environment
+from jsk_dl_perception.ros.launch.environment import node_environment
 from launch import LaunchDescription
 from support import oracle
 from support.machine import has_mapped, processes, shared

@@ -13,7 +13,7 @@ from rcl_interfaces.srv import GetParameters
 from sensor_msgs.msg import Image
 from vision_msgs.msg import Detection2DArray
 
-from jsk_dl_perception.ros.launch.actions import node_environment
+from jsk_dl_perception.ros.launch.environment import has_leftover_localhost_only, node_environment
 from support.machine import ROOT, shared
 from support.ros import image, labels
 from support.spotter import scene
@@ -79,6 +79,30 @@ def test_a_users_own_dds_settings_are_left_alone():
     assert Path(node_environment({"ROS_LOCALHOST_ONLY": "1"})[PROFILE]).name == "fastdds_localhost.xml"
     for variable in (PROFILE, "FASTDDS_DEFAULT_PROFILES_FILE", "FASTDDS_BUILTIN_TRANSPORTS"):
         assert PROFILE not in node_environment({variable: "mine"})
+
+
+@pytest.mark.parametrize(
+    ("distro", "variable", "profile"),
+    [
+        ("humble", PROFILE, "fastdds_localhost.xml"),
+        ("jazzy", PROFILE, "fastdds_localhost.xml"),
+        ("kilted", "FASTDDS_DEFAULT_PROFILES_FILE", "fastdds.xml"),
+        ("rolling", "FASTDDS_DEFAULT_PROFILES_FILE", "fastdds.xml"),
+    ],
+)
+def test_the_profile_follows_what_each_distribution_reads(distro, variable, profile, tmp_path, monkeypatch):
+    def profiles(**variables):
+        added = node_environment({"ROS_DISTRO": distro, **variables})
+        return {name: Path(value).name for name, value in added.items() if name.startswith("FAST")}
+
+    assert profiles(ROS_LOCALHOST_ONLY="1") == {variable: profile}
+    by_range = "fastdds.xml" if distro == "humble" else "fastdds_localhost.xml"
+    assert profiles(ROS_AUTOMATIC_DISCOVERY_RANGE="LOCALHOST") == {variable: by_range}
+    leftover = has_leftover_localhost_only({"ROS_DISTRO": distro, "ROS_LOCALHOST_ONLY": "1"})
+    assert leftover == (profile == "fastdds.xml")
+    monkeypatch.chdir(tmp_path)
+    Path(f"DEFAULT_{variable.partition('_')[0]}_PROFILES.xml").touch()
+    assert profiles() == {}
 
 
 @pytest.mark.parametrize(
