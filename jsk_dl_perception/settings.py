@@ -13,9 +13,11 @@ from typing import Any, Literal, TypeVar
 from jsk_dl_perception.errors import InputError
 
 MAX_DETECTIONS = 10_000
-Kind = Literal["text", "names", "bool", "int", "float"]
+Kind = Literal["text", "names", "bool", "int", "float", "range"]
 #: A list of class names, or one word that stands for them: a name, a file or a built-in set.
 Names = str | list[str]
+#: `auto`, `full`, or the values of black and white.
+PixelRange = str | tuple[int, int]
 _Self = TypeVar("_Self", bound="Settings")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
@@ -73,6 +75,8 @@ class Setting:
             return _BOOLEANS[str(value).lower()]
         if self.kind == "names":
             return _parse_names(value)
+        if self.kind == "range":
+            return _parse_range(value)
         if self.kind == "text":
             if not re.fullmatch(self.pattern or ".+", value):
                 raise ValueError
@@ -94,6 +98,15 @@ def _parse_names(value: Any) -> Names:
     if bracketed or ("," in text and not os.path.exists(os.path.expanduser(text))):
         return [name.strip().strip("'\"") for name in (text[1:-1] if bracketed else text).split(",")]
     return text
+
+
+def _parse_range(value: Any) -> PixelRange:
+    if value in ("auto", "full"):
+        return str(value)
+    low, high = map(float, _parse_names(value) if isinstance(value, list) or "," in value else ())
+    if not (0 <= low < high < 1 << 16 and low.is_integer() and high.is_integer()):
+        raise ValueError
+    return int(low), int(high)
 
 
 def setting(kind: Kind, default: Any, description: str, **details: Any) -> Any:
@@ -159,6 +172,13 @@ class DetectorSettings(Settings):
     max_detections: int = setting("int", 100, "The most boxes for one frame.", limits=(1, MAX_DETECTIONS), live=True)
     classes: Names | None = setting(
         "names", None, "Classes to keep. Unset: all.", expected="a list of names or ids", live=True
+    )
+    pixel_range: PixelRange = setting(
+        "range",
+        "auto",
+        "The values of a 16-bit camera that are black and white.",
+        expected="auto, full, or [low, high] from 0 to 65535",
+        live=True,
     )
 
 

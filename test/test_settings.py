@@ -27,6 +27,10 @@ from support.machine import ROOT
         ("classes", "cup,dog", ["cup", "dog"]),
         ("model", Path("a.onnx"), "a.onnx"),
         ("device", "cuda:1", "cuda:1"),
+        ("pixel_range", "full", "full"),
+        ("pixel_range", "0,4095", (0, 4095)),
+        ("pixel_range", "[7500, 8300]", (7500, 8300)),
+        ("pixel_range", np.array([0.0, 1023.0]), (0, 1023)),
     ],
 )
 def test_values_are_read_as_meant(name, given, meant):
@@ -47,6 +51,10 @@ def test_values_are_read_as_meant(name, given, meant):
         ("precision", "int8", "auto, fp16 or fp32"),
         ("use_cudnn", "maybe", "true or false"),
         ("classes", {"a": 1}, "a list of names or ids"),
+        *(
+            ("pixel_range", given, "auto, full, or [low, high] from 0 to 65535")
+            for given in ("12", 4095, [9, 9], [-1, 9], [0, 65536], [0, 0.5], [1, 2, 3], "0,nan", "wide")
+        ),
     ],
 )
 def test_a_bad_value_is_refused_with_what_is_expected(name, given, expected):

@@ -19,7 +19,7 @@ from jsk_dl_perception.errors import DetectorError, InputError
 from jsk_dl_perception.images.encodings import Pixels, check_size
 from jsk_dl_perception.images.files import Source, find_sources, read_frames
 from jsk_dl_perception.models.model_files import model_files
-from jsk_dl_perception.settings import DetectorSettings, Setting
+from jsk_dl_perception.settings import DetectorSettings, PixelRange, Setting
 
 FORMAT_VERSION = 1
 _SECONDS = Setting("seconds", "float", 3.0, "How long each of the two measurements takes.", limits=(0.01, 3600))
@@ -66,7 +66,7 @@ def run(options: argparse.Namespace) -> int:
     check_writable(
         [options.json], [*(source.path for source in sources), *model_files(settings.model, settings.label_names)]
     )
-    frames = _load_frames(sources, _parse_size(options.size) if options.size else None)
+    frames = _load_frames(sources, _parse_size(options.size) if options.size else None, settings.pixel_range)
 
     start = time.perf_counter()
     with Detector.from_settings(settings) as detector:
@@ -105,11 +105,11 @@ def _parse_size(text: str) -> tuple[int, int]:
     return width, height
 
 
-def _load_frames(sources: Sequence[Source], size: tuple[int, int] | None) -> list[Pixels]:
+def _load_frames(sources: Sequence[Source], size: tuple[int, int] | None, pixel_range: PixelRange) -> list[Pixels]:
     """Read the first frames into memory, scaled to `size`. Without sources, make patches of colour."""
     images: Iterator[Pixels]
     if sources:
-        images = (frame.pixels for source in sources for frame in read_frames(source))
+        images = (frame.pixels for source in sources for frame in read_frames(source, pixel_range))
     else:
         sample_frame, _ = sample_job()
         images = cycle([sample_frame.pixels])

@@ -237,7 +237,7 @@ def _process_input(
     in_flight: deque[SourceFrame] = deque()
 
     def timed_frames() -> Iterator[TimedFrame]:
-        for frame in islice(read_frames(given.source), max_frames):
+        for frame in islice(read_frames(given.source, processor.settings.pixel_range), max_frames):
             in_flight.append(frame)
             yield given.timed(frame)
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.images.encodings import check_size, decode_image, view_rows
+from jsk_dl_perception.images.encodings import check_size, decode_values, view_rows
 
 #: [height, width], in metres. A value that is not finite and above 0 is no measurement.
 Depth = NDArray[np.float32]
@@ -123,7 +123,7 @@ def _rvl_runs(numbers: memoryview, pixel_count: int) -> tuple[NDArray[np.intp], 
 
 
 def _decode_png(data: Any, origin: str) -> NDArray[Any]:
-    values: NDArray[Any] = decode_image(data, origin, cv2.IMREAD_UNCHANGED)
+    values = decode_values(data, origin, cv2.IMREAD_UNCHANGED)
     if values.dtype != np.uint16 or values.ndim != 2:
         raise InputError(f"{origin} does not hold one 16-bit channel")
     return values

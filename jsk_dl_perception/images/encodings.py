@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.images.pixel_range import to_8_bits
+from jsk_dl_perception.settings import PixelRange
 
 Pixels = NDArray[np.uint8]
 
@@ -155,7 +157,7 @@ def view_rows(
     return np.ndarray(shape, dtype, data, strides=(step, pixel_bytes, dtype.itemsize))
 
 
-def to_frame(pixels: object, encoding: str) -> Frame:
+def to_frame(pixels: object, encoding: str, pixel_range: PixelRange = "auto") -> Frame:
     """Return pixels as a frame, converted only if the engines cannot read them as they are.
 
     Raises InputError if they do not fit the encoding.
@@ -180,7 +182,7 @@ def to_frame(pixels: object, encoding: str) -> Frame:
         except cv2.error:
             raise InputError(f"{encoding} needs an even frame size, not pixels of shape {pixels.shape}") from None
     if stored.channel_bytes == 2:
-        array = cv2.convertScaleAbs(array, alpha=255 / 65535).reshape(array.shape)
+        array = to_8_bits(array, pixel_range)
     return Frame(array, stored.layout)
 
 
@@ -192,11 +194,20 @@ def to_colour(frame: Frame, order: str) -> Pixels:
     return cast(Pixels, cv2.cvtColor(frame.pixels, getattr(cv2, f"COLOR_{source}2{order.upper()}")))
 
 
-def decode_image(data: Any, origin: str, flags: int = cv2.IMREAD_COLOR) -> Pixels:
-    """Decode an image file's bytes: by default to bgr8, turned upright by its EXIF tag.
+def decode_image(data: Any, origin: str, pixel_range: PixelRange = "auto", flags: int = cv2.IMREAD_COLOR) -> Pixels:
+    """Decode an image file's bytes to 8 bits: by default to bgr8, turned upright by its EXIF tag.
 
     Raises InputError, which names `origin`, if the image is damaged or too large.
     """
+    pixels = decode_values(data, origin, flags | cv2.IMREAD_ANYDEPTH)
+    if pixels.dtype == np.uint16:
+        return to_8_bits(np.atleast_3d(pixels), pixel_range).reshape(pixels.shape)
+    # OpenCV has its own rules for signed and floating-point images.
+    return pixels if pixels.dtype == np.uint8 else decode_values(data, origin, flags)
+
+
+def decode_values(data: Any, origin: str, flags: int) -> NDArray[Any]:
+    """Decode an image file's bytes as OpenCV does with these flags. Raises InputError as `decode_image` does."""
     origin = f"{origin} ({len(data)} bytes)"
     try:
         _check_header(memoryview(data))
@@ -208,10 +219,10 @@ def decode_image(data: Any, origin: str, flags: int = cv2.IMREAD_COLOR) -> Pixel
         pixels = None
     if pixels is None:
         raise InputError(f"{origin} is not an image that can be decoded")
-    return cast(Pixels, pixels)
+    return pixels
 
 
-def decode_message(data: Any, image_format: str) -> Frame:
+def decode_message(data: Any, image_format: str, pixel_range: PixelRange = "auto") -> Frame:
     """Decode a CompressedImage from its `data` and `format`. Raises InputError for a damaged or a depth image.
 
     The format may start with the camera's encoding, before a semicolon.
@@ -221,10 +232,13 @@ def decode_message(data: Any, image_format: str) -> Frame:
     refuse_depth("compressedDepth" if "compressedDepth" in image_format else encoding)
     # Boxes belong to the pixels as other subscribers see them, and those do not turn a frame by its EXIF tag.
     if not encoding.startswith("bayer_") or "compressed bgr" in image_format:
-        return to_frame(decode_image(data, origin, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION), "bgr8")
+        return to_frame(
+            decode_image(data, origin, pixel_range, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION), "bgr8"
+        )
     # image_transport compresses a Bayer frame as it is, as one grey channel.
-    pixels = decode_image(data, origin, cv2.IMREAD_ANYCOLOR | cv2.IMREAD_IGNORE_ORIENTATION)
-    return to_frame(pixels, encoding.replace("16", "8") if pixels.ndim == 2 else "bgr8")
+    pixels = decode_values(data, origin, cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION)
+    layout = encoding.rstrip("0123456789") if pixels.ndim == 2 else "bgr"
+    return to_frame(pixels, f"{layout}{8 * pixels.itemsize}", pixel_range)
 
 
 def upright_format(data: bytes) -> str | None:

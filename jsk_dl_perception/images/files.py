@@ -15,6 +15,7 @@ import cv2
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import expand_path, files_below
 from jsk_dl_perception.images.encodings import Pixels, decode_image
+from jsk_dl_perception.settings import PixelRange
 from jsk_dl_perception.writing import descriptor_path, write_atomically
 
 IMAGE_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
@@ -91,20 +92,20 @@ def natural_sort_key(path: Path) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(path))]
 
 
-def read_frames(source: Source) -> Iterator[SourceFrame]:
+def read_frames(source: Source, pixel_range: PixelRange = "auto") -> Iterator[SourceFrame]:
     """Yield the source's frames in order. Raises InputError for a bad file, a cut-off video or a camera that stops."""
     if source.is_image:
-        yield _read_image(source)
+        yield _read_image(source, pixel_range)
     else:
         yield from _read_stream(source)
 
 
-def _read_image(source: Source) -> SourceFrame:
+def _read_image(source: Source, pixel_range: PixelRange) -> SourceFrame:
     try:
         data = source.path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {source.path}: {error.strerror}") from None
-    return SourceFrame(source, 0, decode_image(data, str(source.path)))
+    return SourceFrame(source, 0, decode_image(data, str(source.path), pixel_range))
 
 
 def _read_stream(source: Source) -> Iterator[SourceFrame]:

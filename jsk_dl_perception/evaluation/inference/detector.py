@@ -12,7 +12,7 @@ from jsk_dl_perception.images.encodings import Frame, to_frame
 from jsk_dl_perception.images.preprocess import fit_to_canvas
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec
 from jsk_dl_perception.processor import FrameProcessor, TimedFrame
-from jsk_dl_perception.settings import ProcessorSettings
+from jsk_dl_perception.settings import PixelRange, ProcessorSettings
 
 # COCO's protocol: precision is followed down to scores that no robot would act on.
 AP_SCORE_THRESH = 0.001
@@ -64,13 +64,16 @@ class DetectorIdentity:
     max_detections: int
     multi_label: bool
     match_aspect: bool
+    pixel_range: PixelRange = "auto"
 
     def to_json(self) -> dict[str, object]:
         """Return the fields by name, ready for `json.dumps`."""
         fields = asdict(self)
+        # These are left out at their defaults, so that checkpoints without the keys are found.
         if not self.match_aspect:
-            # Left out where it is off, so that checkpoints without the key are found.
             del fields["match_aspect"]
+        if self.pixel_range == "auto":
+            del fields["pixel_range"]
         return fields
 
 
@@ -164,6 +167,7 @@ def _identify(processor: FrameProcessor) -> DetectorIdentity:
         max_detections=params.max_detections,
         multi_label=params.multi_label,
         match_aspect=bool(canvas.step),
+        pixel_range=processor.settings.pixel_range,
     )
 
 
