@@ -2,9 +2,8 @@
 
 import logging
 import os
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -12,23 +11,24 @@ from numpy.typing import NDArray
 
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.engines.backends import fallback_order
-from jsk_dl_perception.engines.base import DetectionParams, to_detections
+from jsk_dl_perception.engines.base import DetectionParams, Result, to_detections
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.images.encodings import Frame, to_frame
 from jsk_dl_perception.images.preprocess import fit_to_canvas
 from jsk_dl_perception.models.catalog import resolve_model
+from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.models.names import check_names, class_ids, read_names
 from jsk_dl_perception.settings import DETECTOR, DetectorSettings, Names, device_name
-from jsk_dl_perception.worker.client.client import PendingRequest
+from jsk_dl_perception.worker.client.calls import Calls
 from jsk_dl_perception.worker.client.fallback import FallbackClient
+from jsk_dl_perception.worker.file_stamp import FileStamp
 from jsk_dl_perception.worker.messages import LoadRequest
 
 _LOG = logging.getLogger(__name__)
 NamesArgument = str | os.PathLike[str] | Sequence[str | int] | None
 _Value = TypeVar("_Value")
 _Self = TypeVar("_Self", bound="Detector")
-# One frame is copied in while the worker runs another; more would only add memory.
-_FRAMES_IN_FLIGHT = 2
+_LOAD_TRIES = 5
 _MAX_DEFAULT_THREADS = 4
 
 
@@ -92,7 +92,21 @@ class Detector:
         return detector
 
     def _load(self, settings: DetectorSettings, resize: str | None = None, fixed_backend: bool = False) -> None:
+        """Load the model, and again if one of its files changes meanwhile, so that all are of one version."""
+        for _ in range(_LOAD_TRIES):
+            stamp = FileStamp(model_files(settings.model, settings.label_names))
+            try:
+                self._load_once(settings, stamp, resize, fixed_backend)
+                return
+            except DetectorError:
+                if stamp.is_current():
+                    raise
+        raise DetectorError(f"the files of {settings.model} keep changing; load it once they have been written")
+
+    def _load_once(self, settings: DetectorSettings, stamp: FileStamp, resize: str | None, fixed_backend: bool) -> None:
         descriptor = resolve_model(settings.model)
+        # A download changes the files too, which is better found before the load than after it.
+        stamp.check_current()
         if resize:
             descriptor = replace(descriptor, input=replace(descriptor.input, resize=resize))
         names_source = settings.label_names or descriptor.label_names
@@ -105,6 +119,8 @@ class Detector:
         self.descriptor = descriptor
         self._client = FallbackClient(settings.model, request, device, backends)
         try:
+            stamp.check_current()
+            self._calls = Calls(self._client)
             if fixed_backend:
                 self._client.fix_backend()
             #: The model as it was first loaded.
@@ -191,32 +207,13 @@ class Detector:
 
     def detect_frame(self, frame: Frame, params: DetectionParams) -> Detections:
         """Find the objects in a frame that has been checked and converted."""
-        return self._collect(self._client.submit(frame, params))
+        return self._to_detections(frame.size, self._calls.run(frame, params))
 
     def detect_frames(self, jobs: Iterable[tuple[Frame, DetectionParams]]) -> Iterator[Detections]:
         """Yield each job's detections in order. The next frame is fetched and handed over while one runs."""
-        pending: deque[PendingRequest] = deque()
-        remaining = iter(jobs)
-        try:
-            while True:
-                try:
-                    pending.append(self._client.submit(*next(remaining)))
-                except Exception as error:
-                    # The frames before a bad one still get their results.
-                    failure = error
-                    break
-                if len(pending) == _FRAMES_IN_FLIGHT:
-                    yield self._collect(pending.popleft())
-            while pending:
-                yield self._collect(pending.popleft())
-        except (GeneratorExit, DetectorError):
-            # A connection can be used again only after its answer has been read.
-            for request in pending:
-                with suppress(DetectorError):
-                    self._collect(request)
-            raise
-        if not isinstance(failure, StopIteration):
-            raise failure
+        with closing(self._calls.run_stream(jobs)) as results:
+            for frame_size, result in results:
+                yield self._to_detections(frame_size, result)
 
     def detection_params(self, settings: DetectorSettings, priority: int = 0) -> DetectionParams:
         """Turn settings into the parameters of a frame for this model. Raises InputError for an unknown class."""
@@ -250,9 +247,8 @@ class Detector:
         given = {name: value for name, value in values.items() if value is not None}
         return self.detection_params(_with_values(self.settings, given)) if given else self._params
 
-    def _collect(self, request: PendingRequest) -> Detections:
-        result = self._client.collect(request)
-        transform = fit_to_canvas(request.frame.size, self.model_info.canvas)
+    def _to_detections(self, frame_size: tuple[int, int], result: Result) -> Detections:
+        transform = fit_to_canvas(frame_size, self.model_info.canvas)
         return to_detections(result, transform, self.label_names)
 
 

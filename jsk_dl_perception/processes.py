@@ -11,6 +11,8 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,10 @@ Report = dict[str, Any]
 _PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC = 1
 _MFD_ALLOW_SEALING = 2
+# Conda's Python 3.10 has no `os.memfd_create`.
+_memfd_create = ctypes.CDLL(None, use_errno=True).memfd_create
+# The descriptor gets its owner within the call, so that no KeyboardInterrupt can come between the two and leak it.
+_memfd_create.restype = partial(FileIO, mode="r+")
 # The current folder leaves the search path first. With `-m`, a file of the user's could hide a module.
 _CALL_MAIN = (
     "import sys; sys.path[:] = filter(None, sys.path); import importlib; "
@@ -140,12 +146,20 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
 
+def open_memory_file(name: str) -> FileIO:
+    """Return a new memory file, which can be sealed. Raises OSError."""
+    try:
+        file: FileIO = _memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    except ValueError:
+        # FileIO has refused the -1 that stands for a failure.
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno())) from None
+    return file
+
+
 def memory_file(name: str) -> int:
-    """Return the descriptor of a new memory file, which can be sealed. Conda's Python 3.10 has no `os.memfd_create`."""
-    descriptor = int(ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
+    """Return the descriptor of a new memory file, which the caller must close. Raises OSError."""
+    with open_memory_file(name) as file:
+        return os.dup(file.fileno())
 
 
 def describe_exit(code: int) -> str:

@@ -50,6 +50,8 @@ class _Scanner:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
+        # Asking the file would be a system call for each field.
+        self._position = 0
         self._field_count = 0
 
     def locations(self, kind: str, end: int, depth: int) -> Iterator[str]:
@@ -59,18 +61,18 @@ class _Scanner:
         for number, length in self._fields(end):
             inner_kind = _FIELDS[kind].get(number)
             if inner_kind == "external_data":
-                entry = self._read_entry(self._file.tell() + length)
+                entry = self._read_entry(self._position + length)
                 if entry.get(_KEY_FIELD) == b"location":
                     yield os.fsdecode(entry.get(_VALUE_FIELD, b""))
             elif inner_kind:
-                yield from self.locations(inner_kind, self._file.tell() + length, depth + 1)
+                yield from self.locations(inner_kind, self._position + length, depth + 1)
 
     def _read_entry(self, end: int) -> dict[int, bytes]:
         return {number: self._file.read(min(length, _MAX_PATH_BYTES)) for number, length in self._fields(end)}
 
     def _fields(self, end: int) -> Iterator[tuple[int, int]]:
         """Yield the number and the length of each field that states one, with the file's position at its content."""
-        while self._file.tell() < end:
+        while self._position < end:
             self._field_count += 1
             number, wire_type = divmod(self._read_varint(), 8)
             if not number or self._field_count > _MAX_FIELDS:
@@ -79,18 +81,19 @@ class _Scanner:
                 self._read_varint()
                 continue
             length = self._read_varint() if wire_type == _LENGTH_DELIMITED else _FIXED_SIZES.get(wire_type)
-            if length is None or self._file.tell() + length > end:
+            if length is None or self._position + length > end:
                 raise ValueError("a field is damaged")
-            field_end = self._file.tell() + length
+            field_end = self._position + length
             if wire_type == _LENGTH_DELIMITED:
                 yield number, length
-            self._file.seek(field_end)
+            self._position = self._file.seek(field_end)
 
     def _read_varint(self) -> int:
         value = 0
         for shift in range(0, 64, 7):
             # At the end of the file there is nothing to unpack, which is a ValueError.
             (byte,) = self._file.read(1)
+            self._position += 1
             value |= (byte & 0x7F) << shift
             if byte < 0x80:
                 return value

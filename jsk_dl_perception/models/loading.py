@@ -1,6 +1,6 @@
 """Load a model: choose the importer for its file, and crop it to a frame's aspect ratio for `match_aspect`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,11 +37,13 @@ _UNCHECKED_FORMATS = (".onnx", ".safetensors")
 _STRIDES = (32, 64, 128)
 
 
-def import_model(descriptor: Descriptor) -> Model:
-    """Read a model. Raises InputError, which names its file."""
+def import_model(descriptor: Descriptor, copies: Sequence[Path] = ()) -> Model:
+    """Read a model. Raises InputError, which names its file. Any `copies` are read in place of `descriptor.files`."""
     path = Path(descriptor.weights)
     # Darknet also writes its weights as .backup, and people rename them, so the config decides where there is one.
     suffix = WEIGHTS_SUFFIXES.get(Path(descriptor.config or "").suffix.lower(), path.suffix.lower())
+    if copies:
+        descriptor = replace(descriptor, weights=str(copies[0]), config=descriptor.config and str(copies[-1]))
     try:
         return _run_importer(descriptor, suffix)
     except (InputError, OSError) as error:

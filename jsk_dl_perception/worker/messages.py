@@ -4,8 +4,6 @@ Each `decode` checks what it reads, and raises one of `protocol.DECODING_ERRORS`
 """
 
 import json
-import os
-import stat
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -15,11 +13,11 @@ import numpy as np
 
 from jsk_dl_perception.engines.backends import Backend, backend_named
 from jsk_dl_perception.engines.base import BackendInfo, DetectionParams
-from jsk_dl_perception.errors import DetectorError, InputError
 from jsk_dl_perception.images.encodings import LAYOUTS, check_size
 from jsk_dl_perception.images.preprocess import Canvas
 from jsk_dl_perception.models.descriptor import Descriptor, parse_descriptor
 from jsk_dl_perception.settings import NODE
+from jsk_dl_perception.worker.file_stamp import FileStamp
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class LoadRequest:
             replace(descriptor, label_names=None),
             backend,
             cpu_threads=cpu_threads,
-            file_stamp=_file_stamp(descriptor),
+            file_stamp=FileStamp.of_network(descriptor).text,
             match_aspect=match_aspect,
         )
 
@@ -56,27 +54,9 @@ class LoadRequest:
         fixed_input = replace(self.descriptor.input, size=size, resize="stretch")
         return replace(self, descriptor=replace(self.descriptor, input=fixed_input), match_aspect=False)
 
-    def check_files_unchanged(self) -> None:
-        """Raise DetectorError unless the files are still those that were asked for."""
-        if _file_stamp(self.descriptor) != self.file_stamp:
-            weights = self.descriptor.weights
-            raise DetectorError(f"{weights} has changed since the detector opened it; start the detector again")
-
-
-def _file_stamp(descriptor: Descriptor) -> str:
-    """Return a text that changes when the model's files do."""
-    try:
-        files = [os.stat(path) for path in descriptor.files]
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-    # Reading a pipe would hold up every other client's loading.
-    if not all(stat.S_ISREG(file.st_mode) for file in files):
-        raise InputError(f"{descriptor.weights} and its config must be ordinary files")
-    return " ".join(f"{file.st_ino}:{file.st_size}:{file.st_mtime_ns}" for file in files)
-
 
 class LoadMessage(NamedTuple):
-    """The first packet of a connection."""
+    """The first packet of a connection. The client's `ModelCopy` comes with it, and the worker's with the reply."""
 
     request: LoadRequest
     #: The connections of one client share an id, under which they are scheduled.

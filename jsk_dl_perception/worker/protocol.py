@@ -1,32 +1,32 @@
 """The worker's socket: where it listens, the packets on it, and the replies in them. The requests are in `messages`.
 
-A packet holds one JSON object, and may bring a shared buffer as a file descriptor. A connection carries one request at
-a time: first a `LoadMessage`, and then only `FrameRequest`s. The supervisor replies too, so no NumPy is needed here.
+A packet holds one JSON object, and may bring memory files: a shared buffer, and then a copy of a model. A connection
+carries one request at a time: first a `LoadMessage`, and then only `FrameRequest`s. The supervisor replies too, so no
+NumPy is needed here.
 """
 
+import errno
 import fcntl
 import hashlib
 import json
 import os
-import re
 import socket
 import stat
+import struct
 import sys
-from collections.abc import Iterator, Mapping
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from enum import Enum
 from functools import lru_cache
+from io import FileIO
 from pathlib import Path
 
 from jsk_dl_perception.errors import BackendError, DetectorError, GpuUnavailableError, InputError, one_line
 from jsk_dl_perception.processes import PACKAGE_PARENT
+from jsk_dl_perception.worker.inheritance import lasting_inheritance
 
-# They decide which libraries, which GPU and which limits a worker gets.
-_WORKER_VARIABLES = re.compile(
-    r"CUDA_(DEVICE_ORDER|HOME|PATH|VISIBLE_DEVICES)|CUDNN_.*|CUPY_.*|CONDA_PREFIX|JSK_DL_TIMEOUT_SCALE"
-    r"|LD_LIBRARY_PATH|LD_PRELOAD|PYTHONHOME|PYTHONPATH"
-)
 _MAX_SOCKET_PATH_BYTES = 107
 
 #: What decoding raises for a packet that breaks the protocol.
@@ -34,6 +34,24 @@ DECODING_ERRORS = (AttributeError, LookupError, OverflowError, RecursionError, T
 _MAX_PACKET_BYTES = 1 << 16
 _MAX_ERROR_CHARACTERS = 4000
 _SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+# A shared buffer, weights and a config, and room for one more to notice that there are too many.
+_MAX_FILES = 3
+_ANCILLARY_BYTES = socket.CMSG_LEN((_MAX_FILES + 1) * array("i").itemsize)
+_RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC)
+_FILES_DROPPED = int(socket.MSG_CTRUNC)
+# C's `struct ucred`: process, user and group.
+_PEER_CREDENTIALS = struct.Struct("3i")
+
+_NO_DESCRIPTORS = "has run out of file descriptors; close some files or detectors, or raise `ulimit -n`"
+_NO_MEMORY = "has run out of memory; free some, use smaller frames, or raise `ulimit -v`"
+_SHORTAGES = {
+    errno.EMFILE: _NO_DESCRIPTORS,
+    errno.ETOOMANYREFS: _NO_DESCRIPTORS,
+    errno.ENFILE: "has run out of file descriptors, as has the whole machine; raise fs.file-max",
+    errno.ENOMEM: _NO_MEMORY,
+    errno.ENOBUFS: _NO_MEMORY,
+    errno.EFBIG: "may not make a memory file as large as a frame's buffer; raise `ulimit -f`",
+}
 
 
 def _code_checksum() -> str:
@@ -50,12 +68,11 @@ CODE_CHECKSUM = _code_checksum()
 
 
 def socket_path(device: str, environment: Mapping[str, str]) -> Path:
-    """Return the socket of the worker that this process would start for a device, in this environment.
+    """Return the socket of the worker that this thread would start for a device, in this environment.
 
     Raises DetectorError if there is no private folder for it.
     """
-    variables = sorted((name, value) for name, value in environment.items() if _WORKER_VARIABLES.fullmatch(name))
-    identity = repr([CODE_CHECKSUM, str(PACKAGE_PARENT), sys.prefix, sys.version, variables])
+    identity = repr([CODE_CHECKSUM, str(PACKAGE_PARENT), sys.prefix, sys.version, lasting_inheritance(environment)])
     digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
     return _runtime_folder(environment.get("JSK_DL_RUNTIME_DIR")) / f"{device.replace(':', '')}-{digest}.sock"
 
@@ -79,7 +96,7 @@ def _runtime_folder(given: str | None) -> Path:
 
 def try_connect(path: Path) -> socket.socket | None:
     """Return a connection to the socket, or None if nobody listens on it."""
-    with _open_folder(path) as (_, address), ExitStack() as close_on_failure:
+    with _short_address(path) as address, ExitStack() as close_on_failure:
         connection = close_on_failure.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         with suppress(ConnectionRefusedError, FileNotFoundError):
             connection.connect(address)
@@ -90,7 +107,7 @@ def try_connect(path: Path) -> socket.socket | None:
 
 def listen(path: Path) -> socket.socket | None:
     """Create the socket, in place of a stale one, and return it. Return None if another process listens on it."""
-    with socket_lock(path) as address:
+    with socket_lock(path), _short_address(path) as address:
         if connection := try_connect(path):
             connection.close()
             return None
@@ -101,21 +118,36 @@ def listen(path: Path) -> socket.socket | None:
         return listener
 
 
+def peer_process_id(connection: socket.socket) -> int:
+    """Return the id of the process that made a connection's other end, or 0 if that is in another PID namespace."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
+    return int(_PEER_CREDENTIALS.unpack(credentials)[0])
+
+
 @contextmanager
-def socket_lock(path: Path) -> Iterator[str]:
-    """Hold the lock under which supervisors create and remove their sockets. Yields the socket's address."""
-    with _open_folder(path) as (folder, address):
+def socket_lock(path: Path) -> Iterator[None]:
+    """Hold the lock under which supervisors create and remove their sockets."""
+    with _open_folder(path) as folder:
         fcntl.flock(folder, fcntl.LOCK_EX)
-        yield address
+        yield
 
 
 @contextmanager
-def _open_folder(path: Path) -> Iterator[tuple[int, str]]:
-    """Yield a file descriptor of the socket's folder, and an address of the socket that is short enough to use."""
+def _short_address(path: Path) -> Iterator[str]:
+    """Yield an address of the socket that is short enough to use."""
+    if len(bytes(path)) <= _MAX_SOCKET_PATH_BYTES:
+        yield str(path)
+        return
+    with _open_folder(path) as folder:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+
+
+@contextmanager
+def _open_folder(path: Path) -> Iterator[int]:
+    """Yield a file descriptor of the socket's folder."""
     folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        fits = len(bytes(path)) <= _MAX_SOCKET_PATH_BYTES
-        yield folder, str(path) if fits else f"/proc/self/fd/{folder}/{path.name}"
+        yield folder
     finally:
         os.close(folder)
 
@@ -131,19 +163,51 @@ class UnreadableReplyError(WorkerFaultError):
         super().__init__(f"the worker's reply cannot be read: {one_line(cause)}")
 
 
-def send(connection: socket.socket, packet: bytes, descriptor: int | None = None) -> None:
+class ModelChangedError(DetectorError):
+    """A model's files are not the ones that were asked for."""
+
+
+class ResourceError(DetectorError):
+    """A process has run out of file descriptors or memory. It is no fault, and the same request may succeed later."""
+
+
+def resource_error(error: OSError, process: str = "this process") -> ResourceError | None:
+    """Return the error that says what a process has run out of, or None if `error` has another cause."""
+    shortage = _SHORTAGES.get(error.errno or 0)
+    return ResourceError(f"{process} {shortage} ({error.strerror})") if shortage else None
+
+
+def send(connection: socket.socket, packet: bytes, descriptors: Sequence[int] = ()) -> None:
     """Send one packet. It never blocks, so a peer that does not read cannot stall the sender. Raises OSError."""
-    rights = [] if descriptor is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptor.to_bytes(4, "little"))]
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))] if descriptors else []
     connection.sendmsg([packet], rights, _SEND_FLAGS)
 
 
-def receive(connection: socket.socket) -> tuple[bytes, int | None]:
-    """Return the next packet, and the file descriptor that came with it. Raises OSError if there is no packet."""
-    packet, descriptors, _, _ = socket.recv_fds(connection, _MAX_PACKET_BYTES, 1)
-    if packet and len(descriptors) <= 1:
-        return packet, descriptors[0] if descriptors else None
+class FilesDroppedError(OSError):
+    """A packet has come without its files, since this process has no file descriptors left for them."""
+
+    def __init__(self, packet: bytes) -> None:
+        super().__init__(errno.EMFILE, os.strerror(errno.EMFILE))
+        self.packet = packet
+
+
+def receive(connection: socket.socket) -> tuple[bytes, list[FileIO]]:
+    """Return the next packet, and the files that came with it. Raises OSError if there is no whole packet."""
+    packet, descriptors = receive_descriptors(connection)
+    return packet, list(map(FileIO, descriptors))
+
+
+def receive_descriptors(connection: socket.socket) -> tuple[bytes, Sequence[int]]:
+    """Return what `receive` does, with file descriptors that the caller must close."""
+    packet, ancillary, flags, _ = connection.recvmsg(_MAX_PACKET_BYTES, _ANCILLARY_BYTES, _RECEIVE_FLAGS)
+    descriptors = array("i", ancillary[0][2]) if ancillary else ()
+    is_valid = packet and len(descriptors) <= _MAX_FILES
+    if is_valid and not flags & _FILES_DROPPED:
+        return packet, descriptors
     for descriptor in descriptors:
         os.close(descriptor)
+    if is_valid:
+        raise FilesDroppedError(packet)
     raise ConnectionError("its message cannot be read" if packet else "it closed the connection")
 
 
@@ -167,6 +231,8 @@ class ErrorCode(str, Enum):
     GPU_UNAVAILABLE = "gpu_unavailable"
     BACKEND = "backend"
     WORKER_FAULT = "worker_fault"
+    MODEL_CHANGED = "model_changed"
+    RESOURCE = "resource"
     OTHER = "other"
 
 
@@ -176,6 +242,8 @@ _ERROR_CLASSES: dict[ErrorCode, type[DetectorError]] = {
     ErrorCode.GPU_UNAVAILABLE: GpuUnavailableError,
     ErrorCode.BACKEND: BackendError,
     ErrorCode.WORKER_FAULT: WorkerFaultError,
+    ErrorCode.MODEL_CHANGED: ModelChangedError,
+    ErrorCode.RESOURCE: ResourceError,
     ErrorCode.OTHER: DetectorError,
 }
 

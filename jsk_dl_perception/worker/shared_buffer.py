@@ -17,6 +17,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from io import FileIO
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from numpy.typing import NDArray
 
 from jsk_dl_perception.engines.base import result_dtype
 from jsk_dl_perception.images.encodings import MAX_PIXELS, Pixels
-from jsk_dl_perception.processes import memory_file
+from jsk_dl_perception.processes import open_memory_file
 from jsk_dl_perception.settings import MAX_DETECTIONS
 
 _PROGRESS = struct.Struct("128p")
@@ -36,6 +37,7 @@ _F_GET_SEALS = 1034
 _F_SEAL_SEAL = 1
 _F_SEAL_SHRINK = 2
 _F_SEAL_GROW = 4
+_F_SEAL_WRITE = 8
 
 # With a smaller frame or fewer cores, waking a copying thread costs more than it saves. A third thread gained nothing.
 _MIN_PARALLEL_BYTES = 1_500_000
@@ -68,20 +70,35 @@ def _round_up_to_pages(size: int) -> int:
     return (size + mmap.PAGESIZE - 1) // mmap.PAGESIZE * mmap.PAGESIZE
 
 
-def create_buffer_file(answer_format: AnswerFormat, pixel_bytes: int = 0) -> int:
-    """Return the descriptor of a new memory file for a `SharedBuffer`."""
-    descriptor = memory_file("jsk_dl_frame")
-    os.ftruncate(descriptor, answer_format.pixel_offset + _round_up_to_pages(pixel_bytes))
-    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
-    return descriptor
+def seal(descriptor: int, read_only: bool = False) -> None:
+    """Fix a memory file's size for good, and with `read_only` its content too."""
+    seals = _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, seals | _F_SEAL_WRITE if read_only else seals)
+
+
+def is_sealed(descriptor: int) -> bool:
+    """Return whether a memory file cannot shrink. Raises OSError for another kind of file."""
+    # Reading a mapped file that has shrunk raises SIGBUS, with which one client could end the worker.
+    return bool(fcntl.fcntl(descriptor, _F_GET_SEALS) & _F_SEAL_SHRINK)
+
+
+def create_buffer_file(answer_format: AnswerFormat, pixel_bytes: int = 0) -> FileIO:
+    """Return a new memory file for a `SharedBuffer`. Raises OSError."""
+    file = open_memory_file("jsk_dl_frame")
+    try:
+        file.truncate(answer_format.pixel_offset + _round_up_to_pages(pixel_bytes))
+        seal(file.fileno())
+    except BaseException:
+        file.close()
+        raise
+    return file
 
 
 class SharedBuffer:
     """A mapping of a memory file, which is unmapped with its last view. Raises ValueError for an unsafe file."""
 
     def __init__(self, descriptor: int, answer_format: AnswerFormat) -> None:
-        # Reading a file that has shrunk raises SIGBUS, with which one client could end the worker.
-        if not fcntl.fcntl(descriptor, _F_GET_SEALS) & _F_SEAL_SHRINK:
+        if not is_sealed(descriptor):
             raise ValueError("the shared buffer is not sealed")
         #: The bytes of pixels that fit.
         self.capacity = os.fstat(descriptor).st_size - answer_format.pixel_offset

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 from jsk_dl_perception.models.external_data import external_data_files
 from jsk_dl_perception.models.model_files import model_files
 from support import spotter as spotters
-from support.damage import assert_withstands, damaged_bytes
+from support.damage import damaged_bytes
 from support.machine import start_python
 
 
@@ -44,12 +44,11 @@ def test_all_that_onnx_has_written_is_listed(tmp_path):
 def test_a_damaged_onnx_file_gives_a_list(tmp_path):
     model = save_with_a_file_for_each_tensor(tmp_path / "m.onnx")
     intact = model.read_bytes()
-
-    def scan(seed):
+    counts = set()
+    for seed in range(300):
         model.write_bytes(damaged_bytes(intact, seed))
-        assert len(external_data_files(model)) < 100
-
-    assert_withstands(scan, 300)
+        counts.add(len(external_data_files(model)))
+    assert (min(counts), max(counts)) == (0, 8)
 
 
 def test_a_descriptor_brings_its_weights_its_config_and_its_names(tmp_path):

@@ -47,19 +47,22 @@ def load_fields(model):
     return json.loads(LoadMessage(request_for(model), "", CODE_CHECKSUM).encode())
 
 
+def open_socket():
+    return connect("cpu", child_environment())[0]
+
+
 def open_connection():
     return closing(Connection("cpu", child_environment()))
 
 
 def assert_cut_off(message, pixel_bytes=0):
     """Check that the worker ends a connection that starts with these bytes, or with these fields and a buffer."""
-    with connect("cpu", child_environment()) as connection:
+    with open_socket() as connection:
         if isinstance(message, bytes):
             connection.send(message)
         else:
-            descriptor = create_buffer_file(MODEL_INFO_FORMAT, pixel_bytes)
-            send(connection, json.dumps(message).encode(), descriptor)
-            os.close(descriptor)
+            with create_buffer_file(MODEL_INFO_FORMAT, pixel_bytes) as file:
+                send(connection, json.dumps(message).encode(), [file.fileno()])
         connection.settimeout(10)
         assert connection.recv(100) == b""
 
@@ -116,9 +119,8 @@ def test_a_damaged_request_is_answered_or_ends_only_its_own_connection(bystander
         with open_connection() as connection:
             if kind == "frame":
                 connection.load(request, "")
-            descriptor = connection._replace_buffer(RED.nbytes)
-            socket.send_fds(connection._socket, [damaged_packet(fields, seed)], [descriptor])
-            os.close(descriptor)
+            with connection._replace_buffer(RED.nbytes) as file:
+                socket.send_fds(connection._socket, [damaged_packet(fields, seed)], [file.fileno()])
             connection._receive_answer()
 
     # It keeps the model loaded between the others.
@@ -130,7 +132,7 @@ def test_a_damaged_request_is_answered_or_ends_only_its_own_connection(bystander
 
 def test_a_damaged_reply_is_a_fault_of_the_worker(monkeypatch):
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    monkeypatch.setattr("jsk_dl_perception.worker.client.connection.connect", lambda *_: ours)
+    monkeypatch.setattr("jsk_dl_perception.worker.client.connection.connect", lambda *_: (ours, None))
     replies = [{"count": 1}, json.loads(encode_error(BackendError("no"))), {"count": 0, "more": [1]}]
 
     def ask(seed):
@@ -142,7 +144,7 @@ def test_a_damaged_reply_is_a_fault_of_the_worker(monkeypatch):
 
     with theirs, open_connection() as connection:
         connection._answer_format = AnswerFormat.of_detections({})
-        os.close(connection._replace_buffer(RED.nbytes))
+        connection._replace_buffer(RED.nbytes).close()
         assert_withstands(ask, 300)
 
 
@@ -159,7 +161,7 @@ def test_the_cpus_worker_starts_no_engine_of_another_device(bystander, spotter):
 
 
 def test_a_client_that_never_reads_or_never_speaks(bystander, spotter):
-    with connect("cpu", child_environment()), open_connection() as connection:
+    with open_socket(), open_connection() as connection:
         connection.load(request_for(spotter), "")
         for _ in range(600):
             connection.submit(Frame(RED, "bgr8"), PARAMS)
@@ -187,7 +189,7 @@ def test_a_client_that_leaks_connections(bystander):
     connections = []
     with suppress(DetectorError):
         while len(connections) < 900:
-            connections.append(connect("cpu", child_environment()))
+            connections.append(open_socket())
     try:
         assert len(connections) > 500 and bystander.detect(RED).labels == ["red"]
     finally:

@@ -32,7 +32,7 @@ def test_every_row_is_there_when_the_copy_returns(monkeypatch, cores, threads):
 @pytest.mark.parametrize("extras", [{}, {"keypoints": (17, 3)}])
 def test_the_longest_answer_leaves_the_pixels_and_the_progress_alone(extras):
     answer_format = AnswerFormat.of_detections(extras)
-    with open(create_buffer_file(answer_format, pixel_bytes=12)) as file:
+    with create_buffer_file(answer_format, pixel_bytes=12) as file:
         client = SharedBuffer(file.fileno(), answer_format)
         worker = SharedBuffer(file.fileno(), answer_format)
     client.pixels((2, 2, 3))[:] = 7

@@ -8,8 +8,9 @@ import socket
 import struct
 import subprocess
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,14 +22,18 @@ from jsk_dl_perception.errors import BackendError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.processes import last_output_line, start_child, stop_child, timeout_scale
 from jsk_dl_perception.worker.messages import FrameRequest, LoadMessage, LoadRequest, ModelInfo
+from jsk_dl_perception.worker.model_copy import ModelCopy
 from jsk_dl_perception.worker.protocol import (
     CODE_CHECKSUM,
     DECODING_ERRORS,
     ErrorReply,
+    ResourceError,
     UnreadableReplyError,
     WorkerFaultError,
     decode_reply,
+    peer_process_id,
     receive,
+    resource_error,
     send,
     socket_path,
     try_connect,
@@ -47,26 +52,32 @@ _START_TRIES = 3
 # Waking up takes a tenth as long as a small model, so an answer that is due this soon is waited for without sleeping.
 _SPIN_SECONDS = 0.0015
 _PROGRESS_REMINDER_SECONDS = 5
-# C's `struct timeval` for one second, and `struct ucred`: process, user and group.
+# C's `struct timeval` for one second.
 _ONE_SECOND = struct.pack("ll", 1, 0)
-_PEER_CREDENTIALS = struct.Struct("3i")
 
 
-def connect(device: str, environment: Mapping[str, str]) -> socket.socket:
-    """Connect to the worker for `cpu` or `cuda:N`. Raises WorkerFaultError if none can be started or reached.
+def connect(device: str, environment: Mapping[str, str], last_path: Path | None = None) -> tuple[socket.socket, Path]:
+    """Connect to the worker for `cpu` or `cuda:N`, and return the connection and the socket's path.
 
-    No lock is taken, so a client that stalls here holds up no other.
+    The worker at `last_path` is taken while it is there. Raises WorkerFaultError if none can be started or reached,
+    or ResourceError. No lock is taken, so a client that stalls here holds up no other.
     """
-    path = socket_path(device, environment)
+    path = last_path
     output = b""
     try:
+        if path and path.exists() and (connection := try_connect(path)):
+            return connection, path
+        # Looked up anew, since this thread's priority or limits may not be those that led to the last one.
+        path = socket_path(device, environment)
         if connection := try_connect(path):
-            return connection
+            return connection, path
         for _ in range(_START_TRIES):
             output = _start_supervisor(device, path, environment)
             if connection := try_connect(path):
-                return connection
+                return connection, path
     except OSError as error:
+        if shortage := resource_error(error):
+            raise shortage from None
         output = str(error).encode()
     raise WorkerFaultError(f"cannot start or reach the {device} worker at {path}{last_output_line(output)}")
 
@@ -96,8 +107,7 @@ def _start_supervisor(device: str, path: Path, environment: Mapping[str, str]) -
 def _resume_supervisor(connection: socket.socket) -> None:
     """Let a supervisor that a signal has stopped go on. It watches the worker, and only its clients can watch it."""
     with suppress(OSError):
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
-        pid, _, _ = _PEER_CREDENTIALS.unpack(credentials)
+        pid = peer_process_id(connection)
         # The state follows the process's name, which is in brackets.
         is_stopped = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].startswith(b" T")
         if is_stopped and _SUPERVISOR_MODULE.encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
@@ -119,9 +129,9 @@ class Connection:
     One thread uses it at a time, except for `interrupt`.
     """
 
-    def __init__(self, device: str, environment: Mapping[str, str]) -> None:
+    def __init__(self, device: str, environment: Mapping[str, str], last_path: Path | None = None) -> None:
         self._device = device
-        self._socket = connect(device, environment)
+        self._socket, self.socket_path = connect(device, environment, last_path)
         self._socket.setblocking(True)
         # The kernel's timeout, unlike Python's, adds no system call to a frame.
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _ONE_SECOND)
@@ -131,44 +141,45 @@ class Connection:
         self.busy = False
         self._model_name = ""
         self._answer_format = MODEL_INFO_FORMAT
-        self._buffer: SharedBuffer
+        # None while the worker has no buffer that a frame could use.
+        self._buffer: SharedBuffer | None = None
         self._last_frame: _LastFrame | None = None
         self._low_latency = False
         self._last_wait_seconds = 0.0
 
-    def load(self, request: LoadRequest, client_id: str) -> ModelInfo:
-        """Wait until the model is ready, and return what the worker says of it. Raises DetectorError if it fails."""
+    def load(
+        self, request: LoadRequest, client_id: str, copy: ModelCopy | None = None
+    ) -> tuple[ModelInfo, ModelCopy | None]:
+        """Wait until the model is ready. Raises DetectorError if it fails.
+
+        Return what the worker says of it, and the worker's copy of its files unless that is the one that was given.
+        """
         self._model_name = os.path.basename(request.descriptor.weights)
-        descriptor = self._replace_buffer(pixel_bytes=0)
-        self._buffer.progress = f"waiting for the {self._device} worker"
-        self._send(LoadMessage(request, client_id, CODE_CHECKSUM).encode(), descriptor)
-        answer = self._receive_answer()
+        packet = LoadMessage(request, client_id, CODE_CHECKSUM).encode()
+        with self._replace_buffer(pixel_bytes=0) as file:
+            assert self._buffer
+            self._buffer.progress = f"waiting for the {self._device} worker"
+            self._send(packet, [file.fileno(), *(copy.descriptors if copy else [])])
+        answer, files = self._receive_answer()
+        self._buffer = None
         try:
+            workers_copy = ModelCopy(files) if files else None
             info = ModelInfo.decode(answer.tobytes())
             self._answer_format = AnswerFormat.of_detections(info.extras)
-        except DECODING_ERRORS as error:
+        except (OSError, *DECODING_ERRORS) as error:
             raise UnreadableReplyError(error) from None
-        return info
+        return info, workers_copy
 
     def submit(self, frame: Frame, params: DetectionParams, low_latency: bool = False) -> Frame:
         """Hand a frame over, and return its copy in the shared buffer, which lasts until the next one.
 
-        With `low_latency`, processor time is spent on getting the answer sooner.
+        With `low_latency`, processor time is spent on getting the answer sooner. Raises ResourceError.
         """
-        pixels = frame.pixels
-        descriptor = self._replace_buffer(pixels.nbytes) if pixels.nbytes > self._buffer.capacity else None
-        key = (pixels.shape, frame.layout, params)
-        if self._last_frame is None or self._last_frame.key != key:
-            in_buffer = Frame(self._buffer.pixels(pixels.shape), frame.layout)
-            self._last_frame = _LastFrame(key, in_buffer, FrameRequest(frame.size, frame.layout, params).encode())
-        _, in_buffer, packet = self._last_frame
-        if low_latency:
-            copy_in_parallel(in_buffer.pixels, pixels)
-        else:
-            np.copyto(in_buffer.pixels, pixels)
-        self._send(packet, descriptor)
         self._low_latency = low_latency
-        return in_buffer
+        if self._buffer and frame.pixels.nbytes <= self._buffer.capacity:
+            return self._copy_and_send(frame, params, [])
+        with self._replace_buffer(frame.pixels.nbytes) as file:
+            return self._copy_and_send(frame, params, [file.fileno()])
 
     def collect(self) -> Result:
         """Wait for the submitted frame's detections and return them. Raises DetectorError if it has failed."""
@@ -176,7 +187,7 @@ class Connection:
         if self._low_latency and self._last_wait_seconds < _SPIN_SECONDS:
             while time.monotonic() < started + _SPIN_SECONDS and not self._poll.poll(0):
                 pass
-        answer = self._receive_answer()
+        answer, _ = self._receive_answer()
         self._last_wait_seconds = time.monotonic() - started
         return answer.copy()
 
@@ -186,53 +197,83 @@ class Connection:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """End the connection."""
+        """End the connection, and let go of its buffer."""
         self._socket.close()
-
-    def _replace_buffer(self, pixel_bytes: int) -> int:
-        """Make a new shared buffer, and return its file descriptor, which must go with the next request."""
-        self.busy = True
-        descriptor = create_buffer_file(self._answer_format, pixel_bytes)
-        self._buffer = SharedBuffer(descriptor, self._answer_format)
+        self._buffer = None
         self._last_frame = None
-        return descriptor
 
-    def _send(self, packet: bytes, descriptor: int | None) -> None:
+    def _replace_buffer(self, pixel_bytes: int) -> FileIO:
+        """Make a new shared buffer, and return its file, which must go with the next request. Raises ResourceError."""
+        self._buffer = None
+        self._last_frame = None
+        try:
+            with ExitStack() as close_on_failure:
+                file = close_on_failure.enter_context(create_buffer_file(self._answer_format, pixel_bytes))
+                self._buffer = SharedBuffer(file.fileno(), self._answer_format)
+                close_on_failure.pop_all()
+        except OSError as error:
+            raise resource_error(error) or ResourceError(f"cannot make a buffer for the frame: {error}") from None
+        return file
+
+    def _copy_and_send(self, frame: Frame, params: DetectionParams, descriptors: Sequence[int]) -> Frame:
+        assert self._buffer
+        pixels = frame.pixels
+        key = (pixels.shape, frame.layout, params)
+        if self._last_frame is None or self._last_frame.key != key:
+            in_buffer = Frame(self._buffer.pixels(pixels.shape), frame.layout)
+            self._last_frame = _LastFrame(key, in_buffer, FrameRequest(frame.size, frame.layout, params).encode())
+        _, in_buffer, packet = self._last_frame
+        if self._low_latency:
+            copy_in_parallel(in_buffer.pixels, pixels)
+        else:
+            np.copyto(in_buffer.pixels, pixels)
+        self._send(packet, descriptors)
+        return in_buffer
+
+    def _send(self, packet: bytes, descriptors: Sequence[int]) -> None:
         self.busy = True
         try:
-            send(self._socket, packet, descriptor)
-        except OSError:
+            send(self._socket, packet, descriptors)
+        except OSError as error:
+            if shortage := resource_error(error):
+                raise shortage from None
             # Reading then gives the supervisor's account of the fault, or else the end of the connection.
             self.interrupt()
-        finally:
-            if descriptor is not None:
-                os.close(descriptor)
 
-    def _receive_answer(self) -> NDArray[Any]:
-        """Wait for the reply, and return a view of the answer in the shared buffer, or raise the reply's error."""
-        reply = decode_reply(self._wait_for_packet())
+    def _receive_answer(self) -> tuple[NDArray[Any], list[FileIO]]:
+        """Wait for the reply. Return a view of the answer in the shared buffer and any files, or raise the error."""
+        assert self._buffer
+        packet, files = self._wait_for_packet(self._buffer)
+        reply = decode_reply(packet)
         if isinstance(reply, ErrorReply):
+            if reply.error_class is ResourceError:
+                # The worker could not take the buffer, so the next frame brings another.
+                self._buffer = None
             # After these the frame is run again, from this buffer, on another connection.
             self.busy = issubclass(reply.error_class, WorkerFaultError | BackendError)
             raise reply.to_error()
         if reply.count > len(self._buffer.answer):
             raise UnreadableReplyError(ValueError(f"an answer of length {reply.count} does not fit"))
         self.busy = False
-        return self._buffer.answer[: reply.count]
+        return self._buffer.answer[: reply.count], files
 
-    def _wait_for_packet(self) -> bytes:
+    def _wait_for_packet(self, buffer: SharedBuffer) -> tuple[bytes, list[FileIO]]:
         """Return the next packet. Once a second meanwhile, look after the supervisor and log the worker's progress."""
         seconds = 0
         logged = ""
         while True:
             try:
-                return receive(self._socket)[0]
+                return receive(self._socket)
             except BlockingIOError:
                 seconds += 1
+            except TimeoutError:
+                # This socket raises none, so it is from a signal handler of the caller's.
+                raise
             except OSError as error:
-                raise WorkerFaultError(f"the {self._device} worker was lost: {error}") from None
+                message = f"the {self._device} worker was lost: {error}"
+                raise resource_error(error) or WorkerFaultError(message) from None
             _resume_supervisor(self._socket)
-            progress = self._buffer.progress
+            progress = buffer.progress
             if progress and (progress != logged or seconds % _PROGRESS_REMINDER_SECONDS == 0):
                 _LOG.info("%s after %d s: %s", self._model_name, seconds, progress)
                 logged = progress

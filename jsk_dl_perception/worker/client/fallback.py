@@ -14,10 +14,10 @@ from jsk_dl_perception.engines.backends import Backend
 from jsk_dl_perception.engines.base import DetectionParams, Result
 from jsk_dl_perception.errors import BackendError, DetectorError, GpuUnavailableError
 from jsk_dl_perception.images.encodings import Frame
-from jsk_dl_perception.worker.client.client import Client, PendingRequest
+from jsk_dl_perception.worker.client.client import Client, CopyHolder, PendingRequest
 from jsk_dl_perception.worker.faults import FORGET_SECONDS, back_off
 from jsk_dl_perception.worker.messages import LoadRequest, ModelInfo
-from jsk_dl_perception.worker.protocol import WorkerFaultError
+from jsk_dl_perception.worker.protocol import WorkerFaultError, resource_error
 
 _LOG = logging.getLogger(__name__)
 # While the last back end is out no frame is answered, so trying it again can cost nothing.
@@ -89,10 +89,11 @@ class FallbackClient:
         self._model_name = model_name
         self._device = device
         self.faults = FaultLog(model_name)
-        self._candidates = [
-            _Candidate(backend, Client(backend.device(device), replace(request, backend=backend), self.faults.add))
-            for backend in backends
-        ]
+        self._holder = CopyHolder()
+        self._candidates: list[_Candidate] = []
+        for backend in backends:
+            client = Client(backend.device(device), replace(request, backend=backend), self._holder, self.faults.add)
+            self._candidates.append(_Candidate(backend, client))
         self._candidates[-1].max_wait_seconds = _MAX_OUTAGE_SECONDS
         self._current: _Candidate | None = None
         self._retry_at = math.inf
@@ -109,9 +110,11 @@ class FallbackClient:
         except BaseException:
             self.close()
             raise
+        if not self._holder.copy:
+            _LOG.warning("the worker has no room for a copy of %s, so its files must stay as they are", model_name)
 
-    def submit(self, frame: Frame, params: DetectionParams) -> PendingRequest:
-        """Start on a frame, whose pixels the caller may then change. Every pending request must be collected."""
+    def submit(self, frame: Frame, params: DetectionParams, owner: object) -> PendingRequest:
+        """Start on a frame, whose pixels the caller may then change. It must be collected, or its owner released."""
         if self._process_id != os.getpid():
             self._reset_after_fork()
         candidate = self._current or self._choose_backend()
@@ -119,7 +122,7 @@ class FallbackClient:
             self._start_retry()
         while True:
             try:
-                return candidate.client.submit(frame, params)
+                return candidate.client.submit(frame, params, owner)
             except BackendError as error:
                 candidate = self._choose_backend(candidate.client, error)
 
@@ -133,7 +136,12 @@ class FallbackClient:
                 if pending.client is self._candidates[-1].client:
                     raise DetectorError(str(error)) from None
                 self._choose_backend(pending.client, error)
-            pending = self.submit(pending.frame, pending.params)
+            pending = self.submit(pending.frame, pending.params, pending.owner)
+
+    def release(self, owner: object) -> None:
+        """Give up the frames that a call has submitted and not collected."""
+        for candidate in self._candidates:
+            candidate.client.release(owner)
 
     def fix_backend(self) -> None:
         """Keep the back end that is in use: a frame that fails on it is an error. Call it before the first frame."""
@@ -150,6 +158,7 @@ class FallbackClient:
         """Release the model. Threads that are waiting get a DetectorError."""
         for candidate in self._candidates:
             candidate.client.close()
+        self._holder.copy = None
 
     def _reset_after_fork(self) -> None:
         # A fork copies no thread, so none would release the lock or finish the retry.
@@ -217,7 +226,10 @@ class FallbackClient:
             return text
         # Looking at the machine takes seconds.
         if machine_failures != self._explained_failures:
-            self._explanation = explain_failure(candidates[0].client.device)
+            try:
+                self._explanation = explain_failure(candidates[0].client.device)
+            except OSError as error:
+                return f"{text}. The machine cannot be examined: {resource_error(error) or error}"
             self._explained_failures = machine_failures
         return f"{text}. {self._explanation}"
 

@@ -20,7 +20,7 @@ import cv2
 from jsk_dl_perception.errors import one_line
 from jsk_dl_perception.processes import die_with_parent, timeout_scale
 from jsk_dl_perception.worker.faults import LOADING_THREAD, SERVING_THREAD, Block, Blocklist, Heartbeat
-from jsk_dl_perception.worker.protocol import DECODING_ERRORS, receive
+from jsk_dl_perception.worker.protocol import DECODING_ERRORS, FilesDroppedError, receive_descriptors, send
 from jsk_dl_perception.worker.server.model_cache import ModelCache
 from jsk_dl_perception.worker.server.session import Session
 
@@ -137,8 +137,12 @@ class Server:
             runner.recheck_if_due()
 
     def _accept(self) -> None:
-        _, descriptor = receive(self._control)
-        assert descriptor is not None
+        try:
+            _, (descriptor,) = receive_descriptors(self._control)
+        except FilesDroppedError as error:
+            # Only the supervisor has the connection, and can tell the client. The packet says which one it is.
+            send(self._control, error.packet)
+            return
         session = Session(socket.socket(fileno=descriptor), self._models, self._enqueue)
         self._selector.register(session.connection, selectors.EVENT_READ, partial(self._read, session))
 

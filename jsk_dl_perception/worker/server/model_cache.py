@@ -17,10 +17,12 @@ from jsk_dl_perception.engines.backends import Backend, EngineSpec, device_index
 from jsk_dl_perception.engines.base import BackendInfo, Engine
 from jsk_dl_perception.errors import BackendError, DetectorError
 from jsk_dl_perception.images.preprocess import Canvas
-from jsk_dl_perception.models.loading import aspect_matching_canvas, crop_model, import_model
+from jsk_dl_perception.models.loading import aspect_matching_canvas, crop_model
 from jsk_dl_perception.models.model import Model
 from jsk_dl_perception.worker.faults import Blocklist, Heartbeat, shorten_task
 from jsk_dl_perception.worker.messages import LoadRequest, ModelInfo
+from jsk_dl_perception.worker.model_copy import ModelCopy
+from jsk_dl_perception.worker.server.model_reader import ModelReader
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class LoadedModel:
     info: ModelInfo
     #: What its faults are counted under.
     task: str
+    copy: ModelCopy | None
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ Listener = Callable[[LoadEvent], None]
 class _CacheEntry:
     listeners: list[Listener] = field(default_factory=list)
     model: LoadedModel | None = None
+    #: A client's copy of the files, which is held here for the load.
+    copy: ModelCopy | None = None
 
 
 class ModelCache:
@@ -63,12 +68,14 @@ class ModelCache:
         self.event_pipe, self._event_pipe_writer = os.pipe()
         self._events: queue.SimpleQueue[tuple[LoadRequest, LoadEvent]] = queue.SimpleQueue()
         self._entries: dict[LoadRequest, _CacheEntry] = {}
-        self._loader = _Loader(device, heartbeat, blocklist, self._post_event)
+        self._reader = ModelReader()
+        self._loader = _Loader(device, heartbeat, blocklist, self._reader, self._post_event)
 
-    def acquire(self, request: LoadRequest, listener: Listener) -> None:
+    def acquire(self, request: LoadRequest, listener: Listener, copy: ModelCopy | None = None) -> None:
         """Start to use a model. The listener gets it at once if it is loaded, or else the events of its load."""
+        copy = copy and self._reader.offer(request, copy)
         if request not in self._entries:
-            self._entries[request] = _CacheEntry()
+            self._entries[request] = _CacheEntry(copy=copy)
             self._loader.load_later(request)
         entry = self._entries[request]
         entry.listeners.append(listener)
@@ -89,6 +96,7 @@ class ModelCache:
         listeners = list(self._entries[request].listeners)
         if isinstance(event, LoadedModel):
             self._entries[request].model = event
+            self._entries[request].copy = None
         elif isinstance(event, DetectorError):
             del self._entries[request]
         for listener in listeners:
@@ -119,11 +127,13 @@ class _Loader:
         device: str,
         heartbeat: Heartbeat,
         blocklist: Blocklist,
+        reader: ModelReader,
         post_event: Callable[[LoadRequest, LoadEvent], None],
     ) -> None:
         self._device = device
         self._heartbeat = heartbeat
         self._blocklist = blocklist
+        self._reader = reader
         self._post_event = post_event
         self._engines: dict[EngineSpec, CheckedEngine] = {}
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -174,18 +184,15 @@ class _Loader:
         task = shorten_task(f"running {request.descriptor.weights} on {backend.name}")
         self._begin_task(task, MODEL_SECONDS, caused_by_machine=False)
 
-        # Before, so that no pipe is opened; and after, since the file may be replaced while it is read.
-        request.check_files_unchanged()
         self._post_event(request, Progress("reading the model"))
-        model = import_model(request.descriptor)
-        request.check_files_unchanged()
+        model, copy = self._reader.read(request)
         if request.crop:
             model = crop_model(model, request.crop)
         canvas = aspect_matching_canvas(model) if request.match_aspect and not request.crop else model.canvas
 
         self._post_event(request, Progress(backend.engine.preparing_message))
         runner = checked.prepare(model, backend, request.cpu_threads)
-        return LoadedModel(checked.engine, runner, _model_info(model, canvas, runner.backend), task)
+        return LoadedModel(checked.engine, runner, _model_info(model, canvas, runner.backend), task, copy)
 
     def _engine_for(self, backend: Backend) -> CheckedEngine:
         if backend.device(self._device) != self._device:

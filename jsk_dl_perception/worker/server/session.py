@@ -1,8 +1,7 @@
 """One connection, as the worker sees it."""
 
-import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -14,7 +13,8 @@ from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.preprocess import fit_to_canvas
 from jsk_dl_perception.worker.messages import FrameRequest, LoadMessage, LoadRequest
-from jsk_dl_perception.worker.protocol import CODE_CHECKSUM, encode_error, encode_success, receive, send
+from jsk_dl_perception.worker.model_copy import ModelCopy
+from jsk_dl_perception.worker.protocol import CODE_CHECKSUM, encode_error, encode_success, receive, resource_error, send
 from jsk_dl_perception.worker.server.model_cache import Listener, LoadedModel, LoadEvent, ModelCache, Progress
 from jsk_dl_perception.worker.shared_buffer import MODEL_INFO_FORMAT, AnswerFormat, SharedBuffer
 
@@ -44,6 +44,7 @@ class Session:
         self._request: LoadRequest | None = None
         self._model: LoadedModel | None = None
         self._buffer: SharedBuffer | None = None
+        self._clients_copy_inode: int | None = None
         self._waiting_job: Job | None = None
         self._last_frame: _LastFrame | None = None
 
@@ -52,19 +53,20 @@ class Session:
 
         Raises OSError if the connection has ended, and one of `DECODING_ERRORS` if the client breaks the protocol.
         """
-        packet, descriptor = receive(self.connection)
         try:
-            if self._waiting_job or (self._request and not self._model):
-                raise ValueError("a request came before the last was answered")
-            if descriptor is not None:
-                self._map_buffer(descriptor)
-        finally:
-            if descriptor is not None:
-                os.close(descriptor)
+            packet, copy = self._receive()
+        except OSError as error:
+            shortage = resource_error(error, "the worker")
+            if not shortage or self._is_busy:
+                raise
+            # The client has moved on to the buffer that could not be taken.
+            self._drop_buffer()
+            self._reply(encode_error(shortage))
+            return
         if self._buffer is None:
             raise ValueError("a request came without a shared buffer")
         if self._request is None:
-            self._start_load(LoadMessage.decode(packet))
+            self._start_load(LoadMessage.decode(packet), copy)
         else:
             self._start_frame(packet)
 
@@ -103,12 +105,30 @@ class Session:
         with self.connection, suppress(OSError):
             self.connection.shutdown(socket.SHUT_RDWR)
 
-    def _start_load(self, message: LoadMessage) -> None:
+    @property
+    def _is_busy(self) -> bool:
+        """Whether a request is still to be answered."""
+        return bool(self._waiting_job or (self._request and not self._model))
+
+    def _receive(self) -> tuple[bytes, ModelCopy | None]:
+        """Return the next packet and the copy of a model that came with it. A buffer that came with it is mapped."""
+        packet, files = receive(self.connection)
+        if self._is_busy:
+            raise ValueError("a request came before the last was answered")
+        if not files:
+            return packet, None
+        with files[0] as buffer_file:
+            copy = ModelCopy(files[1:]) if files[1:] else None
+            self._map_buffer(buffer_file.fileno())
+        return packet, copy
+
+    def _start_load(self, message: LoadMessage, copy: ModelCopy | None) -> None:
         self.client_id = message.client_id
         if message.code_checksum != CODE_CHECKSUM:
             self._reply(encode_error(DetectorError(_CODE_CHANGED)))
             return
-        self._models.acquire(message.request, self._on_load_event)
+        self._clients_copy_inode = copy.inode if copy else None
+        self._models.acquire(message.request, self._on_load_event, copy)
         self._request = message.request
 
     def _on_load_event(self, event: LoadEvent) -> None:
@@ -128,7 +148,10 @@ class Session:
         # The first frame brings a buffer of its own, whose answer has the format of this model's detections.
         self._drop_buffer()
         self._model = event
-        self._reply(encode_success(len(info)))
+        # A client with another copy of the same files gives that up for this one.
+        copy = event.copy
+        is_new_to_client = copy and copy.inode != self._clients_copy_inode
+        self._reply(encode_success(len(info)), copy.descriptors if copy and is_new_to_client else [])
 
     def _start_frame(self, packet: bytes) -> None:
         assert self._request and self._model and self._buffer
@@ -174,10 +197,13 @@ class Session:
         self._buffer = None
         self._last_frame = None
 
-    def _reply(self, packet: bytes) -> None:
-        # A client that has gone is noticed when its connection is next read.
-        with suppress(OSError):
-            send(self.connection, packet)
+    def _reply(self, packet: bytes, descriptors: Sequence[int] = ()) -> None:
+        try:
+            send(self.connection, packet, descriptors)
+        except OSError as error:
+            # Any other error is of a client that has gone, which is noticed when its connection is next read.
+            if descriptors and (shortage := resource_error(error, "the worker")):
+                self._reply(encode_error(shortage))
 
 
 class _RecentSizes:

@@ -3,8 +3,6 @@
 It imports neither CUDA nor NumPy, so a broken library cannot take it down.
 """
 
-import json
-import mmap
 import os
 import resource
 import select
@@ -13,127 +11,34 @@ import socket
 import sys
 import time
 from contextlib import suppress
-from enum import Enum, auto
 from pathlib import Path
-from typing import NamedTuple
 
 from jsk_dl_perception.engines.backends import fallback_order
 from jsk_dl_perception.errors import DetectorError, GpuUnavailableError
-from jsk_dl_perception.processes import (
-    QUOTED_OUTPUT_BYTES,
-    TICK_SECONDS,
-    RunningTime,
-    describe_exit,
-    last_output_line,
-    memory_file,
-    start_child,
-    stop_child,
+from jsk_dl_perception.processes import TICK_SECONDS
+from jsk_dl_perception.worker.faults import STARTUP_TASK, FaultCounter
+from jsk_dl_perception.worker.inheritance import match_client, reset_limits
+from jsk_dl_perception.worker.protocol import (
+    FilesDroppedError,
+    ResourceError,
+    WorkerFaultError,
+    encode_error,
+    listen,
+    peer_process_id,
+    receive,
+    resource_error,
+    send,
+    socket_lock,
 )
-from jsk_dl_perception.worker.faults import PAGE_BYTES, STARTUP_TASK, Blocklist, FaultCounter, Watchdog
-from jsk_dl_perception.worker.protocol import WorkerFaultError, encode_error, listen, send, socket_lock
+from jsk_dl_perception.worker.supervisor.worker_process import Fault, FaultKind, WorkerProcess
 
-_SERVER_MODULE = "jsk_dl_perception.worker.server.main"
-# Waiting for a killed worker lets the next one have its GPU memory, but one that is stuck in the driver never ends.
-_KILL_SECONDS = 2.0
 # Long enough for a client that is reconnecting, short enough to give the GPU back promptly.
 _LINGER_SECONDS = 0.5
 # The pause between workers that fail early grows, but only a little: the supervisor must notice its clients go.
 _RESTART_PAUSE_SECONDS = 0.1
 _MAX_RESTART_PAUSE_SECONDS = 0.8
-_MAX_OPEN_FILES = 8192
-# Each connection takes two of the worker's descriptors, and its libraries need some.
-_MAX_CONNECTIONS = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1] // 2 - 100, 2000)
-
-
-class FaultKind(Enum):
-    """How a worker has failed."""
-
-    EXITED = auto()
-    STOPPED = auto()
-    HUNG = auto()
-
-
-class Fault(NamedTuple):
-    """A failure of the worker."""
-
-    kind: FaultKind
-    #: The time limit that a hung worker has overrun.
-    limit_seconds: float = 0.0
-
-
-class WorkerProcess:
-    """A running worker, with its watchdog and the end of what it has printed."""
-
-    def __init__(self, device: str, blocklist: Blocklist) -> None:
-        self._device = device
-        self.control, worker_control = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.output_pipe, output_writer = os.pipe()
-        page = memory_file("jsk_dl_watchdog")
-        os.ftruncate(page, PAGE_BYTES)
-        self.watchdog = Watchdog(mmap.mmap(page, 0))
-        self._output = b""
-        self._clock = RunningTime()
-        self._unchecked_seconds = 0.0
-        self._was_stopped = False
-        self._process = start_child(
-            _SERVER_MODULE,
-            device,
-            os.getpid(),
-            worker_control.fileno(),
-            page,
-            json.dumps(blocklist),
-            env=os.environ,
-            pass_fds=[worker_control.fileno(), page],
-            stdout=output_writer,
-            stderr=output_writer,
-        )
-        worker_control.close()
-        os.close(output_writer)
-        os.close(page)
-
-    def read_output(self) -> Fault | None:
-        """Keep what the worker has printed. Return a fault if it has ended."""
-        printed = os.read(self.output_pipe, 1 << 16)
-        self._output = (self._output + printed)[-QUOTED_OUTPUT_BYTES:]
-        return None if printed else Fault(FaultKind.EXITED)
-
-    def check_progress(self) -> Fault | None:
-        """Return a fault if the worker has been stopped or has hung. It must be called at least once a tick."""
-        self._unchecked_seconds += self._clock.lap()
-        if self._unchecked_seconds < TICK_SECONDS / 2:
-            return None
-        elapsed_seconds = self._unchecked_seconds
-        self._unchecked_seconds = 0.0
-
-        state = os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        is_stopped = state is not None and state.si_code == os.CLD_STOPPED
-        # Twice, since after a pause of both processes this one may go on first.
-        if is_stopped and self._was_stopped:
-            return Fault(FaultKind.STOPPED)
-        self._was_stopped = is_stopped
-        limit_seconds = self.watchdog.overrun_limit(elapsed_seconds)
-        return Fault(FaultKind.HUNG, limit_seconds) if limit_seconds else None
-
-    def kill(self) -> int | None:
-        """End the worker, and return its return code, or None if it does not end."""
-        # It holds nothing that the kernel does not free, and a teardown of CUDA can hang or abort.
-        code = stop_child(self._process, _KILL_SECONDS)
-        self.control.close()
-        os.close(self.output_pipe)
-        return code
-
-    def describe(self, fault: Fault) -> str:
-        """Return, after `kill`, how the worker has failed and what it was doing."""
-        tasks = self.watchdog.suspected_tasks()
-        during = f" while {' and '.join(tasks)}" if tasks else ""
-        worker = f"the {self._device} worker"
-        if fault.kind is FaultKind.HUNG:
-            return f"{worker} hung for {fault.limit_seconds:.3g} s{during}"
-        if fault.kind is FaultKind.STOPPED:
-            return f"{worker} was stopped by a signal{during}"
-        code = self._process.returncode
-        ending = "cannot be ended" if code is None else describe_exit(code)
-        return f"{worker} {ending}{during}{last_output_line(self._output)}"
+_MAX_CONNECTIONS = 2000
+_DESCRIPTORS_FOR_LIBRARIES = 200
 
 
 class Supervisor:
@@ -149,6 +54,9 @@ class Supervisor:
         # How many workers in a row have ended before their first frame.
         self._early_failures = 0
         self._clients: dict[int, socket.socket] = {}
+        self._max_connections = _max_connections()
+        # Given up for a moment, it lets a client be told that there is no other.
+        self._spare_descriptor: int | None = os.open(os.devnull, os.O_RDONLY)
         self._poll = select.poll()
         self._poll.register(listener, select.POLLIN)
 
@@ -175,36 +83,89 @@ class Supervisor:
             self._clients.pop(descriptor).close()
         elif descriptor == self._listener.fileno():
             self._accept()
+        elif self._worker and descriptor == self._worker.control.fileno():
+            self._read_dropped_connection(self._worker)
         elif self._worker and (fault := self._worker.read_output()):
             self._handle_fault(self._worker, fault)
 
     def _accept(self) -> None:
-        """Take a new connection and pass it to the worker, which is started if there is none."""
-        client, _ = self._listener.accept()
-        if len(self._clients) >= _MAX_CONNECTIONS:
-            client.close()
+        """Take a new connection and pass it to the worker, or else tell the client why not."""
+        try:
+            client, _ = self._listener.accept()
+        except OSError as error:
+            self._refuse_next(self._describe(error))
+            return
+        if len(self._clients) >= self._max_connections:
+            limit = f"file descriptors for {self._max_connections} connections"
+            _refuse(client, ResourceError(f"the {self._device} worker has only {limit}; close some detectors"))
             return
         self._clients[client.fileno()] = client
         self._poll.register(client, select.POLLRDHUP)
-        if self._worker is None:
-            blocklist = self._faults.blocklist(time.monotonic())
-            if STARTUP_TASK in blocklist:
-                _send_last_error(client, GpuUnavailableError(blocklist[STARTUP_TASK].reason, caused_by_machine=True))
-                return
-            time.sleep(min(_RESTART_PAUSE_SECONDS * max(self._early_failures - 1, 0), _MAX_RESTART_PAUSE_SECONDS))
-            self._worker = WorkerProcess(self._device, blocklist)
-            self._poll.register(self._worker.output_pipe, select.POLLIN)
+        match_client(peer_process_id(client), self._worker.process_id if self._worker else None)
         try:
-            send(self._worker.control, b"{}", client.fileno())
-        except BlockingIOError:
-            _send_last_error(client, WorkerFaultError(f"the {self._device} worker has too many connections waiting"))
+            self._pass_on(client, self._worker or self._start_worker())
+        except DetectorError as error:
+            _send_last_error(client, error)
+
+    def _refuse_next(self, error: DetectorError) -> None:
+        """Give the error to the client whose connection could not be taken."""
+        if self._spare_descriptor is not None:
+            os.close(self._spare_descriptor)
+            self._spare_descriptor = None
+        try:
+            _refuse(self._listener.accept()[0], error)
+            self._spare_descriptor = os.open(os.devnull, os.O_RDONLY)
         except OSError:
+            # The client waits until there is room.
+            time.sleep(TICK_SECONDS)
+
+    def _start_worker(self) -> WorkerProcess:
+        """Start a worker and return it. Raises DetectorError if none can be started now."""
+        blocklist = self._faults.blocklist(time.monotonic())
+        if STARTUP_TASK in blocklist:
+            raise GpuUnavailableError(blocklist[STARTUP_TASK].reason, caused_by_machine=True)
+        time.sleep(min(_RESTART_PAUSE_SECONDS * max(self._early_failures - 1, 0), _MAX_RESTART_PAUSE_SECONDS))
+        try:
+            self._worker = WorkerProcess(self._device, blocklist)
+        except OSError as error:
+            raise self._describe(error) from None
+        self._poll.register(self._worker.control, select.POLLIN)
+        self._poll.register(self._worker.output_pipe, select.POLLIN)
+        return self._worker
+
+    def _pass_on(self, client: socket.socket, worker: WorkerProcess) -> None:
+        """Send the worker a connection. Raises DetectorError if that fails."""
+        try:
+            send(worker.control, _connection_name(client), [client.fileno()])
+        except BlockingIOError:
+            raise WorkerFaultError(f"the {self._device} worker has too many connections waiting") from None
+        except ConnectionError:
             # It has just died, which the next round reports to this client too.
             pass
+        except OSError as error:
+            raise self._describe(error) from None
+
+    def _read_dropped_connection(self, worker: WorkerProcess) -> None:
+        """Read the name of a connection that the worker had no file descriptor for, and tell that client."""
+        try:
+            name, _ = receive(worker.control)
+        except OSError:
+            # It has ended, which its output shows.
+            self._poll.unregister(worker.control)
+            return
+        for client in self._clients.values():
+            if _connection_name(client) == name:
+                _send_last_error(client, self._describe(FilesDroppedError(name), "worker"))
+
+    def _describe(self, error: OSError, process: str = "worker's supervisor") -> DetectorError:
+        name = f"the {self._device} {process}"
+        return resource_error(error, name) or WorkerFaultError(f"{name} has failed: {error}")
 
     def _handle_fault(self, worker: WorkerProcess, fault: Fault) -> None:
         """Kill the worker, count the fault against its tasks, and tell every client. The next to connect starts one."""
         self._poll.unregister(worker.output_pipe)
+        with suppress(KeyError):
+            self._poll.unregister(worker.control)
         self._worker = None
         code = worker.kill()
         reason = worker.describe(fault)
@@ -231,6 +192,26 @@ class Supervisor:
         return True
 
 
+def _max_connections() -> int:
+    """Return how many connections leave the worker's libraries their descriptors. Each takes two."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return min(max(limit - _DESCRIPTORS_FOR_LIBRARIES, limit // 2) // 2, _MAX_CONNECTIONS)
+
+
+def _connection_name(client: socket.socket) -> bytes:
+    # Unlike the descriptor's number, it is not used again by the next client.
+    return b"%d" % os.fstat(client.fileno()).st_ino
+
+
+def _refuse(client: socket.socket, error: DetectorError) -> None:
+    """Send an error, and close the connection at once."""
+    _send_last_error(client, error)
+    with client, suppress(OSError):
+        client.shutdown(socket.SHUT_RD)
+        # Its request, if that has come, must not stay unread.
+        client.recv(1)
+
+
 def _send_last_error(client: socket.socket, error: DetectorError) -> None:
     # Closing with a request unread would reset the connection, and the client would never see the reason.
     with suppress(OSError):
@@ -246,8 +227,7 @@ def main(device: str, socket_path: str) -> None:
     # A client that is being stopped ignores these, which a child would inherit.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, _MAX_OPEN_FILES), hard_limit))
+    reset_limits()
     path = Path(socket_path)
     listener = listen(path)
     # The client reads errors up to here, and then connects.

@@ -14,10 +14,13 @@ def test_waiting_frames_are_batched_by_model_and_a_lone_one_is_not(saboteur, spo
 
         def run_all_at_once():
             pending = [
-                each._client.submit(to_frame(frame, "bgr8"), each.detection_params(each.settings))
+                each._client.submit(to_frame(frame, "bgr8"), each.detection_params(each.settings), owner=each)
                 for each, frame in zip(detectors, frames, strict=True)
             ]
-            return [each._collect(request) for each, request in zip(detectors, pending, strict=True)]
+            return [
+                each._to_detections(request.frame.size, each._client.collect(request))
+                for each, request in zip(detectors, pending, strict=True)
+            ]
 
         alone = [each.detect(frame) for each, frame in zip(detectors, frames, strict=True)]
         assert set(saboteur.batches()) == {1}

@@ -1,9 +1,7 @@
 """Loading, sharing and freeing the worker's models."""
 
 import logging
-import os
 import shutil
-import time
 from concurrent.futures import ThreadPoolExecutor
 from logging.handlers import BufferingHandler
 
@@ -12,7 +10,8 @@ import pytest
 from jsk_dl_perception import Detector, DetectorError
 from support import spotter as spotters
 from support.exports import queries, saved
-from support.machine import processes
+from support.machine import wait_for, worker_of
+from support.memory_files import memory_files
 from support.networks import noise
 from support.oracle import assert_same, rows_of
 from support.spotter import scene
@@ -39,30 +38,16 @@ def dynamic_model(tmp_path):
     return saved(queries(dynamic=True), tmp_path, "input: {size: [100, 60], resize: short_side}")
 
 
-def test_a_model_is_loaded_once_and_freed_with_its_last_user(spotter, tmp_path, on_device):
+def test_a_model_is_loaded_once_and_freed_with_its_last_user(saboteur, spotter, tmp_path):
     path = spotters.write(tmp_path / "model.onnx")
-    with Detector(spotter, **on_device), Detector(path, **on_device) as first:
-        # The file is overwritten behind its stamp's back, so only a worker that does not read it again can serve it.
-        status = path.stat()
-        path.write_bytes(b"\xff" * status.st_size)
-        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-        with Detector(path, label_names=["x", "y", "z"], score_thresh=0.5, **on_device) as second:
+    with Detector(spotter):
+        before = len(saboteur.prepared())
+        with Detector(path) as first, Detector(path, label_names=["x", "y", "z"], score_thresh=0.5) as second:
             assert (first.detect(RED).labels, second.detect(RED).labels) == (["red"], ["x"])
-        first.close()
-        time.sleep(0.2)
-        with pytest.raises(DetectorError, match="no ONNX file"):
-            Detector(path, **on_device)
-
-
-def test_a_replaced_file_is_a_new_model_and_is_never_swapped_in_unasked(tmp_path):
-    path = spotters.write(tmp_path / "model.onnx")
-    with Detector(path, device="cpu") as old:
-        spotters.write(path, names=["one", "two", "three"])
-        with Detector(path, device="cpu") as new:
-            assert (old.detect(RED).labels, new.detect(RED).labels) == (["red"], ["one"])
-        processes("server")[0].kill()
-        with pytest.raises(DetectorError, match="has changed since the detector opened it"):
-            old.detect(RED)
+        assert len(saboteur.prepared()) == before + 1
+        wait_for(lambda: len(memory_files("jsk_dl_model", worker_of("cuda:0").pid)) == 1)
+        Detector(path).close()
+        assert len(saboteur.prepared()) == before + 2
 
 
 def test_frames_are_served_while_another_model_loads(spotter, slow_spotter, on_device):
