@@ -103,12 +103,13 @@ class Client:
         self._closed = True
         self._reset_after_fork()
         with self._lock:
-            for connection in self._owners:
+            for connection in list(self._owners):
                 connection.interrupt()
         self.unload()
 
     def _reset_pool(self) -> None:
-        self._lock = threading.Lock()
+        # Collecting an abandoned stream as garbage gives its connections back, even in a thread that holds the lock.
+        self._lock = threading.RLock()
         # Every open connection, and the call that has it, or None if it is idle.
         self._owners: dict[Connection, object] = {}
         # Those that have loaded the model since the last fault.
@@ -127,8 +128,8 @@ class Client:
 
     def _take_idle(self, owner: object) -> Connection | None:
         with self._lock:
-            for connection, present_owner in self._owners.items():
-                if present_owner is None:
+            for connection in list(self._owners):
+                if self._owners.get(connection, owner) is None:
                     self._owners[connection] = owner
                     return connection
         return None
@@ -204,14 +205,12 @@ class Client:
 
     def _discard(self, connection: Connection) -> None:
         with self._lock:
-            self._remove(connection)
+            self._healthy.discard(connection)
+            self._owners.pop(connection, None)
+            connection.close()
 
     def _discard_all(self, owner: object) -> None:
         with self._lock:
-            for connection in [each for each, its_owner in self._owners.items() if its_owner is owner]:
-                self._remove(connection)
-
-    def _remove(self, connection: Connection) -> None:
-        self._healthy.discard(connection)
-        self._owners.pop(connection, None)
-        connection.close()
+            for connection, its_owner in self._owners.copy().items():
+                if its_owner is owner:
+                    self._discard(connection)
