@@ -42,6 +42,12 @@ def interrupt_at(step, call):
     return False
 
 
+def assert_holds_no_more(descriptors, buffers):
+    assert len(memory_files("jsk_dl_frame")) <= buffers
+    # A library's own thread may have some open for a moment.
+    wait_for(lambda: len(open_descriptors()) <= descriptors, 5)
+
+
 @pytest.fixture
 def no_garbage_collection():
     gc.collect()
@@ -56,13 +62,13 @@ def test_an_interrupt_at_any_step_leaks_nothing(spotter, no_garbage_collection, 
     def call():
         return list(detector.detect_many([red_at(1)] * 3)) if method == "detect_many" else detector.detect(red_at(1))
 
-    def held():
+    def use_two_connections():
         assert [column_of(found) for found in detector.detect_many([red_at(3), red_at(4)])] == [3, 4]
-        return len(open_descriptors()), len(memory_files("jsk_dl_frame"))
 
     # The other detector spares the test a load after each interrupt.
     with Detector(spotter, device="cpu"), Detector(spotter, device="cpu") as detector:
-        before = held()
+        use_two_connections()
+        before = (len(open_descriptors()), len(memory_files("jsk_dl_frame")))
         worker = worker_of("cpu")
         workers_descriptors = worker.num_fds()
         for step in count():
@@ -70,9 +76,10 @@ def test_an_interrupt_at_any_step_leaks_nothing(spotter, no_garbage_collection, 
             detector._client._candidates[0].client._discard_all(owner=None)
             if not interrupt_at(step, call):
                 break
-            assert held() == before, f"step {step}"
-        assert step > 100 and held() == before and detector.worker_faults == 0
-        wait_for(lambda: worker.num_fds() == workers_descriptors)
+            use_two_connections()
+            assert_holds_no_more(*before)
+        assert step > 100 and detector.worker_faults == 0
+        wait_for(lambda: worker.num_fds() <= workers_descriptors)
 
 
 def test_a_kept_exception_from_the_frames_keeps_no_buffer(spotter, no_garbage_collection):
@@ -82,13 +89,13 @@ def test_a_kept_exception_from_the_frames_keeps_no_buffer(spotter, no_garbage_co
 
     with Detector(spotter, device="cpu") as detector:
         kept = []
-        counts = []
+        list(detector.detect_many(map(red_at, range(3))))
+        before = (len(open_descriptors()), len(memory_files("jsk_dl_frame")))
         for error in [KeyboardInterrupt, SystemExit, RuntimeError] * 2:
             with pytest.raises(error) as caught:
                 list(detector.detect_many(frames(error)))
             kept.append(caught)
-            counts.append((len(open_descriptors()), len(memory_files("jsk_dl_frame"))))
-        assert counts[:3] == counts[3:]
+            assert_holds_no_more(*before)
 
 
 @pytest.mark.extended
