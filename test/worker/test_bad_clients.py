@@ -16,7 +16,8 @@ from jsk_dl_perception.errors import BackendError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.models.descriptor import Descriptor
 from jsk_dl_perception.processes import child_environment
-from jsk_dl_perception.worker.client.connection import Connection, connect
+from jsk_dl_perception.worker.client.connection import Connection
+from jsk_dl_perception.worker.client.startup import connect
 from jsk_dl_perception.worker.messages import FrameRequest, LoadMessage, LoadRequest
 from jsk_dl_perception.worker.protocol import CODE_CHECKSUM, encode_error, send
 from jsk_dl_perception.worker.shared_buffer import MODEL_INFO_FORMAT, AnswerFormat, create_buffer_file

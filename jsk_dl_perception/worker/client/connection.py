@@ -1,12 +1,10 @@
-"""A client's connection to the worker of a device. The supervisor, and with it the worker, is started if need be."""
+"""A client's connection to the worker of a device."""
 
 import logging
 import os
 import select
-import signal
 import socket
 import struct
-import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -20,7 +18,7 @@ from numpy.typing import NDArray
 from jsk_dl_perception.engines.base import DetectionParams, Result
 from jsk_dl_perception.errors import BackendError
 from jsk_dl_perception.images.encodings import Frame
-from jsk_dl_perception.processes import last_output_line, start_child, stop_child, timeout_scale
+from jsk_dl_perception.worker.client.startup import connect, resume_supervisor
 from jsk_dl_perception.worker.messages import FrameRequest, LoadMessage, LoadRequest, ModelInfo
 from jsk_dl_perception.worker.model_copy import ModelCopy
 from jsk_dl_perception.worker.protocol import (
@@ -31,12 +29,9 @@ from jsk_dl_perception.worker.protocol import (
     UnreadableReplyError,
     WorkerFaultError,
     decode_reply,
-    peer_process_id,
     receive,
     resource_error,
     send,
-    socket_path,
-    try_connect,
 )
 from jsk_dl_perception.worker.shared_buffer import (
     MODEL_INFO_FORMAT,
@@ -47,71 +42,11 @@ from jsk_dl_perception.worker.shared_buffer import (
 )
 
 _LOG = logging.getLogger(__name__)
-_SUPERVISOR_MODULE = "jsk_dl_perception.worker.supervisor.main"
-_START_TRIES = 3
 # Waking up takes a tenth as long as a small model, so an answer that is due this soon is waited for without sleeping.
 _SPIN_SECONDS = 0.0015
 _PROGRESS_REMINDER_SECONDS = 5
 # C's `struct timeval` for one second.
 _ONE_SECOND = struct.pack("ll", 1, 0)
-
-
-def connect(device: str, environment: Mapping[str, str], last_path: Path | None = None) -> tuple[socket.socket, Path]:
-    """Connect to the worker for `cpu` or `cuda:N`, and return the connection and the socket's path.
-
-    The worker at `last_path` is taken while it is there. Raises WorkerFaultError if none can be started or reached,
-    or ResourceError. No lock is taken, so a client that stalls here holds up no other.
-    """
-    path = last_path
-    output = b""
-    try:
-        if path and path.exists() and (connection := try_connect(path)):
-            return connection, path
-        # Looked up anew, since this thread's priority or limits may not be those that led to the last one.
-        path = socket_path(device, environment)
-        if connection := try_connect(path):
-            return connection, path
-        for _ in range(_START_TRIES):
-            output = _start_supervisor(device, path, environment)
-            if connection := try_connect(path):
-                return connection, path
-    except OSError as error:
-        if shortage := resource_error(error):
-            raise shortage from None
-        output = str(error).encode()
-    raise WorkerFaultError(f"cannot start or reach the {device} worker at {path}{last_output_line(output)}")
-
-
-def _start_supervisor(device: str, path: Path, environment: Mapping[str, str]) -> bytes:
-    """Start a supervisor, wait until it listens or has failed, and return the errors that it has printed."""
-    # A bad value is refused here, where the error reaches the user.
-    timeout_scale()
-    with start_child(
-        _SUPERVISOR_MODULE,
-        device,
-        path,
-        env=environment,
-        cwd="/",
-        # Its own session spares it the Ctrl-C that is meant for one of its clients.
-        start_new_session=True,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-    ) as launcher:
-        try:
-            return launcher.communicate()[1]
-        finally:
-            # The supervisor itself is a fork of this process, and goes on.
-            stop_child(launcher, 1)
-
-
-def _resume_supervisor(connection: socket.socket) -> None:
-    """Let a supervisor that a signal has stopped go on. It watches the worker, and only its clients can watch it."""
-    with suppress(OSError):
-        pid = peer_process_id(connection)
-        # The state follows the process's name, which is in brackets.
-        is_stopped = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].startswith(b" T")
-        if is_stopped and _SUPERVISOR_MODULE.encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
-            os.kill(pid, signal.SIGCONT)
 
 
 class _LastFrame(NamedTuple):
@@ -272,7 +207,7 @@ class Connection:
             except OSError as error:
                 message = f"the {self._device} worker was lost: {error}"
                 raise resource_error(error) or WorkerFaultError(message) from None
-            _resume_supervisor(self._socket)
+            resume_supervisor(self._socket)
             progress = buffer.progress
             if progress and (progress != logged or seconds % _PROGRESS_REMINDER_SECONDS == 0):
                 _LOG.info("%s after %d s: %s", self._model_name, seconds, progress)

@@ -77,5 +77,5 @@ def _copy_files(descriptor: Descriptor, has_external_data: bool) -> ModelCopy | 
                 # A memory file has no folder in which the other files could lie, so their tensors move into it.
                 sources[0] = io.BytesIO(onnx.load(descriptor.weights, format="protobuf").SerializeToString())
             return ModelCopy.of(sources)
-    except (MemoryError, OSError, ProtobufError, ValueError):
+    except (MemoryError, OSError, ProtobufError, ValueError, onnx.checker.ValidationError):
         return None
