@@ -18,7 +18,7 @@ from jsk_dl_perception.images.preprocess import fit_to_canvas
 from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.models.names import check_names, class_ids, read_names
-from jsk_dl_perception.settings import DETECTOR, DetectorSettings, Names, device_name
+from jsk_dl_perception.settings import DETECTOR, DetectorSettings, Names, PixelRange, device_name
 from jsk_dl_perception.worker.client.calls import Calls
 from jsk_dl_perception.worker.client.fallback import FallbackClient
 from jsk_dl_perception.worker.file_stamp import FileStamp
@@ -26,6 +26,7 @@ from jsk_dl_perception.worker.messages import LoadRequest
 
 _LOG = logging.getLogger(__name__)
 NamesArgument = str | os.PathLike[str] | Sequence[str | int] | None
+RangeArgument = str | Sequence[int] | None
 _Value = TypeVar("_Value")
 _Self = TypeVar("_Self", bound="Detector")
 _LOAD_TRIES = 5
@@ -58,6 +59,7 @@ class Detector:
     nms_thresh = _LiveSetting[float]()
     max_detections = _LiveSetting[int]()
     classes = _LiveSetting[Names | None]()
+    pixel_range = _LiveSetting[PixelRange]()
 
     def __init__(
         self,
@@ -75,6 +77,7 @@ class Detector:
         max_detections: int | None = 100,
         classes: NamesArgument = None,
         match_aspect: bool | None = False,
+        pixel_range: RangeArgument = "auto",
     ) -> None:
         self._load(DetectorSettings.parse(locals()))
 
@@ -179,6 +182,7 @@ class Detector:
         nms_thresh: float | None = None,
         max_detections: int | None = None,
         classes: NamesArgument = None,
+        pixel_range: RangeArgument = None,
     ) -> Detections:
         """Find the objects in one frame. Any number of threads may call it at once.
 
@@ -187,7 +191,7 @@ class Detector:
         params = self._call_params(
             score_thresh=score_thresh, nms_thresh=nms_thresh, max_detections=max_detections, classes=classes
         )
-        return self.detect_frame(to_frame(pixels, encoding), params)
+        return self.detect_frame(self._to_frame(pixels, encoding, pixel_range), params)
 
     def detect_many(
         self,
@@ -198,11 +202,15 @@ class Detector:
         nms_thresh: float | None = None,
         max_detections: int | None = None,
         classes: NamesArgument = None,
+        pixel_range: RangeArgument = None,
     ) -> Iterator[Detections]:
         """Yield each frame's detections in order, reading one frame ahead. The settings are those of `detect`."""
         given = {"score_thresh": score_thresh, "nms_thresh": nms_thresh, "max_detections": max_detections}
         # Made for each frame, so that a setting that is assigned meanwhile holds from the next frame on.
-        jobs = ((to_frame(pixels, encoding), self._call_params(**given, classes=classes)) for pixels in frames)
+        jobs = (
+            (self._to_frame(pixels, encoding, pixel_range), self._call_params(**given, classes=classes))
+            for pixels in frames
+        )
         return self.detect_frames(jobs)
 
     def detect_frame(self, frame: Frame, params: DetectionParams) -> Detections:
@@ -242,6 +250,10 @@ class Detector:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _to_frame(self, pixels: NDArray[Any], encoding: str, pixel_range: RangeArgument) -> Frame:
+        chosen = self.settings.pixel_range if pixel_range is None else DETECTOR["pixel_range"].parse(pixel_range)
+        return to_frame(pixels, encoding, chosen)
 
     def _call_params(self, **values: object) -> DetectionParams:
         given = {name: value for name, value in values.items() if value is not None}

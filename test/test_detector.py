@@ -172,3 +172,15 @@ def test_a_setting_that_is_given_to_a_call_holds_for_that_call_alone(spotter, on
             detector.detect(pixels, classes=["purple"])
         assert detector.detect(pixels).labels == ["red", "blue"]
         assert (detector.score_thresh, detector.max_detections, detector.classes) == (0.25, 100, ["red", "blue"])
+
+
+def test_pixel_range_as_an_argument_an_attribute_and_for_one_call(spotter):
+    twelve_bits = scene(("red", 80, 120)).astype(np.uint16) * 16
+    with Detector(spotter, device="cpu", pixel_range="full") as detector:
+        assert detector.detect(twelve_bits, "bgr16").labels == []
+        assert detector.detect(twelve_bits, "bgr16", pixel_range=[0, 4095]).labels == ["red"]
+        assert next(detector.detect_many([twelve_bits], "bgr16", pixel_range="auto")).labels == ["red"]
+        detector.pixel_range = None
+        assert (detector.pixel_range, detector.detect(twelve_bits, "bgr16").labels) == ("auto", ["red"])
+        with pytest.raises(InputError, match="pixel_range must be"):
+            detector.pixel_range = [9, 1]
