@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from jsk_dl_perception.cli.common.flags import add_flags
@@ -10,7 +10,7 @@ from jsk_dl_perception.cli.common.outputs import add_json_flag, check_writable, 
 from jsk_dl_perception.errors import InputError, require_extra
 from jsk_dl_perception.files import expand_path, write_atomically
 from jsk_dl_perception.training.checkpoints import Scores
-from jsk_dl_perception.training.config import GROUPS, SETTINGS, TrainingConfig, make_config
+from jsk_dl_perception.training.config import GROUPS, SETTINGS, make_config
 from jsk_dl_perception.training.fallback import train
 from jsk_dl_perception.training.run_folder import RunFolder, TrainingResult
 
@@ -28,22 +28,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace, defaults: Mapping[str, object] | None = None) -> int:
     """Train, and print the best model's scores. `defaults` take the place of the settings' own in a new run."""
     require_extra("train", "torch", "matplotlib", "pycocotools", "rosbags", "mcap", "jinja2")
+    # It needs the readers of the extra.
+    from jsk_dl_perception.training.data.splits import find_splits
+
     folder = RunFolder(expand_path(options.output))
     with folder.locked() as lock:
         checkpoint = folder.checkpoint_to_resume(options.resume)
         config = make_config(vars(options), checkpoint.config if checkpoint else None, defaults or {})
-        inputs = (config.data, config.labels, config.val_labels, config.test_labels, config.model, config.weights)
-        check_writable([options.json], [expand_path(path) for path in inputs if path])
-        _check_outside_data(folder.path, config)
+        _check_outside_data(folder.path, map(Path, filter(None, (config.data, config.labels, config.val, config.test))))
+        splits = find_splits(config)
+        _check_outside_data(folder.path, splits.places)
+        model_files = [expand_path(path) for path in (config.model, config.weights) if path]
+        check_writable([options.json], [*splits.files, *model_files])
         result = train(config, folder, resume=checkpoint is not None, lock=lock)
         write_atomically(folder.result, json.dumps(result, indent=1).encode() + b"\n")
     print_result(options.json, result, _summary(result))
     return 0
 
 
-def _check_outside_data(output: Path, config: TrainingConfig) -> None:
-    for given in filter(None, (config.data, config.labels, config.val, config.test)):
-        folder = Path(given).resolve()
+def _check_outside_data(output: Path, places: Iterable[Path]) -> None:
+    for place in places:
+        folder = place.resolve()
         # VOC's layout says which of its folders are read. Any other is read whole.
         if output.resolve().is_relative_to(folder) and not (folder / "JPEGImages").is_dir():
             raise InputError(f"{output} is in {folder}, where its files would pass for images and labels; move it")

@@ -15,7 +15,7 @@ BACKBONE_NAMES = ("resnet18", "resnet34", "resnet50")
 RANDOM_WEIGHTS = "random"
 _MAX_THREADS = 16
 _IMAGES = "a folder or a list of images"
-_LABELS = "COCO JSON, or a folder of VOC XML or YOLO text"
+_LABELS = "a file or a folder in any format that eval reads"
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class _DeviceSettings(Settings):
 class TrainingConfig(_DeviceSettings, _ScheduleSettings, _DataSettings, _ModelSettings):
     """All settings of a run. Paths are absolute. Checkpoints store the fields by name."""
 
-    data: str = setting("text", None, "The training set.", expected="a folder, a list of images or obj.data")
+    data: str = setting("text", None, "The training set.", expected="a folder, a list of images, data.yaml or obj.data")
 
     @property
     def threads(self) -> int:

@@ -1,12 +1,12 @@
-"""The common form of all label formats, helpers for their readers, and the check of boxes against their frame.
+"""The common form of all label formats, and the check of boxes against their frame.
 
 `Labels` are what one source holds: an `Annotations` for each labelled frame, which has a table of objects.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,21 +14,19 @@ from numpy.typing import NDArray
 
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.files import files_below
-from jsk_dl_perception.images.files import natural_sort_key
-from jsk_dl_perception.models.names import read_names
 
 #: The kinds of object. A difficult one need not be found. Any number of detections may lie inside a crowd.
 NORMAL, DIFFICULT, CROWD = range(3)
 #: The word with which `jsk-dl extract` flags the labels that a model made.
 MODEL_LABELLED = "model-labelled"
-MAX_FILE_BYTES = 2 << 30
 # How many pixels a box may reach outside its frame. Tools round, and differ in whether they count from 0 or 1.
 _EDGE_TOLERANCE = 1.0
 
 #: A NumPy structured array.
 Table = NDArray[Any]
-LabelFormat = Literal["coco", "voc", "yolo", "mot", "instances", "topic"]
+LabelFormat = Literal[
+    "coco", "voc", "yolo", "mot", "instances", "labelme", "cvat", "label_studio", "csv", "createml", "topic"
+]
 
 
 class Annotation(NamedTuple):
@@ -106,11 +104,14 @@ class Labels:
     relative: bool = False
     #: How many frames are still flagged as MODEL_LABELLED.
     model_labelled: int = 0
+    #: How many shapes of each type were left out because they have no box, such as points and lines.
+    shapes_without_area: Counter[str] = field(default_factory=Counter)
     _class_ids: dict[str, int] = field(default_factory=dict, repr=False, compare=False)
 
     def add_class(self, name: str) -> int:
         """Add a class to `names` unless it is there, and return its id."""
-        name = " ".join(name.split())
+        # JSON can hold half of a surrogate pair, which could not be printed.
+        name = " ".join(name.split()).encode(errors="replace").decode()
         if name not in self._class_ids:
             self._class_ids[name] = len(self.names)
             self.names.append(name)
@@ -122,41 +123,25 @@ class Labels:
             self.add_class(name)
             self.lists_classes = True
 
+    def remove_class(self, name: str) -> int:
+        """Remove one of `names` with its objects, and return how many those were."""
+        class_id = self.names.index(name)
+        del self.names[class_id]
+        self._class_ids = {each: index for index, each in enumerate(self.names)}
+        self.category_ids.pop(name, None)
+        removed = 0
+        for frame in self.frames:
+            kept = frame.objects[frame.objects["class_id"] != class_id]
+            kept["class_id"][kept["class_id"] > class_id] -= 1
+            removed += len(frame.objects) - len(kept)
+            frame.objects = kept
+        return removed
+
 
 def format_stamp(stamp: int) -> str:
     """Return a stamp in nanoseconds as ROS prints it."""
     seconds, nanoseconds = divmod(stamp, 10**9)
     return f"{seconds}.{nanoseconds:09d}"
-
-
-def class_name(number: int, names: Sequence[str] | None, where: str, first: int = 0) -> str:
-    """Return the name of a class that a file gives by number, or the number as text if there are no names.
-
-    The file counts classes from `first`. Raises InputError, which starts with `where`, for a number without a name.
-    """
-    if names is None:
-        return str(number)
-    if not 0 <= number - first < len(names):
-        raise InputError(f"{where}: class {number} has no name; there are {len(names)}, numbered from {first}")
-    return names[number - first] or str(number)
-
-
-def find_class_names(folders: Iterable[Path], file_names: Sequence[str]) -> list[str] | None:
-    """Read the class names from the first of these files that one of the folders holds, if there is one."""
-    for folder in folders:
-        for file_name in file_names:
-            if (folder / file_name).is_file():
-                return read_names(str(folder / file_name))
-    return None
-
-
-def files_by_suffix(path: Path, suffixes: Sequence[str]) -> dict[str, list[Path]]:
-    """Return, for each suffix, the sorted files at any depth of a folder that are not hidden, or the file itself."""
-    files = files_below(path) if path.is_dir() else [path]
-    return {
-        suffix: sorted((file for file in files if file.suffix.lower() == suffix), key=natural_sort_key)
-        for suffix in suffixes
-    }
 
 
 def check_annotations(annotations: Annotations, labels: Labels, size: tuple[int, int], problems: list[str]) -> Table:

@@ -1,8 +1,7 @@
 """The reader of COCO's JSON."""
 
-import json
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,27 +9,40 @@ from typing import Any, NamedTuple
 from jsk_dl_perception.datasets.labels.annotations import (
     CROWD,
     DIFFICULT,
-    MAX_FILE_BYTES,
     NORMAL,
     Annotation,
     Annotations,
     Labels,
     annotation_table,
 )
+from jsk_dl_perception.datasets.labels.outlines import Box, enclosing_box, pair_up, rotated_corners
+from jsk_dl_perception.datasets.labels.parsing import (
+    EXPORT_ADVICE,
+    image_path,
+    parse_list,
+    parse_name,
+    parse_size,
+    read_json,
+)
 from jsk_dl_perception.errors import InputError, one_line
-from jsk_dl_perception.files import read_text
 
 _ANNOTATION_KEYS = ("image_id", "category_id", "bbox")
 
 
 class _CompactAnnotation(NamedTuple):
-    """What is kept of an entry of `annotations`. `bbox` and `area` have not been checked."""
+    """What is kept of an entry of `annotations`. The values of type Any have not been checked."""
 
     image_id: str
     category_id: str
     bbox: Any
     kind: int
     area: Any
+    #: In degrees. CVAT saves a rotated box as it was before the rotation.
+    rotation: Any
+    #: Kept only where there is no box.
+    polygons: Any
+    #: Whether it is a crowd only because CVAT flags every mask so.
+    is_cvat_mask: bool
 
 
 def read_coco(path: Path) -> Labels:
@@ -48,14 +60,10 @@ def read_coco(path: Path) -> Labels:
 
 
 def _load(path: Path) -> dict[str, Any]:
-    text = read_text(path, MAX_FILE_BYTES)
-    try:
-        content: dict[str, Any] = json.loads(text, object_hook=_compact)
-    except (RecursionError, ValueError) as error:
-        raise InputError(f"{path} is not valid JSON: {one_line(error)}") from None
+    content: dict[str, Any] = read_json(path, _compact)
     for key in ("images", "annotations", "categories"):
         if not isinstance(content, dict) or not isinstance(content.get(key), list):
-            raise InputError(f"{path} is not a COCO label file: it has no list {key!r}")
+            raise InputError(f"{path} is not a COCO label file: it has no list {key!r}; {EXPORT_ADVICE}")
     return content
 
 
@@ -76,7 +84,42 @@ def _compact(entry: dict[str, Any]) -> dict[str, Any] | _CompactAnnotation:
         kind = NORMAL
     # Some tools write an area of 0 for every box.
     area = entry.get("area") or math.nan
-    return _CompactAnnotation(str(entry["image_id"]), str(entry["category_id"]), entry["bbox"], kind, area)
+    attributes = entry["attributes"] if isinstance(entry.get("attributes"), dict) else {}
+    segmentation = entry.get("segmentation")
+    return _CompactAnnotation(
+        image_id=str(entry["image_id"]),
+        category_id=str(entry["category_id"]),
+        bbox=entry["bbox"],
+        kind=kind,
+        area=area,
+        # Where there is an outline, the box is already the one round it.
+        rotation=None if segmentation else attributes.get("rotation"),
+        polygons=segmentation if not entry["bbox"] and isinstance(segmentation, list) else None,
+        is_cvat_mask=kind == CROWD and "occluded" in attributes and "is_crowd" not in attributes,
+    )
+
+
+def _parse_box(entry: _CompactAnnotation) -> Box:
+    if entry.polygons:
+        return enclosing_box([point for polygon in entry.polygons for point in pair_up(parse_list(polygon))])
+    # Tools that label whole images or keypoints leave the box empty.
+    x, y, width, height = map(float, parse_list(entry.bbox or [0, 0, 0, 0]))
+    box = x, y, x + width, y + height
+    angle = float(entry.rotation or 0)
+    return enclosing_box(rotated_corners(box, angle)) if angle else box
+
+
+def _is_only_a_parent(category: dict[str, Any], parents: Counter[str], used_ids: set[str]) -> bool:
+    """Return whether a category is no class, as Roboflow's first: it has no objects, and is the others' parent.
+
+    `parents` counts the categories by their supercategory.
+    """
+    name = str(category["name"])
+    # COCO's person is its own supercategory.
+    if str(category["id"]) in used_ids or category.get("supercategory") == name:
+        return False
+    is_parent_of_all = parents[name] == parents.total() - 1
+    return parents[name] > 0 and (str(category["id"]) == "0" or is_parent_of_all)
 
 
 def _is_set(entry: dict[str, Any], flag: str) -> bool:
@@ -89,6 +132,7 @@ class _Parser:
     def __init__(self, path: Path, content: dict[str, Any]) -> None:
         #: The entry that is being read, such as `images[3]`.
         self.position = ""
+        self._path = path
         self._content = content
         self._labels = Labels(str(path), "coco", lists_classes=True)
         self._class_ids: dict[str, int] = {}
@@ -114,22 +158,24 @@ class _Parser:
             yield entry
 
     def _read_categories(self) -> None:
+        categories = self._content["categories"]
+        parents = Counter(str(each.get("supercategory")) for each in categories if isinstance(each, dict))
+        used_ids = {each.category_id for each in self._content["annotations"] if isinstance(each, _CompactAnnotation)}
         for category in self._take_entries("categories"):
             category_id = category["id"]
-            name = category["name"]
-            if not isinstance(name, str | int) or not str(name).strip():
-                raise ValueError(f"{name!r} is no name")
-            class_id = self._labels.add_class(str(name))
+            name = parse_name(category["name"])
+            if _is_only_a_parent(category, parents, used_ids):
+                continue
+            class_id = self._labels.add_class(name)
             _add_unique(self._class_ids, category_id, class_id)
             self._labels.category_ids.setdefault(self._labels.names[class_id], category_id)
 
     def _read_images(self) -> None:
         for image in self._take_entries("images"):
-            size = int(image.get("width") or 0), int(image.get("height") or 0)
             annotations = Annotations(
                 annotation_table([]),
-                path=image["file_name"].strip(),
-                size=size if all(size) else None,
+                path=image_path(image["file_name"], self._path),
+                size=parse_size(image.get("width"), image.get("height")),
                 image_id=image["id"],
             )
             _add_unique(self._frames, image["id"], annotations)
@@ -137,6 +183,7 @@ class _Parser:
     def _read_annotations(self) -> dict[str, list[Annotation]]:
         """Return the objects by image id."""
         objects = defaultdict[str, list[Annotation]](list)
+        cvat_masks = 0
         for entry in self._take_entries("annotations"):
             if not isinstance(entry, _CompactAnnotation):
                 raise KeyError(next(key for key in _ANNOTATION_KEYS if key not in entry))
@@ -145,11 +192,14 @@ class _Parser:
             elif entry.category_id not in self._class_ids:
                 self._labels.problems.append(f"{self.position}: there is no category {entry.category_id}; left out")
             else:
-                # Tools that label whole images or keypoints leave the box empty.
-                x, y, width, height = map(float, entry.bbox or (0, 0, 0, 0))
-                box = x, y, x + width, y + height
                 class_id = self._class_ids[entry.category_id]
-                objects[entry.image_id].append(Annotation(box, class_id, entry.kind, float(entry.area)))
+                objects[entry.image_id].append(Annotation(_parse_box(entry), class_id, entry.kind, float(entry.area)))
+                cvat_masks += entry.is_cvat_mask
+        if cvat_masks:
+            self._labels.problems.append(
+                f"{self._path}: {cvat_masks} objects are crowds, which are ignored. CVAT flags every mask so; "
+                "to use them, choose its export `CVAT for images`"
+            )
         return objects
 
 

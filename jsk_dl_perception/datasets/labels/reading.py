@@ -2,23 +2,37 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from jsk_dl_perception.datasets.bags.bag import METADATA, Bag, bag_files, is_bag_file
-from jsk_dl_perception.datasets.labels.annotations import MAX_FILE_BYTES, Labels, files_by_suffix
+from jsk_dl_perception.datasets.labels.annotations import LabelFormat, Labels
+from jsk_dl_perception.datasets.labels.box_lists import read_createml, read_csv
 from jsk_dl_perception.datasets.labels.coco import read_coco
-from jsk_dl_perception.datasets.labels.text_rows import read_mot, read_yolo
+from jsk_dl_perception.datasets.labels.cvat import read_cvat
+from jsk_dl_perception.datasets.labels.label_studio import read_label_studio
+from jsk_dl_perception.datasets.labels.labelme import read_labelme
+from jsk_dl_perception.datasets.labels.layout import LabelFiles, find_label_files
+from jsk_dl_perception.datasets.labels.parsing import EXPORT_ADVICE
+from jsk_dl_perception.datasets.labels.text_rows import read_mot
 from jsk_dl_perception.datasets.labels.topic import read_topic
-from jsk_dl_perception.datasets.labels.voc import MAP_SUFFIXES, instance_maps, read_instances, read_voc
+from jsk_dl_perception.datasets.labels.voc import read_instances, read_voc
+from jsk_dl_perception.datasets.labels.yolo import read_yolo
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.files import expand_path, read_text
+from jsk_dl_perception.files import expand_path
 
-# A COCO folder may hold notes as text: one for each JSON file, and this many more.
-_MAX_SPARE_NOTES = 2
+#: The formats that have all frames in one file, and name their classes there.
+_READERS_OF_ONE_FILE: dict[LabelFormat, Callable[[Path], Labels]] = {
+    "coco": read_coco,
+    "cvat": read_cvat,
+    "label_studio": read_label_studio,
+    "csv": read_csv,
+    "createml": read_createml,
+}
+# What labelme and other tools list among the classes, for the pixels that belong to none.
+_NO_CLASSES = ("_background_", "__background__", "__ignore__")
 _MAX_FILES_QUOTED = 5
-_MIN_MOT_COLUMNS = 6
 
 
 @dataclass(frozen=True)
@@ -46,16 +60,17 @@ class LabelSource:
         path = self.path
         if path is None or self.topic or is_bag_file(path) or (path / METADATA).exists():
             return True
-        return path.is_dir() and any(map(is_bag_file, path.iterdir())) and not _find_label_files(path)
+        return path.is_dir() and any(map(is_bag_file, path.iterdir())) and not find_label_files(path)
 
     @property
     def files(self) -> list[Path]:
-        """The files that are read."""
+        """The files that are read, with those that name the classes. Unrelated files in a folder are not among them."""
         if self.path is None:
             return []
         if self.is_topic:
             return bag_files(self.path)
-        return _find_label_files(self.path) or [self.path]
+        found = find_label_files(self.path)
+        return found.files if found else [self.path]
 
 
 def read_labels(source: LabelSource, names: Sequence[str] | None = None, bag: Bag | None = None) -> Labels:
@@ -69,61 +84,42 @@ def read_labels(source: LabelSource, names: Sequence[str] | None = None, bag: Ba
         return read_topic(bag, source.topic, names)
     if source.is_topic:
         with Bag(source.path) as label_bag:
-            labels = read_topic(label_bag, source.topic, names)
-    else:
-        labels = _read_files(source.path, names)
+            return read_topic(label_bag, source.topic, names)
+    found = find_label_files(source.path)
+    if not found:
+        raise InputError(f"{source.path} holds no labels in a format that can be read; {EXPORT_ADVICE}")
+    return read_label_files(found, names)
+
+
+def read_label_files(found: LabelFiles, names: Sequence[str] | None) -> Labels:
+    """Read the files of one set of labels. Raises InputError if they cannot be read, or label no frame."""
+    labels = _read_format(found, names)
+    labels.problems += found.problems
     if not labels.frames:
-        reason = f"; {labels.problems[0]}" if labels.problems else ""
-        raise InputError(f"{source.path} labels no frame{reason}")
+        reason = labels.problems[0] if labels.problems else "it is empty, or names files that are not there"
+        raise InputError(f"{labels.origin} labels no frame: {reason}; {EXPORT_ADVICE}")
+    for name in _NO_CLASSES:
+        if name in labels.names and (count := labels.remove_class(name)):
+            labels.problems.append(f"{labels.origin}: {name} is no class; its {count} shapes are left out")
+    if labels.shapes_without_area:
+        counts = ", ".join(f"{count} of type {kind}" for kind, count in labels.shapes_without_area.items())
+        if not any(len(frame.objects) for frame in labels.frames):
+            raise InputError(f"{labels.origin} has only shapes without a box ({counts}); label boxes or polygons")
+        labels.problems.append(f"{labels.origin} has shapes without a box ({counts}); left out")
     return labels
 
 
-def _find_label_files(path: Path) -> list[Path]:
-    """Return the label files of the one format that a file or folder most likely holds."""
-    found = files_by_suffix(path, (".xml", ".json", ".txt"))
-    text_files = found[".txt"]
-    mot_files = [file for file in text_files if file.parts[-2:] == ("gt", "gt.txt")]
-    if mot_files:
-        return mot_files
-    # A VOC folder also has lists of images as text.
-    if found[".xml"]:
-        return found[".xml"]
-    coco_files = [file for file in found[".json"] if file.name != "notes.json"]
-    if coco_files and len(text_files) <= len(coco_files) + _MAX_SPARE_NOTES:
-        return coco_files
-    maps = instance_maps(path)
-    converted_to_yolo = {file.stem for file in maps} & {file.stem for file in text_files}
-    if maps and not converted_to_yolo:
-        return maps
-    return text_files
-
-
-def _read_files(path: Path, names: Sequence[str] | None) -> Labels:
-    files = _find_label_files(path)
-    if not files and path.suffix.lower() == ".csv":
-        files = [path]
-    if not files:
-        raise InputError(f"{path} holds no labels: COCO .json, Pascal VOC .xml, YOLO or MOT .txt, or a bag")
-    suffix = files[0].suffix.lower()
-    root = path if path.is_dir() else path.parent
-    if suffix == ".xml":
-        return read_voc(root, files, names)
-    if suffix in MAP_SUFFIXES:
-        return read_instances(root, names)
-    if suffix != ".json" and files[0].name != "gt.txt" and (path.is_dir() or _is_yolo(path)):
-        return read_yolo(root, files, names)
+def _read_format(found: LabelFiles, names: Sequence[str] | None) -> Labels:
+    files = found.annotations
+    if found.format == "yolo":
+        return read_yolo(found.root, files, found.name_files, names)
+    if found.format == "voc":
+        return read_voc(found.root, files, names)
+    if found.format == "instances":
+        return read_instances(found.root, names)
+    if found.format == "labelme":
+        return read_labelme(found.root, files)
     if len(files) > 1:
         quoted = ", ".join(map(str, files[:_MAX_FILES_QUOTED]))
-        raise InputError(f"{path} holds several label files; name one: {quoted}")
-    return read_coco(files[0]) if suffix == ".json" else read_mot(files[0], names)
-
-
-def _is_yolo(path: Path) -> bool:
-    """Return whether a text file's first row of numbers is YOLO's and not MOT's."""
-    rows = (line for line in read_text(path, MAX_FILE_BYTES).split("\n") if re.match(r'[\s"]*\d', line))
-    first_row = next(rows, "").strip()
-    columns = len(re.split(r"[\s,;]+", first_row))
-    # YOLO with a score has as many columns as MOT, but separates them with spaces.
-    if columns == _MIN_MOT_COLUMNS:
-        return not re.search("[,;]", first_row)
-    return columns < _MIN_MOT_COLUMNS
+        raise InputError(f"{found.root} holds several label files; name one: {quoted}")
+    return read_mot(files[0], names) if found.format == "mot" else _READERS_OF_ONE_FILE[found.format](files[0])

@@ -1,82 +1,72 @@
-"""The readers of the text formats that have one box on each line: YOLO's and MOTChallenge's.
+"""Text files that have a row of numbers on each line, and the reader of MOTChallenge's.
 
-A YOLO row is a class and a box's centre and size, as fractions. A MOT row is frame, track, left, top, width, height and
-a flag.
+A MOT row is frame, track, left, top, width, height and a flag.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
 from jsk_dl_perception.datasets.labels.annotations import (
     DIFFICULT,
-    MAX_FILE_BYTES,
     NORMAL,
     Annotation,
     Annotations,
     Labels,
     annotation_table,
-    class_name,
-    find_class_names,
 )
+from jsk_dl_perception.datasets.labels.parsing import EXPORT_ADVICE, MAX_FILE_BYTES, class_name, first_file
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import read_text
+from jsk_dl_perception.models.names import read_names
 
-_NAME_FILES = ("classes.txt", "obj.names", "data.yaml", "dataset.yaml")
-_STARTS_WITH_TWO_NUMBERS = re.compile(r"\s*[-+]?[\d.]+[\s,;]+[-+]?[\d.]")
+_STARTS_WITH_TWO_NUMBERS = re.compile(r'[\s"]*[-+]?[\d.]+(?:[eE][-+]?\d+)?[\s,;"]+[-+]?[\d.]')
+_NUMBER_CELL = re.compile(r"[-+]?\.?\d")
+_CELL_PADDING = '",; \t'
 
 _PEDESTRIAN = 1
 # A person on a vehicle, a static person, a distractor and a reflection: MOT16 neither asks for them nor punishes them.
 _PERSON_LIKE = (2, 7, 8, 12)
 
 
-def read_yolo(root: Path, files: Sequence[Path], names: Sequence[str] | None) -> Labels:
-    """Read one text file for each frame. An empty one is a frame without objects. Raises InputError for a bad line."""
-    labels = Labels(str(root), "yolo", relative=True)
-    names = names or find_class_names(_folders_with_names(root), _NAME_FILES)
-    labels.declare_classes(names or [])
-    for path in files:
-        if path.name in _NAME_FILES:
-            continue
-        lines = _read_lines(path)
-        # Data sets also hold lists of images and notes.
-        if lines and not any(map(_STARTS_WITH_TWO_NUMBERS.match, lines.values())):
-            labels.problems.append(f"{path}: no line starts with a class number and a box; passed over")
-            continue
-        objects = [_parse_line(line, f"{path}, line {number}", names, labels) for number, line in lines.items()]
-        labels.frames.append(Annotations(annotation_table(objects), str(path)))
-    return labels
+def read_lines(path: Path) -> dict[int, str]:
+    """Return the lines that are neither empty nor comments, by line number. Raises InputError."""
+    lines = enumerate(read_text(path, MAX_FILE_BYTES).split("\n"), 1)
+    stripped = ((number, line.strip().strip(_CELL_PADDING)) for number, line in lines)
+    return {number: line for number, line in stripped if line and not line.startswith("#")}
 
 
-def _folders_with_names(root: Path) -> list[Path]:
-    """Return the folders that may hold the class names, nearest first."""
-    # Ultralytics keeps data.yaml above labels/val, and Roboflow above valid/labels.
-    if "labels" in root.parts[-2:]:
-        return [root, *root.parents[:2]]
-    # Darknet keeps obj.names beside the folder obj.
-    if root.name.startswith("obj"):
-        return [root, root.parent]
-    return [root]
+def without_titles(lines: dict[int, str]) -> dict[int, str]:
+    """Return the lines from the first that has a number in two cells. A spreadsheet has titles above it."""
+
+    def is_title(item: tuple[int, str]) -> bool:
+        return (
+            not is_row_of_numbers(item[1]) and sum(bool(_NUMBER_CELL.match(cell)) for cell in split_cells(item[1])) < 2
+        )
+
+    return dict(dropwhile(is_title, lines.items()))
 
 
-def _read_lines(path: Path) -> dict[int, str]:
-    """Return the lines that are neither blank nor comments, by line number."""
-    lines = enumerate(read_text(path).split("\n"), 1)
-    return {number: line for number, line in lines if line.strip() and not line.lstrip().startswith("#")}
+def is_row_of_numbers(line: str) -> bool:
+    """Return whether a line starts with two numbers."""
+    return bool(_STARTS_WITH_TWO_NUMBERS.match(line))
 
 
-def _parse_line(line: str, where: str, names: Sequence[str] | None, labels: Labels) -> Annotation:
-    try:
-        # A sixth number is a score, which tools write with their pre-labels.
-        class_number, x, y, width, height, *score = map(float, line.split())
-        if len(score) > 1 or not class_number.is_integer() or class_number < 0:
-            raise ValueError
-    except ValueError:
-        raise InputError(f"{where}: expected `class x y width height`, but found {line.strip()[:60]!r}") from None
-    box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
-    return Annotation(box, labels.add_class(class_name(int(class_number), names, where)))
+def split_cells(line: str) -> list[str]:
+    """Return a line's cells, without quotes and without the empty ones at its ends."""
+    text = line.strip(_CELL_PADDING)
+    # Where semicolons separate the cells, a comma is a decimal one, and is refused with its number.
+    separator = next((each for each in ";," if each in text), None)
+    return [cell.strip('" \t') for cell in text.split(separator)]
+
+
+def find_mot_names(path: Path) -> list[Path]:
+    """Return the file that names a sequence's classes, as a list that is empty if there is none."""
+    file = first_file([path.parent], ["labels.txt"])
+    return [file] if file and file != path else []
 
 
 class _Row(NamedTuple):
@@ -91,16 +81,13 @@ class _Row(NamedTuple):
 def read_mot(path: Path, names: Sequence[str] | None) -> Labels:
     """Read a sequence's labels. The labelled frames are those that have a line. Raises InputError for a bad line."""
     labels = Labels(str(path), "mot")
-    names = names or find_class_names([path.parent], ["labels.txt"])
+    if not names and (name_files := find_mot_names(path)):
+        names = read_names(str(name_files[0]))
     labels.declare_classes(names or ["person"])
     by_frame = defaultdict[int, list[Annotation]](list)
-    for number, line in enumerate(read_text(path, MAX_FILE_BYTES).split("\n"), 1):
-        cells = _split_cells(line)
-        is_column_titles = not by_frame and not re.search(r"\d", line)
-        if not cells or cells[0].startswith("#") or is_column_titles:
-            continue
+    for number, line in without_titles(read_lines(path)).items():
         where = f"{path}, line {number}"
-        row = _parse_row(cells, line, where)
+        row = _parse_row(line, where)
         # The frame counts as labelled even if its only object is left out.
         objects = by_frame[row.frame_index]
         name = _class_of(row, names, where)
@@ -110,21 +97,14 @@ def read_mot(path: Path, names: Sequence[str] | None) -> Labels:
     return labels
 
 
-def _split_cells(line: str) -> list[str]:
-    text = line.strip(",; \t")
-    # Where semicolons separate the cells, a comma is a decimal one, and is refused with its number.
-    separator = next((each for each in ";," if each in text), None)
-    return [cell.strip('" \t') for cell in text.split(separator)]
-
-
-def _parse_row(cells: Sequence[str], line: str, where: str) -> _Row:
+def _parse_row(line: str, where: str) -> _Row:
     try:
-        frame, _, left, top, width, height, *rest = map(float, cells)
+        frame, _, left, top, width, height, *rest = map(float, split_cells(line))
         if not frame.is_integer():
             raise ValueError
     except ValueError:
         expected = "frame, track, left, top, width, height"
-        raise InputError(f"{where}: expected `{expected}`, but found {line.strip()[:60]!r}") from None
+        raise InputError(f"{where}: expected `{expected}`, but found {line[:60]!r}; {EXPORT_ADVICE}") from None
     if frame < 1:
         raise InputError(f"{where}: MOT counts frames from 1, but this is frame {frame:g}")
     # After the flag come a class and perhaps its visibility. In ten columns the last three are a position instead.

@@ -10,26 +10,34 @@ from PIL import Image
 
 from jsk_dl_perception.datasets.labels.annotations import (
     DIFFICULT,
-    MAX_FILE_BYTES,
     MODEL_LABELLED,
     NORMAL,
     Annotation,
     Annotations,
     Labels,
     annotation_table,
+)
+from jsk_dl_perception.datasets.labels.outlines import Box, enclosing_box, rotated_corners
+from jsk_dl_perception.datasets.labels.parsing import (
+    EXPORT_ADVICE,
+    child_text,
     class_name,
     files_by_suffix,
-    find_class_names,
+    first_file,
+    parse_size,
+    read_xml,
 )
 from jsk_dl_perception.errors import InputError, one_line
-from jsk_dl_perception.files import read_text
 from jsk_dl_perception.images.encodings import check_size
+from jsk_dl_perception.models.names import read_names
 
 _EDGES = ("bndbox/xmin", "bndbox/ymin", "bndbox/xmax", "bndbox/ymax")
 
 CLASS_FOLDER = "SegmentationClass"
 INSTANCE_FOLDER = "SegmentationObject"
-MAP_SUFFIXES = (".npy", ".png")
+_MAP_SUFFIXES = (".npy", ".png")
+_NAMES = "class_names.txt"
+_CVAT_LABEL_MAP = "labelmap.txt"
 # What an 8-bit map has for -1: the pixels that are left unlabelled, such as outlines.
 _VOID = 255
 
@@ -42,56 +50,76 @@ def read_voc(root: Path, files: Sequence[Path], names: Sequence[str] | None) -> 
     A file labels the image of its own name. Its `filename` is not used, since that outlives a renaming.
     """
     labels = Labels(str(root), "voc")
-    folders = [root, root.parent] if root.name == "Annotations" else [root]
-    listed = names or find_class_names(folders, ["class_names.txt"]) or []
+    listed = names or _read_voc_names(root)
     labels.declare_classes(name for name in listed if name.strip("_") not in ("background", "ignore"))
     for path in files:
-        document = _parse_xml(path)
+        document = read_xml(path)
+        if document.tag != "annotation":
+            fault = f"it starts with <{document.tag[:40]}>, not <annotation>"
+            raise InputError(f"{path} is not a Pascal VOC file: {fault}; {EXPORT_ADVICE}")
         try:
-            width = int(float(_text(document, "size/width") or 0))
-            height = int(float(_text(document, "size/height") or 0))
+            size = parse_size(child_text(document, "size/width"), child_text(document, "size/height"))
             objects = annotation_table([_parse_object(element, labels) for element in document.findall("object")])
         except (OverflowError, ValueError) as error:
             raise InputError(f"{path}: {one_line(error)}") from None
-        labels.frames.append(Annotations(objects, str(path), size=(width, height) if width and height else None))
-        if _text(document, "source/annotation").startswith(MODEL_LABELLED):
+        labels.frames.append(Annotations(objects, str(path), size=size))
+        if child_text(document, "source/annotation").startswith(MODEL_LABELLED):
             labels.model_labelled += 1
     return labels
 
 
-def _parse_xml(path: Path) -> ElementTree.Element:
-    try:
-        # As text, because Expat refuses the encodings that editors declare, and a blank line before them.
-        document = ElementTree.fromstring(read_text(path, MAX_FILE_BYTES).lstrip())
-    except ElementTree.ParseError as error:
-        raise InputError(f"{path} is not valid XML: {one_line(error)}") from None
-    if document.tag != "annotation":
-        raise InputError(f"{path} is not a Pascal VOC file: it starts with <{document.tag[:40]}>, not <annotation>")
-    return document
+def find_voc_names(root: Path) -> list[Path]:
+    """Return the file that lists a data set's classes, as a list that is empty if there is none."""
+    file = first_file([root, root.parent] if root.name == "Annotations" else [root], [_NAMES, _CVAT_LABEL_MAP])
+    return [file] if file else []
+
+
+def _read_voc_names(root: Path) -> list[str]:
+    for file in find_voc_names(root):
+        lines = read_names(str(file))
+        if file.name == _NAMES:
+            return lines
+        # Each line is name:colour:parts:actions.
+        return [line.rsplit(":", 3)[0] for line in lines if not line.startswith("#")]
+    return []
 
 
 def _parse_object(element: ElementTree.Element, labels: Labels) -> Annotation:
     for field in ("name", *_EDGES):
-        if not _text(element, field):
-            raise ValueError(f"an object has no {field}")
-    left, top, right, bottom = (float(_text(element, edge)) for edge in _EDGES)
-    # VOC counts pixels from 1, and includes both ends. Equal ends are what a stray click leaves, so they get no area.
-    if 1 <= left < right:
-        left -= 1
-    if 1 <= top < bottom:
-        top -= 1
-    is_difficult = _text(element, "difficult").lower() in ("1", "1.0", "true")
-    class_id = labels.add_class(_text(element, "name"))
-    return Annotation((left, top, right, bottom), class_id, DIFFICULT if is_difficult else NORMAL)
+        if not child_text(element, field):
+            raise ValueError(f"an object has no {field}; {EXPORT_ADVICE}")
+    is_difficult = child_text(element, "difficult").lower() in ("1", "1.0", "true")
+    class_id = labels.add_class(child_text(element, "name"))
+    return Annotation(_parse_box(element), class_id, DIFFICULT if is_difficult else NORMAL)
 
 
-def _text(element: ElementTree.Element, path: str) -> str:
-    return (element.findtext(path) or "").strip()
+def _parse_box(element: ElementTree.Element) -> Box:
+    x1, y1, x2, y2 = (float(child_text(element, edge)) for edge in _EDGES)
+    # CVAT saves a rotated box as it was before the rotation.
+    if angle := float(child_text(element, "attributes/attribute[name='rotation']/value") or 0):
+        return enclosing_box(rotated_corners((x1, y1, x2, y2), angle))
+    left, right = _span(x1, x2)
+    top, bottom = _span(y1, y2)
+    return left, top, right, bottom
+
+
+def _span(first: float, last: float) -> tuple[float, float]:
+    """Return a box's two edges along one axis. VOC counts pixels from 1, and includes both ends."""
+    # labelme may save the corners in the order in which they were drawn.
+    if first > last + 1:
+        first, last = last, first
+    # Equal ends are what a stray click leaves, so they get no area.
+    return first - 1 if 1 <= first < last else first, last
 
 
 def instance_maps(root: Path) -> list[Path]:
     """Return a data set's instance maps: one file for each frame."""
     return list(_find_maps(root / INSTANCE_FOLDER).values())
+
+
+def class_maps(root: Path) -> list[Path]:
+    """Return a data set's class maps: one file for each frame."""
+    return list(_find_maps(root / CLASS_FOLDER).values())
 
 
 def read_instances(root: Path, names: Sequence[str] | None) -> Labels:
@@ -118,9 +146,10 @@ def read_instances(root: Path, names: Sequence[str] | None) -> Labels:
 
 def _foreground_names(root: Path, given: Sequence[str] | None) -> list[str]:
     """Return the names of the classes from 1 on."""
-    names = list(given or find_class_names([root], ["class_names.txt"]) or ())
+    file = first_file([root], [_NAMES])
+    names = list(given or (read_names(str(file)) if file else ()))
     if not names:
-        raise InputError(f"{root} needs class_names.txt, with the background on its first line")
+        raise InputError(f"{root} needs {_NAMES}, with the background on its first line; or {EXPORT_ADVICE}")
     # labelme's own list has this line for class -1.
     if names[0] == "__ignore__":
         names = names[1:]
@@ -130,7 +159,7 @@ def _foreground_names(root: Path, given: Sequence[str] | None) -> list[str]:
 
 def _find_maps(folder: Path) -> dict[Path, Path]:
     """Return the maps by their paths below the folder, without the suffix."""
-    found = files_by_suffix(folder, MAP_SUFFIXES)
+    found = files_by_suffix(folder, _MAP_SUFFIXES)
     # Where there are both, the array wins, since the PNG is only a picture of it.
     return {path.relative_to(folder).with_suffix(""): path for path in (*found[".png"], *found[".npy"])}
 
@@ -140,6 +169,8 @@ def _read_map(path: Path) -> _Integers:
         if path.suffix.lower() == ".npy":
             # Mapped, so that a damaged header cannot ask for memory.
             values = np.load(path, mmap_mode="r")
+            if values.ndim == 2:
+                check_size(*values.shape[::-1])
         else:
             with Image.open(path, formats=["PNG"]) as image:
                 check_size(*image.size)

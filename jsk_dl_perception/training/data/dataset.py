@@ -1,13 +1,8 @@
-"""The training, validation and test sets of a run: how they are split, their classes, and what is wrong with them."""
+"""The training, validation and test sets of a run: their examples, their classes, and what is wrong with them."""
 
 import hashlib
-import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -21,121 +16,16 @@ from jsk_dl_perception.datasets.labels.classes import (
     warn_of_unused,
 )
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.models.names import find_data_file_path, read_data_file, read_names
 from jsk_dl_perception.training.config import TrainingConfig
-from jsk_dl_perception.training.data.examples import Example, LabelledImages, check_examples, find_labelled_images
-
-_VALIDATION_SHARE = 0.2
-# The names that `extract` and other tools give a bag's frames, and a video's.
-_STAMP = re.compile(r"(?<!\d)(?:(\d{1,10})[._](\d{9})|(\d{10})(\d{9}))(?!\d)")
-_FRAME_NUMBER = re.compile(r"(\D.*)_(\d{6})")
-# After so long a pause, the frames are those of another recording.
-_MAX_PAUSE_NANOSECONDS = 60 * 10**9
-
+from jsk_dl_perception.training.data.examples import Example, check_examples
+from jsk_dl_perception.training.data.hold_out import hold_out
+from jsk_dl_perception.training.data.image_sets import ImageSet
+from jsk_dl_perception.training.data.splits import find_splits
 
 _UNKNOWN_CLASS = -1
 _MAX_NAMES_SHOWN = 4
 # Numbered classes are padded to this many digits, so that 2 sorts before 10.
 _SORT_DIGITS = 20
-
-
-class Splits(NamedTuple):
-    """The folders or lists of the training set and the validation set, if there is one."""
-
-    train: Path
-    val: Path | None
-    #: Names for classes that the labels only number.
-    class_names: list[str] | None
-
-
-def find_splits(config: TrainingConfig) -> Splits:
-    """Return the sets that the settings name, or that Darknet's obj.data, VOC's lists or a folder's layout name."""
-    data = Path(config.data)
-    val = Path(config.val) if config.val else None
-    class_names = read_names(config.truth_names, "--truth-names") if config.truth_names else None
-    if data.suffix.lower() == ".data" and not data.is_dir():
-        return _darknet_splits(data, val, class_names)
-    voc_train = data / "ImageSets/Main/train.txt"
-    voc_val = data / "ImageSets/Main/val.txt"
-    if not val and voc_train.is_file() and voc_val.is_file():
-        return Splits(voc_train, voc_val, class_names)
-    # Taking all of a folder that is already split would train on its test set.
-    if not config.labels and (train := _split_folder(data, "train")):
-        return Splits(train, val or _split_folder(data, "val") or _split_folder(data, "valid"), class_names)
-    return Splits(data, val, class_names)
-
-
-def _darknet_splits(data_file: Path, val: Path | None, class_names: list[str] | None) -> Splits:
-    options = read_data_file(data_file)
-    train = find_data_file_path(data_file, options, "train")
-    if not train:
-        raise InputError(f"{data_file} has no line `train = FILE`")
-    val = val or find_data_file_path(data_file, options, "valid")
-    # Darknet's guides point `valid` at the training list where there is no other.
-    if val == train:
-        val = None
-    return Splits(train, val, class_names or read_names(str(data_file)))
-
-
-def _split_folder(root: Path, name: str) -> Path | None:
-    """Return the folder of one split's images. Ultralytics has images/train, and Roboflow train/images."""
-    candidates = [root / "images" / name]
-    if (root / name / "labels").is_dir():
-        candidates.append(root / name / "images")
-    candidates.append(root / name)
-    return next(filter(Path.is_dir, candidates), None)
-
-
-def hold_out(paths: Sequence[Path]) -> tuple[set[Path], str]:
-    """Return a fifth of the images, at least one and never all, and in words how they were chosen.
-
-    Neighbouring frames look alike, so a recording is split by time.
-    """
-    recordings, photos = _group_by_recording(paths)
-    # By a hash of the name, so that few images change sides when more are labelled.
-    photos.sort(key=lambda path: hashlib.sha256(bytes(Path(path.name))).digest())
-    groups = [group for group in (*recordings, photos) if group]
-    chosen = set[Path]()
-    total = 0
-    for group in groups:
-        total += len(group)
-        # The share is taken of the running total, so that rounding errors do not add up over short recordings.
-        count = round(total * _VALIDATION_SHARE) - len(chosen)
-        chosen.update(group[len(group) - count :])
-    if not chosen:
-        chosen.add(groups[0][-1])
-    method = "the last fifth of each recording" if len(photos) < len(paths) / 2 else "a fifth, chosen by name"
-    return chosen, method
-
-
-def _group_by_recording(paths: Sequence[Path]) -> tuple[list[list[Path]], list[Path]]:
-    """Return each recording's frames in the order of time, and the images whose names tell no time."""
-    sequences = defaultdict[tuple[Path, str], list[tuple[int, Path]]](list)
-    photos = []
-    for path in paths:
-        if stamps := _STAMP.findall(path.stem):
-            nanoseconds = int("".join(stamps[-1]))
-            # Cameras that recorded together are cut at the same time, so the topic plays no part.
-            sequences[path.parent, ""].append((nanoseconds, path))
-        elif numbered := _FRAME_NUMBER.fullmatch(path.stem):
-            video, number = numbered.groups()
-            sequences[path.parent, video].append((int(number), path))
-        else:
-            photos.append(path)
-    recordings: list[list[Path]] = []
-    for frames in sequences.values():
-        recordings += _cut_at_pauses(sorted(frames))
-    return recordings, photos
-
-
-def _cut_at_pauses(frames: Sequence[tuple[int, Path]]) -> Iterator[list[Path]]:
-    recording = [frames[0][1]]
-    for (previous_time, _), (time, path) in pairwise(frames):
-        if time - previous_time > _MAX_PAUSE_NANOSECONDS:
-            yield recording
-            recording = []
-        recording.append(path)
-    yield recording
 
 
 @dataclass
@@ -171,30 +61,33 @@ class Dataset:
         return digest.hexdigest()
 
 
-def read_dataset(config: TrainingConfig) -> Dataset:
-    """Read and check every image and label. Raises InputError if there is nothing to train or to validate on."""
+def read_dataset(config: TrainingConfig, resumed_names: Sequence[str] = ()) -> Dataset:
+    """Read and check every image and label. Raises InputError if there is nothing to train or to validate on.
+
+    `resumed_names` are the classes of a checkpoint that is resumed. They stay if they cover the labels' objects.
+    """
     splits = find_splits(config)
     renames = parse_class_map([config.class_map or ""])
-    training_images = find_labelled_images(splits.train, config.labels, splits.class_names, config.dataset_type)
-    class_names = _class_names(training_images.labels, renames)
+    labels = splits.train.read_labels(splits.class_names)
+    class_names = _class_names(labels, renames)
+    if resumed_names:
+        class_names, renames = _resumed_classes(labels, list(resumed_names), class_names, renames)
     reader = _ExampleReader(config, class_names, splits.class_names, renames)
 
-    train = reader.check(training_images)
+    train = reader.check(splits.train, labels)
     if splits.val:
-        val = reader.read(splits.val, config.val_labels)
-        val_origin = str(splits.val)
-    elif config.val_labels:
-        raise InputError("--val-labels needs --val, which has the images")
+        val = reader.read(splits.val)
+        val_origin = splits.val.origin
     else:
         train, val, val_origin = _split(train)
     dataset = Dataset(
         class_names=class_names,
         train=train,
         val=val,
-        test=reader.read(Path(config.test), config.test_labels) if config.test else [],
+        test=reader.read(splits.test) if splits.test else [],
         val_origin=val_origin,
         problems=list(dict.fromkeys(reader.problems)),
-        warnings=list(_label_warnings(training_images.labels)),
+        warnings=list(_label_warnings(labels)),
     )
     _require_objects(dataset, "training", dataset.train)
     _require_objects(dataset, "validation", dataset.val, remedy="" if splits.val else "; give one with --val")
@@ -221,18 +114,15 @@ class _ExampleReader:
         self._find_class = make_finder(class_names)
         self._class_ids: dict[str | None, int] = {name: class_id for class_id, name in enumerate(class_names)}
 
-    def read(self, path: Path, labels_path: str | None) -> list[Example]:
+    def read(self, found: ImageSet) -> list[Example]:
         """Return the examples of a validation or test set."""
-        if not labels_path and path.is_file():
-            # Lists of images are cut from one set of labels.
-            labels_path = self._config.labels
-        return self.check(find_labelled_images(path, labels_path, self._names_of_numbers, self._config.dataset_type))
+        return self.check(found, found.read_labels(self._names_of_numbers))
 
-    def check(self, found: LabelledImages) -> list[Example]:
+    def check(self, found: ImageSet, labels: Labels) -> list[Example]:
         """Return the examples that can be used, without the objects of classes that the training set lacks."""
-        examples, problems = check_examples(found, self._config.unlabelled_is_empty, self._config.threads)
+        examples, problems = check_examples(found, labels, self._config.unlabelled_is_empty, self._config.threads)
         self.problems += problems
-        own_names = found.labels.names
+        own_names = labels.names
         new_ids = np.array([self._class_id(name) for name in own_names], int)
         renumbered = []
         for example in examples:
@@ -256,6 +146,27 @@ def _class_names(labels: Labels, renames: dict[str, str]) -> list[str]:
         names = sorted(names, key=lambda name: name.zfill(_SORT_DIGITS) if name.isdigit() else name)
     warn_of_unused(renames, names)
     return match_classes(names, [], renames, score_unmatched=True).names
+
+
+def _resumed_classes(
+    labels: Labels, resumed: list[str], class_names: list[str], renames: dict[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """Return the classes and the renames with which the labels fit a checkpoint's network, or else those given.
+
+    An earlier release may have made a class of a parent category, or have missed the file with YOLO's names.
+    """
+    if (
+        labels.format == "yolo"
+        and not renames
+        and all(map(str.isdecimal, resumed))
+        and set(resumed).isdisjoint(class_names)
+    ):
+        return resumed, {name: str(number) for number, name in enumerate(labels.names)}
+    class_ids = {class_id for frame in labels.frames for class_id in frame.objects["class_id"].tolist()}
+    rename = make_renamer(renames)
+    find_class = make_finder(resumed)
+    is_covered = all(find_class(rename(labels.names[class_id])) for class_id in class_ids)
+    return (resumed if is_covered else class_names), renames
 
 
 def _split(examples: Sequence[Example]) -> tuple[list[Example], list[Example], str]:

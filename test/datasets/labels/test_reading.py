@@ -140,7 +140,7 @@ def coco_text(**changes):
         ("l.json", coco_text(categories=[{"id": 1.0, "name": None}]), "None is no name"),
         ("l.json", coco_text(images=[]), "labels no frame"),
         ("a.xml", "<annotation>", "is not valid XML"),
-        ("a.xml", "<annotations/>", "is not a Pascal VOC file"),
+        ("a.xml", "<dataset/>", "is not a Pascal VOC file"),
         ("a.xml", "<annotation><object><name>red</name></object></annotation>", "an object has no bndbox/xmin"),
         ("a.txt", "0 0.5 0.5 0.1 0.1\n0 0.5 0.5", "line 2: expected `class x y width height`"),
         ("gt.txt", "1,1,0,0,9", "line 1: expected `frame, track"),

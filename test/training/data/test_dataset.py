@@ -11,7 +11,8 @@ from PIL import Image
 
 from jsk_dl_perception import InputError
 from jsk_dl_perception.images.drawing import class_colour
-from jsk_dl_perception.training.data.dataset import hold_out, read_dataset
+from jsk_dl_perception.training.data.dataset import read_dataset
+from jsk_dl_perception.training.data.hold_out import hold_out
 from jsk_dl_perception.training.outputs import draw_preview
 from support import bags, shapes
 from support.machine import shared
