@@ -4,6 +4,7 @@
 """
 
 import math
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -110,8 +111,10 @@ class Labels:
 
     def add_class(self, name: str) -> int:
         """Add a class to `names` unless it is there, and return its id."""
+        # macOS may save an accent as a character of its own.
+        name = unicodedata.normalize("NFC", " ".join(name.split()))
         # JSON can hold half of a surrogate pair, which could not be printed.
-        name = " ".join(name.split()).encode(errors="replace").decode()
+        name = name.encode(errors="replace").decode()
         if name not in self._class_ids:
             self._class_ids[name] = len(self.names)
             self.names.append(name)

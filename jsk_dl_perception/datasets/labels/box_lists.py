@@ -9,6 +9,7 @@ from pathlib import Path
 from jsk_dl_perception.datasets.labels.annotations import Annotation, Annotations, Labels, annotation_table
 from jsk_dl_perception.datasets.labels.outlines import box_from_centre, enclosing_box, pair_up
 from jsk_dl_perception.datasets.labels.parsing import (
+    EXPORT_ADVICE,
     MAX_FILE_BYTES,
     image_path,
     naming_faults,
@@ -73,7 +74,7 @@ def _read_rows(path: Path) -> dict[int, dict[str, str]]:
                 raise InputError(f"{path}, line {number}: there are more cells than column titles")
             rows[number] = dict(zip(titles, cells, strict=False))
     if not titles:
-        raise InputError(f"{path} needs the column titles {', '.join(_COLUMNS)}")
+        raise InputError(f"{path} needs the column titles {', '.join(_COLUMNS)}; {EXPORT_ADVICE}")
     return rows
 
 

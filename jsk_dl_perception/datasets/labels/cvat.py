@@ -1,8 +1,10 @@
 """The reader of CVAT's own XML: "CVAT for images", which lists frames, and "CVAT for video", which lists tracks."""
 
 import re
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
@@ -19,7 +21,6 @@ from jsk_dl_perception.datasets.labels.parsing import (
     child_text,
     image_path,
     naming_faults,
-    parse_name,
     parse_size,
     read_xml,
 )
@@ -65,22 +66,36 @@ def _read_tracks(document: Element, path: Path, labels: Labels) -> list[Annotati
     if len(document.findall("meta/project/tasks/task")) > 1:
         raise InputError(f"{path} has the tracks of several videos; export each task of the project by itself")
     with naming_faults(f"{path}: meta"):
-        shapes: dict[int, list[_Shape]] = {index: [] for index in _frames_of_task(document)}
+        shown = _frames_of_task(document)
         width = child_text(document, "meta//original_size/width")
         size = parse_size(width, child_text(document, "meta//original_size/height"))
+    shapes: dict[int, list[_Shape]] = {index: [] for index in shown}
+    gaps = []
     for number, track in enumerate(document.iterfind("track"), 1):
         with naming_faults(f"{path}: track {number}"):
-            for shape in track:
-                index = int(shape.attrib["frame"])
-                if index < 0:
-                    raise ValueError(f"there is no frame {index}")
-                if shape.get("outside") != "1":
-                    shapes.setdefault(index, []).append((shape, track))
+            # A skeleton's points are tracks inside its own.
+            by_frame = {int(shape.attrib["frame"]): shape for shape in track if shape.tag != "track"}
+            if min(by_frame, default=0) < 0:
+                raise ValueError(f"there is no frame {min(by_frame)}")
+        visible = {index for index, shape in by_frame.items() if shape.get("outside") != "1"}
+        for index in visible:
+            shapes.setdefault(index, []).append((by_frame[index], track))
+        gaps += [(index, following) for index, following in pairwise(sorted(by_frame)) if index in visible]
+    indices = _outside_of_gaps(sorted(shapes), gaps)
+    if left_out := len(shapes) - len(indices):
+        labels.problems.append(f"{path}: a track passes over {left_out} frames, as over deleted ones; not labelled")
     frames = []
-    for index in sorted(shapes):
+    for index in indices:
         with naming_faults(f"{path}: frame {index}"):
             frames.append(Annotations(annotation_table(_parse_objects(shapes[index], labels)), index=index, size=size))
     return frames
+
+
+def _outside_of_gaps(indices: Sequence[int], gaps: Sequence[tuple[int, int]]) -> list[int]:
+    """Return the frames that do not lie between the two ends of any gap."""
+    starts = sorted(start for start, _ in gaps)
+    ends = sorted(end for _, end in gaps)
+    return [index for index in indices if bisect_left(starts, index) == bisect_right(ends, index)]
 
 
 def _frames_of_task(document: Element) -> range:
@@ -103,7 +118,10 @@ def _parse_objects(shapes: Iterable[_Shape], labels: Labels) -> list[Annotation]
         if shape.tag in _WITHOUT_AREA:
             labels.shapes_without_area[shape.tag] += 1
             continue
-        class_id = labels.add_class(parse_name(owner.attrib["label"]))
+        if not owner.attrib["label"].strip():
+            labels.problems.append(f"{labels.origin} has a {shape.tag} without a label; left out")
+            continue
+        class_id = labels.add_class(owner.attrib["label"])
         group = owner.get("group_id", "0")
         if shape.tag == "box" or group == "0":
             objects.append(Annotation(_parse_box(shape), class_id))

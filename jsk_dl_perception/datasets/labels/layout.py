@@ -23,7 +23,7 @@ from jsk_dl_perception.files import read_text
 _JSON_PATTERNS: dict[LabelFormat, tuple[str, ...]] = {
     "labelme": (r"\A\s*\{", r'"shapes"\s*:\s*\[', r'"(imagePath|imageData|points)"\s*:'),
     "coco": (r"\A\s*\{", r'"images"\s*:\s*\[', r'"annotations"\s*:\s*\['),
-    "label_studio": (r"\A\s*\[", r'"(original_width|annotation_id|was_cancelled|result)"\s*:'),
+    "label_studio": (r"\A\s*\[", r'"(original_width|annotation_id|was_cancelled|completed_by)"\s*:'),
     "createml": (r"\A\s*\[", r'"annotations?"\s*:\s*\[', r'"coordinates"\s*:'),
 }
 _XML_ROOT = re.compile(r"<(annotations?)[\s/>]")
@@ -47,6 +47,8 @@ class LabelFiles:
     others: Sequence[Path] = ()
     #: Why files that may be labels were passed over.
     problems: Sequence[str] = ()
+    #: False if the format is only the commonest for the file's suffix.
+    is_recognised: bool = True
 
     @property
     def files(self) -> list[Path]:
@@ -109,10 +111,15 @@ def _without_notes(text_files: Sequence[Path]) -> list[Path]:
 
 def _unknown_files(root: Path, found: dict[str, list[Path]]) -> LabelFiles | None:
     """Return a file of no known format as one of the commonest, whose reader then says what is wrong with it."""
-    if found[".xml"]:
-        return LabelFiles("voc", root, found[".xml"][:1])
-    json_files = [file for file in found[".json"] if file.name != "notes.json"]
-    return LabelFiles("coco", root, json_files[:1]) if json_files else None
+    candidates: dict[LabelFormat, list[Path]] = {
+        "voc": found[".xml"],
+        "coco": [file for file in found[".json"] if file.name != "notes.json"],
+        "csv": found[".csv"],
+    }
+    for label_format, files in candidates.items():
+        if files:
+            return LabelFiles(label_format, root, files[:1], is_recognised=False)
+    return None
 
 
 def _peek(path: Path) -> str:

@@ -60,7 +60,10 @@ class LabelSource:
         path = self.path
         if path is None or self.topic or is_bag_file(path) or (path / METADATA).exists():
             return True
-        return path.is_dir() and any(map(is_bag_file, path.iterdir())) and not find_label_files(path)
+        if not path.is_dir() or not any(map(is_bag_file, path.iterdir())):
+            return False
+        found = find_label_files(path)
+        return not (found and found.is_recognised)
 
     @property
     def files(self) -> list[Path]:

@@ -1,5 +1,6 @@
 """The readers of Pascal VOC's layout: its XML boxes, and its class and instance maps, which labelme writes too."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
@@ -38,6 +39,8 @@ INSTANCE_FOLDER = "SegmentationObject"
 _MAP_SUFFIXES = (".npy", ".png")
 _NAMES = "class_names.txt"
 _CVAT_LABEL_MAP = "labelmap.txt"
+# The name, a colour, parts and actions.
+_LABEL_MAP_LINE = re.compile(r"([^#\":][^:]*):[\d,]*:[^:]*:[^:]*")
 # What an 8-bit map has for -1: the pixels that are left unlabelled, such as outlines.
 _VOID = 255
 
@@ -79,8 +82,7 @@ def _read_voc_names(root: Path) -> list[str]:
         lines = read_names(str(file))
         if file.name == _NAMES:
             return lines
-        # Each line is name:colour:parts:actions.
-        return [line.rsplit(":", 3)[0] for line in lines if not line.startswith("#")]
+        return [match[1] for match in map(_LABEL_MAP_LINE.fullmatch, lines) if match]
     return []
 
 

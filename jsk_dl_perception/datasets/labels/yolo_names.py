@@ -72,11 +72,13 @@ def read_class_names(root: Path, name_files: Sequence[Path], problems: list[str]
 
     Raises InputError if a file is bad, or if parts of the data set number their classes differently.
     """
-    names_by_file = dict(_read_each(name_files))
-    # Names that are nearer to the labels win, but those in the folder that was given win over all.
-    files = [file for file in names_by_file if file.parent == root] or [
-        file for file in names_by_file if not any(file.parent in other.parent.parents for other in names_by_file)
-    ]
+    names_by_file: dict[Path, list[str]] = {}
+    # The names in the folder that was given win over all. Otherwise those nearer to the labels win.
+    folders = dict.fromkeys(file.parent for file in name_files)
+    for folder in sorted(folders, key=lambda folder: (folder != root, -len(folder.parts))):
+        if not any(file.parent == root or folder in file.parents for file in names_by_file):
+            names_by_file.update(_read_folder([file for file in name_files if file.parent == folder]))
+    files = list(names_by_file)
     if not files:
         return None
     for other in files[1:]:
@@ -89,14 +91,11 @@ def read_class_names(root: Path, name_files: Sequence[Path], problems: list[str]
     return names_by_file[files[0]]
 
 
-def _read_each(name_files: Sequence[Path]) -> Iterator[tuple[Path, list[str]]]:
-    """Yield the files that count in each folder, with their names."""
-    settled = set()
-    for file in name_files:
-        if file.parent in settled:
-            continue
-        notes = file.with_name(_LABEL_STUDIO_NOTES)
-        by_id = _read_notes(notes) if notes in name_files else {}
+def _read_folder(files: Sequence[Path]) -> Iterator[tuple[Path, list[str]]]:
+    """Yield those of one folder's files that count, with their names."""
+    notes = files[0].with_name(_LABEL_STUDIO_NOTES)
+    by_id = _read_notes(notes) if notes in files else {}
+    for file in files:
         names = None
         if file != notes:
             names = DataYaml(file).names if is_data_yaml(file) else read_names(str(file))
@@ -106,7 +105,7 @@ def _read_each(name_files: Sequence[Path]) -> Iterator[tuple[Path, list[str]]]:
         if names:
             yield file, names
             if file.name in NAME_FILES:
-                settled.add(file.parent)
+                return
 
 
 def _read_notes(path: Path) -> dict[int, str]:

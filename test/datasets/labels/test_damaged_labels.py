@@ -156,7 +156,7 @@ def test_damaged_labels_are_read_or_refused(export, tmp_path):
         ("a.csv", "filename," + "\t" * 300_000 + " " * 300_000),
         ("a.json", '{"shapes"' + " " * 300_000),
         ("a.json", '{"shapes": [], "imagePath": "' + "../" * 100_000 + '"}'),
-        ("a.json", '[{"result": ' + "[" * 300_000),
+        ("a.json", '[{"original_width": ' + "[" * 300_000),
         ("a.xml", "<annotations><meta>" + "<a>" * 100_000 + "</a>" * 100_000 + "</meta><track/></annotations>"),
         ("data.yaml", "names: [cup]\ntrain: " + "a/" * 100_000),
         ("data.yaml", "names: [cup]\ntrain: " + "a/../" * 50_000),

@@ -9,6 +9,7 @@ import pytest
 
 from jsk_dl_perception import InputError
 from jsk_dl_perception.datasets.labels.reading import LabelSource
+from support import bags
 from support import label_tools as tools
 from support import shapes
 from support.label_tools import EXPORTS, NAMES, expected_objects, objects_of, read, write_json
@@ -100,6 +101,24 @@ def test_tables_that_a_spreadsheet_has_saved_read_the_same(export, separator, qu
             file.write_text("".join(separator.join(row) + "\r\n" for row in padded))
     labels = read(path)
     assert (objects_of(labels), labels.problems) == (expected_objects(export), [])
+
+
+def test_a_table_in_a_local_encoding_is_named_with_that_cause(tmp_path):
+    path = tools.roboflow_csv(tmp_path) / "_annotations.csv"
+    path.write_bytes(path.read_text().encode("shift_jis"))
+    with pytest.raises(InputError, match=r"_annotations\.csv is not UTF-8"):
+        read(tmp_path)
+
+
+def test_a_result_beside_a_bag_does_not_hide_it(tmp_path):
+    bags.mcap_file(tmp_path / "truth", bags.ground_truth(range(2)))
+    write_json(tmp_path / "scores.json", {"metrics": {}})
+    assert read(tmp_path).format == "topic"
+
+
+def test_both_encodings_of_an_accent_are_one_class(tmp_path):
+    shapes = [(name, "rectangle", [[1, 1], [9, 9]]) for name in ("caf\u00e9", "cafe\u0301")]
+    assert read(tools.labelme_file(tmp_path / "a.json", shapes)).names == ["caf\u00e9"]
 
 
 def test_linked_subfolders_are_read(tmp_path):

@@ -153,6 +153,17 @@ def test_a_cvat_video_labels_the_frames_that_its_task_showed(tmp_path):
     assert [(frame.index, len(frame.objects)) for frame in frames] == [(4, 0), (7, 1), (10, 0)]
 
 
+def test_frames_that_a_visible_track_passes_over_are_not_taken_as_empty(tmp_path):
+    outside_by_frame = {1: 0, 4: 1, 6: 0}
+    boxes = "".join(
+        f'<box frame="{frame}" outside="{outside}" xtl="1" ytl="2" xbr="3" ybr="4"/>'
+        for frame, outside in outside_by_frame.items()
+    )
+    labels = read(cvat_xml(tmp_path / "a.xml", f'<track label="cup">{boxes}</track>', "<stop_frame>6</stop_frame>"))
+    assert [(frame.index, len(frame.objects)) for frame in labels.frames] == [(0, 0), (1, 1), (4, 0), (5, 0), (6, 1)]
+    assert "passes over 2 frames" in labels.problems[0]
+
+
 def test_which_of_label_studios_annotations_count(tmp_path):
     box = {"x": 10, "y": 10, "width": 10, "height": 10}
     polygon = {"points": [[50, 50], [60, 50], [55, 80]], "polygonlabels": ["box"]}

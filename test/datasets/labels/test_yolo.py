@@ -111,6 +111,13 @@ def test_names_of_doubtful_origin_are_pointed_out_or_refused(tmp_path):
     assert read(tmp_path / "set", ["mug"]).names == ["mug"]
 
 
+def test_a_bad_data_yaml_further_up_does_not_matter_to_boxes_with_names_of_their_own(tmp_path):
+    write(tmp_path / "data.yaml", "names: [")
+    write(tmp_path / "set/a.txt", BOX)
+    write(tmp_path / "set/classes.txt", "cup")
+    assert objects_of(read(tmp_path / "set")) == [[("cup", EXTENT)]]
+
+
 def test_a_data_yaml_with_only_a_count_or_with_names_from_1(tmp_path):
     write(tmp_path / "labels/a.txt", BOX)
     labels = read(write(tmp_path / "data.yaml", "train: images\nnc: 2"))

@@ -11,6 +11,7 @@ from jsk_dl_perception.training.data.dataset import read_dataset
 from jsk_dl_perception.training.data.splits import find_splits
 from support import label_tools as tools
 from support import shapes
+from support.damage import assert_withstands, damaged_text
 from support.label_tools import NAMES, OBJECTS, write_images, write_json
 from support.labels import write
 from support.scoring import refusal
@@ -91,6 +92,24 @@ def test_a_bad_data_yaml_is_refused(text, message, tmp_path):
     write_split(tmp_path, "images", "a")
     with pytest.raises(InputError, match=message):
         read_dataset(cpu_config(write(tmp_path / "data.yaml", text)))
+
+
+@pytest.mark.parametrize("name", ["data.yaml", "obj.data", "list.txt"])
+def test_a_damaged_description_of_the_splits_is_read_or_refused(name, tmp_path):
+    write_split(tmp_path, "images/train", "a")
+    write(tmp_path / "obj.names", "box\ncup")
+    write(tmp_path / "list.txt", "./images/train/a.png\nC:\\set\\images\\train\\a.png\n")
+    write(tmp_path / "obj.data", "classes = 2\ntrain = data/list.txt\nnames = obj.names\n")
+    write(tmp_path / "data.yaml", "path: .\ntrain: [images/train]\nval: list.txt\nnc: 2\nnames: {0: box, 1: cup}\n")
+    good = (tmp_path / name).read_bytes()
+
+    def read(seed):
+        (tmp_path / name).write_bytes(damaged_text(good, seed))
+        splits = find_splits(cpu_config(tmp_path / name))
+        assert splits.train.read_labels(splits.class_names).frames
+
+    # An empty file is read as a pipe is, which reserves 64 MiB.
+    assert_withstands(read, 40, mebibytes=96)
 
 
 def test_a_listed_path_through_a_link_opens_what_the_operating_system_would(tmp_path):
