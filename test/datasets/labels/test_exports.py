@@ -9,9 +9,8 @@ import pytest
 
 from jsk_dl_perception import InputError
 from jsk_dl_perception.datasets.labels.reading import LabelSource
-from support import bags
+from support import bags, shapes
 from support import label_tools as tools
-from support import shapes
 from support.label_tools import EXPORTS, NAMES, expected_objects, objects_of, read, write_json
 from support.labels import write
 
