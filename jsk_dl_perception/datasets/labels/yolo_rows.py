@@ -34,36 +34,52 @@ class Row(NamedTuple):
         """Whether it has more than a box and a score."""
         return len(self.values) > BOX_VALUES + 1
 
+    @property
+    def possible_track_id(self) -> int:
+        """The last value, if the row may end in a score and a track's id, which pass for one more corner. Else 0."""
+        last = self.values[-1]
+        return int(last) if self.is_long and len(self.values) % 2 == 0 and last.is_integer() and last > 0 else 0
+
 
 class RowLayout(NamedTuple):
     """How the long rows of a data set are read."""
 
     #: The numbers of values that a pose row has.
     pose_lengths: frozenset[int] = frozenset()
-    #: Whether they end in a score and a track's id.
+    #: Whether some end in a score and a track's id.
     is_tracked: bool = False
 
     def box_of(self, row: Row) -> Box:
         """Return the box that a row has, or the one round its polygon."""
-        count = len(row.values) - (_MAX_TRAILING_VALUES if self.is_tracked else len(row.values) % 2)
+        has_track_id = self.is_tracked and row.possible_track_id
+        count = len(row.values) - (_MAX_TRAILING_VALUES if has_track_id else len(row.values) % 2)
         if count <= BOX_VALUES or len(row.values) in self.pose_lengths:
             return box_from_centre(*row.values[:BOX_VALUES])
         return enclosing_box(pair_up(row.values[:count]))
 
 
 def find_row_layout(long_rows: Sequence[Row], data_yamls: Sequence[DataYaml]) -> RowLayout:
-    """Return how to read a data set's long rows. Raises InputError where keypoints could be taken for a polygon."""
+    """Return how to read a data set's long rows. Raises InputError where they only may be polygons."""
     if shapes := sorted({each.keypoint_shape for each in data_yamls if each.keypoint_shape}):
         return _stated_pose_layout(long_rows, shapes)
     # No coordinate is 2, so such a visibility settles it for all rows of that length.
     pose_lengths = frozenset(len(row.values) for row in long_rows if _has_visibilities(row.values))
     others = [row for row in long_rows if len(row.values) not in pose_lengths]
-    if others and not any(each.states_polygons for each in data_yamls) and (shape := _likely_keypoint_shape(others)):
+    # An id of 1 is also the y of the frame's lower edge.
+    layout = RowLayout(pose_lengths, is_tracked=any(row.possible_track_id > 1 for row in others))
+    if not others or any(each.states_polygons for each in data_yamls):
+        return layout
+    if shape := _likely_keypoint_shape(others):
         raise InputError(
             f"{others[0].where}: this may be a box with keypoints or a polygon; "
             f"in a data.yaml beside the labels, write `kpt_shape: {list(shape)}` or `task: segment`"
         )
-    return RowLayout(pose_lengths, _is_tracked(others))
+    if all(row.possible_track_id == 1 and len(row.values) == BOX_VALUES + 2 for row in others):
+        raise InputError(
+            f"{others[0].where}: this may be a box with a score and a track's id, or a triangle; "
+            "remove the id, or write `task: segment` in a data.yaml beside the labels"
+        )
+    return layout
 
 
 def _stated_pose_layout(rows: Sequence[Row], shapes: Sequence[tuple[int, int]]) -> RowLayout:
@@ -81,14 +97,6 @@ def _stated_pose_layout(rows: Sequence[Row], shapes: Sequence[tuple[int, int]]) 
 def _has_visibilities(values: Sequence[float]) -> bool:
     visibilities = set(values[BOX_VALUES + 2 :: 3])
     return _VISIBLE in visibilities and visibilities <= {0, 1, _VISIBLE}
-
-
-def _is_tracked(rows: Sequence[Row]) -> bool:
-    """Return whether the rows end in a score and a track's id, which pass for one more corner."""
-    if not rows or not all(len(row.values) % 2 == 0 and row.values[-1] % 1 == 0 < row.values[-1] for row in rows):
-        return False
-    # An id of 1 is also the y of the frame's lower edge, but not of every triangle's last corner.
-    return any(row.values[-1] > 1 for row in rows) or all(len(row.values) == BOX_VALUES + 2 for row in rows)
 
 
 def _likely_keypoint_shape(rows: Sequence[Row]) -> tuple[int, int] | None:

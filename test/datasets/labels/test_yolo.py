@@ -26,7 +26,7 @@ def read_rows(root, rows, data_yaml=""):
         ([BOX, POLYGON, "0 0.1 0.4 0.3 0.4 0.2 0.8"], ""),
         ([f"{BOX} 0.9", f"{POLYGON} 0.9"], ""),
         ([f"{BOX} 0.9 1", f"{POLYGON} 0.9 7"], ""),
-        ([f"{BOX} 0.9 1"], ""),
+        ([f"{BOX} 0.9 1", f"{BOX} 0.9 2", f"{BOX} 0.9"], ""),
         ([f"{BOX} 0.15 0.5 2 0.25 0.7 1", f"{BOX} 0 0 0 0.25 0.7 1"], ""),
         ([f"{BOX} 0.15 0.5 0.25 0.7", BOX, f"{BOX} 0.15 0.5 0.25 0.7 0.9"], "kpt_shape: [2, 2]"),
         ([f"{BOX} 0.15 0.5 0.93 0.25 0.7 0.41"], "kpt_shape: [2, 3]"),
@@ -66,6 +66,7 @@ def test_one_oriented_box_is_never_taken_for_a_pose(tmp_path):
     [
         ([POLYGON], "kpt_shape: [17, 3]", r"kpt_shape \[17, 3\] makes 56 numbers a row, but there are 9"),
         ([POLYGON], "kpt_shape: 17", "kpt_shape must be"),
+        ([f"{BOX} 0.9 1"], "", "a track's id, or a triangle"),
         (["0 80 120 80 80"], "", "these are pixels"),
         (["0;0,2;0,6;0,2;0,4"], "", "line 1: expected `class x y width height`"),
         (["cup 0.2 0.6 0.2 0.4", BOX], "", "line 1: expected `class x y width height`"),
