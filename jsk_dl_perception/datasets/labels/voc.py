@@ -1,5 +1,6 @@
 """The readers of Pascal VOC's layout: its XML boxes, and its class and instance maps, which labelme writes too."""
 
+import io
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ from jsk_dl_perception.datasets.labels.annotations import (
 from jsk_dl_perception.datasets.labels.outlines import Box, enclosing_box, rotated_corners
 from jsk_dl_perception.datasets.labels.parsing import (
     EXPORT_ADVICE,
+    MAX_FILE_BYTES,
     child_text,
     class_name,
     files_by_suffix,
@@ -168,13 +170,16 @@ def _find_maps(folder: Path) -> dict[Path, Path]:
 
 def _read_map(path: Path) -> _Integers:
     try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
         if path.suffix.lower() == ".npy":
             # Mapped, so that a damaged header cannot ask for memory.
             values = np.load(path, mmap_mode="r")
             if values.ndim == 2:
                 check_size(*values.shape[::-1])
         else:
-            with Image.open(path, formats=["PNG"]) as image:
+            # From memory, since Pillow asks a file for as many bytes as a damaged chunk states.
+            with Image.open(io.BytesIO(path.read_bytes()), formats=["PNG"]) as image:
                 check_size(*image.size)
                 values = np.asarray(image)
     # The errors of Pillow's and NumPy's readers have no common base.

@@ -146,6 +146,17 @@ def test_damaged_labels_are_read_or_refused(export, tmp_path):
     assert_withstands(read_damaged, SEEDS, mebibytes=96)
 
 
+def test_a_png_chunk_that_states_gigabytes_takes_no_memory(tmp_path):
+    path = instance_pngs(tmp_path) / "SegmentationObject/a.png"
+    head, tag, pixels = path.read_bytes().partition(b"IDAT")
+
+    def read_damaged(seed):
+        path.write_bytes(head[:-4] + b"\x7f\0\0\0" + tag + (pixels if seed % 2 else b""))
+        read(tmp_path)
+
+    assert_withstands(read_damaged, 2)
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [

@@ -1,6 +1,7 @@
 """What holds for the export of every labelling tool: its objects, its files, and other ways of saving it."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -67,8 +68,12 @@ def test_a_huge_file_is_refused_by_its_size(export, tmp_path):
 
 
 def test_a_huge_map_is_refused_by_its_size(tmp_path):
-    np.lib.format.open_memmap(instance_maps(tmp_path) / "SegmentationObject/a.npy", "w+", "u1", (3 << 15, 1 << 15))
-    with pytest.raises(InputError, match="limit"):
+    maps = instance_maps(tmp_path) / "SegmentationObject"
+    os.truncate(maps / "a.png", 3 << 30)
+    with pytest.raises(InputError, match="larger than the limit"):
+        read(tmp_path)
+    np.lib.format.open_memmap(maps / "a.npy", "w+", "u1", (1 << 15, 1 << 15))
+    with pytest.raises(InputError, match="32768x32768; the limit"):
         read(tmp_path)
 
 
