@@ -1,4 +1,4 @@
-"""Files: expanding users' paths, reading text and YAML within limits, and writing atomically."""
+"""Files: expanding users' paths, walking folders, and reading text and YAML within limits."""
 
 import hashlib
 import json
@@ -7,14 +7,12 @@ import re
 import unicodedata
 from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import yaml
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.signals import defer_stop
 
 MAX_TEXT_BYTES = 1 << 20
 MAX_NESTING = 32
@@ -96,11 +94,13 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     """Return a text file's content, without a byte order mark and with LF line endings. Raises InputError."""
     try:
         with path.open("rb") as file:
-            # A pipe or a device states no size, and `read` takes all the memory that it is asked for.
             size = os.fstat(file.fileno()).st_size
-            if not size:
+            if path.is_file():
+                data = file.read() if size <= limit else b""
+            else:
+                # A pipe or a device states no size, and `read` takes all the memory that it is asked for.
                 limit = min(limit, _MAX_PIPED_BYTES)
-            data = file.read((size or limit) + 1) if size <= limit else b""
+                data = file.read(limit + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if max(size, len(data)) > limit:
@@ -163,39 +163,6 @@ def _refuse_other_spaces(text: str, path: Path) -> None:
         line = text.count("\n", 0, match.end()) + 1
         name = unicodedata.name(match["space"]).lower()
         raise InputError(f"{path}, line {line}: the {name} (U+{ord(match['space']):04X}) must be a plain space in YAML")
-
-
-@contextmanager
-def naming_write_errors(path: Path) -> Iterator[None]:
-    """Create a file's folder, and turn an OSError in the block into an InputError that names the file."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-
-
-@contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Open a file for writing under a temporary name, and rename it when the block ends without an error."""
-    # Renaming would put a file in place of a pipe, or of a link such as /dev/stdout.
-    direct = os.path.islink(path) or (os.path.exists(path) and not path.is_file())
-    partial = path if direct else path.with_name(f".{path.name}.part")
-    with naming_write_errors(path):
-        try:
-            with partial.open("wb") as file:
-                yield file
-            if not direct:
-                os.replace(partial, path)
-        finally:
-            if not direct:
-                partial.unlink(missing_ok=True)
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """Write a file atomically, and finish even if a stop is requested meanwhile."""
-    with defer_stop(), atomic_file(path) as file:
-        file.write(data)
 
 
 def checksum(*paths: Path) -> str:

@@ -8,11 +8,12 @@ from pathlib import Path
 from jsk_dl_perception.cli.common.flags import add_flags
 from jsk_dl_perception.cli.common.outputs import add_json_flag, check_writable, print_result
 from jsk_dl_perception.errors import InputError, require_extra
-from jsk_dl_perception.files import expand_path, write_atomically
+from jsk_dl_perception.files import expand_path
 from jsk_dl_perception.training.checkpoints import Scores
 from jsk_dl_perception.training.config import GROUPS, SETTINGS, make_config
 from jsk_dl_perception.training.fallback import train
 from jsk_dl_perception.training.run_folder import RunFolder, TrainingResult
+from jsk_dl_perception.writing import write_atomically
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +40,7 @@ def run(options: argparse.Namespace, defaults: Mapping[str, object] | None = Non
         splits = find_splits(config)
         _check_outside_data(folder.path, splits.places)
         model_files = [expand_path(path) for path in (config.model, config.weights) if path]
-        check_writable([options.json], [*splits.files, *model_files])
+        check_writable([options.json, *folder.model_files], [*splits.files, *model_files])
         result = train(config, folder, resume=checkpoint is not None, lock=lock)
         write_atomically(folder.result, json.dumps(result, indent=1).encode() + b"\n")
     print_result(options.json, result, _summary(result))

@@ -137,6 +137,7 @@ class _Attempt:
 
     def _train(self, config_json: str) -> "TrainingResult":
         from jsk_dl_perception.training import trainer
+        from jsk_dl_perception.training.checkpoints import read_checkpoint
         from jsk_dl_perception.training.config import TrainingConfig
         from jsk_dl_perception.training.data.dataset import read_dataset
         from jsk_dl_perception.training.loop import TrainingLoop
@@ -152,7 +153,8 @@ class _Attempt:
         trainer.self_test(torch_backend)
 
         self._report(stage=Stage.READING_DATA)
-        dataset = read_dataset(config)
+        resumed_names = read_checkpoint(folder.last_checkpoint).class_names if self._resume else ()
+        dataset = read_dataset(config, resumed_names)
         if not self._resume:
             write_label_check(folder, dataset)
         loop = TrainingLoop(config, folder, dataset, torch_backend, resume=self._resume, heartbeat=self._heartbeat)

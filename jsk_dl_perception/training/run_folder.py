@@ -62,6 +62,11 @@ class RunFolder:
         """The checkpoint with the highest AP on the validation set."""
         return self.path / "checkpoints/best.safetensors"
 
+    @property
+    def model_files(self) -> list[Path]:
+        """The files that hold what the run has learnt, except the checkpoints of single steps."""
+        return [*map(self.model, _MODEL_SUFFIXES), self.best_checkpoint, self.last_checkpoint]
+
     def step_checkpoint(self, step: int) -> Path:
         """Return the path of the checkpoint that is kept after this step."""
         return self.path / f"checkpoints/step_{step:06d}.safetensors"
