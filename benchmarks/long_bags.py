@@ -51,7 +51,7 @@ def write_bag(path, video, tracks, frame_count):
     import cv2
 
     from jsk_dl_perception.datasets.bags.messages import bag_writer, serialize
-    from jsk_dl_perception.datasets.labels.text_rows import read_mot
+    from jsk_dl_perception.datasets.labels.formats.text_rows import read_mot
     from jsk_dl_perception.datasets.labels.topic import message_from_ground_truth
     from jsk_dl_perception.images.files import Source, read_frames
     from support import bags

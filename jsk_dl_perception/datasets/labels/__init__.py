@@ -1,1 +1,1 @@
-"""Ground truth: one reader for each label format, and the common form that they all return."""
+"""Ground truth: finding and reading labels of any format, and the common form that the readers return."""

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jsk_dl_perception.datasets.labels.annotations import LabelFormat
-from jsk_dl_perception.datasets.labels.box_lists import CSV_TITLE
-from jsk_dl_perception.datasets.labels.data_yaml import DataYaml, is_data_yaml
-from jsk_dl_perception.datasets.labels.parsing import MAX_FILE_BYTES, files_by_suffix, read_json
-from jsk_dl_perception.datasets.labels.text_rows import find_mot_names, is_row_of_numbers, split_cells
-from jsk_dl_perception.datasets.labels.voc import class_maps, find_voc_names, instance_maps
-from jsk_dl_perception.datasets.labels.yolo import MAX_FRACTION
-from jsk_dl_perception.datasets.labels.yolo_names import NAME_FILES, find_name_files
+from jsk_dl_perception.datasets.labels.formats.box_lists import CSV_TITLE
+from jsk_dl_perception.datasets.labels.formats.data_yaml import DataYaml, is_data_yaml
+from jsk_dl_perception.datasets.labels.formats.parsing import MAX_FILE_BYTES, files_by_suffix, read_json
+from jsk_dl_perception.datasets.labels.formats.text_rows import find_mot_names, is_row_of_numbers, split_cells
+from jsk_dl_perception.datasets.labels.formats.voc import class_maps, find_voc_names, instance_maps
+from jsk_dl_perception.datasets.labels.formats.yolo import MAX_FRACTION
+from jsk_dl_perception.datasets.labels.formats.yolo_names import NAME_FILES, find_name_files
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import read_text
 

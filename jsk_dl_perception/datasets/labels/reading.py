@@ -8,17 +8,17 @@ from pathlib import Path
 
 from jsk_dl_perception.datasets.bags.bag import METADATA, Bag, bag_files, is_bag_file
 from jsk_dl_perception.datasets.labels.annotations import LabelFormat, Labels
-from jsk_dl_perception.datasets.labels.box_lists import read_createml, read_csv
-from jsk_dl_perception.datasets.labels.coco import read_coco
-from jsk_dl_perception.datasets.labels.cvat import read_cvat
-from jsk_dl_perception.datasets.labels.label_studio import read_label_studio
-from jsk_dl_perception.datasets.labels.labelme import read_labelme
+from jsk_dl_perception.datasets.labels.formats.box_lists import read_createml, read_csv
+from jsk_dl_perception.datasets.labels.formats.coco import read_coco
+from jsk_dl_perception.datasets.labels.formats.cvat import read_cvat
+from jsk_dl_perception.datasets.labels.formats.label_studio import read_label_studio
+from jsk_dl_perception.datasets.labels.formats.labelme import read_labelme
+from jsk_dl_perception.datasets.labels.formats.parsing import EXPORT_ADVICE
+from jsk_dl_perception.datasets.labels.formats.text_rows import read_mot
+from jsk_dl_perception.datasets.labels.formats.voc import read_instances, read_voc
+from jsk_dl_perception.datasets.labels.formats.yolo import read_yolo
 from jsk_dl_perception.datasets.labels.layout import LabelFiles, find_label_files
-from jsk_dl_perception.datasets.labels.parsing import EXPORT_ADVICE
-from jsk_dl_perception.datasets.labels.text_rows import read_mot
 from jsk_dl_perception.datasets.labels.topic import read_topic
-from jsk_dl_perception.datasets.labels.voc import read_instances, read_voc
-from jsk_dl_perception.datasets.labels.yolo import read_yolo
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import expand_path
 

@@ -6,10 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jsk_dl_perception.datasets.labels.annotations import Labels
-from jsk_dl_perception.datasets.labels.image_lists import find_listed_image, find_yolo_file, read_list, yolo_labels_path
+from jsk_dl_perception.datasets.labels.formats.image_lists import (
+    find_listed_image,
+    find_yolo_file,
+    read_list,
+    yolo_labels_path,
+)
+from jsk_dl_perception.datasets.labels.formats.voc import CLASS_FOLDER, INSTANCE_FOLDER, instance_maps
 from jsk_dl_perception.datasets.labels.layout import LabelFiles, find_label_files, instance_files, yolo_files
 from jsk_dl_perception.datasets.labels.reading import LabelSource, read_label_files, read_labels
-from jsk_dl_perception.datasets.labels.voc import CLASS_FOLDER, INSTANCE_FOLDER, instance_maps
 from jsk_dl_perception.datasets.recordings import find_recordings
 from jsk_dl_perception.errors import InputError
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jsk_dl_perception.datasets.labels.data_yaml import DataYaml, is_data_yaml
+from jsk_dl_perception.datasets.labels.formats.data_yaml import DataYaml, is_data_yaml
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.models.names import BUILT_IN_NAMES, find_data_file_path, read_data_file, read_names
 from jsk_dl_perception.training.config import TrainingConfig

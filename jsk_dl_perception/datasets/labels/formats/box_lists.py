@@ -7,8 +7,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from jsk_dl_perception.datasets.labels.annotations import Annotation, Annotations, Labels, annotation_table
-from jsk_dl_perception.datasets.labels.outlines import box_from_centre, enclosing_box, pair_up
-from jsk_dl_perception.datasets.labels.parsing import (
+from jsk_dl_perception.datasets.labels.formats.outlines import box_from_centre, enclosing_box, pair_up
+from jsk_dl_perception.datasets.labels.formats.parsing import (
     EXPORT_ADVICE,
     MAX_FILE_BYTES,
     image_path,

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jsk_dl_perception.datasets.labels.image_lists import (
+from jsk_dl_perception.datasets.labels.formats.image_lists import (
     find_listed_labels,
     find_yolo_file,
     path_endings,
     read_list,
     yolo_labels_path,
 )
-from jsk_dl_perception.datasets.labels.parsing import can_be_path, files_by_suffix
+from jsk_dl_perception.datasets.labels.formats.parsing import can_be_path, files_by_suffix
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import expand_path, read_yaml
 from jsk_dl_perception.images.files import IMAGE_SUFFIXES

@@ -18,7 +18,7 @@ from jsk_dl_perception.datasets.labels.annotations import (
     Labels,
     annotation_table,
 )
-from jsk_dl_perception.datasets.labels.parsing import EXPORT_ADVICE, MAX_FILE_BYTES, class_name, first_file
+from jsk_dl_perception.datasets.labels.formats.parsing import EXPORT_ADVICE, MAX_FILE_BYTES, class_name, first_file
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import read_text
 from jsk_dl_perception.models.names import read_names

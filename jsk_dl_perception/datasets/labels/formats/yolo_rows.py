@@ -10,8 +10,8 @@ A score, a track's id, or both may follow.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jsk_dl_perception.datasets.labels.data_yaml import DataYaml
-from jsk_dl_perception.datasets.labels.outlines import Box, Point, box_from_centre, enclosing_box, pair_up
+from jsk_dl_perception.datasets.labels.formats.data_yaml import DataYaml
+from jsk_dl_perception.datasets.labels.formats.outlines import Box, Point, box_from_centre, enclosing_box, pair_up
 from jsk_dl_perception.errors import InputError
 
 BOX_VALUES = 4

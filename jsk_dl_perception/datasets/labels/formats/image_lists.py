@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from jsk_dl_perception.datasets.labels.parsing import MAX_FILE_BYTES, can_be_path
+from jsk_dl_perception.datasets.labels.formats.parsing import MAX_FILE_BYTES, can_be_path
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import expand_path, read_text
 from jsk_dl_perception.images.files import IMAGE_SUFFIXES

@@ -15,8 +15,8 @@ from jsk_dl_perception.datasets.labels.annotations import (
     Labels,
     annotation_table,
 )
-from jsk_dl_perception.datasets.labels.outlines import Box, enclosing_box, pair_up, rotated_corners
-from jsk_dl_perception.datasets.labels.parsing import (
+from jsk_dl_perception.datasets.labels.formats.outlines import Box, enclosing_box, pair_up, rotated_corners
+from jsk_dl_perception.datasets.labels.formats.parsing import (
     EXPORT_ADVICE,
     image_path,
     parse_list,

@@ -5,11 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jsk_dl_perception.datasets.labels.annotations import Annotation, Annotations, Labels, annotation_table
-from jsk_dl_perception.datasets.labels.data_yaml import DataYaml, is_data_yaml
-from jsk_dl_perception.datasets.labels.parsing import EXPORT_ADVICE, class_name
-from jsk_dl_perception.datasets.labels.text_rows import is_row_of_numbers, read_lines, split_cells, without_titles
-from jsk_dl_perception.datasets.labels.yolo_names import read_class_names
-from jsk_dl_perception.datasets.labels.yolo_rows import BOX_VALUES, Row, RowLayout, find_row_layout
+from jsk_dl_perception.datasets.labels.formats.data_yaml import DataYaml, is_data_yaml
+from jsk_dl_perception.datasets.labels.formats.parsing import EXPORT_ADVICE, class_name
+from jsk_dl_perception.datasets.labels.formats.text_rows import (
+    is_row_of_numbers,
+    read_lines,
+    split_cells,
+    without_titles,
+)
+from jsk_dl_perception.datasets.labels.formats.yolo_names import read_class_names
+from jsk_dl_perception.datasets.labels.formats.yolo_rows import BOX_VALUES, Row, RowLayout, find_row_layout
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.images.files import IMAGE_SUFFIXES
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from jsk_dl_perception.datasets.labels.data_yaml import YAML_SUFFIXES, DataYaml, is_data_yaml
-from jsk_dl_perception.datasets.labels.parsing import naming_faults, parse_list, parse_name, read_json
+from jsk_dl_perception.datasets.labels.formats.data_yaml import YAML_SUFFIXES, DataYaml, is_data_yaml
+from jsk_dl_perception.datasets.labels.formats.parsing import naming_faults, parse_list, parse_name, read_json
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import read_text
 from jsk_dl_perception.models.limits import MAX_CLASSES

@@ -19,8 +19,8 @@ from jsk_dl_perception.datasets.labels.annotations import (
     Labels,
     annotation_table,
 )
-from jsk_dl_perception.datasets.labels.outlines import Box, enclosing_box, rotated_corners
-from jsk_dl_perception.datasets.labels.parsing import (
+from jsk_dl_perception.datasets.labels.formats.outlines import Box, enclosing_box, rotated_corners
+from jsk_dl_perception.datasets.labels.formats.parsing import (
     EXPORT_ADVICE,
     MAX_FILE_BYTES,
     child_text,

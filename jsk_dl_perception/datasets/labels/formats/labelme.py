@@ -15,8 +15,14 @@ from jsk_dl_perception.datasets.labels.annotations import (
     Labels,
     annotation_table,
 )
-from jsk_dl_perception.datasets.labels.outlines import Box, ellipse_box, enclosing_box, parse_points, union_box
-from jsk_dl_perception.datasets.labels.parsing import naming_faults, parse_list, parse_name, parse_size, read_json
+from jsk_dl_perception.datasets.labels.formats.outlines import Box, ellipse_box, enclosing_box, parse_points, union_box
+from jsk_dl_perception.datasets.labels.formats.parsing import (
+    naming_faults,
+    parse_list,
+    parse_name,
+    parse_size,
+    read_json,
+)
 from jsk_dl_perception.files import expand_path
 
 # `rotation` is the oriented rectangle of X-AnyLabeling, which writes the same files.

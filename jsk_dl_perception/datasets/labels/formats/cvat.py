@@ -9,7 +9,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from jsk_dl_perception.datasets.labels.annotations import Annotation, Annotations, Labels, annotation_table
-from jsk_dl_perception.datasets.labels.outlines import (
+from jsk_dl_perception.datasets.labels.formats.outlines import (
     Box,
     ellipse_box,
     enclosing_box,
@@ -17,7 +17,7 @@ from jsk_dl_perception.datasets.labels.outlines import (
     rotated_corners,
     union_box,
 )
-from jsk_dl_perception.datasets.labels.parsing import (
+from jsk_dl_perception.datasets.labels.formats.parsing import (
     child_text,
     image_path,
     naming_faults,

@@ -5,8 +5,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jsk_dl_perception.datasets.labels.annotations import Annotation, Annotations, Labels, annotation_table
-from jsk_dl_perception.datasets.labels.outlines import Box, ellipse_box, enclosing_box, parse_points, rotated_corners
-from jsk_dl_perception.datasets.labels.parsing import naming_faults, parse_list, parse_name, parse_size, read_json
+from jsk_dl_perception.datasets.labels.formats.outlines import (
+    Box,
+    ellipse_box,
+    enclosing_box,
+    parse_points,
+    rotated_corners,
+)
+from jsk_dl_perception.datasets.labels.formats.parsing import (
+    naming_faults,
+    parse_list,
+    parse_name,
+    parse_size,
+    read_json,
+)
 from jsk_dl_perception.images.files import IMAGE_SUFFIXES
 
 _LABEL_KEYS = ("rectanglelabels", "polygonlabels", "ellipselabels", "labels")

@@ -1,0 +1,1 @@
+"""One reader for each format of label files, and what those share."""
