@@ -125,6 +125,51 @@ def _nms_rows(builder, boxes, scores):
     return builder.slice(op("Pad", kept_rows, [0, 0, 0, 0, _BOX_LIMIT, 0]), 0, _BOX_LIMIT)
 
 
+def with_output_changed(proto, change, index=0):
+    """Return an export in which `change(builder, tensor)` adds nodes after one of the outputs."""
+    builder = Builder(proto)
+    builder.nodes += proto.graph.node
+    names = [value.name for value in proto.graph.output]
+    names[index] = change(builder, names[index])
+    return builder.finish(proto.graph.input[:1], [helper.make_empty_tensor_value_info(name) for name in names])
+
+
+def seven_columns(classes, order="image box class score", nms="shifted", size=(416, 256)):
+    """Return a seeded detector that ends in an NMS, and gives these parts of each box. `yx` is the box with y first.
+
+    Its NMS gets each box's best score, with the boxes `shifted` by their class or else `agnostic`; or `every class`.
+    """
+    return with_output_changed(
+        yolo("yolov5", classes, size), lambda builder, output: _seven_columns(builder, output, classes, order, nms)
+    )
+
+
+def _seven_columns(builder, predictions, classes, order, nms):
+    op = builder.op
+    to_corners = np.vstack([np.tile(np.eye(2), 2), np.kron([-0.5, 0.5], np.eye(2))])
+    boxes = op("MatMul", builder.slice(predictions, 0, 4, axis=2), to_corners)
+    if "yx" in order:
+        boxes = op("Gather", boxes, [1, 0, 3, 2], axis=2)
+    scores = op("Mul", builder.slice(predictions, 5, 5 + classes, axis=2), builder.slice(predictions, 4, 5, axis=2))
+    best_classes = builder.to_float(op("ArgMax", scores, axis=2))
+    nms_boxes = op("Add", boxes, op("Mul", best_classes, 640.0 * (nms == "shifted")))
+    if nms == "every class":
+        nms_boxes = boxes
+    nms_scores = op("Transpose", scores if nms == "every class" else builder.reduce("Max", scores, 2), perm=[0, 2, 1])
+    kept = op("NonMaxSuppression", nms_boxes, nms_scores, [_BOX_LIMIT], [0.3], [0.1])
+    places = op("Gather", kept, [0, 2], axis=1)
+    parts = {
+        "image": builder.to_float(builder.slice(kept, 0, 1)),
+        "box": op("GatherND", boxes, places),
+        "class": op("GatherND", best_classes, places),
+        "score": op("Unsqueeze", op("GatherND", nms_scores, kept), [1]),
+    }
+    parts["yx"] = parts["box"]
+    if nms == "every class":
+        parts["class"] = builder.to_float(builder.slice(kept, 1, 2))
+    return op("Concat", *(parts[name] for name in order.split()), axis=1)
+
+
 def queries(sigmoid=False, dynamic=False):
     """Return a seeded detector like DETR, with three classes and an object query for each cell of a 4x4 grid.
 

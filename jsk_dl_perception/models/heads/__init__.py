@@ -8,15 +8,19 @@ reach `Detections.extras` on either engine, also with `match_aspect`, through an
 """
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.models.heads.base import Export, Head
+from jsk_dl_perception.models.heads.base import Head
 from jsk_dl_perception.models.heads.detr import Detr, RtDetr
 from jsk_dl_perception.models.heads.end_to_end import EndToEnd
+from jsk_dl_perception.models.heads.export import Export
+from jsk_dl_perception.models.heads.seven_columns import SevenColumns
 from jsk_dl_perception.models.heads.ssd import Ssd, TfDetectionApi, TfliteSsd
 from jsk_dl_perception.models.heads.torchvision import Torchvision
+from jsk_dl_perception.models.heads.trial import MisreadError
 from jsk_dl_perception.models.heads.yolo import DecodedYolox, YoloV5, YoloV8, Yolox
 
 #: In the order in which they are tried.
 HEADS: list[type[Head]] = [
+    SevenColumns,
     TfDetectionApi,
     TfliteSsd,
     Ssd,
@@ -29,19 +33,68 @@ HEADS: list[type[Head]] = [
     YoloV5,
     YoloV8,
 ]
+_EXPORT_AGAIN = "export it with the outputs of a head in docs/models.md, and without NMS"
 
 
 def recognise_head(export: Export, stated_name: str | None) -> Head:
-    """Return the export's head. Raises InputError if it is unclear, or if the stated one does not fit the outputs."""
+    """Return the export's head. Raises InputError if it is unclear, or if the stated one would misread the outputs."""
     heads = [head_class(export) for head_class in HEADS]
-    for head in heads:
-        if stated_name in (None, head.name) and head.fits() and (stated_name or head.is_certain()):
-            return head
-    outputs = ", ".join(f"{name} {list(shape)}" for name, shape in export.output_shapes.items())
     if stated_name:
-        raise InputError(f"its outputs ({outputs}) are not those of the head {stated_name!r}")
-    candidates = [head for head in heads if head.fits()] or heads
-    raise InputError(
-        f"its head is not recognised from its outputs ({outputs}); "
-        f"if it is one of {', '.join(head.name for head in candidates)}, set `head` in a descriptor"
+        return _stated_head(heads, stated_name)
+    if certain := _certain_head(heads):
+        return certain
+    refusal = f"its head is not recognised from its outputs ({_describe_outputs(export)})"
+    if suggestion := _suggest(heads):
+        raise InputError(f"{refusal}; {suggestion}")
+    refusal += ", and it would not help to set `head`"
+    for head in heads:
+        if head.fits() and head.has_usual_shape() and head.objection:
+            raise InputError(f"{refusal}: they are shaped like those of {head.name!r}, but {head.objection}")
+    raise InputError(f"{refusal}; {_EXPORT_AGAIN}")
+
+
+def _stated_head(heads: list[Head], name: str) -> Head:
+    """Return the head that a descriptor names, once a trial run has shown that it reads the outputs rightly."""
+    objections = []
+    for head in heads:
+        if head.name == name and head.fits():
+            objection = head.objection or _objection_to_pixels(head, heads)
+            if not objection:
+                return head
+            objections.append(objection)
+    refusal = f"its outputs ({_describe_outputs(heads[0].export)}) are not those of the head {name!r}"
+    certain = _certain_head(heads)
+    if certain and not certain.objection:
+        advice = f"it is recognised as {certain.name!r}, so take `head` out of the descriptor"
+    else:
+        advice = _suggest(heads) or ""
+    if not objections:
+        raise InputError(f"{refusal}; {advice or _EXPORT_AGAIN}")
+    raise InputError(f"{refusal}: {objections[0].reason}; {advice}" if advice else f"{refusal}: {objections[0]}")
+
+
+def _certain_head(heads: list[Head]) -> Head | None:
+    return next((head for head in heads if head.fits() and head.is_certain()), None)
+
+
+def _objection_to_pixels(head: Head, heads: list[Head]) -> MisreadError | None:
+    """Return why a head would feed the network pixels of the wrong range, or None. YOLOv5 and YOLOX differ only so."""
+    certain = None if head.export.is_scale_stated else _certain_head(heads)
+    if certain and certain.assumed_input().std != head.assumed_input().std and not certain.objection:
+        return MisreadError("it is built like a model with another `input.std`, which is not stated", "set that key")
+    return None
+
+
+def _suggest(heads: list[Head]) -> str | None:
+    """Return the advice to name one of the heads that make sense of the outputs, or None if none does."""
+    names = [head.name for head in heads if head.fits() and head.is_likely()]
+    if not names:
+        return None
+    return (
+        f"if it is one of {', '.join(names)}, set `head` in a descriptor, "
+        "and `input` where its pixels are not those that docs/models.md lists for that head"
     )
+
+
+def _describe_outputs(export: Export) -> str:
+    return ", ".join(f"{name} {list(shape)}" for name, shape in export.output_shapes.items())

@@ -1,198 +1,21 @@
-"""`Head`, the `Export` from which a head is recognised, and the decoding nodes that several heads share."""
+"""`Head`, and the decoding nodes that several heads share."""
 
-import ast
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
-import onnx
-from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.graph.ir import Builder, ancestors, attributes, static_shape
-from jsk_dl_perception.graph.sessions import open_session
+from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.models.descriptor import InputSpec
+from jsk_dl_perception.models.heads.export import Export
+from jsk_dl_perception.models.heads.trial import MisreadError
 from jsk_dl_perception.models.model import PIXELS, Decoded, corner_boxes
-from jsk_dl_perception.models.names import parse_name_list
-
-_PIXEL_TYPES = (TensorProto.UINT8, TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
-_CHANNEL_COUNTS = (1, 3)
-_DYNAMIC = 0
 
 #: The `std` of a network that takes pixels from 0 to 1.
 UNIT_RANGE = (255, 255, 255)
 _ZERO_TOLERANCE = 1e-9
-
-
-@dataclass(frozen=True)
-class ImageInput:
-    """The input of an ONNX file that takes the frame."""
-
-    name: str
-    elem_type: int
-    batched: bool
-    channels_first: bool
-    channel_count: int
-    #: Width and height, or None where those axes are dynamic.
-    size: tuple[int, int] | None
-
-    @property
-    def is_uint8(self) -> bool:
-        """Whether it takes raw pixels."""
-        return bool(self.elem_type == TensorProto.UINT8)
-
-    def shape(self, size: tuple[int, int]) -> tuple[int, ...]:
-        """Return its shape for a width and a height."""
-        width, height = size
-        shape = (self.channel_count, height, width) if self.channels_first else (height, width, self.channel_count)
-        return (1, *shape) if self.batched else shape
-
-
-def find_image_input(proto: onnx.ModelProto) -> ImageInput:
-    """Return a file's input. Raises InputError unless it takes one image and nothing else."""
-    constants = {tensor.name for tensor in proto.graph.initializer}
-    inputs = [value for value in proto.graph.input if value.name not in constants]
-    image = _as_image_input(inputs[0]) if len(inputs) == 1 else None
-    if image is None:
-        found = "; ".join(map(_describe_input, inputs[:5])) or "nothing"
-        raise InputError(f"it must take one image, such as [1, 3, H, W] or [1, H, W, 3], but takes {found}")
-    return image
-
-
-def _as_image_input(value: onnx.ValueInfoProto) -> ImageInput | None:
-    tensor_type = value.type.tensor_type
-    dims = [max(_DYNAMIC, dim.dim_value) for dim in tensor_type.shape.dim]
-    batched = len(dims) == 4 and dims[0] in (_DYNAMIC, 1)
-    if tensor_type.elem_type not in _PIXEL_TYPES or not (batched or len(dims) == 3):
-        return None
-    channels_first = dims[-3] in _CHANNEL_COUNTS or dims[-1] not in _CHANNEL_COUNTS
-    if channels_first:
-        channel_count, height, width = dims[-3:]
-    else:
-        height, width, channel_count = dims[-3:]
-    if channel_count not in (_DYNAMIC, *_CHANNEL_COUNTS):
-        return None
-    return ImageInput(
-        name=value.name,
-        elem_type=tensor_type.elem_type,
-        batched=batched,
-        channels_first=channels_first,
-        channel_count=channel_count or 3,
-        size=None if _DYNAMIC in (width, height) else (width, height),
-    )
-
-
-def _describe_input(value: onnx.ValueInfoProto) -> str:
-    dims = (str(dim.dim_value or dim.dim_param or "?") for dim in value.type.tensor_type.shape.dim)
-    return f"{value.name} [{', '.join(dims)}]"
-
-
-def run_on_noise(
-    proto: onnx.ModelProto, image: ImageInput, size: tuple[int, int], tensors: Sequence[str]
-) -> list[NDArray[Any]]:
-    """Return the values of some tensors for a frame of noise. Only the nodes that they need are run."""
-    shape = image.shape(size)
-    builder = Builder(proto)
-    builder.nodes += proto.graph.node
-    outputs = [helper.make_empty_tensor_value_info(builder.op("Identity", name)) for name in tensors]
-    part = builder.finish([helper.make_tensor_value_info(image.name, image.elem_type, shape)], outputs)
-    noise = np.random.default_rng(0).random(shape, np.float32) * (255 if image.is_uint8 else 1)
-    pixels = noise.astype(helper.tensor_dtype_to_np_dtype(image.elem_type))
-    return [np.asarray(value) for value in open_session(part, optimise=False).run({image.name: pixels})]
-
-
-def read_metadata(proto: onnx.ModelProto, key: str) -> Any:
-    """Return a metadata value, or None. Ultralytics writes Python's literals, but words without their quotes."""
-    text = next((entry.value for entry in proto.metadata_props if entry.key == key), None)
-    try:
-        return ast.literal_eval(text) if isinstance(text, str) else None
-    except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
-        return text
-
-
-def read_class_names(proto: onnx.ModelProto) -> list[str] | None:
-    """Return the class names in the metadata, or None."""
-    names = read_metadata(proto, "names")
-    if not names or isinstance(names, str):
-        return None
-    return parse_name_list(names, "its metadata `names`")
-
-
-class MatrixOutput(NamedTuple):
-    """An output of the shape [1, rows, columns]."""
-
-    name: str
-    rows: int
-    columns: int
-
-
-@dataclass(frozen=True)
-class Export:
-    """An ONNX file, as a head sees it."""
-
-    proto: onnx.ModelProto
-    image: ImageInput
-    #: The input's width and height in use.
-    size: tuple[int, int]
-    #: From the descriptor or the metadata, if either decides it.
-    class_count: int | None
-
-    @cached_property
-    def output_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Each output's shape. It costs a run of the network unless the file declares them all."""
-        declared = {value.name: static_shape(value.type) for value in self.proto.graph.output}
-        if all(declared.values()):
-            return {name: shape or () for name, shape in declared.items()}
-        return {name: value.shape for name, value in self.output_values.items()}
-
-    @cached_property
-    def output_values(self) -> dict[str, NDArray[Any]]:
-        """Each output's value for a frame of noise. It costs a run of the network."""
-        names = [value.name for value in self.proto.graph.output]
-        return dict(zip(names, self.run_on_noise(names), strict=True))
-
-    @cached_property
-    def matrix(self) -> MatrixOutput:
-        """The one output with three axes. Unless there is exactly one, it has no name, rows or columns."""
-        matrices = [MatrixOutput(name, *shape[1:]) for name, shape in self.output_shapes.items() if len(shape) == 3]
-        return matrices[0] if len(matrices) == 1 else MatrixOutput("", 0, 0)
-
-    @cached_property
-    def _postprocessing(self) -> list[NodeProto]:
-        nodes = list(self.proto.graph.node)
-        layer_inputs = (node.input[0] for node in self.nodes("Conv", "Gemm", "MatMul") if node.input)
-        before_a_layer = {name for node in ancestors(nodes, layer_inputs) for name in node.output}
-        return [node for node in nodes if before_a_layer.isdisjoint(node.output)]
-
-    def nodes(self, *op_types: str) -> list[NodeProto]:
-        """Return the top-level nodes of these types."""
-        return [node for node in self.proto.graph.node if node.op_type in op_types]
-
-    def postprocessing_nodes(self, *op_types: str) -> list[NodeProto]:
-        """Return the nodes of these types that no layer with weights comes after."""
-        return [node for node in self._postprocessing if node.op_type in op_types]
-
-    def producer(self, tensor: str) -> NodeProto:
-        """Return the node that computes a tensor, or an empty node."""
-        return next((node for node in self.proto.graph.node if tensor in node.output), NodeProto())
-
-    def constant(self, name: str) -> NDArray[np.float64] | None:
-        """Return the value of an initializer or of a Constant node, or None for another tensor."""
-        tensors: list[Any] = [tensor for tensor in self.proto.graph.initializer if tensor.name == name]
-        tensors += [attributes(node).get("value") for node in self.nodes("Constant") if name in node.output]
-        return numpy_helper.to_array(tensors[0]).astype(np.float64) if tensors and tensors[0] else None
-
-    def metadata(self, key: str) -> Any:
-        """Return a metadata value, or None."""
-        return read_metadata(self.proto, key)
-
-    def run_on_noise(self, tensors: Sequence[str]) -> list[NDArray[Any]]:
-        """Return the values of some tensors for a frame of noise."""
-        return run_on_noise(self.proto, self.image, self.size, tensors)
 
 
 class Head(ABC):
@@ -215,6 +38,27 @@ class Head(ABC):
     def is_certain(self) -> bool:
         """Return whether nothing in the file speaks against this head. If something does, a descriptor must name it."""
         return True
+
+    def has_usual_shape(self) -> bool:
+        """Return whether the outputs, beyond fitting, are shaped as such models' usually are."""
+        return True
+
+    def is_likely(self) -> bool:
+        """Return whether a refusal may suggest this head."""
+        return not self.objection
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise MisreadError if a trial run shows that the outputs are not what `decode` takes them for."""
+
+    @cached_property
+    def objection(self) -> MisreadError | None:
+        """What `check` finds wrong, or None."""
+        try:
+            self.check()
+        except MisreadError as error:
+            return error.with_traceback(None)
+        return None
 
     @abstractmethod
     def assumed_input(self) -> InputSpec:
@@ -243,6 +87,17 @@ def as_rows(builder: Builder, tensor: str, columns: int) -> str:
     return builder.op("Reshape", builder.to_float(tensor), [-1, columns])
 
 
+def with_zero_row(builder: Builder, tensor: str, columns: int) -> str:
+    """Add the nodes of `as_rows`, and a row that scores 0. It spares later nodes empty tensors, which some refuse."""
+    return builder.op("Concat", as_rows(builder, tensor, columns), [[0.0] * columns], axis=0)
+
+
+def swap_x_and_y(builder: Builder, boxes: str) -> str:
+    """Add the nodes that make x1, y1, x2, y2 of y1, x1, y2, x2."""
+    columns = [builder.slice(boxes, column, column + 1) for column in (1, 0, 3, 2)]
+    return builder.op("Concat", *columns, axis=1)
+
+
 def xywh_to_corners(builder: Builder, rows: str) -> str:
     """Add the nodes that make boxes of rows that start with a centre and a size."""
     return corner_boxes(builder, centres=builder.slice(rows, 0, 2), sizes=builder.slice(rows, 2, 4))
@@ -251,8 +106,7 @@ def xywh_to_corners(builder: Builder, rows: str) -> str:
 def scale_to_canvas(builder: Builder, boxes: str, y_first: bool = False) -> str:
     """Add the nodes that make boxes in the canvas's pixels of corners that run from 0 to 1."""
     if y_first:
-        columns = [builder.slice(boxes, column, column + 1) for column in (1, 0, 3, 2)]
-        boxes = builder.op("Concat", *columns, axis=1)
+        boxes = swap_x_and_y(builder, boxes)
     width_height_twice = builder.op("Gather", builder.op("Shape", PIXELS), [2, 1, 2, 1])
     return builder.op("Mul", boxes, builder.to_float(width_height_twice))
 

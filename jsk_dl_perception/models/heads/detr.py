@@ -2,15 +2,32 @@
 
 from functools import cached_property
 
+import numpy as np
+
 from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.models.descriptor import InputSpec
 from jsk_dl_perception.models.heads.base import UNIT_RANGE, Head, as_rows, scale_to_canvas, xywh_to_corners
+from jsk_dl_perception.models.heads.trial import (
+    FRACTIONS,
+    MisreadError,
+    Values,
+    check_boxes,
+    check_logits,
+    check_scores,
+)
 from jsk_dl_perception.models.model import NO_NMS, Decoded
 
 IMAGENET_INPUT = InputSpec(mean=(123.675, 116.28, 103.53), std=(58.395, 57.12, 57.375))
 SHORT_SIDE_INPUT = InputSpec(size=(1333, 800), resize="short_side")
 # COCO's ids run from 1 to 90, so a model that is trained on them never uses its first column.
 _COCO_COLUMNS = 91
+# The share of queries that is taken for all of them.
+_NEARLY_ALL = 0.95
+# By how much the logit of "no object" leads in a trained DETR that sees nothing.
+_NO_OBJECT_LEAD = 2
+# What a trained sigmoid's logits stay below when it sees nothing.
+_LOW_LOGIT = -1
+_OTHER_HEAD = "the head detr has a softmax, and rt_detr a sigmoid"
 
 
 def used_class_columns(columns: int, class_count: int | None) -> range:
@@ -52,6 +69,15 @@ class _ObjectQueries(Head):
             return None
         return (boxes, logits) if len(shapes[logits]) == 3 and shapes[boxes] == (*shapes[logits][:2], 4) else None
 
+    def _check_queries(self) -> Values:
+        """Check the boxes and the logits of a trial run, and return the logits."""
+        assert self._boxes_and_logits
+        boxes, logits = self._boxes_and_logits
+        check_boxes(self.export.rows_on_noise(boxes, 4), "centres and sizes", FRACTIONS)
+        values = self.export.rows_on_noise(logits, self.export.output_shapes[logits][2])
+        check_logits(values)
+        return values
+
     def _has_detr_output_names(self) -> bool:
         names = self.export.output_shapes
         return "pred_boxes" in names and ("logits" in names or "pred_logits" in names)
@@ -69,6 +95,13 @@ class Detr(_ObjectQueries):
         has_detr_structure = bool(export.nodes("MatMul", "Attention")) and export.producer(boxes).op_type == "Sigmoid"
         # The successors that score with a sigmoid all refine their boxes from reference points, through a logarithm.
         return (self._has_detr_output_names() or has_detr_structure) and not export.nodes("Log", "GridSample")
+
+    def check(self) -> None:
+        logits = self._check_queries()
+        if np.mean(logits.max(axis=1) < _LOW_LOGIT) > _NEARLY_ALL and not _ends_in_no_object(logits):
+            raise MisreadError(
+                'its logits are all low, with no column for "no object", so they are for a sigmoid', _OTHER_HEAD
+            )
 
     def assumed_input(self) -> InputSpec:
         return IMAGENET_INPUT
@@ -100,6 +133,15 @@ class RtDetr(_ObjectQueries):
             return True
         return self._has_joined_output()
 
+    def check(self) -> None:
+        if self._has_joined_output():
+            check_boxes(self.export.matrix_values[:, :4], "centres and sizes", FRACTIONS)
+            check_scores(self.export.matrix_values[:, 4:])
+            return
+        logits = self._check_queries()
+        if np.mean(logits[:, -1] > 0) > _NEARLY_ALL and _ends_in_no_object(logits):
+            raise MisreadError('its logits end in a column for "no object", so they are for a softmax', _OTHER_HEAD)
+
     def assumed_input(self) -> InputSpec:
         return InputSpec(std=UNIT_RANGE)
 
@@ -127,6 +169,12 @@ class RtDetr(_ObjectQueries):
         boxes = _canvas_boxes(builder, rows)
         scores = builder.slice(rows, 4, columns)
         return Decoded(boxes, scores, columns - 4, NO_NMS, nms_in_file=True, box_limit=query_count)
+
+
+def _ends_in_no_object(logits: Values) -> bool:
+    """Return whether the last column leads the others by far in most queries."""
+    others = logits[:, :-1]
+    return bool(others.size and np.median(logits[:, -1] - others.max(axis=1)) > _NO_OBJECT_LEAD)
 
 
 def _canvas_boxes(builder: Builder, rows: str) -> str:

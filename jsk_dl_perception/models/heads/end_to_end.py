@@ -18,7 +18,8 @@ from jsk_dl_perception.models.heads.base import (
     unknown_class_count,
     xywh_to_corners,
 )
-from jsk_dl_perception.models.heads.yolo import ULTRALYTICS_INPUT
+from jsk_dl_perception.models.heads.trial import FRACTIONS, MisreadError, check_boxes, check_class_ids, check_scores
+from jsk_dl_perception.models.heads.yolo import ULTRALYTICS_INPUT, check_upright
 from jsk_dl_perception.models.model import NO_NMS, Decoded
 
 # The columns of a row, after the four of its box.
@@ -45,6 +46,9 @@ class EndToEnd(Head):
     def fits(self) -> bool:
         return self.export.matrix.columns >= _COLUMNS
 
+    def has_usual_shape(self) -> bool:
+        return self.export.matrix.columns <= _COLUMNS + 1
+
     def is_certain(self) -> bool:
         export = self.export
         if len(export.output_shapes) > 1 or export.matrix.columns != _COLUMNS:
@@ -54,7 +58,23 @@ class EndToEnd(Head):
             return True
         if not export.postprocessing_nodes("TopK", "NonMaxSuppression"):
             return False
-        return self._joins_class_id_last() or self._candidates is not None
+        return (self._joins_class_id_last() or self._candidates is not None) and not self.objection
+
+    def check(self) -> None:
+        if not self._is_rt_detr():
+            check_upright(self.export)
+        rows = self.export.matrix_values
+        # Exports pad with rows of 0 or of -1.
+        rows = rows[~np.isin(rows, (0, -1)).all(axis=1)]
+        if self.export.matrix.columns == _COLUMNS + 1 and not rows[:, 0].any():
+            raise MisreadError("the first of its seven columns may be the image's index", "export it without NMS")
+        rows = rows[~np.isin(rows[:, _SCORE], (0, -1)) | (rows[:, _CLASS_ID] % 1 > 0)]
+        check_scores(rows[:, _SCORE])
+        check_class_ids(rows[:, _CLASS_ID])
+        if self._is_rt_detr():
+            check_boxes(rows[:, :4], "centres and sizes", FRACTIONS)
+        else:
+            check_boxes(rows[:, :4], "corners", self.export.size)
 
     def assumed_input(self) -> InputSpec:
         return InputSpec(std=UNIT_RANGE) if self._is_rt_detr() else ULTRALYTICS_INPUT

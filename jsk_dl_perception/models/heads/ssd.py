@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-import onnx
+import numpy as np
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.ir import Builder, ancestors, attributes, walk_nodes
@@ -15,9 +15,22 @@ from jsk_dl_perception.models.heads.base import (
     scores_by_class,
     unknown_class_count,
 )
+from jsk_dl_perception.models.heads.trial import (
+    FRACTIONS,
+    MisreadError,
+    Values,
+    check_boxes,
+    check_boxes_of_cells,
+    check_class_ids,
+    check_scores,
+    first_axis,
+    is_last_column_background,
+)
 from jsk_dl_perception.models.model import NO_NMS, Decoded
 
 _NMS = "NonMaxSuppression"
+# What the background of an empty scene scores at least.
+_MIN_BACKGROUND_SCORE = 0.1
 
 
 class Ssd(Head):
@@ -33,7 +46,16 @@ class Ssd(Head):
         assert self._boxes_and_scores
         boxes, scores = self._boxes_and_scores
         decodes_boxes = any(node.op_type == "Exp" for node in ancestors(self.export.proto.graph.node, [boxes]))
-        return decodes_boxes and self._is_softmax(scores)
+        return decodes_boxes and self._is_softmax(scores) and not self.objection
+
+    def check(self) -> None:
+        assert self._boxes_and_scores
+        boxes, scores = self._boxes_and_scores
+        check_boxes_of_cells(self.export.rows_on_noise(boxes, 4), "corners", FRACTIONS)
+        score_values = self.export.rows_on_noise(scores, self.export.output_shapes[scores][2])
+        check_scores(score_values)
+        if is_last_column_background(score_values) and np.median(score_values[:, 0]) < _MIN_BACKGROUND_SCORE:
+            raise MisreadError("its scores have the background last", "export it with the background first")
 
     def assumed_input(self) -> InputSpec:
         return InputSpec(mean=(127, 127, 127), std=(128, 128, 128))
@@ -75,7 +97,18 @@ class TfliteSsd(Head):
 
     def fits(self) -> bool:
         # Boxes, classes, scores and their count.
-        return len(self.export.proto.graph.output) == 4 and len(self.export.nodes(_NMS)) == 1
+        return len(self.export.proto.graph.output) == 4 and self.export.nms is not None
+
+    def is_certain(self) -> bool:
+        # Later exports of YOLOv6 have these outputs too, with boxes in pixels.
+        return not self.objection
+
+    def check(self) -> None:
+        boxes, scores = self._nms_inputs
+        check_scores(scores)
+        check_boxes(boxes[0], "corners", FRACTIONS)
+        if first_axis(boxes[0], "corners") == "x":
+            raise MisreadError("its boxes have x before y, unlike TensorFlow's", "export it without NMS")
 
     def assumed_input(self) -> InputSpec:
         if self.export.image.is_uint8:
@@ -85,9 +118,10 @@ class TfliteSsd(Head):
 
     def decode(self, builder: Builder) -> Decoded:
         # The graph is cut before its NMS, so that ours runs in its place: on the GPU, and with live thresholds.
-        (nms,) = self.export.nodes(_NMS)
+        nms = self.export.nms
+        assert nms
         boxes, scores = nms.input[:2]
-        class_count = self._class_count(scores)
+        class_count = self._nms_inputs[1].shape[1]
         iou_threshold = self.export.constant(nms.input[3]) if len(nms.input) > 3 else None
         if iou_threshold is None or attributes(nms).get("center_point_box"):
             raise InputError("its NonMaxSuppression is not that of a TFLite SSD, with corner boxes and fixed settings")
@@ -102,11 +136,11 @@ class TfliteSsd(Head):
             box_limit=max(shape[1] for shape in self.export.output_shapes.values() if len(shape) > 1),
         )
 
-    def _class_count(self, scores: str) -> int:
-        """Return the length of the second axis of the NMS node's scores, by shape inference or else by a run."""
-        inferred = onnx.shape_inference.infer_shapes(self.export.proto, data_prop=True).graph.value_info
-        lengths = (value.type.tensor_type.shape.dim[1].dim_value for value in inferred if value.name == scores)
-        return int(next(lengths, 0) or self.export.run_on_noise([scores])[0].shape[1])
+    @cached_property
+    def _nms_inputs(self) -> list[Values]:
+        """The NMS node's boxes [1, N, 4] and scores [1, classes, N] for a frame of noise."""
+        assert self.export.nms
+        return self.export.run_on_noise(self.export.nms.input[:2])
 
 
 class TfDetectionApi(Head):
@@ -116,6 +150,14 @@ class TfDetectionApi(Head):
 
     def fits(self) -> bool:
         return self._outputs is not None
+
+    def check(self) -> None:
+        assert self._outputs
+        scores = self.export.rows_on_noise(self._outputs.scores, 1)
+        check_scores(scores)
+        is_found = scores[:, 0] > 0
+        check_boxes(self.export.rows_on_noise(self._outputs.boxes, 4)[is_found], "corners", FRACTIONS)
+        check_class_ids(self.export.rows_on_noise(self._outputs.class_ids, 1)[is_found], first=1)
 
     def assumed_input(self) -> InputSpec:
         return InputSpec()

@@ -10,10 +10,11 @@ from jsk_dl_perception.models.heads.base import (
     UNIT_RANGE,
     Head,
     SelectedOutputs,
-    as_rows,
     scores_by_class,
     unknown_class_count,
+    with_zero_row,
 )
+from jsk_dl_perception.models.heads.trial import check_boxes, check_scores
 from jsk_dl_perception.models.model import NO_NMS, Decoded
 
 
@@ -33,6 +34,11 @@ class Torchvision(Head):
         preprocessing = ancestors(self.export.proto.graph.node, first_convolved)
         return {"Sub", "Div", "Resize"} <= {node.op_type for node in preprocessing}
 
+    def check(self) -> None:
+        assert self._outputs
+        check_scores(self.export.rows_on_noise(self._outputs.scores, 1))
+        check_boxes(self.export.rows_on_noise(self._outputs.boxes, 4), "corners", self.export.size)
+
     def assumed_input(self) -> InputSpec:
         # SSD is trained on stretched frames. The others keep a frame's shape, and pad with its mean.
         return InputSpec(std=UNIT_RANGE, resize="letterbox_top_left" if self.export.nodes("RoiAlign") else "stretch")
@@ -40,9 +46,9 @@ class Torchvision(Head):
     def decode(self, builder: Builder) -> Decoded:
         assert self._outputs
         class_count = self.export.class_count or self._class_count()
-        boxes = _with_zero_row(builder, self._outputs.boxes, 4)
-        class_ids = _with_zero_row(builder, self._outputs.class_ids, 1)
-        scores = _with_zero_row(builder, self._outputs.scores, 1)
+        boxes = with_zero_row(builder, self._outputs.boxes, 4)
+        class_ids = with_zero_row(builder, self._outputs.class_ids, 1)
+        scores = with_zero_row(builder, self._outputs.scores, 1)
         scores = scores_by_class(builder, class_ids, scores, range(1, class_count + 1), boxes)
         return Decoded(boxes, scores, class_count, NO_NMS, nms_in_file=True)
 
@@ -65,8 +71,3 @@ class Torchvision(Head):
             raise unknown_class_count()
         with_background = self.export.run_on_noise(softmaxes[0].output)[0].shape[-1]
         return int(with_background) - 1
-
-
-def _with_zero_row(builder: Builder, tensor: str, columns: int) -> str:
-    # A row that scores 0 spares the later nodes empty tensors, which some of them refuse.
-    return builder.op("Concat", as_rows(builder, tensor, columns), [[0.0] * columns], axis=0)

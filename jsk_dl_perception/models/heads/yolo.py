@@ -1,7 +1,7 @@
 """The YOLO heads that give a prediction for every cell of a feature pyramid, and leave NMS to their caller."""
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,16 @@ from numpy.typing import NDArray
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.models.descriptor import InputSpec
-from jsk_dl_perception.models.heads.base import UNIT_RANGE, Export, Head, as_rows, xywh_to_corners
+from jsk_dl_perception.models.heads.base import UNIT_RANGE, Head, as_rows, xywh_to_corners
+from jsk_dl_perception.models.heads.export import Export
+from jsk_dl_perception.models.heads.trial import (
+    MisreadError,
+    Values,
+    are_scores,
+    check_boxes_of_cells,
+    check_scores,
+    rise_together,
+)
 from jsk_dl_perception.models.model import Decoded, corner_boxes
 
 ULTRALYTICS_INPUT = InputSpec(std=UNIT_RANGE, resize="letterbox")
@@ -20,8 +29,11 @@ _PYRAMIDS = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 # A prediction starts with a centre and a size. Before YOLOv8, the objectness stands between those and the class scores.
 _BOX_COLUMNS = 4
 _BOX_AND_OBJECTNESS_COLUMNS = 5
-# How far a score may lie outside 0 to 1.
-_SCORE_TOLERANCE = 0.05
+_ANCHORS = 3
+# A box, a score and a class id, with or without the image's index.
+_FINISHED_COLUMNS = (6, 7)
+# Where there is nothing, a trained model's scores are below this. Class scores beside an objectness are not.
+_LOW_SCORE = 1e-3
 
 
 class Yolox(Head):
@@ -34,7 +46,25 @@ class Yolox(Head):
 
     def is_certain(self) -> bool:
         # Raw and decoded YOLOX have the same shape. Only the arithmetic after the last convolution differs.
-        return not self.export.postprocessing_nodes("Exp", "Pow", "Sub", "Softmax")
+        if self.export.postprocessing_nodes("Exp", "Pow", "Sub", "Softmax"):
+            return False
+        return bool(self.export.postprocessing_nodes("Sigmoid")) or not self.objection
+
+    def check(self) -> None:
+        rows = self.export.matrix_values
+        check_scores(rows[:, _BOX_COLUMNS:])
+        grid = _pyramid_grid(self.export.size, len(rows))
+        assert grid is not None
+        cells = grid[:, :2]
+        strides = grid[:, 2:]
+        starts = rows[:, :2]
+        if rise_together(starts, cells * strides, correlation=0.9) or rise_together(starts, cells, correlation=0.9):
+            raise MisreadError(
+                "its boxes have their grid applied already, and would get it twice",
+                "export it without its box decoding",
+            )
+        boxes = np.hstack([(starts + cells) * strides, np.exp(rows[:, 2:4]) * strides])
+        check_boxes_of_cells(boxes, "centres and sizes", self.export.size)
 
     def assumed_input(self) -> InputSpec:
         return _YOLOX_INPUT
@@ -61,6 +91,16 @@ class _PixelsAndObjectness(Head):
     def fits(self) -> bool:
         return self.export.matrix.columns > _BOX_AND_OBJECTNESS_COLUMNS
 
+    def has_usual_shape(self) -> bool:
+        return self.export.matrix.rows > self.export.matrix.columns
+
+    def check(self) -> None:
+        rows = self.export.matrix_values
+        _check_predictions(self.export, rows, first_class_column=_BOX_AND_OBJECTNESS_COLUMNS)
+        # YOLOv8 and its successors are told by the Softmax in their boxes. YOLOv6 has it too, with an objectness of 1.
+        if self.export.nodes("Softmax") and np.median(rows[:, _BOX_COLUMNS:].max(axis=1)) < _LOW_SCORE:
+            raise MisreadError("it has no objectness", "export it as [1, 4 + classes, cells], for the head yolov8")
+
     def decode(self, builder: Builder) -> Decoded:
         output = self.export.matrix
         class_count = _class_count(self.export, output.columns - _BOX_AND_OBJECTNESS_COLUMNS)
@@ -79,9 +119,10 @@ class DecodedYolox(_PixelsAndObjectness):
 
     def is_certain(self) -> bool:
         export = self.export
-        return (
-            _has_yolox_shape(export) and bool(export.postprocessing_nodes("Exp")) and _gives_pixels_and_scores(export)
-        )
+        return _has_yolox_shape(export) and bool(export.postprocessing_nodes("Exp")) and _gives_only_boxes(self)
+
+    def is_likely(self) -> bool:
+        return bool(self.export.nodes("Exp")) and super().is_likely()
 
     def assumed_input(self) -> InputSpec:
         return _YOLOX_INPUT
@@ -92,16 +133,15 @@ class YoloV5(_PixelsAndObjectness):
 
     name = "yolov5"
     nms_thresh = 0.45
-    _ANCHORS = 3
 
     def is_certain(self) -> bool:
         export = self.export
         # Older exports also give each level's raw map, with five axes. Prototype masks have four.
         if any(len(shape) not in (3, 5) for shape in export.output_shapes.values()):
             return False
-        if _pyramid_grid(export.size, export.matrix.rows / self._ANCHORS) is None:
+        if _pyramid_grid(export.size, export.matrix.rows / _ANCHORS) is None:
             return False
-        return _gives_pixels_and_scores(export)
+        return _gives_only_boxes(self)
 
     def assumed_input(self) -> InputSpec:
         return ULTRALYTICS_INPUT
@@ -128,7 +168,20 @@ class YoloV8(Head):
             return False
         if len(export.output_shapes) > 1 or _pyramid_grid(export.size, export.matrix.columns) is None:
             return False
-        return _gives_pixels_and_scores(export, transposed=True)
+        return _gives_only_boxes(self, transposed=True)
+
+    def check(self) -> None:
+        export = self.export
+        rows = export.matrix_values.T
+        _check_predictions(export, rows, first_class_column=_BOX_COLUMNS)
+        scores = rows[:, _BOX_COLUMNS:]
+        is_older_yolo = _pyramid_grid(export.size, len(rows) / _ANCHORS) is not None or export.nodes("Exp")
+        if (
+            is_older_yolo
+            and are_scores(scores)
+            and np.median(scores[:, 0]) < _LOW_SCORE < np.median(scores.max(axis=1))
+        ):
+            raise MisreadError("its first score is an objectness", "export it as [1, predictions, 5 + classes]")
 
     def assumed_input(self) -> InputSpec:
         return ULTRALYTICS_INPUT
@@ -159,27 +212,41 @@ def _has_yolox_shape(export: Export) -> bool:
     return _pyramid_grid(export.size, export.matrix.rows) is not None
 
 
-def _gives_pixels_and_scores(export: Export, transposed: bool = False) -> bool:
-    """Return whether the metadata or a run on noise shows boxes in pixels, followed by nothing but scores.
+def check_upright(export: Export) -> None:
+    """Raise MisreadError for oriented boxes, whose centres are decoded through their angle."""
+    if export.postprocessing_nodes("Cos") and export.postprocessing_nodes("Sin"):
+        raise MisreadError("its boxes are rotated", "only detection models can be run")
 
-    Keypoints and mask weights are no scores, and raw boxes no pixels. `transposed` has a column for each prediction.
-    """
-    if export.metadata("task") == "detect":
-        return True
-    matrix: NDArray[Any] = export.output_values[export.matrix.name][0]
-    rows = matrix.T if transposed else matrix
-    boxes_are_normalised = 0 < np.abs(rows[:, :_BOX_COLUMNS]).max() < 2
-    scores_leave_range = (np.abs(rows[:, _BOX_COLUMNS:] - 0.5) > 0.5 + _SCORE_TOLERANCE).any()
-    return not (boxes_are_normalised or scores_leave_range)
+
+def _check_predictions(export: Export, rows: Values, first_class_column: int) -> None:
+    """Check rows of a centre and a size in pixels, and scores. Keypoints may follow the classes that are known of."""
+    check_upright(export)
+    is_selected = export.postprocessing_nodes("NonMaxSuppression", "TopK")
+    if is_selected and (export.matrix.columns in _FINISHED_COLUMNS or not rows.any()):
+        raise MisreadError("its rows are boxes that it has selected", "export it without NMS")
+    check_scores(rows[:, _BOX_COLUMNS : first_class_column + (export.class_count or 1)])
+    check_boxes_of_cells(rows[:, :_BOX_COLUMNS], "centres and sizes", export.size)
+
+
+def _gives_only_boxes(head: Head, transposed: bool = False) -> bool:
+    """Return whether the metadata or a trial run shows the head's boxes, followed by nothing but scores."""
+    export = head.export
+    return export.metadata("task") == "detect" or (_ends_in_scores(export, transposed) and not head.objection)
+
+
+def _ends_in_scores(export: Export, transposed: bool) -> bool:
+    """Return whether no keypoints or mask weights follow the scores. `transposed` has a column for each prediction."""
+    rows = export.matrix_values.T if transposed else export.matrix_values
+    return are_scores(rows[:, _BOX_COLUMNS:])
 
 
 def _class_count(export: Export, value_count: int, transposed: bool = False) -> int:
     """Return how many of the `value_count` values after a box are class scores. Keypoints may follow them."""
     if export.class_count:
         return min(export.class_count, value_count)
-    if not _gives_pixels_and_scores(export, transposed):
+    if export.metadata("task") != "detect" and not _ends_in_scores(export, transposed):
         raise InputError(
-            "its output is not boxes in pixels and scores from 0 to 1; "
+            "not all the values after its boxes are scores from 0 to 1; "
             "if keypoints or masks follow the scores, set `class_count` in a descriptor"
         )
     return value_count

@@ -11,7 +11,8 @@ from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.graph.ir import STANDARD_DOMAINS, Builder, ancestors, subgraphs, walk_nodes
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, resolve_input
 from jsk_dl_perception.models.heads import recognise_head
-from jsk_dl_perception.models.heads.base import (
+from jsk_dl_perception.models.heads.detr import SHORT_SIDE_INPUT
+from jsk_dl_perception.models.heads.export import (
     Export,
     ImageInput,
     find_image_input,
@@ -19,7 +20,6 @@ from jsk_dl_perception.models.heads.base import (
     read_metadata,
     run_on_noise,
 )
-from jsk_dl_perception.models.heads.detr import SHORT_SIDE_INPUT
 from jsk_dl_perception.models.importers.portable import import_portable, is_portable
 from jsk_dl_perception.models.limits import MAX_INPUT_SIDE
 from jsk_dl_perception.models.model import (
@@ -56,7 +56,8 @@ def import_onnx(descriptor: Descriptor) -> Model:
     in_file = _input_in_file(proto, image, descriptor.input)
     known = descriptor.input.with_defaults(in_file)
     assumed = InputSpec() if known.size else _assumed_size(proto)
-    export = Export(proto, image, _fixed_size(known.with_defaults(assumed)), class_count)
+    size = _fixed_size(known.with_defaults(assumed))
+    export = Export(proto, image, size, class_count, is_scale_stated=descriptor.input.std is not None)
     head = recognise_head(export, descriptor.head)
     assumed = assumed.with_defaults(head.assumed_input())
     provenance = resolve_input(descriptor, head.name, in_file, assumed, any_size=head.any_size and not image.size)

@@ -12,7 +12,7 @@ from onnx import helper
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, parse_input, resolve_input
-from jsk_dl_perception.models.heads.base import ImageInput, find_image_input, read_class_names, run_on_noise
+from jsk_dl_perception.models.heads.export import ImageInput, find_image_input, read_class_names, run_on_noise
 from jsk_dl_perception.models.model import (
     BOXES,
     PIXELS,
