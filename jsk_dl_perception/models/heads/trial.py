@@ -70,7 +70,7 @@ def check_class_ids(class_ids: Values, first: int = 0) -> None:
 
 def is_last_column_background(scores: Values) -> bool:
     """Return whether nearly all rows are sure of the last column, as on noise they are of the background."""
-    return len(scores) >= _MIN_ROWS and np.mean(scores[:, -1] > 0.5) > _NEARLY_ALL
+    return len(scores) >= _MIN_ROWS and bool(np.mean(scores[:, -1] > 0.5) > _NEARLY_ALL)
 
 
 def check_boxes(boxes: Values, form: BoxForm, frame_size: tuple[int, int]) -> None:

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import TensorProto, helper
+from onnx import helper
+from onnx.external_data_helper import ExternalDataInfo
 
 from jsk_dl_perception.errors import InputError, one_line
-from jsk_dl_perception.graph.ir import STANDARD_DOMAINS, Builder, ancestors, subgraphs, walk_nodes
+from jsk_dl_perception.graph.ir import STANDARD_DOMAINS, Builder, ancestors
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, resolve_input
 from jsk_dl_perception.models.heads import recognise_head
 from jsk_dl_perception.models.heads.detr import SHORT_SIDE_INPUT
@@ -20,6 +21,7 @@ from jsk_dl_perception.models.heads.export import (
     read_metadata,
     run_on_noise,
 )
+from jsk_dl_perception.models.importers.external_tensors import external_tensors, load_external_tensors
 from jsk_dl_perception.models.importers.portable import import_portable, is_portable
 from jsk_dl_perception.models.limits import MAX_INPUT_SIDE
 from jsk_dl_perception.models.model import (
@@ -42,7 +44,7 @@ _WIDE_FRAME = (1024, 64)
 
 def import_onnx(descriptor: Descriptor) -> Model:
     """Read an ONNX file, and recognise its head."""
-    proto = _read_onnx(Path(descriptor.weights))
+    proto = read_onnx(Path(descriptor.weights))
     if is_portable(proto):
         return import_portable(descriptor, proto)
     names = read_class_names(proto)
@@ -71,19 +73,12 @@ def import_onnx(descriptor: Descriptor) -> Model:
 
 def external_data(path: Path) -> list[Path]:
     """Return the other files in which a valid ONNX file keeps its tensors, sorted."""
-    graph = onnx.load(path, format="protobuf", load_external_data=False).graph
-    tensors = list(graph.initializer)
-    for node in walk_nodes(graph.node):
-        tensors += [tensor for body in subgraphs(node) for tensor in body.initializer]
-        tensors += [attribute.t for attribute in node.attribute]
-    files = set()
-    for tensor in tensors:
-        if tensor.data_location == TensorProto.EXTERNAL:
-            files |= {path.parent / entry.value for entry in tensor.external_data if entry.key == "location"}
-    return sorted(files)
+    proto = onnx.load(path, format="protobuf", load_external_data=False)
+    return sorted({path.parent / ExternalDataInfo(tensor).location for tensor in external_tensors(proto)})
 
 
-def _read_onnx(path: Path) -> onnx.ModelProto:
+def read_onnx(path: Path) -> onnx.ModelProto:
+    """Return an ONNX file's model, with its external data inside. Raises InputError."""
     try:
         proto = onnx.load(path, format="protobuf", load_external_data=False)
     except (DecodeError, ValueError) as error:
@@ -92,8 +87,8 @@ def _read_onnx(path: Path) -> onnx.ModelProto:
     if not proto.graph.output or not is_recent:
         raise InputError(f"it is cut off, or older than ONNX opset {_MIN_OPSET}; download or export it again")
     try:
-        onnx.load_external_data_for_model(proto, str(path.parent))
-    except (onnx.checker.ValidationError, OSError, ValueError) as error:
+        load_external_tensors(proto, path.parent)
+    except (OSError, ValueError) as error:
         raise InputError(f"its external data cannot be read ({one_line(error)}); copy that file beside it") from None
     return proto
 

@@ -1,5 +1,7 @@
 """What the ONNX importer does for every head: the input, the metadata and external data."""
 
+import os
+
 import onnx
 import pytest
 
@@ -37,6 +39,42 @@ def test_missing_external_data_is_named(tmp_path):
     data.unlink()
     with pytest.raises(InputError, match=r"its external data cannot be read .*m\.data"):
         load(path)
+
+
+def save_with_external_data(folder):
+    folder.mkdir(parents=True)
+    onnx.save(spotters.build(), folder / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_external_data_may_be_a_link_in_a_folder_of_any_name(tmp_path, link):
+    save_with_external_data(tmp_path / "source")
+    installed = tmp_path / os.fsdecode(b"#?%20\x91\x96")
+    installed.mkdir()
+    for name in ("m.onnx", "m.data"):
+        link(tmp_path / "source" / name, installed / name)
+    assert detect_on_cpu(load(installed / "m.onnx"), GREEN_SPOT, PARAMS)[:, 5].tolist() == [1]
+
+
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_a_model_cannot_name_data_outside_its_folder(tmp_path, is_absolute):
+    save_with_external_data(tmp_path / "other")
+    proto = onnx.load(tmp_path / "other/m.onnx", load_external_data=False)
+    for tensor in proto.graph.initializer:
+        tensor.external_data[0].value = str(tmp_path / "other/m.data") if is_absolute else "../other/m.data"
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/m.onnx").write_bytes(proto.SerializeToString())
+    with pytest.raises(InputError, match="outside the model's folder"):
+        load(tmp_path / "own/m.onnx")
+
+
+def test_a_descriptor_in_a_linked_folder_finds_the_weights_above_its_target(tmp_path):
+    save_with_external_data(tmp_path / "real")
+    (tmp_path / "real/descriptors").mkdir()
+    (tmp_path / "real/descriptors/m.yaml").write_text("weights: ../m.onnx")
+    (tmp_path / "link").symlink_to("real/descriptors")
+    (tmp_path / "m.onnx").write_text("beside the link")
+    assert detect_on_cpu(load(tmp_path / "link/m.yaml"), GREEN_SPOT, PARAMS)[:, 5].tolist() == [1]
 
 
 @pytest.mark.parametrize("task", ["pose", "segment"])
