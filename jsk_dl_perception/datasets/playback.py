@@ -17,6 +17,8 @@ from jsk_dl_perception.datasets.bags.messages import (
     stamp_and_frame_id,
 )
 from jsk_dl_perception.datasets.bags.storage import Topic
+from jsk_dl_perception.datasets.bags.video import Picture, decode_video
+from jsk_dl_perception.datasets.bags.video_messages import VIDEO_TYPES, VideoPacket
 from jsk_dl_perception.datasets.recordings import Recording
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.images.encodings import (
@@ -47,7 +49,8 @@ class RecordedFrame:
     time: int
     #: Its frame_id, or an image's path below the recording's folder.
     tag: str
-    #: A message, an image file (`Source`), a video's frame (`SourceFrame`), or the InputError from reading a message.
+    #: A message, an image file (`Source`), a frame of a video file (`SourceFrame`) or of a video topic (`Picture`), or
+    #: the InputError from reading a message.
     content: Any
 
     @property
@@ -64,6 +67,8 @@ class RecordedFrame:
             return Frame(next(read_frames(content)).pixels, "bgr8")
         if isinstance(content, SourceFrame):
             return Frame(content.pixels, "bgr8")
+        if isinstance(content, Picture):
+            return content.to_frame()
         if self._message_type == COMPRESSED_IMAGE:
             return decode_message(content.data.data, content.format)
         is_big_endian = bool(content.is_bigendian)
@@ -112,7 +117,8 @@ class Playback:
     def frames(self) -> Iterator[RecordedFrame]:
         """Yield every frame, also those that cannot be decoded."""
         if self.bag and self.topic:
-            return _bag_frames(self.bag, self.topic)
+            read = _video_topic_frames if self.topic.type in VIDEO_TYPES else _bag_frames
+            return read(self.bag, self.topic)
         if self.recording.kind == "video":
             return self._video_frames()
         return self._image_frames()
@@ -151,17 +157,22 @@ def open_playback(
 
 
 def _choose_topic(bag: Bag, name: str | None, detections_topic: str | None) -> Topic:
-    candidates = bag.topics(IMAGE_TYPES)
+    candidates = bag.topics([*IMAGE_TYPES, *VIDEO_TYPES])
     if detections_topic and not candidates and not name:
         return bag.choose_topic(bag.topics(DETECTION_TYPES), detections_topic, kind="Detection2DArray", option="")
     if not name and len(candidates) > 1:
         candidates = [topic for topic in candidates if not _is_depth(bag, topic)] or candidates
+        # Beside images, a video is mostly a lossy copy of them.
+        candidates = [topic for topic in candidates if topic.type in IMAGE_TYPES] or candidates
     return bag.choose_topic(candidates, name, kind="image", option="--topic NAME")
 
 
 def _is_depth(bag: Bag, topic: Topic) -> bool:
     image = bag.first_image(topic)
-    encoding = getattr(image, "encoding", None) or getattr(image, "format", "")
+    if isinstance(image, VideoPacket):
+        encoding = image.pixel_encoding
+    else:
+        encoding = getattr(image, "encoding", None) or getattr(image, "format", "")
     try:
         refuse_depth("compressedDepth" if "compressedDepth" in encoding else encoding.partition(";")[0])
     except InputError:
@@ -178,3 +189,11 @@ def _bag_frames(bag: Bag, topic: Topic) -> Iterator[RecordedFrame]:
         else:
             stamp, frame_id = stamp_and_frame_id(message)
             yield RecordedFrame(stamp, time, tag=frame_id, content=message)
+
+
+def _video_topic_frames(bag: Bag, topic: Topic) -> Iterator[RecordedFrame]:
+    for time, (packet, content) in decode_video(topic, bag.records(topic)):
+        if packet:
+            yield RecordedFrame(packet.stamp, time, tag=packet.frame_id, content=content)
+        else:
+            yield RecordedFrame(NO_STAMP, time, tag="", content=content)

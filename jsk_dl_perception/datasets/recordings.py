@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from jsk_dl_perception.datasets.bags.bag import METADATA, bag_files, bag_name, is_bag_file
+from jsk_dl_perception.datasets.bags.bag import METADATA, bag_files, bag_name, is_bag_file, storage_files
 from jsk_dl_perception.datasets.labels.annotations import format_stamp
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import expand_path, walk
@@ -32,8 +32,13 @@ class Recording:
 
     @property
     def files(self) -> list[Path]:
-        """The files that hold its frames."""
-        return [image.path for image in self.images] or bag_files(self.path)
+        """Every file that is read."""
+        return bag_files(self.path) if self.kind == "bag" else self.frame_files
+
+    @property
+    def frame_files(self) -> list[Path]:
+        """The files that hold its frames, without a bag's metadata and logs."""
+        return [image.path for image in self.images] or storage_files(self.path)
 
 
 def find_recordings(given: Sequence[str]) -> list[Recording]:
@@ -78,7 +83,7 @@ def _find_in_folder(folder: Path) -> list[Recording]:
     has_images = False
     for current, subfolders, files in walk(folder):
         parts = [file for file in files if is_bag_file(file)]
-        if (current / METADATA in files and bag_files(current)) or _are_parts_of_one_bag(parts):
+        if (current / METADATA in files and storage_files(current)) or _are_parts_of_one_bag(parts):
             bags.append(current)
             subfolders.clear()
         else:

@@ -4,6 +4,7 @@ The writers take records of (topic, time of recording, message), and return the 
 """
 
 import sqlite3
+from typing import NamedTuple
 
 import cv2
 import mcap.writer
@@ -29,6 +30,13 @@ _UNKNOWN_AS_ROS1 = b"\0\0\0\0"
 _UNKNOWN_AS_CDR = b"\0\1\0\0\0\0\0\0"
 # Small chunks give even a short bag several.
 _CHUNK_BYTES = 4000
+
+
+class Serialized(NamedTuple):
+    """A message as CDR, which `humble` takes in place of a message."""
+
+    type: str
+    data: bytes
 
 
 def stamp(number):
@@ -138,7 +146,10 @@ def humble(path, records, keep_open=False):
         CREATE INDEX timestamp_idx ON messages (timestamp ASC);
     """)
     rows = [("/battery", UNKNOWN_TYPE, 1, _UNKNOWN_AS_CDR)]
-    rows += [(topic, message.__msgtype__, time, serialize(message)) for topic, time, message in records]
+    for topic, time, message in records:
+        if not isinstance(message, Serialized):
+            message = Serialized(message.__msgtype__, serialize(message))
+        rows.append((topic, message.type, time, message.data))
     topic_ids = {}
     for topic, message_type, time, data in rows:
         if (topic, message_type) not in topic_ids:

@@ -1,5 +1,6 @@
 """`Bag`: reads a bag of one file or several, in any storage format and compression, and finds its topics."""
 
+import os
 import re
 import shutil
 from collections import Counter
@@ -14,6 +15,7 @@ import zstandard
 from jsk_dl_perception.datasets.bags import mcap_file, ros1_file, sqlite_file
 from jsk_dl_perception.datasets.bags.messages import IMAGE_TYPES, deserialize
 from jsk_dl_perception.datasets.bags.storage import ZSTD_MAGIC, Record, ReportLoss, Storage, Topic, decompress
+from jsk_dl_perception.datasets.bags.video_messages import VIDEO_TYPES, VideoPacket, read_packet
 from jsk_dl_perception.errors import InputError, did_you_mean, one_line
 from jsk_dl_perception.files import read_yaml
 from jsk_dl_perception.images.files import natural_sort_key
@@ -41,14 +43,22 @@ def bag_name(path: Path) -> str:
 
 
 def bag_files(path: Path) -> list[Path]:
-    """Return a bag's files in order. A folder's include those that its metadata lists, even if they are missing."""
+    """Return every file that is read of a bag: its `storage_files`, any logs that SQLite has left, and its metadata."""
+    files = storage_files(path)
+    logs = [log for file in files for log in sqlite_file.pending_logs(file)]
+    metadata = [path / METADATA] if os.path.exists(path / METADATA) else []
+    return [*files, *logs, *metadata]
+
+
+def storage_files(path: Path) -> list[Path]:
+    """Return the files of a bag's messages in order, with any missing ones that a folder's metadata lists."""
     if not path.is_dir():
         return [path]
     listed = _files_in_metadata(path)
     present = sorted(file for file in path.iterdir() if is_bag_file(file) and not file.name.startswith("."))
     # `ros2 bag play` leaves a decompressed copy beside each compressed file, so only one of each name is taken.
     by_name: dict[str, Path] = {}
-    for file in (*filter(Path.exists, listed), *present, *listed):
+    for file in (*filter(os.path.exists, listed), *present, *listed):
         by_name.setdefault(bag_name(file), file)
     return sorted(by_name.values(), key=natural_sort_key)
 
@@ -60,7 +70,7 @@ def _files_in_metadata(folder: Path) -> list[Path]:
     # All that is needed is in the files themselves, so the metadata may be absent or broken.
     except (InputError, KeyError, TypeError):
         return []
-    return [file for file in files if is_bag_file(file)]
+    return [file for file in files if is_bag_file(file) and "\0" not in file.name]
 
 
 class Bag:
@@ -72,7 +82,7 @@ class Bag:
         self.losses: list[str] = []
         self.message_counts = Counter[Topic]()
         self._storages: list[Storage] = []
-        files = bag_files(path)
+        files = storage_files(path)
         with ExitStack() as self._resources:
             for file in files:
                 self._open_file(file)
@@ -122,12 +132,13 @@ class Bag:
                 yield time, data
 
     def first_image(self, topic: Topic) -> Any:
-        """Return an image topic's first message. Return None if that cannot be read, or for another type of topic."""
-        if topic.type not in IMAGE_TYPES:
+        """Return the first message of an image or a video topic. None if that cannot be read, or for another type."""
+        if topic.type not in (*IMAGE_TYPES, *VIDEO_TYPES):
             return None
+        read = read_packet if topic.type in VIDEO_TYPES else deserialize
         record = next(self.records(topic), None)
         try:
-            return deserialize(topic, record[1]) if record else None
+            return read(topic, record[1]) if record else None
         except InputError:
             return None
 
@@ -136,6 +147,8 @@ class Bag:
         image = self.first_image(topic)
         if hasattr(image, "step"):
             content = f"{image.encoding} {image.width}x{image.height}"
+        elif isinstance(image, VideoPacket):
+            content = f"{image.encoding} video"
         else:
             content = getattr(image, "format", "") or topic.type
         count = self.message_counts[topic]

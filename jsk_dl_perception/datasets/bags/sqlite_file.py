@@ -3,6 +3,7 @@
 rosbags' reader is not used, since it refuses a cut-off file and does not look into a write-ahead log.
 """
 
+import os
 import shutil
 import sqlite3
 import struct
@@ -20,6 +21,9 @@ MAGIC = b"SQLite format 3\0"
 _HEADER = struct.Struct(">16xH10xI")
 #: The header writes this page size as 1.
 _LARGEST_PAGE_BYTES = 1 << 16
+_LOG_SUFFIXES = ("-wal", "-journal")
+# SQLite opens no longer path, with its links resolved. It keeps 8 of its 512 bytes for the name of a log.
+_MAX_PATH_BYTES = 500
 
 
 class SqliteFile:
@@ -28,16 +32,15 @@ class SqliteFile:
     def __init__(self, path: Path, report_loss: ReportLoss) -> None:
         self._report_loss = report_loss
         self._copy_folder = None
-        logs = _pending_logs(path)
+        logs = pending_logs(path)
         if logs:
             report_loss("was not closed")
-            # SQLite applies the log by writing to the database, so it gets a copy.
+        # SQLite applies a log by writing to the database, so it gets a copy. So it does if it cannot take the path.
+        if logs or len(os.fsencode(path.resolve())) > _MAX_PATH_BYTES:
             self._copy_folder = TemporaryDirectory(prefix="jsk_dl")
-            for file in (path, *logs):
-                shutil.copyfile(file, Path(self._copy_folder.name, file.name))
-            path = Path(self._copy_folder.name, path.name)
+            path = _copy_database(path, logs, Path(self._copy_folder.name))
         mode = "mode=rw" if logs else "immutable=1"
-        self._database = sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True)
+        self._database = sqlite3.connect(f"{path.absolute().as_uri()}?{mode}", uri=True)
         try:
             self._is_cut_off = not logs and _is_cut_off(path)
             if self._is_cut_off:
@@ -95,10 +98,22 @@ class SqliteFile:
             self._report_loss("is cut off" if self._is_cut_off else f"cannot be read to its end ({error})")
 
 
-def _pending_logs(path: Path) -> list[Path]:
+def pending_logs(path: Path) -> list[Path]:
     """Return the write-ahead log or the rollback journal that a recorder has left beside the database."""
-    logs = [path.with_name(path.name + suffix) for suffix in ("-wal", "-journal")]
-    return [log for log in logs if log.is_file() and log.stat().st_size]
+    database = os.path.realpath(path) if os.path.islink(path) else path
+    logs = [f"{database}{suffix}" for suffix in _LOG_SUFFIXES]
+    # Unlike pathlib, os.path takes a name that is too long for that of no file.
+    return [Path(log) for log in logs if os.path.isfile(log) and os.path.getsize(log)]
+
+
+def _copy_database(path: Path, logs: list[Path], folder: Path) -> Path:
+    """Copy a database and its logs into a folder, under a short name, and return the copy."""
+    copy = folder / "bag.db3"
+    shutil.copyfile(path, copy)
+    for log in logs:
+        _, _, kind = log.name.rpartition("-")
+        shutil.copyfile(log, f"{copy}-{kind}")
+    return copy
 
 
 def _is_cut_off(path: Path) -> bool:

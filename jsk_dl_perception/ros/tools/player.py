@@ -12,6 +12,7 @@ from vision_msgs.msg import Detection2DArray, LabelInfo
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import expand_path
+from jsk_dl_perception.images.encodings import to_colour
 from jsk_dl_perception.ros.messages import image_message
 from jsk_dl_perception.ros.outputs import LATCHED
 from jsk_dl_perception.ros.process import run_with_ros
@@ -109,7 +110,7 @@ class Player(Feeder):
 
 
 def _to_message(recorded: "RecordedFrame") -> Image | CompressedImage:
-    """Return a frame's message. A bag's goes out as it was recorded. Raises InputError for a bad frame."""
+    """Return a frame's message. A bag's image goes out as it was recorded. Raises InputError for a bad frame."""
     # A bag's message is decoded too, since a bad frame would get no answer.
     frame = recorded.decode()
     # A file's name may hold bytes that are no text.
@@ -117,7 +118,7 @@ def _to_message(recorded: "RecordedFrame") -> Image | CompressedImage:
     header.stamp.sec, header.stamp.nanosec = divmod(recorded.stamp, 10**9)
     original = recorded.content
     if not hasattr(original, "header"):
-        return image_message(frame.pixels, header)
+        return image_message(to_colour(frame, "bgr"), header)
     data = array("B", original.data.tobytes())
     if hasattr(original, "format"):
         return CompressedImage(header=header, format=original.format, data=data)

@@ -103,6 +103,39 @@ def test_frames_that_are_only_in_the_write_ahead_log_are_read(tmp_path):
     assert {file: file.read_bytes() for file in (tmp_path / "dead").iterdir()} == before
 
 
+ODD_NAMES = ["a#b", "a?mode=rwc", "a%20b c", os.fsdecode("走行".encode("shift_jis")), "n" * 253]
+
+
+@pytest.mark.parametrize("name", ODD_NAMES, ids=["hash", "question mark", "percent", "shift-jis", "253 bytes"])
+@pytest.mark.parametrize("kind", ["humble", "SQLITE3 FILE ros2", "mcap", "ros1 LZ4"])
+def test_any_name_of_a_file_and_its_folder_is_read_and_nothing_is_left(kind, name, tmp_path):
+    written = WRITERS[kind](tmp_path / "run", frames(range(2)))
+    file = next(written.glob("run*")) if written.is_dir() else written
+    suffixes = "".join(file.suffixes)
+    # With a name of 253 bytes, the path is longer than SQLite takes.
+    folder = tmp_path / name
+    folder.mkdir()
+    path = file.rename(folder / (name[: 253 - len(suffixes)] + suffixes))
+    before = set(tmp_path.rglob("*"))
+    assert read(path) == read(folder) == ([0, 1], [])
+    assert find_recording(str(folder)).files == [path]
+    assert set(tmp_path.rglob("*")) == before
+
+
+def test_the_log_of_a_linked_database_lies_beside_its_target(tmp_path):
+    path, database = bags.humble(tmp_path / "live/a#b", frames(range(2)), keep_open=True)
+    link = tmp_path / "link.db3"
+    link.symlink_to(path)
+    assert read(link) == ([0, 1], ["link.db3 was not closed"])
+    assert find_recording(str(link)).files == [link, path.with_name("a#b.db3-wal")]
+    database.close()
+
+
+def test_a_bags_files_include_its_metadata(tmp_path):
+    recording = find_recording(str(bags.ros2(tmp_path / "run", frames(range(2)))))
+    assert set(recording.files) == set((tmp_path / "run").iterdir()) > set(recording.frame_files)
+
+
 def test_a_part_that_is_missing_or_empty_is_a_loss(tmp_path):
     path = bags.split(tmp_path / "run", frames(range(9)), parts=3)
     (path / "metadata.yaml").write_text("rosbag2_bagfile_information: {relative_file_paths: [run_0.db3, run_1.db3]}")

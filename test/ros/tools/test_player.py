@@ -15,7 +15,7 @@ from support.videos import video
 pytest.importorskip("rosbags", reason="needs the eval extra")
 
 from jsk_dl_perception.datasets.bags.messages import make_header
-from support import bags
+from support import bags, video_bags
 from support.scoring import result_of
 
 
@@ -56,6 +56,16 @@ def test_a_stopped_replay_keeps_its_answers(peer, spotter, tmp_path):
     launch.stop(signal.SIGINT)
     result = result_of("eval", clip, "--detections", tmp_path / "live")
     assert 2 <= result["frames"]["processed"] == result["counts"]["green"] < 400
+
+
+@pytest.mark.extended
+def test_a_video_topic_is_played_as_images_with_their_own_stamps(peer, spotter, tmp_path):
+    packets = video_bags.moving_square("h264", "bframes=3")[5:16]
+    path = bags.humble(tmp_path / "run", video_bags.records(packets) + bags.ground_truth(range(16)))
+    launch = peer.launch("replay.launch.py", source=path, output=tmp_path / "live.mcap", model=spotter, device="cpu")
+    assert launch.process.wait(120) == 0 and "Played 8 frames, and skipped 3" in launch.output, launch.output
+    result = result_of("eval", path, "--labels", bags.GROUND_TRUTH, "--detections", tmp_path / "live.mcap")
+    assert (result["frames"]["labelled"], result["metrics"]["AP50"]) == (8, pytest.approx(1))
 
 
 def test_a_bad_source_ends_the_launch_with_its_reason(peer, spotter):
