@@ -1,20 +1,26 @@
 """Each parser on seeded damage to a good input, and on inputs at its limits."""
 
 import io
+import math
 import zipfile
 
 import cv2
 import numpy as np
+import onnx
 import pytest
 
 from jsk_dl_perception import InputError
+from jsk_dl_perception.graph.ir import attributes
 from jsk_dl_perception.graph.sessions import open_session
 from jsk_dl_perception.images.encodings import decode_message, to_colour, to_frame, unpack_image
-from jsk_dl_perception.models.descriptor import read_descriptor
+from jsk_dl_perception.models.descriptor import Descriptor, read_descriptor
 from jsk_dl_perception.models.importers.chainercv import NpzReader
+from jsk_dl_perception.models.importers.darknet import build_darknet
+from jsk_dl_perception.models.importers.darknet.files import read_cfg
+from jsk_dl_perception.models.model import PIXELS
 from jsk_dl_perception.models.names import check_names, read_names
 from support import caffe_files, cameras, darknet_files
-from support.damage import assert_withstands, damaged_bytes, damaged_text
+from support.damage import assert_withstands, damaged_bytes, damaged_text, random_text
 from support.exports import load, yolo
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(3600)]
@@ -25,6 +31,7 @@ class_count: 2
 input: {size: [320, 240], channels: bgr, mean: &m [104, 117, 123], std: *m, resize: letterbox, pad: 0}
 label_names: {0: face, 1: "hand"}
 """
+TEXTS = ("m.cfg", "m.prototxt")
 NAMES = {
     "a.names": "cat\n\n猫\n",
     "a.yaml": "nc: 3\nnames:\n  0: cat\n  1: ''\n  2: \"猫\"\n",
@@ -40,25 +47,60 @@ def write_good_models(folder):
     (folder / "m.caffemodel").write_bytes(caffe_files.caffemodel(caffe_files.seeded_blobs(caffe_files.SMALL)))
 
 
+def assert_runs(model, seed):
+    """Assert that a model's graph is valid, and unless it is large, that it gives scores for each of its boxes."""
+    width, height = model.canvas.size
+    try:
+        session = open_session(model.graph, optimise=False)
+        if width * height <= 128 * 128 and not is_large(model.graph):
+            boxes, scores = session.run({PIXELS: np.zeros((1, height, width, 3), np.uint8)})
+            assert (boxes.shape[1], scores.shape) == (4, (len(boxes), model.class_count)), f"seed {seed}"
+    except InputError as error:
+        pytest.fail(f"seed {seed} gave a graph that is not valid: {error}")
+
+
+def is_large(graph):
+    """Return whether a run would take much memory or time, as it may within the limits."""
+    tensors = onnx.shape_inference.infer_shapes(graph).graph.value_info
+    sizes = [math.prod(dim.dim_value for dim in tensor.type.tensor_type.shape.dim) for tensor in tensors]
+    windows = [math.prod(attributes(node).get("kernel_shape", ())) for node in graph.graph.node]
+    return max(sizes) * max(windows) > 1 << 22
+
+
 @pytest.mark.parametrize("name", ["m.cfg", "m.weights", "m.prototxt", "m.caffemodel", "m.onnx"])
 def test_a_models_files(tmp_path, name):
     path = tmp_path / name
     write_good_models(tmp_path)
     good = yolo("topk", 1, size=(128, 128), channels=1).SerializeToString() if name == "m.onnx" else path.read_bytes()
-    damage = damaged_text if name in ("m.cfg", "m.prototxt") else damaged_bytes
+    damages = [damaged_text, damaged_text, damaged_bytes, random_text] if name in TEXTS else [damaged_bytes]
 
     def read(seed):
-        path.write_bytes(damage(good, seed))
+        path.write_bytes(damages[seed % len(damages)](good, seed))
         model = load(path)
         # Only a graph that the importer has built itself must be valid.
         if name != "m.onnx":
-            try:
-                open_session(model.graph, optimise=False)
-            except InputError as error:
-                pytest.fail(f"seed {seed} gave a graph that is not valid: {error}")
+            assert_runs(model, seed)
 
     # A number may become a large input size, whose grid of boxes takes this much.
-    assert_withstands(read, 100, mebibytes=256)
+    assert_withstands(read, 200 if name in TEXTS else 100, mebibytes=256)
+
+
+def test_a_cfg_of_any_layers_gives_a_graph_that_runs(tmp_path):
+    cfgs = list(darknet_files.SMALL.values())
+
+    def weights(_name, shape):
+        # The weights' length would refuse nearly every change, so there are always as many as the cfg asks for.
+        if math.prod(shape) > 1 << 20:
+            raise InputError("no weights file of this test would be so large")
+        return np.full(shape, 0.01, np.float32)
+
+    def read(seed):
+        damage = random_text if seed % 5 == 0 else damaged_text
+        (tmp_path / "m.cfg").write_bytes(damage(cfgs[seed % len(cfgs)].encode(), seed))
+        model, _ = build_darknet(Descriptor("m.weights"), read_cfg(tmp_path / "m.cfg"), weights)
+        assert_runs(model, seed)
+
+    assert_withstands(read, 200, mebibytes=256)
 
 
 def test_an_npz_archive():

@@ -82,16 +82,27 @@ def without_stamp(data: bytes) -> bytes:
 
 
 def split_image(data: bytes) -> tuple[Image, memoryview]:
-    """Return a serialised Image as a message, whose `data` may be empty, and a view of its pixels."""
+    """Return a serialised Image as a message, whose `data` may be empty, and a view of its pixels.
+
+    Raises InputError if it is no Image.
+    """
     if byte_order := _BYTE_ORDERS.get(data[:2]):
         with suppress(struct.error):
             start, end = _find_pixels(data, byte_order)
             if end <= len(data):
                 without_pixels = data[: start - _UINT32.size] + _UINT32.pack(0)
-                return deserialize_message(without_pixels, Image), memoryview(data)[start:end]
+                return _deserialize(without_pixels, Image), memoryview(data)[start:end]
     # rclpy reads any other form of CDR, or says what is wrong with the message.
-    message = deserialize_message(data, Image)
+    message = _deserialize(data, Image)
     return message, memoryview(message.data)
+
+
+def _deserialize(data: bytes, message_type: Any) -> Any:
+    try:
+        return deserialize_message(data, message_type)
+    # rclpy raises whatever its middleware or the conversion of a string meets.
+    except Exception as error:
+        raise InputError(f"the message is no {message_type.__name__} ({one_line(error)})") from None
 
 
 def _find_pixels(data: bytes, byte_order: str) -> tuple[int, int]:
@@ -152,7 +163,7 @@ def _string(text: str) -> bytes:
 def read_frame(raw: RawMessage) -> tuple[Frame, Header]:
     """Return the frame and the header of an Image or a CompressedImage. Raises InputError for a bad frame."""
     if raw.message_type is CompressedImage:
-        message = deserialize_message(raw.data, CompressedImage)
+        message = _deserialize(raw.data, CompressedImage)
         return decode_message(message.data, message.format), message.header
     message, data = split_image(raw.data)
     return image_to_frame(message, data), message.header
@@ -161,7 +172,7 @@ def read_frame(raw: RawMessage) -> tuple[Frame, Header]:
 def read_depth(raw: RawMessage) -> tuple[Depth, Header]:
     """Return the depth and the header of an Image or a CompressedImage. Raises InputError if it is no depth image."""
     if raw.message_type is CompressedImage:
-        message = deserialize_message(raw.data, CompressedImage)
+        message = _deserialize(raw.data, CompressedImage)
         return decode_depth(message.data, message.format), message.header
     message, data = split_image(raw.data)
     depth = unpack_depth(

@@ -2,14 +2,27 @@
 
 import struct
 
+import cv2
 import numpy as np
 import pytest
 from rclpy.serialization import deserialize_message, serialize_message
+from sensor_msgs.msg import CompressedImage
 from std_msgs.msg import Header
 from vision_msgs.msg import Detection2D, Detection2DArray, Detection3D, Detection3DArray, ObjectHypothesisWithPose
 
+from jsk_dl_perception import InputError
 from jsk_dl_perception.detections import NO_TRACK, Detections
-from jsk_dl_perception.ros.messages import serialize_detections, serialize_detections_3d, split_image
+from jsk_dl_perception.ros.messages import (
+    RawMessage,
+    jpeg_message,
+    read_depth,
+    read_frame,
+    read_stamp,
+    serialize_detections,
+    serialize_detections_3d,
+    split_image,
+)
+from support.damage import assert_withstands, damaged_message
 from support.ros import header, image
 
 # Every length modulo 8, for the padding after them.
@@ -101,5 +114,36 @@ def test_a_big_endian_sender_is_understood():
 def test_a_cut_off_message_is_an_error():
     data = serialize_message(image(np.zeros((4, 4, 3), np.uint8)))
     for length in (18, 40, len(data) - 8):
-        with pytest.raises(RuntimeError):
+        with pytest.raises(InputError, match="is no Image"):
             split_image(data[:length])
+
+
+def compressed_depth():
+    _, png = cv2.imencode(".png", np.ones((4, 6), np.uint16))
+    return CompressedImage(header=header(1, "a"), format="16UC1; compressedDepth png", data=bytes(12) + png.tobytes())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("read", "message"),
+    [
+        (read_frame, image(np.zeros((4, 6, 3), np.uint8))),
+        (read_frame, jpeg_message(np.zeros((8, 8, 3), np.uint8), header(1, "a"))),
+        (read_depth, image(np.ones((4, 6, 1), np.uint16), encoding="16UC1", step=12)),
+        (read_depth, compressed_depth()),
+    ],
+    ids=["image", "jpeg", "depth", "compressed depth"],
+)
+def test_any_bytes_give_a_frame_or_an_input_error(read, message, monkeypatch):
+    # Unknown encodings would start a process to look for it.
+    monkeypatch.setattr("jsk_dl_perception.ros.messages._cv_bridge_problem", lambda: "is not installed")
+    good = serialize_message(message)
+    read(RawMessage(good, type(message), received_at=0))
+
+    def read_damaged(seed):
+        data = damaged_message(good, seed)
+        assert (read_stamp(data) is None) == (len(data) < 12)
+        read(RawMessage(data, type(message), received_at=0))
+
+    # A JPEG's header may come to state any size up to the limit, which is 192 MiB of pixels.
+    assert_withstands(read_damaged, 200, mebibytes=200)

@@ -29,6 +29,7 @@ VALUES = [
     *(None, True, -1, 0, 1, 2.5, 4096, 10**9, 10**400, float("nan"), float("inf"), "", "x", "\0", "/"),
     *([], [[]], {}, [0, 0], [-1, 5], [10**6, 10**6], {"a": 1}),
 ]
+LENGTHS = [0, 1, 2, 255, 8192, 10**6, 10**8, 2**31 - 1, 2**31, 2**32 - 4, 2**32 - 1]
 # It only tells a parser that has run away.
 _MAX_CPU_SECONDS = 20
 
@@ -47,6 +48,32 @@ def damaged_bytes(data, seed):
         else:
             data[start : start + size] = rng.choice(replacements)
     return bytes(data)
+
+
+def damaged_message(data, seed):
+    """Return a serialized message that is damaged, or has a number such as a length replaced, or random bytes."""
+    rng = random.Random(seed)
+    kind = rng.choice(["bytes", "bytes", "number", "number", "random"])
+    if kind == "bytes":
+        return damaged_bytes(data, seed)
+    if kind == "random":
+        return data[: rng.choice([0, 4, 12])] + rng.randbytes(rng.choice([0, 1, 8, 40, 400]))
+    start = 4 * rng.randrange(min(len(data), rng.choice([80, len(data)])) // 4)
+    return data[:start] + rng.choice(LENGTHS).to_bytes(4, "little") + data[start + 4 :]
+
+
+def random_text(data, seed):
+    """Return random bytes, or a text's own lines or tokens in a random order."""
+    rng = random.Random(seed)
+    kind = rng.choice(["bytes", "tokens", "lines", "lines"])
+    if kind == "bytes":
+        return rng.randbytes(rng.choice([0, 1, 10, 1000]))
+    if kind == "tokens":
+        return b"".join(rng.choices([*re.findall(rb"[\w.]+|[^\w.]", data), *SYNTAX, *NUMBERS], k=rng.choice([3, 300])))
+    lines = data.splitlines(keepends=True)
+    for _ in range(rng.choice([1, 2, 30])):
+        lines.insert(rng.randrange(len(lines)), lines.pop(rng.randrange(len(lines))))
+    return b"".join(lines)
 
 
 def damaged_text(data, seed):
