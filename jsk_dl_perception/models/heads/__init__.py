@@ -1,7 +1,7 @@
 """The heads of ONNX exports: how each is recognised, and the nodes that turn its outputs into boxes and scores.
 
 To add a head, subclass `Head` (base.py; `YoloV8` in yolo.py is an example), list the class in `HEADS` below, and list
-its name in `HEAD_NAMES` (models/descriptor.py).
+its name in `HEAD_NAMES` (models/descriptor.py). trial.py has the checks from which its `check` is made.
 
 To give a head another per-box output, return it from `decode` in `Decoded.extras`. Nothing else has to change for it to
 reach `Detections.extras` on either engine, also with `match_aspect`, through an export and after quantising.

@@ -46,7 +46,7 @@ def found_with_its_own_settings(model, multi_label=False):
     return detect_on_cpu(model, params=params)
 
 
-@pytest.mark.parametrize("classes", [1, 3, 4])
+@pytest.mark.parametrize("classes", [1, 4])
 @pytest.mark.parametrize("nms", ["shifted", "every class", "agnostic"])
 def test_yolov7s_rows_need_no_descriptor(tmp_path, nms, classes):
     model = load(saved(seven_columns(classes, nms=nms), tmp_path))

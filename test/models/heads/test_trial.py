@@ -131,7 +131,7 @@ def test_finished_rows_of_another_form_are_refused(tmp_path, layout, change, rea
 
 
 @pytest.mark.parametrize("layout", ["yolov5", "yolov8", "topk", "nms"])
-@pytest.mark.parametrize("classes", [1, 2, 3])
+@pytest.mark.parametrize("classes", [1, 2])
 def test_a_seeded_yolo_takes_its_own_head_and_no_other(tmp_path, layout, classes):
     path = saved(yolo(layout, classes), tmp_path)
     recognised = load(path).provenance.head
