@@ -48,7 +48,8 @@ def advice(given: str, known: Collection[str], spell: Callable[[str], str] = rep
     `known` are the names that could have been given, and `spell` writes one as the user has to type it.
     """
     name = _normalise(given)
-    if (ours := _OUR_NAMES.get(name)) in known:
+    ours = _OUR_NAMES.get(name)
+    if ours and ours in known:
         return f"; here it is called {spell(ours)}"
     if page := _PAGES.get(name.partition(".")[0]):
         return f"; docs/{page} says what takes its place"

@@ -32,6 +32,8 @@ def run(options: argparse.Namespace) -> int:
     folder = expand_path(options.output)
     if options.every < 1:
         raise InputError(f"--every must be 1 or more, not {options.every}")
+    config = parse_detector_config(options)
+
     with ExitStack() as stack:
         stack.enter_context(locked_folder(folder, f"another command is writing to {folder}"))
         if os.listdir(folder):
@@ -39,8 +41,8 @@ def run(options: argparse.Namespace) -> int:
         playback = stack.enter_context(open_playback(recording, options.topic))
         detector = None
         if options.format != "none":
-            detector = stack.enter_context(FixedBackendDetector(parse_detector_config(options)))
-        counts = extract(playback, folder, detector, options.format, options.every)
+            detector = stack.enter_context(FixedBackendDetector(config))
+        counts = extract(playback, folder, detector, options.format, options.every, config.settings.pixel_range)
 
     for loss in playback.losses:
         logging.warning("partial: %s", loss)

@@ -29,7 +29,16 @@ FORMAT_VERSION = 1
 _FRAMES = Setting(
     "frames", "int", 64, "How many to calibrate on. As many others are for the trial.", limits=(1, 10_000)
 )
-_DETECTOR_FLAGS = ("model", "label_names", "cpu_threads", "match_aspect", "score_thresh", "nms_thresh", "classes")
+_DETECTOR_FLAGS = (
+    "model",
+    "label_names",
+    "cpu_threads",
+    "match_aspect",
+    "score_thresh",
+    "nms_thresh",
+    "classes",
+    "pixel_range",
+)
 # There is a warning if a smaller share of either model's boxes is common to both.
 _MIN_AGREEMENT = 0.8
 
@@ -51,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
     inputs = model_files(settings.model, settings.label_names)
     inputs += [file for recording in recordings for file in recording.files]
     check_writable([options.output, options.json], inputs)
-    sample = FrameSample(recordings, options.topic, _FRAMES.parse(options.frames))
+    sample = FrameSample(recordings, options.topic, _FRAMES.parse(options.frames), settings.pixel_range)
 
     # The new file holds the class names.
     new_settings = replace(settings, model=str(output), label_names=None)

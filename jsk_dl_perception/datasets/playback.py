@@ -31,12 +31,14 @@ from jsk_dl_perception.images.encodings import (
     upright_format,
 )
 from jsk_dl_perception.images.files import Source, SourceFrame, read_frames
+from jsk_dl_perception.settings import PixelRange
 
 #: The stamp of a message that cannot be read. No header can hold it.
 NO_STAMP = np.iinfo(np.int64).min
 # Videos and images have no stamps of their own. Theirs do not start at 0, which to ROS means "unset".
 _FIRST_STAMP = 10**9
 _IMAGE_PERIOD_NS = 10**8
+_PNG_BIT_DEPTH_OFFSET = 24
 
 
 @dataclass(frozen=True)
@@ -58,36 +60,38 @@ class RecordedFrame:
         """False for a message of detections that stands for its frame, in a bag without images."""
         return self._message_type not in DETECTION_TYPES
 
-    def decode(self) -> Frame:
+    def decode(self, pixel_range: PixelRange = "auto") -> Frame:
         """Return the pixels, as the live node or `jsk-dl detect` would read them. Raises InputError for a bad frame."""
         content = self.content
         if isinstance(content, InputError):
             raise content
         if isinstance(content, Source):
-            return Frame(next(read_frames(content)).pixels, "bgr8")
+            return Frame(next(read_frames(content, pixel_range)).pixels, "bgr8")
         if isinstance(content, SourceFrame):
             return Frame(content.pixels, "bgr8")
         if isinstance(content, Picture):
             return content.to_frame()
         if self._message_type == COMPRESSED_IMAGE:
-            return decode_message(content.data.data, content.format)
+            return decode_message(content.data.data, content.format, pixel_range)
         is_big_endian = bool(content.is_bigendian)
         pixels = unpack_image(
             content.data, content.encoding, content.width, content.height, content.step, is_big_endian
         )
-        return to_frame(pixels, content.encoding)
+        return to_frame(pixels, content.encoding, pixel_range)
 
-    def as_file(self, decoded: Frame) -> tuple[str, bytes]:
+    def as_file(self, decoded: Frame, keep_16_bits: bool = False) -> tuple[str, bytes]:
         """Return `jpeg` or `png`, and the bytes of a file that every reader decodes to this frame.
 
-        The recorded bytes are kept if they will do. Otherwise `decoded` is encoded as PNG.
+        The recorded bytes are kept if they will do. Otherwise `decoded` is encoded as PNG. So it is for 16 bits, which
+        other readers scale in their own way, unless they are to be kept.
         """
         recorded = b""
         if isinstance(self.content, Source):
             recorded = self.content.path.read_bytes()
         elif self._message_type == COMPRESSED_IMAGE and "bayer" not in self.content.format:
             recorded = bytes(self.content.data)
-        if image_format := upright_format(recorded):
+        image_format = upright_format(recorded)
+        if image_format and (keep_16_bits or image_format != "png" or recorded[_PNG_BIT_DEPTH_OFFSET] != 16):
             return image_format, recorded
         _, encoded = cv2.imencode(".png", to_colour(decoded, "bgr"))
         return "png", encoded.tobytes()

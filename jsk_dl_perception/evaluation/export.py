@@ -168,7 +168,7 @@ def _raw_image(recorded: RecordedFrame) -> Any:
 
 
 def _compressed_image(recorded: RecordedFrame) -> Any:
-    image_format, data = recorded.as_file(recorded.decode())
+    image_format, data = recorded.as_file(recorded.decode(), keep_16_bits=True)
     header = make_header(recorded.stamp, recorded.tag)
     return make_message(COMPRESSED_IMAGE, header, image_format, np.frombuffer(data, np.uint8))
 

@@ -21,6 +21,7 @@ from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.inference.detector import DetectorInfo, FixedBackendDetector
 from jsk_dl_perception.progress import with_progress
+from jsk_dl_perception.settings import PixelRange
 from jsk_dl_perception.signals import CLEANUP_CALLBACKS, defer_stop
 from jsk_dl_perception.writing import StagedFile, naming_write_errors, write_all, write_atomically
 
@@ -168,7 +169,12 @@ class ExtractionCounts:
 
 
 def extract(
-    playback: Playback, folder: Path, detector: FixedBackendDetector | None, label_format: str, every: int
+    playback: Playback,
+    folder: Path,
+    detector: FixedBackendDetector | None,
+    label_format: str,
+    every: int,
+    pixel_range: PixelRange,
 ) -> ExtractionCounts:
     """Write every Nth frame, with `coco` or `voc` pre-labels if there is a detector.
 
@@ -177,11 +183,11 @@ def extract(
     writer_class = VocPrelabelWriter if label_format == "voc" else CocoPrelabelWriter
     image_folder = folder / writer_class.IMAGE_FOLDER
     if detector is None:
-        return _write_frames(playback, image_folder, every)
+        return _write_frames(playback, image_folder, every, pixel_range)
     writer = writer_class(folder, detector.info)
     CLEANUP_CALLBACKS.add(writer.close)
     try:
-        return _write_frames(playback, image_folder, every, detector, writer)
+        return _write_frames(playback, image_folder, every, pixel_range, detector, writer)
     finally:
         with defer_stop():
             CLEANUP_CALLBACKS.discard(writer.close)
@@ -192,6 +198,7 @@ def _write_frames(
     playback: Playback,
     folder: Path,
     every: int,
+    pixel_range: PixelRange,
     detector: FixedBackendDetector | None = None,
     writer: PrelabelWriter | None = None,
 ) -> ExtractionCounts:
@@ -200,7 +207,7 @@ def _write_frames(
     stems = set[PurePosixPath]()
     for index, stem, recorded in _named_frames(playback, topic, every):
         try:
-            frame = recorded.decode()
+            frame = recorded.decode(pixel_range)
         except InputError as error:
             _LOG.warning("frame %d is skipped: %s", index, error)
             counts.skipped += 1

@@ -14,6 +14,7 @@ from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.images.encodings import Frame, to_frame
 from jsk_dl_perception.processor import FrameProcessor, TimedFrame
 from jsk_dl_perception.progress import with_progress
+from jsk_dl_perception.settings import PixelRange
 
 Split = Literal["calibration", "trial"]
 _SAME_OBJECT_IOU = 0.5
@@ -25,7 +26,14 @@ class FrameSample:
     Raises InputError if the recordings have fewer than two frames.
     """
 
-    def __init__(self, recordings: Sequence[Recording], topic: str | None, frames_per_split: int) -> None:
+    def __init__(
+        self,
+        recordings: Sequence[Recording],
+        topic: str | None,
+        frames_per_split: int,
+        pixel_range: PixelRange = "auto",
+    ) -> None:
+        self._pixel_range = pixel_range
         self._recordings = recordings
         self._topic = topic
         total = sum(1 for _ in self._all_frames())
@@ -42,7 +50,7 @@ class FrameSample:
         chosen = (recorded for position, recorded in enumerate(self._all_frames()) if position in positions)
         for recorded in with_progress(chosen, split, len(positions)):
             try:
-                frame = recorded.decode()
+                frame = recorded.decode(self._pixel_range)
             except InputError:
                 continue
             self.counts[split] += 1

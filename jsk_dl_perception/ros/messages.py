@@ -34,6 +34,7 @@ from jsk_dl_perception.images.encodings import (
     to_frame,
     unpack_image,
 )
+from jsk_dl_perception.settings import PixelRange
 
 _LITTLE_ENDIAN = b"\0\1\0\0"
 _BYTE_ORDERS = {b"\0\1": "<", b"\0\0": ">"}
@@ -160,13 +161,13 @@ def _string(text: str) -> bytes:
     return _UINT32.pack(len(data)) + data + bytes(-len(data) % _UINT32.size)
 
 
-def read_frame(raw: RawMessage) -> tuple[Frame, Header]:
+def read_frame(raw: RawMessage, pixel_range: PixelRange = "auto") -> tuple[Frame, Header]:
     """Return the frame and the header of an Image or a CompressedImage. Raises InputError for a bad frame."""
     if raw.message_type is CompressedImage:
         message = _deserialize(raw.data, CompressedImage)
-        return decode_message(message.data, message.format), message.header
+        return decode_message(message.data, message.format, pixel_range), message.header
     message, data = split_image(raw.data)
-    return image_to_frame(message, data), message.header
+    return image_to_frame(message, data, pixel_range), message.header
 
 
 def read_depth(raw: RawMessage) -> tuple[Depth, Header]:
@@ -181,16 +182,16 @@ def read_depth(raw: RawMessage) -> tuple[Depth, Header]:
     return depth, message.header
 
 
-def image_to_frame(message: Image, data: memoryview) -> Frame:
+def image_to_frame(message: Image, data: memoryview, pixel_range: PixelRange = "auto") -> Frame:
     """Return the frame of an Image whose pixels are `data`. An encoding that is not built in goes to cv_bridge."""
     try:
         pixels = unpack_image(
             data, message.encoding, message.width, message.height, message.step, big_endian=bool(message.is_bigendian)
         )
-        return to_frame(pixels, message.encoding)
+        return to_frame(pixels, message.encoding, pixel_range)
     except UnknownEncodingError as unknown:
         message.data = array("B", bytes(data))
-        return _convert_with_cv_bridge(message, unknown)
+        return _convert_with_cv_bridge(message, unknown, pixel_range)
 
 
 def image_message(pixels: Pixels, header: Header) -> Image:
@@ -207,7 +208,7 @@ def jpeg_message(pixels: Pixels, header: Header) -> CompressedImage:
     return CompressedImage(header=header, format="bgr8; jpeg compressed bgr8", data=array("B", data.tobytes()))
 
 
-def _convert_with_cv_bridge(message: Image, unknown: UnknownEncodingError) -> Frame:
+def _convert_with_cv_bridge(message: Image, unknown: UnknownEncodingError, pixel_range: PixelRange) -> Frame:
     """Return the frame as cv_bridge reads it. If it cannot, raise InputError with both reasons."""
     check_size(message.width, message.height)
     if problem := _cv_bridge_problem():
@@ -223,7 +224,7 @@ def _convert_with_cv_bridge(message: Image, unknown: UnknownEncodingError) -> Fr
     order = _OPENCV_CHANNEL_ORDERS.get(pixels.shape[2:])
     if pixels.dtype.kind != "u" or order is None:
         raise InputError(f"{unknown}. cv_bridge reads it as {pixels.dtype} {pixels.shape}, which is no colour image")
-    return to_frame(pixels, f"{order}{8 * pixels.itemsize}")
+    return to_frame(pixels, f"{order}{8 * pixels.itemsize}", pixel_range)
 
 
 @cache

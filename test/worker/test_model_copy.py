@@ -106,6 +106,8 @@ def test_each_kind_of_change_reaches_a_new_detector_and_no_running_one(tmp_path,
     links = {change: tmp_path / f"{change.__name__}_link" for change in changes}
     for change, link in links.items():
         point(link, deploy(tmp_path / change.__name__).parent)
+    # As in a workspace that was built with --symlink-install.
+    point(tmp_path / "delete/m.data", (tmp_path / "delete/m.data").rename(tmp_path / "delete/linked.data"))
     running = [Detector(link / "m.yaml", **on_device) for link in links.values()]
     before = [answer(detector) for detector in running]
     for change, link in links.items():

@@ -86,6 +86,8 @@ class McapFile:
         for opcode, body in _read_records(self._file, self._summary_start, self._size):
             self._register(opcode, body)
             if opcode == Opcode.CHUNK_INDEX:
+                # An index that cannot be read makes the summary unusable, so it must fail here.
+                ChunkIndex.read(_stream(body))
                 indexed_chunks += 1
             elif opcode == Opcode.STATISTICS:
                 statistics = Statistics.read(_stream(body))

@@ -11,6 +11,7 @@ from jsk_dl_perception.files import checksum
 from jsk_dl_perception.images.encodings import Frame, to_frame
 from jsk_dl_perception.images.preprocess import fit_to_canvas
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec
+from jsk_dl_perception.models.model_files import external_data_of
 from jsk_dl_perception.processor import FrameProcessor, TimedFrame
 from jsk_dl_perception.settings import PixelRange, ProcessorSettings
 
@@ -173,10 +174,4 @@ def _identify(processor: FrameProcessor) -> DetectorIdentity:
 
 def _checksum_of_weights(descriptor: Descriptor) -> str:
     """Return the sha256 of the weights and of an ONNX file's external data, which is all that training changes."""
-    path = Path(descriptor.weights)
-    if descriptor.config or path.suffix.lower() != ".onnx":
-        return checksum(path)
-    # Imported here, since scoring recorded detections need not wait for ONNX.
-    from jsk_dl_perception.models.importers.onnx_file import external_data
-
-    return checksum(path, *external_data(path))
+    return checksum(Path(descriptor.weights), *external_data_of(descriptor))

@@ -143,7 +143,7 @@ def _process(recorded: RecordedFrame, detector: FixedBackendDetector | None, tim
     if not recorded.has_pixels:
         return FrameResult(recorded)
     try:
-        frame = recorded.decode()
+        frame = recorded.decode(detector.info.identity.pixel_range if detector else "auto")
     except InputError as error:
         return FrameResult(recorded, error=str(error))
     if detector is None:

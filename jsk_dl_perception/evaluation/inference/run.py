@@ -218,7 +218,7 @@ class Checkpoints:
                 path.unlink()
 
     def _path_for(self, recording: Recording) -> Path:
-        fingerprints = [_fingerprint(file) for file in recording.files]
+        fingerprints = [_fingerprint(file) for file in recording.frame_files]
         key = json.dumps([[self._identity.to_json(), self._topic], fingerprints], sort_keys=True)
         name = hashlib.sha256(key.encode()).hexdigest()[:_NAME_LENGTH]
         return self._folder / f"{name}.npz"

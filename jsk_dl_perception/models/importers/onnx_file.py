@@ -6,7 +6,6 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper
-from onnx.external_data_helper import ExternalDataInfo
 
 from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.graph.ir import STANDARD_DOMAINS, Builder, ancestors
@@ -21,7 +20,7 @@ from jsk_dl_perception.models.heads.export import (
     read_metadata,
     run_on_noise,
 )
-from jsk_dl_perception.models.importers.external_tensors import external_tensors, load_external_tensors
+from jsk_dl_perception.models.importers.external_tensors import load_external_tensors
 from jsk_dl_perception.models.importers.portable import import_portable, is_portable
 from jsk_dl_perception.models.limits import MAX_INPUT_SIDE
 from jsk_dl_perception.models.model import (
@@ -69,12 +68,6 @@ def import_onnx(descriptor: Descriptor) -> Model:
     builder.nodes += proto.graph.node
     canvas = make_canvas(provenance.input, float_resize=head.float_resize and not image.is_uint8)
     return replace(build_model(builder, canvas, head.decode(builder), provenance), names=names)
-
-
-def external_data(path: Path) -> list[Path]:
-    """Return the other files in which a valid ONNX file keeps its tensors, sorted."""
-    proto = onnx.load(path, format="protobuf", load_external_data=False)
-    return sorted({path.parent / ExternalDataInfo(tensor).location for tensor in external_tensors(proto)})
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:

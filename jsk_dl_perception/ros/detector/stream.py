@@ -219,7 +219,7 @@ class DetectionStream:
         return self.active and waiting.message.received_at >= self._active_changed_at
 
     def _process(self, waiting: _WaitingFrame, config: StreamConfig) -> None:
-        frame, header = read_frame(waiting.message)
+        frame, header = read_frame(waiting.message, config.settings.pixel_range)
         found = config.processor.process(TimedFrame(frame, waiting.time.seconds, waiting.time.sequence))
         result = FrameResult(frame, found, header)
         with self._publish_lock:

@@ -19,6 +19,7 @@ _IMAGE_TYPES = {"sensor_msgs/msg/Image": Image, "sensor_msgs/msg/CompressedImage
 # The callback only keeps the newest frame. A deeper queue lets it count the drops that DDS would make unseen.
 _IMAGE_QUEUE_DEPTH = 5
 # A camera that sends nothing for so long is reported.
+_VIDEO_TYPES = ("/FFMPEGPacket", "/CompressedVideo")
 _SILENCE_SECONDS = 3.0
 
 
@@ -170,6 +171,8 @@ class ImageSubscription(AdaptiveSubscription):
             cause = f"nothing publishes {self.topic}"
         elif not types & _IMAGE_TYPES.keys():
             cause = f"{self.topic} carries {', '.join(sorted(types))}, not Image or CompressedImage"
+            if any(name.endswith(_VIDEO_TYPES) for name in types):
+                cause += ". Decode the video with image_transport's republish, or record it for replay.launch.py"
         elif self._node.get_parameter("use_sim_time").value and self._ros_silence < _SILENCE_SECONDS:
             # A paused bag is no fault.
             return None

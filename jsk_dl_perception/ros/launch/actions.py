@@ -117,7 +117,7 @@ def detector_with_feeder(
         package=PACKAGE,
         executable=feeder,
         namespace=arguments["namespace"] or None,
-        parameters=[{name: _parameter_value(arguments[name]) for name in parameters}],
+        parameters=[{name: _parameter_value(arguments[name]) for name in (*parameters, "pixel_range")}],
         remappings=[("image", image_topic), *remappings],
         additional_env=node_environment(os.environ),
         output="screen",

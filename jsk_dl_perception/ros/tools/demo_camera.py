@@ -46,7 +46,7 @@ class DemoCamera(Feeder):
         most_detections = -1
         path = expand_path(self._output)
         for source in self._sources:
-            for picture in islice(read_frames(source), self._max_frames):
+            for picture in islice(read_frames(source, self.pixel_range), self._max_frames):
                 count, overlay = self._detect(picture)
                 if count > most_detections:
                     most_detections = count

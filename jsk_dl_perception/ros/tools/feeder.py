@@ -12,6 +12,7 @@ from rclpy.publisher import Publisher
 
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.ros.process import SPIN_SECONDS
+from jsk_dl_perception.settings import DETECTOR, PixelRange
 
 # Generous, since the model may be DETR on a small board.
 _ANSWER_TIMEOUT_SECONDS = 180.0
@@ -20,6 +21,11 @@ _RESEND_SECONDS = 15.0
 
 class Feeder(Node):  # type: ignore[misc]
     """A node that publishes a frame, and waits for the detector's answer before it sends the next."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        #: For 16-bit image files, which go out with 8 bits.
+        self.pixel_range: PixelRange = DETECTOR["pixel_range"].parse(self.text_parameter("pixel_range"))
 
     def text_parameter(self, name: str, default: object = "") -> str:
         """Declare a parameter that may be given in any type, and return its value as text."""

@@ -17,7 +17,7 @@ from jsk_dl_perception.ros.messages import image_message
 from jsk_dl_perception.ros.outputs import LATCHED
 from jsk_dl_perception.ros.process import run_with_ros
 from jsk_dl_perception.ros.tools.feeder import Feeder
-from jsk_dl_perception.settings import Setting
+from jsk_dl_perception.settings import PixelRange, Setting
 
 if TYPE_CHECKING:
     from jsk_dl_perception.datasets.bags.messages import Write
@@ -80,7 +80,7 @@ class Player(Feeder):
         self.spin_until(lambda: self._label_infos and camera.get_subscription_count())
         for index, recorded in enumerate(playback.frames()):
             try:
-                message = _to_message(recorded)
+                message = _to_message(recorded, self.pixel_range)
             except InputError as error:
                 self.get_logger().warning(f"frame {index} is skipped: {error}")
                 self._skipped += 1
@@ -109,10 +109,10 @@ class Player(Feeder):
         write(self._results_topic, "vision_msgs/msg/Detection2DArray", recorded_at, serialize_message(result))
 
 
-def _to_message(recorded: "RecordedFrame") -> Image | CompressedImage:
+def _to_message(recorded: "RecordedFrame", pixel_range: PixelRange) -> Image | CompressedImage:
     """Return a frame's message. A bag's image goes out as it was recorded. Raises InputError for a bad frame."""
     # A bag's message is decoded too, since a bad frame would get no answer.
-    frame = recorded.decode()
+    frame = recorded.decode(pixel_range)
     # A file's name may hold bytes that are no text.
     header = Header(frame_id=recorded.tag.encode(errors="replace").decode())
     header.stamp.sec, header.stamp.nanosec = divmod(recorded.stamp, 10**9)

@@ -2,14 +2,15 @@
 
 import io
 from contextlib import ExitStack
+from pathlib import Path
 from typing import BinaryIO
 from weakref import WeakValueDictionary
 
-import onnx
 from google.protobuf.message import Error as ProtobufError
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.models.descriptor import Descriptor
+from jsk_dl_perception.models.importers.onnx_file import read_onnx
 from jsk_dl_perception.models.loading import import_model
 from jsk_dl_perception.models.model import Model
 from jsk_dl_perception.worker.file_stamp import FileStamp
@@ -75,7 +76,7 @@ def _copy_files(descriptor: Descriptor, has_external_data: bool) -> ModelCopy | 
             sources: list[BinaryIO] = [stack.enter_context(path.open("rb")) for path in descriptor.files]
             if has_external_data:
                 # A memory file has no folder in which the other files could lie, so their tensors move into it.
-                sources[0] = io.BytesIO(onnx.load(descriptor.weights, format="protobuf").SerializeToString())
+                sources[0] = io.BytesIO(read_onnx(Path(descriptor.weights)).SerializeToString())
             return ModelCopy.of(sources)
-    except (MemoryError, OSError, ProtobufError, ValueError, onnx.checker.ValidationError):
+    except (MemoryError, OSError, ProtobufError, ValueError):
         return None

@@ -13,7 +13,7 @@ from support.detector_node import (
     set_parameters,
     start_and_connect,
 )
-from support.ros import image, image_at, track_ids
+from support.ros import image, image_at, labels, track_ids
 from support.spotter import scene
 
 
@@ -68,3 +68,18 @@ def test_tracks_follow_the_stamps(peer, spotter):
     assert set_parameters(peer, track_timeout=0.2).successful
     peer.spin(0.3)
     assert track(0) == ["6"]
+
+
+def test_pixel_range_holds_from_the_next_frame(peer, spotter):
+    _, camera, results = start_and_connect(peer, model=spotter, pixel_range=[0, 60_000])
+    twelve_bits = RED.astype("<u2") * 16
+
+    def found_in(number):
+        message = image(twelve_bits, number, encoding="bgr16", step=twelve_bits[0].nbytes)
+        return labels(result_for(peer, camera, results, message))
+
+    assert found_in(1) == []
+    for number, (value, expected) in enumerate([([0, 4095], ["red"]), ("full", []), ("auto", ["red"])], 2):
+        assert set_parameters(peer, pixel_range=value).successful
+        assert found_in(number) == expected
+    assert "pixel_range must be" in set_parameters(peer, pixel_range=[4095, 0]).reason

@@ -115,8 +115,9 @@ def test_a_bad_argument_fails_the_launch(peer, arguments, message):
 
 
 def test_the_demo_prints_saves_and_exits_0(peer, spotter, tmp_path):
-    cv2.imwrite(str(tmp_path / "1.png"), scene(("green", 40, 40)))
-    launch = peer.launch("demo.launch.py", model=spotter, source=tmp_path / "1.png", output=tmp_path / "seen.png")
+    cv2.imwrite(str(tmp_path / "1.png"), scene(("green", 40, 40)).astype("uint16") * 16 + 30_000)
+    files = {"source": tmp_path / "1.png", "output": tmp_path / "seen.png"}
+    launch = peer.launch("demo.launch.py", model=spotter, pixel_range="[30000, 34080]", **files)
     assert launch.process.wait(120) == 0 and "1.png: green 0.92" in launch.output
     assert (cv2.imread(str(tmp_path / "seen.png")) != scene(("green", 40, 40))).any()
 
