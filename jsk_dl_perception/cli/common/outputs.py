@@ -46,13 +46,13 @@ def check_writable(targets: Iterable[str | Path | None], inputs: Iterable[Path])
 
 
 def _check_path(path: Path) -> None:
-    with naming_write_errors(path), suppress(FileNotFoundError):
-        # It fails for a name that is too long, a loop of links, or a file in a folder's place.
+    with naming_write_errors(path), suppress(FileNotFoundError, NotADirectoryError):
+        # It fails for a name that is too long, or a loop of links.
         path.stat()
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a folder")
     folder = next(parent for parent in path.parents if parent.exists())
-    if not path.exists() and not os.access(folder, os.W_OK | os.X_OK):
+    if not path.exists() and not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
         raise InputError(f"cannot write {path}: {folder} is no folder that you can write to")
 
 

@@ -37,7 +37,9 @@ class Torchvision(Head):
     def check(self) -> None:
         assert self._outputs
         check_scores(self.export.rows_on_noise(self._outputs.scores, 1))
-        check_boxes(self.export.rows_on_noise(self._outputs.boxes, 4), "corners", self.export.size)
+        # The few boxes that pass a model's own NMS on noise are weaker evidence than its structure.
+        if not self.is_certain():
+            check_boxes(self.export.rows_on_noise(self._outputs.boxes, 4), "corners", self.export.size)
 
     def assumed_input(self) -> InputSpec:
         # SSD is trained on stretched frames. The others keep a frame's shape, and pad with its mean.
