@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -18,13 +19,18 @@ pytestmark = [
 ]
 
 
-def run_emulated(*arguments):
-    """Run `jsk-dl` on aarch64, and return the finished process, which must have printed something."""
+def run_python(*arguments, machine=""):
+    """Run Python on aarch64, and return the finished process. The machine `-orin` has Python 3.10."""
     folder = Path(os.environ["JSK_DL_TEST_ARM64"])
     environment = {name: os.environ[name] for name in ("PATH", "HOME", "JSK_DL_RUNTIME_DIR")}
-    environment["PYTHONPATH"] = str(folder / "site")
-    command = [folder / "python", folder / "site/bin/jsk-dl", *map(str, arguments)]
-    result = subprocess.run(command, env=environment, cwd="/", text=True, capture_output=True, check=False)
+    environment |= {"PYTHONPATH": str(folder / f"site{machine}"), "JSK_DL_TIMEOUT_SCALE": "10"}
+    command = [folder / f"python{machine}", *map(str, arguments)]
+    return subprocess.run(command, env=environment, cwd="/", text=True, capture_output=True, check=False)
+
+
+def run_emulated(*arguments, machine=""):
+    """Run `jsk-dl` on aarch64, and return the finished process, which must have printed something."""
+    result = run_python("-m", "jsk_dl_perception", *arguments, machine=machine)
     assert result.stdout, result.stderr
     return result
 
@@ -65,3 +71,24 @@ def test_detect_finds_the_same_objects(name):
     print(f"measured: {name}: {len(differences)} boxes of both sides, scores at most {max(differences):.4f} apart")
     assert len(differences) >= 12
     assert max(differences) <= 0.03
+
+
+def test_on_an_orin_onnx_runtime_alone_aborts():
+    result = run_python("-c", "import onnxruntime", machine="-orin")
+    assert result.returncode == -signal.SIGABRT
+    assert "Assertion '__n < this->size()' failed" in result.stderr
+
+
+def test_on_an_orin_detect_finds_the_dog():
+    model = shared(f"models/{MODELS['yolov8n'].file}")
+    arguments = ("detect", shared("data/photos/dog.jpg"), "--model", model, "--device", "cpu")
+    result = run_emulated(*arguments, machine="-orin")
+    assert result.returncode == 0
+    assert "1 dog" in result.stdout
+
+
+def test_on_an_orin_the_doctor_passes_the_cpu_and_names_the_power_mode():
+    report = json.loads(run_emulated("doctor", "--device", "cpu", "--json", "-", machine="-orin").stdout)
+    (cpu,) = (stage for stage in report["stages"] if stage["stage"] == "cpu")
+    assert (report["facts"]["python"][:4], report["rung"], cpu["status"]) == ("3.10", "cpu", "ok")
+    assert "only cores 0-3 of 0-7 are online in power mode 15W" in cpu["found"]

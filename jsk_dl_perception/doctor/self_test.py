@@ -12,7 +12,7 @@ from jsk_dl_perception.doctor.error_kinds import BrokenGpuError, OutOfMemoryErro
 from jsk_dl_perception.doctor.gather import SELF_TEST_SECONDS
 from jsk_dl_perception.engines.backends import Backend, EngineSpec
 from jsk_dl_perception.engines.base import DetectionParams, Engine, Job, NotFiniteError, Result, Runner, sample_job
-from jsk_dl_perception.engines.cpu import CpuEngine
+from jsk_dl_perception.engines.cpu import CpuRunner
 from jsk_dl_perception.errors import BackendError, DetectorError, GpuUnavailableError, one_line
 from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.images.encodings import Frame
@@ -208,7 +208,7 @@ def check_convolution(engine: Engine, backend: Backend) -> None:
     params = DetectionParams(score_thresh=0, nms_thresh=1, max_detections=_BOX_COUNT)
     frame = Frame(np.random.default_rng(1).integers(0, 256, (_SIDE, _SIDE, 3), np.uint8), "bgr8")
     result = engine.prepare(model, backend).run(frame, params)
-    expected = CpuEngine().prepare(model).run(frame, params)
+    expected = CpuRunner(model, threads=1).run(frame, params)
     if result.shape != expected.shape:
         raise ArithmeticError(f"it gave {len(result)} rows in place of {len(expected)}")
     values = structured_to_unstructured(result)

@@ -10,6 +10,7 @@ from jsk_dl_perception.engines.backends import CPU, Backend
 from jsk_dl_perception.engines.base import BackendInfo, DetectionParams, Job, Result
 from jsk_dl_perception.engines.nms import postprocess
 from jsk_dl_perception.graph.ir import Builder, attributes
+from jsk_dl_perception.graph.onnx_runtime import import_onnxruntime
 from jsk_dl_perception.graph.sessions import open_session
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.preprocess import preprocess
@@ -70,7 +71,8 @@ class CpuEngine:
     """The engine that runs every model, on every machine."""
 
     def __init__(self, index: int = 0) -> None:
-        """There is only one such device."""
+        """Raise OnnxRuntimeError if ONNX Runtime does not start: NumPy in its place is too slow for whole frames."""
+        import_onnxruntime()
 
     def resolve(self, backend: Backend) -> Backend:
         """Return the back end, whose precision is always FP32."""

@@ -3,24 +3,32 @@
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
-import onnxruntime
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.ir import Builder
+from jsk_dl_perception.graph.onnx_runtime import OnnxRuntimeError, import_onnxruntime
 
 _LOG_FATAL_ONLY = 4
 
 
-class Session:
-    """A graph that is ready to run on the CPU. Raises InputError if ONNX Runtime cannot load it."""
+class Session(Protocol):
+    """A graph that is ready to run on the CPU."""
 
-    def __init__(self, graph: onnx.ModelProto, options: onnxruntime.SessionOptions) -> None:
+    def run(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        """Return the graph's outputs, in their order. Raises InputError if it fails."""
+
+
+class _OnnxRuntimeSession:
+    """A graph in ONNX Runtime. Raises InputError if that cannot load it."""
+
+    def __init__(self, graph: onnx.ModelProto, options: Any) -> None:
+        onnxruntime = import_onnxruntime()
         options.log_severity_level = _LOG_FATAL_ONLY
         try:
             self._session = onnxruntime.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"])
@@ -37,7 +45,16 @@ class Session:
 
 
 def open_session(graph: onnx.ModelProto, threads: int = 1, optimise: bool = True) -> Session:
-    """Prepare a graph to run. `optimise` is wasted on one that runs only once."""
+    """Prepare a graph to run. `optimise` is wasted on one that runs only once.
+
+    Where ONNX Runtime does not start, NumPy stands in, so that the GPU can still be used.
+    """
+    try:
+        onnxruntime = import_onnxruntime()
+    except OnnxRuntimeError as error:
+        from jsk_dl_perception.graph.numpy_session import NumpySession
+
+        return NumpySession(graph, why=str(error))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # Otherwise the pool spins between frames, on cores that the robot needs.
@@ -47,15 +64,16 @@ def open_session(graph: onnx.ModelProto, threads: int = 1, optimise: bool = True
         options.add_session_config_entry("session.x64quantprecision", "1")
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return Session(graph, options)
+    return _OnnxRuntimeSession(graph, options)
 
 
 def save_simplified(graph: onnx.ModelProto, path: Path) -> None:
     """Write the graph after those of ONNX Runtime's optimisations that leave it standard ONNX."""
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(path)
-    Session(graph, options)
+    _OnnxRuntimeSession(graph, options)
 
 
 def is_quantized(graph: onnx.ModelProto) -> bool:

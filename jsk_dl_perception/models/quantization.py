@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import onnxruntime
 from numpy.typing import NDArray
 from onnx import version_converter
-from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
-from jsk_dl_perception.errors import InputError, one_line
+from jsk_dl_perception.errors import DetectorError, InputError, one_line
 from jsk_dl_perception.graph.ir import ancestors, node_inputs, standard_opset, walk_nodes
+from jsk_dl_perception.graph.onnx_runtime import OnnxRuntimeError, import_onnxruntime
 from jsk_dl_perception.graph.sessions import is_quantized, open_session, save_simplified
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.preprocess import Canvas, preprocess
@@ -26,7 +25,7 @@ _MIN_OPSET = 13
 _LOG_ERRORS_ONLY = 3
 
 
-class _CalibrationFrames(CalibrationDataReader):  # type: ignore[misc]
+class _CalibrationFrames:
     """Hands the quantiser one preprocessed frame at a time."""
 
     def __init__(self, frames: Iterable[Frame], canvas: Canvas) -> None:
@@ -39,7 +38,11 @@ class _CalibrationFrames(CalibrationDataReader):  # type: ignore[misc]
 
 
 def quantize_model(model: Model, frames: Iterable[Frame]) -> Model:
-    """Return the model in INT8, calibrated on the frames. Box decoding stays in FP32. Raises InputError."""
+    """Return the model in INT8, calibrated on the frames. Box decoding stays in FP32. Raises DetectorError."""
+    try:
+        onnxruntime = import_onnxruntime()
+    except OnnxRuntimeError as error:
+        raise DetectorError(f"ONNX Runtime does not start: {error}. `jsk-dl doctor` has the remedy") from None
     if is_quantized(model.graph):
         raise InputError("it is quantised already; give the model that it was made from")
     # The quantiser would advise the preparation that has been done, and print what it tidies up.
@@ -59,6 +62,8 @@ def quantize_model(model: Model, frames: Iterable[Frame]) -> Model:
 
 
 def _quantize_graph(original: onnx.ModelProto, calibration: _CalibrationFrames) -> onnx.ModelProto:
+    from onnxruntime.quantization import QuantType, quantize_static
+
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         graph = _prepare(original, path)
