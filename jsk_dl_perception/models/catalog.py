@@ -25,6 +25,7 @@ from jsk_dl_perception.models.descriptor import Descriptor, parse_descriptor, re
 CONNECT_SECONDS = 8.0
 _STALL_SECONDS = 30.0
 _CHUNK_BYTES = 1 << 18
+_HUB = "https://huggingface.co"
 
 #: For the formats whose network is described in a file of its own: that file's suffix, by the suffix of the weights.
 CONFIG_SUFFIXES = {".weights": ".cfg", ".caffemodel": ".prototxt"}
@@ -49,6 +50,14 @@ class CatalogEntry:
     sha256: str
     #: As in a descriptor file that lies in the cache folder.
     descriptor: Mapping[str, object]
+
+    @property
+    def download_url(self) -> str:
+        """The address, on the mirror in HF_ENDPOINT if there is one and the file is on Hugging Face's hub."""
+        mirror = os.environ.get("HF_ENDPOINT", "").rstrip("/")
+        if mirror and self.url.startswith(f"{_HUB}/"):
+            return mirror + self.url.removeprefix(_HUB)
+        return self.url
 
     @property
     def path(self) -> Path:
@@ -83,9 +92,10 @@ def fetch(entry: CatalogEntry) -> Path:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not _is_cached(entry):
                 _download(entry)
-    except (OSError, http.client.HTTPException) as error:
+    # A ValueError is for a mirror that is no address.
+    except (OSError, ValueError, http.client.HTTPException) as error:
         raise DetectorError(
-            f"cannot download {entry.name} from {entry.url}: {getattr(error, 'reason', error)}. "
+            f"cannot download {entry.name} from {entry.download_url}: {getattr(error, 'reason', error)}. "
             f"Fetch it on another machine and copy it to {path}"
         ) from None
     return path
@@ -100,9 +110,10 @@ def _download(entry: CatalogEntry) -> None:
     console = Console(stderr=True, highlight=False, soft_wrap=True)
     console.print(f"Downloading {entry.name} ({entry.credit}; licence {entry.licence})", markup=False)
     columns = (entry.name, BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
+    url = entry.download_url
     partial = entry.path.with_name(f".{entry.path.name}.part")
     try:
-        with _connect(entry.url) as response, partial.open("wb") as file, Progress(*columns, console=console) as bar:
+        with _connect(url) as response, partial.open("wb") as file, Progress(*columns, console=console) as bar:
             task = bar.add_task("", total=response.length)
             while chunk := response.read(_CHUNK_BYTES):
                 bar.advance(task, file.write(chunk))
@@ -110,9 +121,7 @@ def _download(entry: CatalogEntry) -> None:
                 raise ConnectionError(f"the connection closed {response.length} bytes before the end")
         sha256 = checksum(partial)
         if sha256 != entry.sha256:
-            raise DetectorError(
-                f"{entry.url} has sha256 {sha256}, but {entry.name} has {entry.sha256}; it was not kept"
-            )
+            raise DetectorError(f"{url} has sha256 {sha256}, but {entry.name} has {entry.sha256}; it was not kept")
         partial.replace(entry.path)
     finally:
         partial.unlink(missing_ok=True)

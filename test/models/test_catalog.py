@@ -64,6 +64,18 @@ def test_a_catalog_model_downloads_once_with_its_licence_and_then_works_offline(
     assert requests == ["/moved", "/model"]
 
 
+@pytest.mark.parametrize("ending", ["", "/"])
+def test_a_file_of_the_hub_comes_from_the_mirror_in_hf_endpoint(served, monkeypatch, ending):
+    entry, requests = served
+    monkeypatch.setenv("HF_ENDPOINT", entry.url.replace("/moved", "/mirror") + ending)
+    on_hub = replace(entry, url="https://huggingface.co/maker/spotter/resolve/main/s.onnx")
+    # Checked first, so that a fault cannot send the request to the hub.
+    assert on_hub.download_url.startswith("http://127.0.0.1:")
+    assert fetch(on_hub).read_bytes() == MODEL
+    assert requests == ["/mirror/maker/spotter/resolve/main/s.onnx"]
+    assert entry.download_url == entry.url
+
+
 def test_a_damaged_copy_is_downloaded_again(served):
     entry, _ = served
     fetch(entry).write_bytes(MODEL[:-1])
