@@ -1,6 +1,8 @@
 """Package metadata. It is not in pyproject.toml because Humble's setuptools 59 cannot read it there."""
 
+import site
 from glob import glob
+from importlib.metadata import distributions
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -9,9 +11,32 @@ from setuptools import find_packages, setup
 NAME = "jsk_dl_perception"
 HERE = Path(__file__).parent
 MANIFEST = ElementTree.parse(HERE / "package.xml")
-# These have been run on a GPU. Later ones pull in CUDA 13 packages, which break a CUDA 12 stack.
+# Only these have been run on a GPU. Later frontends pull in CUDA 13 packages, which break a CUDA 12 stack.
+CUPY_VERSIONS = ">=14.2,<14.3"
 FRONTEND = "nvidia-cudnn-frontend>=1.19,<1.27"
+# PyPI's later PyTorch is built for CUDA 13, and its cuDNN overwrites the files of CUDA 12's.
+TORCH_FOR_CUDA_12 = "torch<2.11"
+# An empty package, on which those builds depend. It keeps them out of an install that names both extras at once.
+NO_CUDA_13 = "cuda-toolkit<13"
 EVALUATION = ["av>=12", "jinja2>=3", "lz4", "mcap>=1.2", "pycocotools>=2.0.7", "rosbags>=0.11,<0.12", "zstandard"]
+
+
+def installed(name: str) -> str:
+    """Return the version of a package in the environment that pip installs into, or nothing."""
+    # pip takes these folders off sys.path while it builds.
+    return next((package.version for package in distributions(name=name, path=site.getsitepackages())), "")
+
+
+# pip considers only what one command asks for, and breaks anything else that is installed. These lists name the rest.
+keep_numpy = []
+if installed("numpy").startswith("1."):
+    # ROS's binaries are built for NumPy 1, which later releases of these would replace.
+    keep_numpy += ["ml-dtypes<0.6", "opencv-python-headless<4.12"]
+    if installed("scipy"):
+        # apt's SciPy works only with NumPy 1, so pip must keep both or replace both.
+        keep_numpy += ["scipy"]
+keep_cuda_12 = [TORCH_FOR_CUDA_12] if installed("cupy-cuda12x") and not installed("torch") else []
+replace_torch = [TORCH_FOR_CUDA_12] if installed("torch") and installed("nvidia-cudnn-cu13") else []
 
 setup(
     name=NAME,
@@ -39,36 +64,51 @@ setup(
         "lap>=0.5.12",
         "numpy",
         "onnx>=1.16",
-        # 1.21.0 dies with an illegal instruction on a Raspberry Pi 4.
-        "onnxruntime>=1.18,!=1.21.0",
+        # 1.18.0 fails under NumPy 2, and 1.21.0 dies with an illegal instruction on a Raspberry Pi 4.
+        "onnxruntime>=1.19,!=1.21.0",
         "opencv-python-headless>=4.5",
         "pillow>=8",
         "protobuf>=4.22",
         "pyyaml",
         "rich",
         "safetensors",
+        *keep_numpy,
     ],
     extras_require={
+        # Humble's own 1.21.5 is too old for ONNX Runtime, and its SciPy needs one before 1.25.
+        "cpu": ["numpy<2; python_version < '3.13'", "numpy<1.25; python_version < '3.11'"],
         "cuda12": [
-            "cupy-cuda12x>=14,<15",
+            f"cupy-cuda12x{CUPY_VERSIONS}",
             "nvidia-cuda-nvrtc-cu12",
             "nvidia-cuda-runtime-cu12",
             "nvidia-cudnn-cu12>=9,<10",
             FRONTEND,
+            NO_CUDA_13,
+            *replace_torch,
         ],
         "cuda13": [
-            "cupy-cuda13x>=14,<15",
+            f"cupy-cuda13x{CUPY_VERSIONS}",
             "nvidia-cuda-nvrtc>=13,<14",
             "nvidia-cuda-runtime>=13,<14",
             "nvidia-cudnn-cu13>=9,<10",
             FRONTEND,
         ],
         # JetPack 6 has its own CUDA 12 and cuDNN, which pip's builds would hide.
-        "jetson": ["cupy-cuda12x>=14,<15", FRONTEND],
+        "jetson": [f"cupy-cuda12x{CUPY_VERSIONS}", FRONTEND, NO_CUDA_13, *replace_torch],
         "eval": EVALUATION,
         "cluster": [*EVALUATION, "distributed>=2024.8"],
-        # Before 0.8, safetensors copies every array while it writes a checkpoint.
-        "train": [*EVALUATION, "matplotlib>=3.5", "safetensors>=0.8", "torch>=2.4"],
+        "train": [
+            *EVALUATION,
+            # Earlier ones, such as apt's, fail under NumPy 2.
+            "matplotlib>=3.8.4",
+            # Before 0.8, safetensors copies every array while it writes a checkpoint.
+            "safetensors>=0.8",
+            "torch>=2.4",
+            # PyTorch upgrades setuptools. colcon needs one before 80, and that fails with Humble's `packaging`.
+            "setuptools<80",
+            "packaging>=24.2",
+            *keep_cuda_12,
+        ],
         "demo": ["scikit-image"],
     },
     entry_points={

@@ -53,3 +53,5 @@ def test_the_manifest_has_the_version_and_the_ros_dependencies():
     assert manifest.findtext("version") == jsk_dl_perception.__version__
     declared = {element.text for element in manifest.findall("exec_depend")}
     assert {"rclpy", "sensor_msgs", "vision_msgs", "cv_bridge", "launch"} <= declared
+    # Ubuntu's Python has no venv module of its own, and Humble's rosbag2 cannot play an MCAP file by default.
+    assert {"python3-venv", "rosbag2_storage_mcap"} <= declared

@@ -1,10 +1,11 @@
 """The CUDA engine: the owner of the context, the streams and the cuDNN handle."""
 
 # ruff: noqa: E402
-from jsk_dl_perception.engines.cuda.runtime.libraries import open_kernel_cache
+from jsk_dl_perception.engines.cuda.runtime.libraries import open_kernel_cache, prefer_cuda_of_cupy
 
 # Importing CuPy fails if it cannot create the folder for its compiled kernels.
 open_kernel_cache()
+prefer_cuda_of_cupy()
 
 from contextlib import suppress
 from typing import Any

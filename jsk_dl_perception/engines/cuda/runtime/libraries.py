@@ -1,19 +1,40 @@
 """Load NVIDIA's libraries, in the one order that both the engine and the doctor use."""
 
+import ctypes
 import os
 import sys
 from contextlib import suppress
 from functools import cache
+from importlib.metadata import distributions
 from typing import Any
+
+# The pip packages of CUDA 12, each with its library.
+_CUDA_12_LIBRARIES = {
+    "nvidia-cuda-runtime-cu12": "nvidia/cuda_runtime/lib/libcudart.so.12",
+    "nvidia-cuda-nvrtc-cu12": "nvidia/cuda_nvrtc/lib/libnvrtc.so.12",
+    "nvidia-cublas-cu12": "nvidia/cublas/lib/libcublasLt.so.12",
+}
 
 
 def preload(name: str) -> str | None:
     """Load `cudart`, `nvrtc` or `cudnn`, and return its path, or None. A pip package's copy wins over the system's."""
     from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
+    prefer_cuda_of_cupy()
     with suppress(DynamicLibNotFoundError):
         return str(load_nvidia_dynamic_lib(name).abs_path)
     return None
+
+
+@cache
+def prefer_cuda_of_cupy() -> None:
+    """Load pip's CUDA 12 if CuPy is built for it, and a PyTorch has left CUDA 13 behind, which would be found first."""
+    if not (any(distributions(name="cupy-cuda12x")) and any(distributions(name="nvidia-cuda-nvrtc"))):
+        return
+    for name, library in _CUDA_12_LIBRARIES.items():
+        for package in distributions(name=name):
+            with suppress(OSError):
+                ctypes.CDLL(str(package.locate_file(library)))
 
 
 @cache
