@@ -28,6 +28,8 @@ _RULES: dict[str, Callable[[Facts], Problem | None]] = {
 _GPU_STAGES = ("driver", "device", "cuda", "cudnn")
 # The self-tests are left out: the worker has run them, and has said how they went.
 _EXPLAINING_STAGES = {"cpu": ("python", "cpu"), "cuda": _GPU_STAGES}
+# These break the build or training, and no detector.
+_HARMLESS_CAUSES = ("colcon_broken", "matplotlib_too_old")
 _SEE_DOCTOR = "`jsk-dl doctor` gives the full check"
 
 
@@ -79,7 +81,7 @@ def _judge_stage(stage: str, facts: Facts) -> Finding:
     if problem:
         # What has been seen to work outweighs any table of versions.
         gpu_works = set(STAGE_BACKENDS) <= set(facts.passed)
-        harmless = stage == "cv_bridge" or (gpu_works and stage in _GPU_STAGES)
+        harmless = stage == "cv_bridge" or problem.cause in _HARMLESS_CAUSES or (gpu_works and stage in _GPU_STAGES)
         return Finding(stage, "warning" if harmless else "failed", problem.found, problem)
     found_nothing = (stage == "device" and not facts.gpu) or (stage == "cv_bridge" and not facts.has_cv_bridge)
     if stage not in facts.passed or found_nothing:
@@ -88,11 +90,11 @@ def _judge_stage(stage: str, facts: Facts) -> Finding:
 
 
 def _best_backend(facts: Facts) -> str | None:
-    if "cpu" not in facts.passed:
+    if not facts.can_load_models:
         return None
     if facts.model:
         return facts.model_rung or None
-    return next(iter(facts.working_gpu_backends()), CPU.name)
+    return next(iter(facts.working_gpu_backends()), CPU.name if "cpu" in facts.passed else None)
 
 
 def _describe_success(stage: str, facts: Facts) -> str:
@@ -107,7 +109,7 @@ def _describe_success(stage: str, facts: Facts) -> str:
     parts = {
         "python": [f"Python {facts.python} on {facts.architecture} at {facts.executable}", *packages("numpy")],
         "ros": [f"ROS 2 {facts.ros}"],
-        "cpu": packages("onnx", "opencv"),
+        "cpu": [*packages("onnx", "opencv"), facts.offline_cores],
         "driver": [jetpack, facts.driver, f"for CUDA up to {facts.driver_cuda}"],
         "device": [facts.gpu, f"compute capability {facts.capability}", memory],
         "cuda": [*packages("cupy"), *versions("runtime", facts.runtimes), *versions("NVRTC", facts.nvrtc)],
@@ -115,7 +117,7 @@ def _describe_success(stage: str, facts: Facts) -> str:
         "kernel": ["a convolution compiled for this GPU agrees with the CPU"],
         "fp32": ["an FP32 convolution on cuDNN agrees with the CPU"],
         "fp16": ["an FP16 convolution on cuDNN agrees with the CPU"],
-        "model": [f"{facts.model} runs on {facts.model_rung}"],
+        "model": [f"{facts.model} runs on {facts.model_rung}" if facts.model_rung else f"{facts.model} can be read"],
         "cv_bridge": ["it converts a pixel correctly"],
     }
     return ", ".join(filter(None, parts[stage]))

@@ -3,12 +3,14 @@
 It loads no library, since the doctor uses it where NumPy may be broken.
 """
 
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
 from typing import TYPE_CHECKING
 
 from jsk_dl_perception.errors import BackendError, GpuUnavailableError, InputError, one_line
+from jsk_dl_perception.graph.onnx_runtime import OnnxRuntimeError
 
 if TYPE_CHECKING:
     from jsk_dl_perception.engines.base import Engine
@@ -24,8 +26,11 @@ class ErrorKind(str, Enum):
     WRONG_VALUES = "wrong_values"
     LIBRARY_NOT_LOADED = "library_not_loaded"
     ILLEGAL_INSTRUCTION = "illegal_instruction"
+    ABORTED = "aborted"
 
 
+#: The kind of a crash, by the return code of its process.
+KIND_OF_RETURN_CODE = {-signal.SIGILL: ErrorKind.ILLEGAL_INSTRUCTION, -signal.SIGABRT: ErrorKind.ABORTED}
 # CUDA's driver and its runtime use the same numbers for these.
 _KIND_OF_STATUS = {
     2: ErrorKind.OUT_OF_MEMORY,  # CUDA_ERROR_OUT_OF_MEMORY
@@ -65,6 +70,8 @@ def error_kind(error: BaseException) -> ErrorKind | None:
         return _KIND_OF_STATUS.get(getattr(error, "status", 0))
     if isinstance(error, MemoryError | OutOfMemoryError):
         return ErrorKind.OUT_OF_MEMORY
+    if isinstance(error, OnnxRuntimeError):
+        return KIND_OF_RETURN_CODE.get(error.return_code)
     if isinstance(error, WrongValuesError):
         return ErrorKind.WRONG_VALUES
     # The cuDNN frontend and NVRTC's compiler pass CUDA's error on as text alone.

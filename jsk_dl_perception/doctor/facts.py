@@ -44,6 +44,11 @@ class Facts:
     #: On a Jetson: its name, and the release of Jetson Linux.
     board: str = ""
     l4t: str = ""
+    #: A Jetson's power mode, as nvpmodel names it.
+    power_mode: str = ""
+    #: The kernel's lists of the processor's cores, such as `0-7`.
+    present_cores: str = ""
+    online_cores: str = ""
     #: Whether an NVIDIA GPU is on the bus; None where the bus cannot be seen.
     nvidia_hardware: bool | None = None
     #: The GPU's device files, with whether this user may open each.
@@ -67,6 +72,8 @@ class Facts:
     runtimes: dict[str, str] = field(default_factory=dict)
     nvrtc: dict[str, str] = field(default_factory=dict)
     cudnn: dict[str, str] = field(default_factory=dict)
+    #: Whether CuPy can find CUDA's headers; None where that has not been looked at.
+    has_cuda_headers: bool | None = None
     #: The CUDA that the cuDNN in use was built for.
     cudnn_cuda: str = ""
     #: Every NVIDIA library that was seen in a process of the check.
@@ -132,6 +139,26 @@ class Facts:
         release = parse_version(self.l4t)[0]
         return next(jetpack for first_release, jetpack in _JETPACK_OF_L4T.items() if release >= first_release)
 
+    @property
+    def is_jetson(self) -> bool:
+        """Whether anything shows a Jetson. A container sees only some of the signs."""
+        return bool(self.board or self.l4t or self.power_mode)
+
+    @property
+    def offline_cores(self) -> str:
+        """Words on the cores that are switched off, or nothing if all are on."""
+        if not self.online_cores or self.online_cores == self.present_cores:
+            return ""
+        words = f"only cores {self.online_cores} of {self.present_cores} are online"
+        if self.is_jetson:
+            return f"{words} in {f'power mode {self.power_mode}' if self.power_mode else 'this power mode'} (nvpmodel)"
+        return words
+
+    @property
+    def can_load_models(self) -> bool:
+        """Whether the libraries work that every engine needs. ONNX Runtime, imported last, is not among them."""
+        return "cpu" in self.passed or self.importing == "onnxruntime"
+
     def working_gpu_backends(self) -> list[str]:
         """Return the names of the GPU's back ends that have passed their stage and are worth using, best first."""
         has_tensor_cores = parse_version(self.capability) >= TENSOR_CORES
@@ -148,7 +175,7 @@ class Facts:
         if stage == "ros":
             return bool(self.ros)
         if stage == "model":
-            return bool(self.model) and "cpu" in self.passed
+            return bool(self.model) and self.can_load_models
         if not self.wants_gpu:
             return False
         if stage == "driver":
@@ -157,8 +184,8 @@ class Facts:
             return bool(self.driver_cuda)
         if stage in ("cuda", "cudnn"):
             return bool(self.gpu)
-        needed = {"cpu", "cuda", "cudnn"} if STAGE_BACKENDS[stage].use_cudnn else {"cpu", "cuda"}
-        return needed <= set(self.passed)
+        needed = {"cuda", "cudnn"} if STAGE_BACKENDS[stage].use_cudnn else {"cuda"}
+        return self.can_load_models and needed <= set(self.passed)
 
 
 class FactRecorder:

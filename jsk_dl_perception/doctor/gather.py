@@ -4,7 +4,6 @@ import json
 import os
 import platform
 import re
-import signal
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ from dataclasses import asdict, replace
 from importlib.metadata import distributions
 from pathlib import Path
 
-from jsk_dl_perception.doctor.error_kinds import ErrorKind
+from jsk_dl_perception.doctor.error_kinds import KIND_OF_RETURN_CODE
 from jsk_dl_perception.doctor.facts import STAGES, Facts
 from jsk_dl_perception.processes import QUOTED_OUTPUT_BYTES, MonitoredChild, describe_exit, last_output_line
 
@@ -22,7 +21,9 @@ from jsk_dl_perception.processes import QUOTED_OUTPUT_BYTES, MonitoredChild, des
 SELF_TEST_SECONDS = 60.0
 MODEL_SECONDS = 600.0
 _STAGES_MODULE = "jsk_dl_perception.doctor.stages"
-_PACKAGES = re.compile(r"numpy|onnx|onnxruntime.*|opencv-.*|cupy.*|nvidia-(cuda-(runtime|nvrtc)|cudnn).*")
+_PACKAGES = re.compile(
+    r"numpy|onnx|onnxruntime.*|opencv-.*|cupy.*|nvidia-(cuda-(runtime|nvrtc)|cudnn).*|torch|matplotlib|setuptools|packaging"
+)
 _DEVICE_FILES = ("dev/nvidiactl", "dev/nvidia-uvm", "dev/nvmap", "dev/nvhost-ctrl", "dev/dxg")
 _CONTAINER_FILES = (".dockerenv", "run/.containerenv")
 _PCI_VENDOR_NVIDIA = "0x10de"
@@ -82,7 +83,7 @@ def _run_until_failure(
     if stage not in facts.errors:
         code = child.process.returncode or 0
         message = hang or f"its process {describe_exit(code)}{last_output_line(printed)}"
-        facts = facts.with_error(stage, message, ErrorKind.ILLEGAL_INSTRUCTION if code == -signal.SIGILL else None)
+        facts = facts.with_error(stage, message, KIND_OF_RETURN_CODE.get(code))
     return facts, stages[stages.index(stage) + 1 :]
 
 
@@ -112,12 +113,25 @@ def read_host_facts(root: Path = Path("/")) -> Facts:
         container=in_container,
         board=board if is_jetson else "",
         l4t=f"{l4t[1]}.{l4t[2]}" if l4t else "",
+        power_mode=_power_mode(root),
+        present_cores=_read(root / "sys/devices/system/cpu/present"),
+        online_cores=_read(root / "sys/devices/system/cpu/online"),
         nvidia_hardware=nvidia_hardware,
         device_files={f"/{name}": os.access(root / name, os.R_OK | os.W_OK) for name in device_files},
         visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
         library_path=[folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder],
         driver=driver[1] if driver else "",
     )
+
+
+def _power_mode(root: Path) -> str:
+    """Return the name of a Jetson's power mode, else its number, from the files of nvpmodel."""
+    status = re.search(r"pmode:(\d+)", _read(root / "var/lib/nvpmodel/status"))
+    if not status:
+        return ""
+    number = int(status[1])
+    name = re.search(rf"^<\s*POWER_MODEL\s+ID={number}\s+NAME=([^\s>]+)", _read(root / "etc/nvpmodel.conf"), re.M)
+    return name[1] if name else str(number)
 
 
 def _is_nvidia_gpu(pci_device: Path) -> bool:

@@ -42,6 +42,8 @@ def check_cuda(facts: Facts) -> Problem | None:
         or _check_one_runtime(facts)
         or _check_cuda_version(facts)
         or _check_cupy(facts)
+        or _check_headers(facts)
+        or _check_cupy_release(facts)
     )
 
 
@@ -91,6 +93,25 @@ def _check_cupy(facts: Facts) -> Problem | None:
     if error := facts.errors.get("cuda"):
         return _package_problem(facts, "cupy_broken", f"CuPy does not start: {error}", needed="a working CuPy 14")
     return None
+
+
+def _check_headers(facts: Facts) -> Problem | None:
+    if facts.has_cuda_headers is not False:
+        return None
+    found = "CUDA's runtime is there without its headers, and CuPy compiles nothing until it finds them"
+    problem = _package_problem(facts, "no_cuda_headers", found, needed="cuda_runtime.h")
+    if facts.is_jetson:
+        major, minor = parse_version(version_in_use(facts.nvrtc))[:2]
+        return replace(problem, remedy=f"sudo apt install cuda-cudart-dev-{major}-{minor}")
+    return problem
+
+
+def _check_cupy_release(facts: Facts) -> Problem | None:
+    version = facts.packages[facts.cupy[0]] if facts.cupy else ""
+    if not version or parse_version(version)[:2] == (14, 2):
+        return None
+    found = f"CuPy is {version}, with which the package has not been run on a GPU"
+    return _package_problem(facts, "cupy_untested", found, needed="CuPy 14.2")
 
 
 def check_cudnn(facts: Facts) -> Problem | None:

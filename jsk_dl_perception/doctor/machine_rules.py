@@ -17,6 +17,8 @@ _PACKAGE_OF_MODULE = {
 }
 # How the names start of the packages that share a module's files.
 _VARIANTS_OF_MODULE = {"cv2": "opencv-", "onnxruntime": "onnxruntime"}
+# NumPy 1, and the last releases of our dependencies that take it.
+_NUMPY_1 = ("numpy<2", "ml-dtypes<0.6", "opencv-python-headless<4.12")
 # The statuses of libcuda that have a remedy of their own.
 _NO_DEVICE = "CUDA_ERROR_NO_DEVICE"
 _STUB_LIBRARY = "CUDA_ERROR_STUB_LIBRARY"
@@ -29,15 +31,44 @@ _WSL_DEVICE = "/dev/dxg"
 
 
 def check_python(facts: Facts) -> Problem | None:
-    """Judge the interpreter and NumPy."""
+    """Judge the interpreter, NumPy, and the system's packages that pip's have left behind."""
     error = facts.errors.get("python")
     if not error:
-        return None
+        return _check_colcon(facts) or _check_matplotlib(facts)
     return Problem(
         "numpy_broken",
         found=f"NumPy cannot be imported: {error}",
         needed="NumPy 1 or 2",
         remedy=pip_command(facts, install=["numpy"], reinstall=True),
+    )
+
+
+def _check_colcon(facts: Facts) -> Problem | None:
+    setuptools = facts.packages.get("setuptools", "")
+    packaging = facts.packages.get("packaging", "22")
+    # From 71 on, setuptools prefers the installed `packaging` to its own copy.
+    if parse_version(setuptools) < (71,) or parse_version(packaging) >= (22,):
+        return None
+    return Problem(
+        "colcon_broken",
+        found=f"setuptools {setuptools} fails with packaging {packaging}, so colcon cannot build",
+        needed="packaging 24.2 or later",
+        remedy=pip_command(facts, install=["packaging>=24.2", "setuptools<80"]),
+    )
+
+
+def _check_matplotlib(facts: Facts) -> Problem | None:
+    matplotlib = facts.packages.get("matplotlib")
+    numpy = facts.packages.get("numpy", "")
+    if not (matplotlib and "torch" in facts.packages):
+        return None
+    if parse_version(numpy) < (2,) or parse_version(matplotlib) >= (3, 8, 4):
+        return None
+    return Problem(
+        "matplotlib_too_old",
+        found=f"Matplotlib {matplotlib}, which training draws with, fails under NumPy {numpy}",
+        needed="Matplotlib 3.8.4 or later",
+        remedy=pip_command(facts, install=["matplotlib>=3.8.4"]),
     )
 
 
@@ -64,12 +95,17 @@ def check_cv_bridge(facts: Facts) -> Problem | None:
     error = facts.errors.get("cv_bridge")
     if not error:
         return None
+    remedy = "none, if the camera has a built-in encoding; otherwise set it to one, or build cv_bridge for this NumPy"
+    if parse_version(facts.packages.get("numpy", "")) >= (2,):
+        if facts.cupy:
+            remedy += ". Start other nodes from a shell in which this environment is not activated"
+        else:
+            remedy = f"go back to NumPy 1: {pip_command(facts, install=_NUMPY_1)}"
     return Problem(
         "cv_bridge_broken",
         found=f"cv_bridge does not work with NumPy {facts.packages.get('numpy', '')}: {error}",
         needed="cv_bridge, but only for an encoding that is not built in",
-        remedy="none, if the camera has a built-in encoding; "
-        "otherwise set it to one, or build cv_bridge for this NumPy",
+        remedy=remedy,
     )
 
 
@@ -90,11 +126,27 @@ def check_cpu(facts: Facts) -> Problem | None:
             needed=f"a build for this {facts.architecture} processor",
             remedy=pip_command(facts, install=[requirement]),
         )
+    if package == "onnxruntime" and facts.error_kinds.get("cpu") is ErrorKind.ABORTED and facts.offline_cores:
+        return _offline_cores(facts, found)
     # The variants of a package share their files, so all of them have to go.
     prefix = _VARIANTS_OF_MODULE.get(facts.importing)
     installed = [name for name in facts.packages if (name.startswith(prefix) if prefix else name == package)]
     remedy = pip_command(facts, remove=installed, install=[package])
     return Problem("cpu_runtime_broken", found, needed=f"one working {package}", remedy=remedy)
+
+
+def _offline_cores(facts: Facts, found: str) -> Problem:
+    if facts.is_jetson:
+        # On every Orin, mode 0 has all cores online.
+        remedy = "choose a power mode with all cores online: sudo nvpmodel -m 0, and reboot if it asks"
+    else:
+        remedy = f"switch all cores on: sudo chcpu --enable {facts.present_cores}"
+    return Problem(
+        "onnxruntime_offline_cores",
+        found=f"{facts.offline_cores}, and {found}",
+        needed="all cores online, or ONNX Runtime 1.25, which needs Python 3.11",
+        remedy=remedy,
+    )
 
 
 def check_driver(facts: Facts) -> Problem | None:

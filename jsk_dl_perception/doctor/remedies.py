@@ -10,20 +10,20 @@ _FRONTEND = "nvidia-cudnn-frontend>=1.19,<1.27"
 #: The extras of setup.py, spelt out: the package is not on PyPI, and pip would not upgrade what an extra already has.
 EXTRAS = {
     "cuda12": [
-        "cupy-cuda12x>=14,<15",
+        "cupy-cuda12x>=14.2,<14.3",
         "nvidia-cuda-nvrtc-cu12",
         "nvidia-cuda-runtime-cu12",
         "nvidia-cudnn-cu12>=9,<10",
         _FRONTEND,
     ],
     "cuda13": [
-        "cupy-cuda13x>=14,<15",
+        "cupy-cuda13x>=14.2,<14.3",
         "nvidia-cuda-nvrtc>=13,<14",
         "nvidia-cuda-runtime>=13,<14",
         "nvidia-cudnn-cu13>=9,<10",
         _FRONTEND,
     ],
-    "jetson": ["cupy-cuda12x>=14,<15", _FRONTEND],
+    "jetson": ["cupy-cuda12x>=14.2,<14.3", _FRONTEND],
 }
 #: CUDA 13, and cuDNN from 9.11 on, have dropped the GPUs before this.
 TURING = (7, 5)
@@ -76,10 +76,19 @@ def install_cuda_packages(facts: Facts) -> str:
     for variants in (facts.cupy, cudnn):
         if not remove.isdisjoint(variants):
             remove.update(variants)
-    command = pip_command(facts, remove=sorted(remove), install=requirements)
+    command = pip_command(facts, remove=sorted(remove), install=[*requirements, *_matching_torch(facts, extra)])
     if extra == "jetson":
         return f"use JetPack's own CUDA and cuDNN: sudo apt install nvidia-jetpack && {command}"
     return f"install the {extra} extra's packages: {command}"
+
+
+def _matching_torch(facts: Facts, extra: str) -> list[str]:
+    """Return the requirement for a PyTorch that shares the extra's CUDA, if PyPI's PyTorch has brought one along."""
+    version = facts.packages.get("torch")
+    # A build from elsewhere has a suffix, such as `+cpu`, or uses the system's cuDNN.
+    if not version or "+" in version or not any(name.startswith("nvidia-cudnn-cu") for name in facts.packages):
+        return []
+    return ["torch>=2.11" if extra == "cuda13" else "torch<2.11"]
 
 
 def install_driver(facts: Facts) -> str:

@@ -25,6 +25,7 @@ from jsk_dl_perception.doctor.facts import STAGE_BACKENDS, FactRecorder, Facts
 from jsk_dl_perception.engines.backends import CPU, CUDA_ENGINE, Backend, EngineSpec, backend_named
 from jsk_dl_perception.engines.cuda.runtime.libraries import import_frontend, preload
 from jsk_dl_perception.errors import BackendError, DetectorError, InputError, one_line
+from jsk_dl_perception.graph.onnx_runtime import import_onnxruntime
 from jsk_dl_perception.processes import Reporter
 
 # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR.
@@ -94,6 +95,10 @@ def load_cuda(recorder: FactRecorder) -> None:
         runtimes={path: _runtime_version(path) for path in runtimes},
         nvrtc={path: _nvrtc_version(path) for path in compilers},
     )
+    if _has_pathfinder():
+        # CuPy looks for them like this before it compiles anything, even kernels that include none, such as ours.
+        headers = import_module("cuda.pathfinder").find_nvidia_header_directory("cudart")
+        recorder.record(has_cuda_headers=headers is not None)
     CUDA_ENGINE.import_class()(recorder.facts.index)
 
 
@@ -130,9 +135,13 @@ def _loaded_copies(name: str) -> list[str]:
     return [path for path in loaded_libraries() if os.path.basename(path).startswith(f"lib{name}.so")]
 
 
+def _has_pathfinder() -> bool:
+    return bool(find_spec("cuda") and find_spec("cuda.pathfinder"))
+
+
 def _load_library(name: str) -> list[str]:
     """Load the copy that the engine would, or else any older one, which is then the likely cause. Return the paths."""
-    if find_spec("cuda") and find_spec("cuda.pathfinder") and (path := preload(name)):
+    if _has_pathfinder() and (path := preload(name)):
         return [os.path.realpath(path)]
     for file in filter(None, (ctypes.util.find_library(name), f"lib{name}.so")):
         for candidate in (file, f"{_TOOLKIT_FOLDER}/{file}"):
@@ -195,9 +204,11 @@ def _import_ros(recorder: FactRecorder) -> None:
 
 
 def _test_cpu(recorder: FactRecorder) -> None:
-    for name in ("numpy", "cv2", "PIL", "onnx", "onnxruntime"):
+    for name in ("numpy", "cv2", "PIL", "onnx"):
         recorder.record(importing=name)
         import_module(name)
+    recorder.record(importing="onnxruntime")
+    import_onnxruntime()
     _test_backend(CPU, recorder)
 
 
@@ -220,7 +231,8 @@ def _test_model(recorder: FactRecorder) -> None:
     except InputError:
         recorder.record(bad_model=True)
         raise
-    recorder.record(model_rung=CPU.name)
+    if "cpu" in recorder.facts.passed:
+        recorder.record(model_rung=CPU.name)
 
     for name in recorder.facts.working_gpu_backends():
         if name in recorder.facts.model_failures:

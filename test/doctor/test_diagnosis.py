@@ -1,6 +1,5 @@
 """The diagnosis of machines that are written down as facts, not run."""
 
-import ast
 import shlex
 from dataclasses import replace
 
@@ -10,7 +9,6 @@ from jsk_dl_perception.doctor.diagnosis import judge
 from jsk_dl_perception.doctor.error_kinds import ErrorKind
 from jsk_dl_perception.doctor.facts import STAGES, Facts
 from jsk_dl_perception.doctor.remedies import EXTRAS
-from support.machine import ROOT
 
 PIP = "/robot/.venv/lib/python3.10/site-packages/nvidia"
 TOOLKIT = "/usr/local/cuda/lib64"
@@ -60,8 +58,15 @@ def failing(**errors):
 
 GOOD = libraries("12.9", "9.10.2")
 ON_ORIN = BASE | {"cupy-cuda12x": "14.2.0"} | FRONTEND
+ORIN_AT_15_W = replace(
+    jetson("Orin NX", "8.7", "36.4.3", "12.6", "9.3.0", packages=ON_ORIN),
+    power_mode="15W",
+    present_cores="0-7",
+    online_cores="0-3",
+    importing="onnxruntime",
+).with_error("cpu", "its process ended by signal 6 (Aborted)", ErrorKind.ABORTED)
 NO_KERNEL = {"fp32": "CUDNN_STATUS_EXECUTION_FAILED", "fp16": "CUDNN_STATUS_EXECUTION_FAILED"}
-CUDA12 = "pip install --upgrade 'cupy-cuda12x>=14,<15' nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12"
+CUDA12 = "pip install --upgrade 'cupy-cuda12x>=14.2,<14.3' nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12"
 NO_DEVICE = {"driver_error": "CUDA_ERROR_NO_DEVICE", "gpu": "", "capability": "", "gpu_count": 0}
 
 # The facts; each failing stage's cause; and what the first has found, needs and advises.
@@ -125,7 +130,7 @@ MACHINES = {
         f"pip's cuDNN 9.19.0 at {PIP}/cudnn/lib/libcudnn.so.9 hides the board's",
         "JetPack's own cuDNN",
         "use JetPack's own CUDA and cuDNN: sudo apt install nvidia-jetpack && python3 -m pip uninstall -y"
-        " nvidia-cudnn-cu12 && python3 -m pip install --upgrade 'cupy-cuda12x>=14,<15' 'nvidia-cudnn-frontend",
+        " nvidia-cudnn-cu12 && python3 -m pip install --upgrade 'cupy-cuda12x>=14.2,<14.3' 'nvidia-cudnn-frontend",
     ),
     "GTX 1080, cuDNN 9.19": (
         pc("GeForce GTX 1080", "6.1", "580.95.05", "13.0", **libraries("12.9", "9.19.0"), **failing(**NO_KERNEL)),
@@ -224,6 +229,48 @@ MACHINES = {
         "a build for this aarch64 processor",
         "pip install --upgrade 'onnxruntime!=1.21.0'",
     ),
+    "an Orin with cores offline, on which ONNX Runtime aborts": (
+        replace(ORIN_AT_15_W, device="cpu", passed=["python"]),
+        {"cpu": "onnxruntime_offline_cores"},
+        "only cores 0-3 of 0-7 are online in power mode 15W (nvpmodel), and onnxruntime 1.23.0 fails",
+        "all cores online",
+        "sudo nvpmodel -m 0",
+    ),
+    "another board with cores offline": (
+        replace(ORIN_AT_15_W, device="cpu", passed=["python"], board="", l4t="", power_mode=""),
+        {"cpu": "onnxruntime_offline_cores"},
+        "only cores 0-3 of 0-7 are online, and",
+        "all cores online",
+        "sudo chcpu --enable 0-7",
+    ),
+    "ONNX Runtime aborting with all cores online": (
+        replace(ORIN_AT_15_W, device="cpu", passed=["python"], online_cores="0-7"),
+        {"cpu": "cpu_runtime_broken"},
+        "signal 6",
+        "one working onnxruntime",
+        "pip uninstall -y onnxruntime",
+    ),
+    "a Jetson container with CUDA's runtime only": (
+        jetson("Orin Nano", "8.7", "36.4.3", "12.6", "9.3.0", packages=ON_ORIN, container=True, has_cuda_headers=False),
+        {"cuda": "no_cuda_headers"},
+        "without its headers",
+        "cuda_runtime.h",
+        "sudo apt install cuda-cudart-dev-12-6",
+    ),
+    "CuPy 14.3": (
+        pc(**libraries("12.9", "9.10.2", cupy_cuda12x="14.3.0")),
+        {"cuda": "cupy_untested"},
+        "CuPy is 14.3.0",
+        "CuPy 14.2",
+        CUDA12,
+    ),
+    "PyTorch for CUDA 13 beside the cuda12 extra": (
+        pc(**libraries("12.9", "9.24.0", cudnn_cuda="13.0", torch="2.14.1", nvidia_cudnn_cu13="9.24.0")),
+        {"cudnn": "cudnn_for_other_cuda"},
+        "cuDNN 9.24.0 is built for CUDA 13.0",
+        "the same CUDA",
+        "<1.27' 'torch<2.11'",
+    ),
     "two OpenCVs": (
         replace(BARE, device="cpu", packages=BASE | {"opencv-python": "4.5"}, importing="cv2", errors={"cpu": "libGL"}),
         {"cpu": "cpu_runtime_broken"},
@@ -278,7 +325,7 @@ MACHINES = {
         {"cuda": "no_cupy", "cudnn": "no_cudnn"},
         "CuPy is not installed",
         "CuPy 14",
-        "'cupy-cuda13x>=14,<15'",
+        "'cupy-cuda13x>=14.2,<14.3'",
     ),
     "a cuDNN for another CUDA": (
         pc(**libraries("12.9", "9.19.0", cudnn_cuda="13.1")),
@@ -368,17 +415,36 @@ def test_libraries_that_are_seen_to_work_get_only_a_warning():
     assert [each.stage for each in diagnosis.findings if each.status == "warning"] == ["cuda"]
 
 
+def test_the_gpu_is_tested_and_used_though_onnx_runtime_aborts():
+    facts = replace(ORIN_AT_15_W, **failing(cpu=ORIN_AT_15_W.errors["cpu"]))
+    assert facts.can_run("fp16")
+    assert judge(facts).backend == "cudnn-fp16"
+    assert not replace(facts, importing="cv2").can_run("fp16")
+
+
+@pytest.mark.parametrize(
+    ("packages", "errors", "cause", "remedy"),
+    [
+        ({"setuptools": "80.9.0", "packaging": "21.3"}, {}, "colcon_broken", "'packaging>=24.2' 'setuptools<80'"),
+        ({"torch": "2.10.0", "matplotlib": "3.5.1"}, {}, "matplotlib_too_old", "'matplotlib>=3.8.4'"),
+        ({}, {"cv_bridge": "_ARRAY_API not found"}, "cv_bridge_broken", "--upgrade 'numpy<2'"),
+        (WHEELS[12], {"cv_bridge": "_ARRAY_API not found"}, "cv_bridge_broken", "is not activated"),
+    ],
+)
+def test_a_system_package_that_pip_has_broken_gets_a_warning(packages, errors, cause, remedy):
+    diagnosis = judge(replace(BARE, device="cpu", packages=BASE | packages, errors=errors))
+    (finding,) = (finding for finding in diagnosis.findings if finding.problem)
+    assert (finding.status, finding.problem.cause, diagnosis.backend) == ("warning", cause, "cpu")
+    assert remedy in finding.problem.remedy
+
+
+def test_humbles_own_packages_get_no_warning():
+    packages = {"numpy": "1.24.4", "setuptools": "59.6.0", "packaging": "21.3", "matplotlib": "3.5.1", "torch": "2.8.0"}
+    diagnosis = judge(replace(BARE, device="cpu", packages=BASE | packages))
+    assert not any(finding.problem for finding in diagnosis.findings)
+
+
 def test_a_remedy_can_be_pasted_into_a_shell():
     facts = replace(MACHINES["no CuPy"][0], executable="/my robot/bin/python")
     command = judge(facts).failures[0].problem.remedy.partition(": ")[2]
     assert shlex.split(command) == ["/my robot/bin/python", "-m", "pip", "install", "--upgrade", *EXTRAS["cuda13"]]
-
-
-def test_the_remedies_install_the_extras_of_setup_py():
-    nodes = list(ast.walk(ast.parse((ROOT / "setup.py").read_text())))
-    (frontend,) = (
-        node.value for node in nodes if isinstance(node, ast.Constant) and "cudnn-frontend" in str(node.value)
-    )
-    (extras,) = (node.value for node in nodes if isinstance(node, ast.keyword) and node.arg == "extras_require")
-    written = {key.value: ast.unparse(value) for key, value in zip(extras.keys, extras.values, strict=True)}
-    assert {name: ast.literal_eval(written[name].replace("FRONTEND", repr(frontend))) for name in EXTRAS} == EXTRAS

@@ -3,6 +3,7 @@
 import pytest
 
 from jsk_dl_perception.doctor.gather import read_host_facts
+from support import orin
 
 
 def facts_of_system(root, files):
@@ -50,3 +51,11 @@ def test_a_container_on_a_host_with_a_driver(tmp_path, line):
 )
 def test_whether_there_is_an_nvidia_gpu(tmp_path, files, expected):
     assert facts_of_system(tmp_path, files).nvidia_hardware is expected
+
+
+def test_an_orins_power_mode(tmp_path):
+    facts = read_host_facts(orin.write(tmp_path))
+    assert facts.offline_cores == "only cores 0-3 of 0-7 are online in power mode 15W (nvpmodel)"
+    # A container has none of nvpmodel's files.
+    (tmp_path / "var/lib/nvpmodel/status").unlink()
+    assert read_host_facts(tmp_path).offline_cores.endswith("in this power mode (nvpmodel)")
