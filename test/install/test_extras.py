@@ -42,11 +42,14 @@ def check(distro, extras):
     packages = frozenset(info.name for info in robot.site_packages.glob("*.dist-info"))
     passed = passed_checks[distro, packages]
     numpy = next((name for name in packages if name.startswith("numpy-")), f"numpy-{SYSTEM_NUMPY[distro]}")
-    assert numpy.startswith("numpy-1." if set(extras).isdisjoint(CUDA) else "numpy-2.")
+    with_cupy = {*extras} & {*CUDA}
+    # scikit-image replaces Humble's SciPy, and then only the `cpu` extra holds NumPy back.
+    replaces_scipy = distro == "humble" and extras[:1] == ["demo"] and "cpu" not in extras
+    keeps_numpy_1 = not (with_cupy or replaces_scipy)
+    assert numpy.startswith("numpy-1." if keeps_numpy_1 else "numpy-2.")
 
     # CuPy has a process of its own, as in the worker.
-    with_cupy = {*extras} & {*CUDA}
-    for uses in ({"base", *extras} - with_cupy, with_cupy or {"cv_bridge"}):
+    for uses in ({"base", *extras} - with_cupy, {"cv_bridge"} if keeps_numpy_1 else with_cupy):
         if uses - passed:
             robot.run(f".venv/bin/python {USE_PACKAGES} {' '.join(sorted(uses - passed))}")
             passed |= uses
