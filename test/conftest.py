@@ -19,6 +19,9 @@ from support.selection import (  # noqa: F401
     pytest_runtest_makereport,
 )
 
+# The oracles import ONNX Runtime themselves.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 
 @pytest.fixture(autouse=True)
 def runtime_folder():

@@ -118,6 +118,8 @@ def main(reporter_argument: str, arguments: str) -> None:
 
 
 def _import(hide_offline_cores: bool) -> Any:
+    # Recent releases would otherwise report to their maker from the robot.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     if hide_offline_cores and _BINARY_MODULE not in sys.modules:
         _load_binary_for_online_cores()
     return import_module("onnxruntime")
