@@ -200,6 +200,14 @@ def locked_folder(path: Path, refusal: str) -> Iterator[int]:
         yield descriptor
 
 
+def remove_leftovers(folder: Path, *patterns: str) -> None:
+    """Remove the temporary files that a kill has left, and those that match. No other process may be writing there."""
+    for pattern in (f"{TEMPORARY_PREFIX}*", *patterns):
+        for leftover in folder.glob(pattern):
+            with suppress(OSError):
+                leftover.unlink()
+
+
 def _remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()

@@ -7,7 +7,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TypedDict
@@ -19,7 +19,7 @@ from safetensors.numpy import load_file, save_file
 from jsk_dl_perception.boxes import Array
 from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.training.config import TrainingConfig
-from jsk_dl_perception.writing import atomic_file
+from jsk_dl_perception.writing import atomic_file, remove_leftovers
 
 #: A network's weights, or an optimiser's state, by name.
 Arrays = dict[str, Array]
@@ -162,9 +162,7 @@ def write_checkpoint(
     # `save_file` writes an array's memory as it lies, whatever its strides.
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     # `save_file` writes under a random name first, and a kill leaves that file. One process writes to a run's folder.
-    for leftover in path.parent.glob(".tmp??????"):
-        with suppress(OSError):
-            leftover.unlink()
+    remove_leftovers(path.parent, ".tmp??????")
     with atomic_file(path) as placeholder:
         target = Path(placeholder.name).resolve()
         try:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
@@ -16,7 +16,7 @@ from jsk_dl_perception.training.checkpoints import (
     Validation,
     read_checkpoint,
 )
-from jsk_dl_perception.writing import TEMPORARY_PREFIX, locked_folder
+from jsk_dl_perception.writing import locked_folder, remove_leftovers
 
 RESULT_FORMAT_VERSION = 1
 _MODEL_SUFFIXES = (".onnx", ".yaml", ".cfg", ".weights", ".names")
@@ -100,9 +100,5 @@ class RunFolder:
         Raises InputError if another run has the folder. A new folder that stays empty is removed.
         """
         with locked_folder(self.path, f"another run is training into {self.path}") as descriptor:
-            # A kill leaves the file that was being written.
-            for pattern in (f"{TEMPORARY_PREFIX}*", f"checkpoints/{TEMPORARY_PREFIX}*"):
-                for leftover in self.path.glob(pattern):
-                    with suppress(OSError):
-                        leftover.unlink()
+            remove_leftovers(self.path)
             yield descriptor
