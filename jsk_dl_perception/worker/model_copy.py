@@ -6,6 +6,7 @@ pages, which has no name and is freed with its last holder.
 
 import os
 import shutil
+import weakref
 from collections.abc import Iterable, Sequence
 from io import FileIO
 from pathlib import Path
@@ -21,6 +22,8 @@ class ModelCopy:
     def __init__(self, files: Sequence[FileIO]) -> None:
         """Take over the files. Raises OSError or ValueError unless they are sealed."""
         self._files = files
+        # While a `__del__` closed the files, another thread could still get this object from a weak reference.
+        weakref.finalize(self, _close_all, files).atexit = False
         if not all(is_sealed(file.fileno()) for file in files):
             raise ValueError("the copy of the model is not sealed")
 
@@ -51,6 +54,7 @@ class ModelCopy:
         """A number that tells this copy from another, in every process that holds it."""
         return os.fstat(self.descriptors[0]).st_ino
 
-    def __del__(self) -> None:
-        for file in self._files:
-            file.close()
+
+def _close_all(files: Iterable[FileIO]) -> None:
+    for file in files:
+        file.close()

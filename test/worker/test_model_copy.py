@@ -1,10 +1,12 @@
 """A detector goes on with the model that it loaded, whatever becomes of the files."""
 
+import io
 import os
 import resource
 import shutil
 import subprocess
 import threading
+import weakref
 from itertools import count
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from jsk_dl_perception.models import catalog
 from jsk_dl_perception.models.descriptor import Descriptor
 from jsk_dl_perception.worker.file_stamp import FileStamp
 from jsk_dl_perception.worker.messages import LoadRequest
+from jsk_dl_perception.worker.model_copy import ModelCopy
 from jsk_dl_perception.worker.protocol import ModelChangedError
 from jsk_dl_perception.worker.server import model_reader
 from support import caffe_files, darknet_files
@@ -264,3 +267,18 @@ def test_a_pipe_does_not_count_as_a_changing_file():
         stamp = FileStamp([Path(f"/dev/fd/{reader}")])
         pipe.write(b"cup\n")
         assert stamp.is_current()
+
+
+def test_a_copy_that_is_being_closed_cannot_be_found_any_more():
+    found_while_closing = []
+
+    class WatchedFile(io.FileIO):
+        def close(self):
+            found_while_closing.append(reference())
+            super().close()
+
+    original = ModelCopy.of([io.BytesIO(b"weights")])
+    copy = ModelCopy([WatchedFile(os.dup(original.descriptors[0]))])
+    reference = weakref.ref(copy)
+    del copy
+    assert found_while_closing[0] is None
