@@ -6,7 +6,6 @@ Every output of every command is opened here. Each failure is an InputError that
 import errno
 import fcntl
 import os
-import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -76,7 +75,7 @@ class StagedFile:
         self._path = path
         # A link stays, and the file that it leads to is replaced.
         self._target = Path(os.path.realpath(path))
-        self._temporary = self._target.with_name(TEMPORARY_PREFIX + secrets.token_hex(8))
+        self._temporary = self._target.with_name(TEMPORARY_PREFIX + os.urandom(8).hex())
         with naming_write_errors(path):
             self._target.parent.mkdir(parents=True, exist_ok=True)
             self.file: BinaryIO = self._temporary.open("x+b")

@@ -12,7 +12,7 @@ from typing import TextIO, cast
 
 from jsk_dl_perception import __version__
 from jsk_dl_perception.cli.common.flags import CommandParser
-from jsk_dl_perception.cli.common.outputs import CheckedStdout
+from jsk_dl_perception.cli.common.stdout import CheckedStdout
 from jsk_dl_perception.errors import DetectorError, exit_status, one_line
 from jsk_dl_perception.signals import defer_stop, run_until_stopped, stop_requested
 from jsk_dl_perception.writing import protect_inputs

@@ -148,3 +148,8 @@ def test_the_doctor_during_a_stage_that_hangs(tmp_path, shadow):
     process = start(command="doctor")
     wait_for((tmp_path / "reached").exists)
     assert stop(process, [signal.SIGINT]) == ""
+
+
+def test_no_library_is_loaded_before_signals_are_handled():
+    code = "import sys, jsk_dl_perception.cli.main; print(sorted({'cv2', 'numpy', 'yaml'} & set(sys.modules)))"
+    assert start_python("-c", code, stdout=subprocess.PIPE).communicate()[0] == "[]\n"

@@ -1,4 +1,4 @@
-"""What a command writes: checks of its output paths, the `--json` flag, and standard output.
+"""What a command writes: checks of its output paths, and the `--json` flag.
 
 `jsk-dl doctor` imports this module, so it must load neither NumPy nor OpenCV.
 """
@@ -7,10 +7,9 @@ import argparse
 import json
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import TextIO
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import expand_path
@@ -102,33 +101,3 @@ def write_each(writers: Iterable[Callable[[], None]]) -> None:
         logging.error("error: %s", failure)
     if failures:
         raise failures[0]
-
-
-class CheckedStdout:
-    """Stands in for `sys.stdout`, and raises InputError if that cannot be written."""
-
-    def __init__(self, stdout: TextIO) -> None:
-        self._stdout = stdout
-
-    def write(self, text: str) -> int:
-        """Write text, which may stay in a buffer."""
-        with self._naming_errors():
-            return self._stdout.write(text)
-
-    def flush(self) -> None:
-        """Write what is in the buffer."""
-        with self._naming_errors():
-            self._stdout.flush()
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._stdout, name)
-
-    @contextmanager
-    def _naming_errors(self) -> Iterator[None]:
-        try:
-            with naming_write_errors("standard output"):
-                yield
-        except (InputError, BrokenPipeError):
-            # Python would try the same text again when it exits, and fail with a traceback.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stdout.fileno())
-            raise
