@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.masks import PackedMasks
 
 #: In `track_ids`, a detection that belongs to no track.
 NO_TRACK = -1
@@ -36,6 +38,19 @@ class Detections:
     rotations_3d: NDArray[np.float64] | None = None
     #: The other per-box outputs of the model's head, by name, as the network computed them.
     extras: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    #: [N, K, 3]: x, y and score. The score is 1 if the model gives none.
+    keypoints: NDArray[np.float32] | None = None
+    #: [N, 5]: the centre's x and y, width, height, and the angle in radians, clockwise on the screen.
+    oriented_boxes: NDArray[np.float32] | None = None
+    #: The masks as they come from the worker. The package's own code reads these, and never `masks`.
+    packed_masks: PackedMasks | None = None
+    #: [N, K, 3]: the keypoints in metres, in the frame of the 3D boxes. NaN without depth.
+    keypoints_3d: NDArray[np.float64] | None = None
+
+    @cached_property
+    def masks(self) -> NDArray[np.bool_] | None:
+        """[N, H, W] in the frame's pixels, built when first read. None if the model has no masks."""
+        return None if self.packed_masks is None else self.packed_masks.to_full()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -81,8 +96,8 @@ class Detections:
             **_concatenate_by_name([part._arrays() for part in filled]),
         )
 
-    def _arrays(self) -> dict[str, NDArray[Any]]:
-        """Return the arrays that are set, apart from the extras."""
+    def _arrays(self) -> dict[str, Any]:
+        """Return the arrays and the packed masks that are set, apart from the extras."""
         arrays = {name: getattr(self, name) for name in _ARRAY_FIELDS}
         return {name: array for name, array in arrays.items() if array is not None}
 
@@ -90,8 +105,16 @@ class Detections:
 _ARRAY_FIELDS = [each.name for each in fields(Detections) if each.name not in ("labels", "extras")]
 
 
-def _concatenate_by_name(parts: Sequence[Mapping[str, NDArray[Any]]]) -> dict[str, NDArray[Any]]:
+def _concatenate_by_name(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     for part in parts[1:]:
         if unshared := part.keys() ^ parts[0].keys():
             raise InputError(f"the detections cannot be joined: only some of them have {', '.join(sorted(unshared))}")
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return {name: _concatenate(name, [part[name] for part in parts]) for name in parts[0]}
+
+
+def _concatenate(name: str, parts: list[Any]) -> NDArray[Any] | PackedMasks:
+    if isinstance(parts[0], PackedMasks):
+        return PackedMasks.concatenate(parts)
+    if len({part.shape[1:] for part in parts}) > 1:
+        raise InputError(f"the detections cannot be joined: their {name} differ in shape")
+    return np.concatenate(parts)

@@ -21,8 +21,24 @@ EXTENT = "jsk_dl/extent"
 BOXES = "jsk_dl/boxes"
 #: The second output, [N, class_count], without a background class.
 SCORES = "jsk_dl/scores"
-#: The fields that every detection has in an engine's result. Each extra output is one more field.
-RESERVED_NAMES = ("box", "score", "class_id")
+#: The last output of a model with MASK_WEIGHTS: [1, weights, height, width], whose cells tile the canvas.
+PROTOTYPES = "jsk_dl/prototypes"
+#: The inputs of a `MaskHead`: float32 [K, 4] on the canvas, and float32 [K], of the detections that NMS has kept.
+KEPT_BOXES = "jsk_dl/kept_boxes"
+KEPT_CLASS_IDS = "jsk_dl/kept_class_ids"
+#: The output of a `MaskHead`: [K, side, side], the probability that each cell of a box is part of its object.
+BOX_MASKS = "jsk_dl/box_masks"
+
+#: The fields that a detection can have in an engine's result. Each extra output is one more field.
+RESERVED_NAMES = ("box", "score", "class_id", "mask_window")
+# These extra outputs have a meaning to the engines, and do not arrive in `Detections.extras`.
+#: [keypoints, 3]: x and y on the canvas, and a score.
+KEYPOINTS = "keypoints"
+#: [5], on the canvas, as oriented_boxes.py defines it. NMS runs on these, and BOXES must enclose them.
+ORIENTED_BOX = "oriented_box"
+#: [weights]: an object's mask is the part of its box in which this weighted sum of the PROTOTYPES is positive.
+MASK_WEIGHTS = "mask_weights"
+
 #: The `nms_thresh` of a model that needs no NMS, or has done its own: no IoU is above it.
 NO_NMS = 1.0
 NHWC_TO_NCHW = (0, 3, 1, 2)
@@ -39,6 +55,22 @@ class NmsRules:
     distance_power: float = 0.0
     #: Only this many of each class's best candidates take part.
     class_limit: int = 0
+    #: Whether each class has a box of its own, as in an R-CNN. BOXES is then [N * class_count, 4], in the order of the
+    #: scores, and every score is a candidate whatever `multi_label` is.
+    box_per_class: bool = False
+
+
+@dataclass(frozen=True)
+class MaskHead:
+    """The part of a Mask R-CNN that runs after NMS, on the kept boxes alone."""
+
+    #: From KEPT_BOXES, KEPT_CLASS_IDS and `features` to BOX_MASKS. K is any number from 1 to `Model.box_limit`.
+    graph: onnx.ModelProto
+    #: Its other inputs, which are the last outputs of `Model.graph`.
+    features: tuple[str, ...]
+    #: A mask gets a border of one empty cell, and is resized to its box, which has grown alike and is cut to whole
+    #: pixels. This says whether it also covers the column and the row of that box's far corner, as in Detectron.
+    covers_far_corner: bool = True
 
 
 @dataclass(frozen=True)
@@ -62,9 +94,18 @@ class Model:
     padded: Callable[[], onnx.ModelProto] | None = None
     #: The shape of one box's values in each extra output, by name. They follow SCORES in the graph's outputs.
     extras: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    #: One for each keypoint, if the model has KEYPOINTS.
+    keypoint_names: list[str] | None = None
+    #: A model that has one also has a `box_limit`.
+    mask_head: MaskHead | None = None
 
     def __post_init__(self) -> None:
         check_extras(self.extras)
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether each detection gets a mask."""
+        return MASK_WEIGHTS in self.extras or self.mask_head is not None
 
 
 @dataclass(frozen=True)

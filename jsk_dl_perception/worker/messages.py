@@ -143,6 +143,8 @@ class ModelInfo:
     head: str
     caution: str
     extras: Mapping[str, Sequence[int]]
+    keypoint_names: list[str] | None = None
+    has_masks: bool = False
 
     def encode(self) -> bytes:
         """Return it as JSON."""

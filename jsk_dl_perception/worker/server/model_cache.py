@@ -222,4 +222,6 @@ def _model_info(model: Model, canvas: Canvas, backend: BackendInfo) -> ModelInfo
         head=model.provenance.head,
         caution=model.provenance.caution,
         extras=model.extras,
+        keypoint_names=model.keypoint_names,
+        has_masks=model.has_masks,
     )

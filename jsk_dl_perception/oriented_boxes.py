@@ -1,0 +1,65 @@
+"""The geometry of oriented boxes: corners, extents and exact IoU.
+
+An oriented box is its centre's x and y, its width, its height and an angle in radians. The angle turns the width from
+the x axis toward the y axis, which is clockwise on the screen, as in OpenCV and Ultralytics. Functions broadcast.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+# In halves of the width and the height, clockwise on the screen from the top left.
+_CORNER_SIGNS = np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)])
+_MIN_UNION = 1e-30
+
+
+def corners(boxes: Array) -> Array:
+    """Return the corners [..., 4, 2] of boxes [..., 5], in order round the box."""
+    boxes = np.asarray(boxes, np.float64)[..., None, :]
+    return np.asarray(boxes[..., :2] + _rotate(_CORNER_SIGNS * boxes[..., 2:4] / 2, boxes[..., 4]))
+
+
+def enclosing_boxes(boxes: Array) -> Array:
+    """Return the smallest upright boxes [..., 4] round oriented boxes [..., 5]."""
+    points = corners(boxes)
+    return np.concatenate([points.min(axis=-2), points.max(axis=-2)], axis=-1)
+
+
+def oriented_iou(boxes: Array, polygons: Array) -> Array:
+    """Return the IoU of boxes [..., 5] with polygons [..., points, 2], such as the `corners` of other boxes."""
+    boxes = np.asarray(boxes, np.float64)
+    polygons = np.asarray(polygons, np.float64)
+    shared = _intersection(boxes, polygons)
+    union = boxes[..., 2] * boxes[..., 3] + polygon_area(polygons) - shared
+    return np.asarray(shared / np.maximum(union, _MIN_UNION))
+
+
+def polygon_area(points: Array) -> Array:
+    """Return the area of polygons [..., points, 2] whose sides do not cross."""
+    following = np.roll(points, -1, axis=-2)
+    return np.asarray(np.abs((points[..., 0] * following[..., 1] - points[..., 1] * following[..., 0]).sum(-1)) / 2)
+
+
+def _intersection(boxes: Array, polygons: Array) -> Array:
+    """Return the area that a box and a polygon share. engines/cuda/kernels/nms.cu does the same.
+
+    In the box's own axes, moving each point of the polygon's outline to the nearest point of the box gives the outline
+    of the intersection. That outline bends only where a side crosses one of the box's four lines. Unlike clipping,
+    this has no special case for sides that coincide.
+    """
+    half_size = boxes[..., None, None, 2:4] / 2
+    starts = _rotate(polygons - boxes[..., None, :2], -boxes[..., None, 4])[..., None, :]
+    sides = np.roll(starts, -1, axis=-3) - starts
+    divisors = np.where(sides == 0, np.inf, sides)
+    crossings = np.concatenate([(-half_size - starts) / divisors, (half_size - starts) / divisors], axis=-1)
+    fractions = np.sort(np.concatenate([np.zeros_like(crossings[..., :1]), crossings.clip(0, 1)], axis=-1))
+    outline = np.clip(starts + np.swapaxes(fractions, -1, -2) * sides, -half_size, half_size)
+    return polygon_area(outline.reshape(*outline.shape[:-3], outline.shape[-3] * outline.shape[-2], 2))
+
+
+def _rotate(points: Array, angles: Array) -> Array:
+    x = points[..., 0]
+    y = points[..., 1]
+    return np.stack([x * np.cos(angles) - y * np.sin(angles), x * np.sin(angles) + y * np.cos(angles)], axis=-1)
