@@ -138,7 +138,9 @@ def gather_ground_truth(
     class_ids = {id(source): np.array([indices[name] for name in source.names], np.uint32) for source in sources}
     kept: list[FrameRef] = []
     ends: list[int] = []
-    packed = bytearray()
+    # This is an upper bound, since some objects may be left out.
+    table = np.zeros(sum(len(each.annotations.objects) for each in labelled.values()), ANNOTATION_DTYPE)
+    end = 0
     for frame in frames:
         if frame in labelled:
             annotations, source = labelled[frame]
@@ -148,14 +150,15 @@ def gather_ground_truth(
                 problems.append(f"{error}; {if_unusable}")
                 continue
             objects["class_id"] = class_ids[id(source)][objects["class_id"]]
-            packed += objects.tobytes()
+            table[end : end + len(objects)] = objects
+            end += len(objects)
         kept.append(frame)
-        ends.append(len(packed) // ANNOTATION_DTYPE.itemsize)
+        ends.append(end)
 
     ground_truth = GroundTruth(
         frames=np.array(kept, np.int64).reshape(-1, 2),
         ends=np.array(ends, np.int64),
-        objects=np.frombuffer(packed, ANNOTATION_DTYPE),
+        objects=table[:end],
         names=names,
         unmatched=unmatched,
         problems=problems,
