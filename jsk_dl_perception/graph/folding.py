@@ -9,6 +9,7 @@ import onnx
 from onnx import NodeProto, helper, numpy_helper
 
 from jsk_dl_perception.graph.ir import Graph, ancestors, attributes, node_inputs, subgraphs
+from jsk_dl_perception.graph.regions import output_shapes, region_operator
 from jsk_dl_perception.graph.sessions import open_session
 
 _MAX_UNROLLED_ITERATIONS = 16
@@ -66,6 +67,9 @@ class _ConstantFolder:
     def _infer_types(self, node: NodeProto) -> None:
         """Record the types and shapes of the node's outputs, if those of all its inputs are known."""
         graph = self.graph
+        if region_operator(node):
+            self._infer_region_types(node)
+            return
         types = {}
         values = {}
         for name in filter(None, node.input):
@@ -85,6 +89,12 @@ class _ConstantFolder:
             schema = onnx.defs.get_schema(node.op_type, graph.opset, node.domain)
             inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, values, opset_imports=graph.opsets)
             graph.types.update(inferred)
+
+    def _infer_region_types(self, node: NodeProto) -> None:
+        shapes = [shape for shape in map(self.graph.shape, node.input) if shape is not None]
+        if len(shapes) == len(node.input):
+            for name, shape in zip(node.output, output_shapes(node, shapes), strict=True):
+                self.graph.types[name] = helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, shape)
 
     def _unroll(self, loop: NodeProto) -> bool:
         """Put a Loop's iterations in its place, and return whether their number was known.

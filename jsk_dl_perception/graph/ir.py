@@ -153,7 +153,7 @@ class Builder:
         self.constants = list(base.graph.initializer) if base else []
         self.opsets = list(base.opset_import) if base else [helper.make_opsetid("", OPSET)]
         self.opset = standard_opset(self.opsets)
-        self._base = base
+        self.functions = list(base.functions) if base else []
         # The base may have been written by a Builder too, so the numbers go on from where that one stopped.
         self._serial = count(_last_serial(base) + 1 if base else 1)
 
@@ -163,6 +163,16 @@ class Builder:
         names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
         self.nodes.append(helper.make_node(op_type, names, [output], **attributes))
         return output
+
+    def call(self, function: onnx.FunctionProto, inputs: Sequence[str], **attributes: Any) -> list[str]:
+        """Add a node that calls a function, which the model will hold, and return the names of its outputs."""
+        if not any((known.domain, known.name) == (function.domain, function.name) for known in self.functions):
+            self.functions.append(function)
+        if not any(entry.domain == function.domain for entry in self.opsets):
+            self.opsets.append(helper.make_opsetid(function.domain, 1))
+        outputs = [f"jsk_dl/{function.name}_{next(self._serial)}" for _ in function.output]
+        self.nodes.append(helper.make_node(function.name, inputs, outputs, domain=function.domain, **attributes))
+        return outputs
 
     def constant(self, value: Any, name: str | None = None) -> str:
         """Add a constant, and return its name. Python's floats and float64 arrays become float32."""
@@ -195,10 +205,7 @@ class Builder:
         used = {name for node in nodes for name in node_inputs(node)}
         constants = [constant for constant in self.constants if constant.name in used]
         graph = helper.make_graph(nodes, "detector", inputs, outputs, initializer=constants)
-        model = helper.make_model(graph, opset_imports=self.opsets, ir_version=IR_VERSION)
-        if self._base:
-            model.functions.extend(self._base.functions)
-        return model
+        return helper.make_model(graph, opset_imports=self.opsets, ir_version=IR_VERSION, functions=self.functions)
 
 
 def _last_serial(model: onnx.ModelProto) -> int:
