@@ -1,4 +1,4 @@
-"""Drawing detections on a frame: a box and a caption for each."""
+"""Drawing detections on a frame: a box and a caption for each, with its mask and its skeleton if it has them."""
 
 import colorsys
 import math
@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import cast
+from typing import Any, cast
 
 import cv2
 import numpy as np
@@ -15,22 +15,44 @@ from PIL import Image, ImageDraw, ImageFont
 
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.images.encodings import Frame, Pixels, to_colour
+from jsk_dl_perception.images.skeletons import skeleton
+from jsk_dl_perception.masks import PackedMasks
+from jsk_dl_perception.oriented_boxes import corners
 
 # The height of a line of text: the least that can be read, and its share of a frame that is shown whole on a screen.
 _MIN_LINE_HEIGHT = 14
 _LINE_HEIGHT_SHARE = 1 / 30
 _BLACK = (0, 0, 0)
+_WHITE = (255, 255, 255)
+_MASK_OPACITY = 0.45
+# OpenCV draws with 32-bit integers, of which some bits are a fraction.
+_MAX_COORDINATE = 32_000
 _GOLDEN_RATIO = 0.618034
 _ASCII_FONT = cv2.FONT_HERSHEY_SIMPLEX
 # A size that no bitmap font has.
 _UNUSUAL_FONT_SIZE = 101
 
 
-def draw_detections(frame: Frame, found: Detections, scores: bool = True) -> Pixels:
-    """Return a bgr8 copy of the frame with the detections on it. Without `scores`, the captions leave those out."""
+def draw_detections(
+    frame: Frame, found: Detections, scores: bool = True, keypoint_names: Sequence[str] | None = None
+) -> Pixels:
+    """Return a bgr8 copy of the frame with the detections on it.
+
+    Without `scores`, the captions leave those out. Without `keypoint_names`, keypoints get no limbs.
+    """
     picture = to_colour(frame, "bgr").copy()
     line_height = max(_MIN_LINE_HEIGHT, round(_LINE_HEIGHT_SHARE * math.sqrt(math.prod(frame.size))))
-    _draw_boxes(picture, found, thickness=round(line_height / 9))
+    thickness = round(line_height / 9)
+    # The best detection is drawn last, so that it is on top.
+    colours = [(index, class_colour(int(found.class_ids[index]))) for index in reversed(range(len(found)))]
+    if found.packed_masks is not None:
+        for index, colour in colours:
+            _draw_mask(picture, found.packed_masks, index, colour, thickness)
+    for index, colour in colours:
+        _draw_box(picture, found, index, colour, thickness)
+    if found.keypoints is not None:
+        for index, colour in colours:
+            _draw_skeleton(picture, found.keypoints[index], keypoint_names, colour, thickness)
     _draw_captions(picture, found, line_height, scores)
     return picture
 
@@ -52,18 +74,59 @@ def caption_words(label: str, score: float | None, track_id: int | None) -> list
     return words
 
 
-def _pixel_boxes(found: Detections) -> list[list[int]]:
-    return cast(list[list[int]], np.rint(found.boxes).astype(int).tolist())
+def mask_outlines(masks: PackedMasks, index: int) -> list[NDArray[np.int32]]:
+    """Return the closed lines [points, 2] round one mask's parts and holes, through its outermost pixels."""
+    crop = masks.crop(index)
+    if not crop.size:
+        return []
+    origin = masks.windows[index, :2].tolist()
+    outlines, _ = cv2.findContours(crop.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=origin)
+    return [np.asarray(outline, np.int32).reshape(-1, 2) for outline in outlines]
 
 
-def _draw_boxes(picture: Pixels, found: Detections, thickness: int) -> None:
-    """Draw the best box last, so that it is on top."""
-    for (left, top, right, bottom), class_id in zip(
-        reversed(_pixel_boxes(found)), reversed(found.class_ids.tolist()), strict=True
-    ):
-        # The dark edge shows a box on a background of its own colour.
-        cv2.rectangle(picture, (left, top), (right, bottom), _BLACK, thickness + 2)
-        cv2.rectangle(picture, (left, top), (right, bottom), class_colour(class_id), thickness)
+def _to_pixels(coordinates: NDArray[Any]) -> NDArray[np.int32]:
+    return np.rint(np.clip(coordinates, -_MAX_COORDINATE, _MAX_COORDINATE)).astype(np.int32)
+
+
+def _draw_mask(picture: Pixels, masks: PackedMasks, index: int, colour: Sequence[int], thickness: int) -> None:
+    """Tint a mask's pixels. Its outline parts it from a neighbour of the same class."""
+    region = picture[masks.window(index)]
+    if not region.size:
+        return
+    blend = np.column_stack([(1 - _MASK_OPACITY) * np.eye(3), np.multiply(_MASK_OPACITY, colour)])
+    cv2.copyTo(cv2.transform(region, blend), masks.crop(index).view(np.uint8), region)
+    cv2.polylines(picture, mask_outlines(masks, index), True, colour, max(1, thickness // 2))
+
+
+def _draw_box(picture: Pixels, found: Detections, index: int, colour: Sequence[int], thickness: int) -> None:
+    # The dark edge shows a box on a background of its own colour.
+    for line_colour, width in ((_BLACK, thickness + 2), (colour, thickness)):
+        if found.oriented_boxes is None:
+            left, top, right, bottom = _to_pixels(found.boxes[index]).tolist()
+            cv2.rectangle(picture, (left, top), (right, bottom), line_colour, width)
+        else:
+            outline = _to_pixels(corners(found.oriented_boxes[index]))
+            cv2.polylines(picture, [outline], True, line_colour, width, cv2.LINE_AA)
+
+
+def _draw_skeleton(
+    picture: Pixels, keypoints: NDArray[np.float32], names: Sequence[str] | None, colour: Sequence[int], thickness: int
+) -> None:
+    points, limbs = skeleton(keypoints, names)
+    for line_colour, width in ((_BLACK, thickness + 2), (colour, thickness)):
+        cv2.polylines(picture, list(_to_pixels(limbs)), False, line_colour, width, cv2.LINE_AA)
+    for point in _to_pixels(points).tolist():
+        cv2.circle(picture, point, thickness + 2, _BLACK, cv2.FILLED, cv2.LINE_AA)
+        cv2.circle(picture, point, thickness + 1, _WHITE, cv2.FILLED, cv2.LINE_AA)
+
+
+def _caption_anchors(found: Detections) -> list[list[int]]:
+    """Return the box at whose corners each caption may stand."""
+    if found.oriented_boxes is None:
+        return cast(list[list[int]], _to_pixels(found.boxes).tolist())
+    # The corners of the upright box are far from a slanted one, so its own highest corner stands for a box.
+    outlines = _to_pixels(corners(found.oriented_boxes)).tolist()
+    return [2 * min(outline, key=lambda corner: corner[::-1]) for outline in outlines]
 
 
 def _draw_captions(picture: Pixels, found: Detections, line_height: int, scores: bool) -> None:
@@ -71,7 +134,7 @@ def _draw_captions(picture: Pixels, found: Detections, line_height: int, scores:
     height, width = picture.shape[:2]
     occupied = np.zeros((height, width), bool)
     track_ids = found.track_id_list()
-    for index, box in enumerate(_pixel_boxes(found)):
+    for index, box in enumerate(_caption_anchors(found)):
         class_id = int(found.class_ids[index])
         label = found.labels[index] if has_font_for(found.labels[index]) else f"class {class_id}"
         words = caption_words(label, found.scores[index] if scores else None, track_ids[index])
