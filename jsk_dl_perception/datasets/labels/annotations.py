@@ -1,4 +1,4 @@
-"""The common form of all label formats, and the check of boxes against their frame.
+"""The common form of all label formats, and the check of objects against their frame.
 
 `Labels` are what one source holds: an `Annotations` for each labelled frame, which has a table of objects.
 """
@@ -13,8 +13,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from jsk_dl_perception.datasets.labels.segmentations import MAX_LENGTH, check_segmentation
 from jsk_dl_perception.detections import Detections
-from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.errors import InputError, one_line
 
 #: The kinds of object. A difficult one need not be found. Any number of detections may lie inside a crowd.
 NORMAL, DIFFICULT, CROWD = range(3)
@@ -42,9 +43,20 @@ class Annotation(NamedTuple):
     area: float = math.nan
     #: Only a topic of detections has other scores than 1.
     score: float = 1.0
+    # Each of the three shapes is None if the object has none. Only `check_annotations` makes sure of their form.
+    #: A `Segmentation`. Before the check, a list may also have RLEs among its polygons.
+    segmentation: object = None
+    #: [K, 3]: x, y and COCO's visibility, which is 0 for a keypoint that is not labelled.
+    keypoints: object = None
+    #: [4, 2]: those of an oriented box or of DOTA's quadrilateral, in order round it. An upright box has none.
+    corners: object = None
 
 
-ANNOTATION_DTYPE = np.dtype([("box", "f8", 4), ("class_id", "u4"), ("kind", "u1"), ("area", "f8"), ("score", "f4")])
+SHAPE_COLUMNS = ("segmentation", "keypoints", "corners")
+ANNOTATION_DTYPE = np.dtype(
+    [("box", "f8", 4), ("class_id", "u4"), ("kind", "u1"), ("area", "f8"), ("score", "f4")]
+    + [(column, "O") for column in SHAPE_COLUMNS]
+)
 
 
 def annotation_table(rows: Sequence[Annotation]) -> Table:
@@ -101,12 +113,16 @@ class Labels:
     category_ids: dict[str, int | str] = field(default_factory=dict)
     #: Whether the source lists its classes. If not, `names` holds only those that occur.
     lists_classes: bool = False
-    #: Whether boxes are fractions of the frame's size.
+    #: Whether coordinates are fractions of the frame's size.
     relative: bool = False
     #: How many frames are still flagged as MODEL_LABELLED.
     model_labelled: int = 0
     #: How many shapes of each type were left out because they have no box, such as points and lines.
     shapes_without_area: Counter[str] = field(default_factory=Counter)
+    #: One for each keypoint, if the source names them.
+    keypoint_names: list[str] | None = None
+    #: OKS's sigma for each keypoint, if the source gives them.
+    keypoint_sigmas: list[float] | None = None
     _class_ids: dict[str, int] = field(default_factory=dict, repr=False, compare=False)
 
     def add_class(self, name: str) -> int:
@@ -140,6 +156,12 @@ class Labels:
             frame.objects = kept
         return removed
 
+    def remove_shapes(self) -> None:
+        """Keep nothing of the objects' shapes but their boxes."""
+        for frame in self.frames:
+            for column in SHAPE_COLUMNS:
+                frame.objects[column] = None
+
 
 def format_stamp(stamp: int) -> str:
     """Return a stamp in nanoseconds as ROS prints it."""
@@ -150,7 +172,8 @@ def format_stamp(stamp: int) -> str:
 def check_annotations(annotations: Annotations, labels: Labels, size: tuple[int, int], problems: list[str]) -> Table:
     """Return a frame's objects in its pixels. Bad boxes are clipped or left out, and added to `problems`.
 
-    A `size` of 0 x 0 is unknown. Raises InputError if the annotations cannot be used for a frame of this size.
+    An object with a bad mask, bad keypoints or bad corners keeps its box. A `size` of 0 x 0 is unknown, and leaves no
+    masks. Raises InputError if the annotations cannot be used for a frame of this size.
     """
     _check_size(annotations, labels, size)
     objects = annotations.objects.copy()
@@ -163,17 +186,63 @@ def check_annotations(annotations: Annotations, labels: Labels, size: tuple[int,
         has_area = np.isfinite(boxes).all(axis=1) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
         is_kept = has_area & (clipped[:, 2:] > clipped[:, :2]).all(axis=1)
         needs_clipping = is_kept & (np.abs(boxes - clipped) > _EDGE_TOLERANCE).any(axis=1)
-    for row in np.flatnonzero(~is_kept | needs_clipping):
+
+    def report(row: int, fault: str) -> None:
+        edges = ", ".join(f"{edge:g}" for edge in boxes[row])
+        problems.append(f"{annotations.title}: {labels.names[objects['class_id'][row]]} at {edges} {fault}")
+
+    for row in np.flatnonzero(~is_kept | needs_clipping).tolist():
         if needs_clipping[row]:
             fault = "reaches outside; clipped"
         elif has_area[row]:
             fault = "lies outside the frame; left out"
         else:
             fault = "has no area; left out"
-        corners = ", ".join(f"{edge:g}" for edge in boxes[row])
-        problems.append(f"{annotations.title}: {labels.names[objects['class_id'][row]]} at {corners} {fault}")
+        report(row, fault)
+    for row in np.flatnonzero(is_kept).tolist():
+        for fault in _check_shapes(objects[row], size, scale=size if labels.relative else (1, 1)):
+            report(row, f"{fault}; that shape is left out")
     boxes[needs_clipping] = clipped[needs_clipping]
     return np.asarray(objects[is_kept])
+
+
+def _check_shapes(row: np.void, size: tuple[int, int], scale: tuple[int, int]) -> list[str]:
+    """Replace an object's shapes by checked ones in pixels, and return what is wrong with those that are left out."""
+    faults: list[str] = []
+    if row["segmentation"] is not None:
+        row["segmentation"] = check_segmentation(row["segmentation"], size, scale, faults) if all(size) else None
+    for column, check in (("keypoints", _check_keypoints), ("corners", _check_corners)):
+        if row[column] is not None:
+            try:
+                row[column] = check(row[column], scale)
+            except (OverflowError, TypeError, ValueError) as error:
+                row[column] = None
+                faults.append(f"has bad {column}: {one_line(error)}")
+    return faults
+
+
+def _check_keypoints(written: Any, scale: tuple[int, int]) -> NDArray[np.float64]:
+    values = np.array(written, np.float64)
+    if not values.size or values.size % 3:
+        raise ValueError(f"there are {values.size} values, and each keypoint needs x, y and a visibility")
+    keypoints = values.reshape(-1, 3)
+    # Tools give a keypoint that is not labelled any position, and some a negative visibility.
+    keypoints[keypoints[:, 2] <= 0] = 0
+    if not np.isfinite(keypoints[:, 2]).all():
+        raise ValueError("a visibility is not a number")
+    keypoints[:, :2] = _in_pixels(keypoints[:, :2], scale)
+    return keypoints
+
+
+def _check_corners(written: Any, scale: tuple[int, int]) -> NDArray[np.float64]:
+    return _in_pixels(np.reshape(written, (4, 2)), scale)
+
+
+def _in_pixels(points: NDArray[np.float64], scale: tuple[int, int]) -> NDArray[np.float64]:
+    pixels = np.asarray(points.clip(-MAX_LENGTH, MAX_LENGTH) * scale, np.float64)
+    if not np.abs(pixels).max() < MAX_LENGTH:
+        raise ValueError("a point is not a number, or is far outside the frame")
+    return pixels
 
 
 def _check_size(annotations: Annotations, labels: Labels, size: tuple[int, int]) -> None:

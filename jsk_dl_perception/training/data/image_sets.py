@@ -47,10 +47,14 @@ class ImageSet:
         return [*filter(os.path.isfile, self.places), *self.images, *self.labels.files]
 
     def read_labels(self, class_names: Sequence[str] | None) -> Labels:
-        """Read the labels. `class_names` name classes that are only numbered. Raises InputError."""
+        """Read the labels' boxes. `class_names` name classes that are only numbered. Raises InputError."""
         if isinstance(self.labels, LabelSource):
-            return read_labels(self.labels, class_names)
-        return read_label_files(self.labels, class_names)
+            labels = read_labels(self.labels, class_names)
+        else:
+            labels = read_label_files(self.labels, class_names)
+        # Training has no use for them, and every loader process would get a copy.
+        labels.remove_shapes()
+        return labels
 
 
 def find_image_set(path: Path, labels_path: str | None, dataset_type: str | None) -> ImageSet:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jsk_dl_perception.datasets.labels.annotations import (
     CROWD,
     DIFFICULT,
@@ -15,12 +17,13 @@ from jsk_dl_perception.datasets.labels.annotations import (
     Labels,
     annotation_table,
 )
-from jsk_dl_perception.datasets.labels.formats.outlines import Box, enclosing_box, pair_up, rotated_corners
+from jsk_dl_perception.datasets.labels.formats.outlines import Box, Point, enclosing_box, pair_up, rotated_corners
 from jsk_dl_perception.datasets.labels.formats.parsing import (
     EXPORT_ADVICE,
     image_path,
     parse_list,
     parse_name,
+    parse_sigmas,
     parse_size,
     read_json,
 )
@@ -39,8 +42,8 @@ class _CompactAnnotation(NamedTuple):
     area: Any
     #: In degrees. CVAT saves a rotated box as it was before the rotation.
     rotation: Any
-    #: Kept only where there is no box.
-    polygons: Any
+    segmentation: Any
+    keypoints: Any
     #: Whether it is a crowd only because CVAT flags every mask so.
     is_cvat_mask: bool
 
@@ -68,7 +71,7 @@ def _load(path: Path) -> dict[str, Any]:
 
 
 def _compact(entry: dict[str, Any]) -> dict[str, Any] | _CompactAnnotation:
-    """Drop an annotation's segmentation as soon as it is parsed, since segmentations are most of a file."""
+    """Pack an annotation's shapes as soon as it is parsed. They are most of a file, and far larger as lists."""
     for key in ("id", "image_id", "category_id"):
         value = entry.get(key)
         # A table of floats writes its ids as 7.0.
@@ -94,19 +97,54 @@ def _compact(entry: dict[str, Any]) -> dict[str, Any] | _CompactAnnotation:
         area=area,
         # Where there is an outline, the box is already the one round it.
         rotation=None if segmentation else attributes.get("rotation"),
-        polygons=segmentation if not entry["bbox"] and isinstance(segmentation, list) else None,
+        segmentation=_pack_segmentation(segmentation),
+        keypoints=_pack_numbers(entry.get("keypoints") or None),
         is_cvat_mask=kind == CROWD and "occluded" in attributes and "is_crowd" not in attributes,
     )
 
 
-def _parse_box(entry: _CompactAnnotation) -> Box:
-    if entry.polygons:
-        return enclosing_box([point for polygon in entry.polygons for point in pair_up(parse_list(polygon))])
+def _pack_segmentation(written: Any) -> Any:
+    if isinstance(written, dict) and written:
+        return written | {"counts": _pack_numbers(written.get("counts"))}
+    if not isinstance(written, list):
+        return written or None
+    # Some tools leave out the list round a single polygon, and some write [[]] for none.
+    is_bare = written and isinstance(written[0], int | float)
+    return [_pack_numbers(part) for part in ([written] if is_bare else written) if part != []] or None
+
+
+def _pack_numbers(written: Any) -> Any:
+    """Return a list of numbers as an array. Anything else stays, for `check_annotations` to report."""
+    try:
+        return np.array(written, np.float64) if isinstance(written, list) else written
+    except (OverflowError, TypeError, ValueError):
+        return written
+
+
+def _parse_object(entry: _CompactAnnotation, class_id: int) -> Annotation:
+    box, corners = _parse_box(entry)
+    return Annotation(
+        box,
+        class_id,
+        entry.kind,
+        float(entry.area),
+        segmentation=entry.segmentation,
+        keypoints=entry.keypoints,
+        corners=corners,
+    )
+
+
+def _parse_box(entry: _CompactAnnotation) -> tuple[Box, list[Point] | None]:
+    """Return the upright box, and the corners of a rotated one."""
+    if not entry.bbox and isinstance(entry.segmentation, list):
+        polygons = [np.asarray(polygon, np.float64).ravel().tolist() for polygon in entry.segmentation]
+        return enclosing_box([point for polygon in polygons for point in pair_up(polygon)]), None
     # Tools that label whole images or keypoints leave the box empty.
     x, y, width, height = map(float, parse_list(entry.bbox or [0, 0, 0, 0]))
     box = x, y, x + width, y + height
     angle = float(entry.rotation or 0)
-    return enclosing_box(rotated_corners(box, angle)) if angle else box
+    corners = rotated_corners(box, angle)
+    return (enclosing_box(corners), corners) if angle else (box, None)
 
 
 def _is_only_a_parent(category: dict[str, Any], parents: Counter[str], used_ids: set[str]) -> bool:
@@ -169,6 +207,17 @@ class _Parser:
             class_id = self._labels.add_class(name)
             _add_unique(self._class_ids, category_id, class_id)
             self._labels.category_ids.setdefault(self._labels.names[class_id], category_id)
+            self._read_skeleton(category)
+
+    def _read_skeleton(self, category: dict[str, Any]) -> None:
+        """Keep the names and sigmas of the category that has the most keypoints."""
+        names = category.get("keypoints")
+        if isinstance(names, list) and len(names) > len(self._labels.keypoint_names or ()):
+            self._labels.keypoint_names = [str(name) for name in names]
+            where = f"{self._path}: `sigmas` of {self.position}"
+            self._labels.keypoint_sigmas = parse_sigmas(
+                category.get("sigmas"), len(names), where, self._labels.problems
+            )
 
     def _read_images(self) -> None:
         for image in self._take_entries("images"):
@@ -192,8 +241,7 @@ class _Parser:
             elif entry.category_id not in self._class_ids:
                 self._labels.problems.append(f"{self.position}: there is no category {entry.category_id}; left out")
             else:
-                class_id = self._class_ids[entry.category_id]
-                objects[entry.image_id].append(Annotation(_parse_box(entry), class_id, entry.kind, float(entry.area)))
+                objects[entry.image_id].append(_parse_object(entry, self._class_ids[entry.category_id]))
                 cvat_masks += entry.is_cvat_mask
         if cvat_masks:
             self._labels.problems.append(

@@ -1,9 +1,10 @@
 """What the readers of label files share: JSON and XML within limits, errors that name the place, and class names."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -76,6 +77,18 @@ def parse_size(width: Any, height: Any) -> tuple[int, int] | None:
     """Return the frame size that a file states, or None if it leaves that empty or 0."""
     size = int(float(width or 0)), int(float(height or 0))
     return size if all(size) else None
+
+
+def parse_sigmas(written: object, keypoint_count: int, where: str, problems: list[str]) -> list[float] | None:
+    """Return OKS's sigmas, or None if there are none. Bad ones only go to `problems`: boxes do not need them."""
+    if not written:
+        return None
+    with suppress(OverflowError, TypeError, ValueError):
+        sigmas = [float(sigma) for sigma in parse_list(written)]
+        if len(sigmas) == keypoint_count and all(0 < sigma < math.inf for sigma in sigmas):
+            return sigmas
+    problems.append(f"{where} must be {keypoint_count} positive numbers, one for each keypoint; not used")
+    return None
 
 
 def can_be_path(text: str) -> bool:
