@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import cv2
 import numpy as np
@@ -11,6 +11,10 @@ from numpy.typing import NDArray
 from jsk_dl_perception.images.encodings import Frame, Pixels, to_colour
 
 RESIZE_MODES = ("stretch", "letterbox", "letterbox_top_left", "short_side")
+#: The tools of R-CNNs. Each has its own way to round a `short_side` canvas, and to map boxes back from it.
+Scaling = Literal["torchvision", "chainercv_fpn", "chainercv_faster_rcnn", "chainer_mask_rcnn"]
+#: The name of a second input that a model's graph may have: float32 [2], the frame's own width and height.
+FRAME_SIZE = "jsk_dl/frame_size"
 # ARM's own resize routines take up to four channels. With more, OpenCV uses its portable code.
 _PORTABLE_CHANNELS = 5
 
@@ -31,6 +35,10 @@ class Canvas:
     float_resize: bool = False
     #: If above 0, the side that a frame does not fill is shorter by as many of these steps as can be spared.
     step: int = 0
+    #: For `short_side`, the tool whose arithmetic is followed. The graph of such a canvas is right at every size.
+    scaling: Scaling | None = None
+    #: With `scaling`, the one size for which an engine that needs fixed shapes is to prepare the graph.
+    planned_size: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,15 @@ class ResizeTransform:
     size: tuple[int, int]
     #: Canvas pixels for each pixel of the frame.
     scale: tuple[float, float]
+    #: Whether the pixels are resized by exactly `scale`, and not so that the frame's edges meet those of `size`.
+    resizes_by_scale: bool = False
+
+    @property
+    def resize_factors(self) -> tuple[float, float]:
+        """The factors by which the pixels are resized."""
+        if self.resizes_by_scale:
+            return self.scale
+        return self.size[0] / self.source[0], self.size[1] / self.source[1]
 
     def to_source(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
         """Map boxes [N, 4] from the canvas to the frame, and clip them to it."""
@@ -67,8 +84,7 @@ def fit_to_canvas(source: tuple[int, int], canvas: Canvas) -> ResizeTransform:
     if canvas.resize == "stretch":
         return _resize_transform(source, canvas.size, size=canvas.size)
     if canvas.resize == "short_side":
-        size = _short_side_size(source, canvas)
-        return _resize_transform(source, size, size=size)
+        return _short_side_transform(source, canvas)
 
     scale = min(canvas_width / width, canvas_height / height)
     # Each letterbox rounds as the models that use it were trained: YOLOX truncates, YOLOv8 rounds.
@@ -99,23 +115,35 @@ def _trim_canvas(source: tuple[int, int], canvas: Canvas) -> Canvas:
     return replace(canvas, size=(trim(canvas.size[0], source[0]), trim(canvas.size[1], source[1])), step=0)
 
 
-def _short_side_size(source: tuple[int, int], canvas: Canvas) -> tuple[int, int]:
-    """Return the largest size of the frame's aspect ratio within the limits of the short and the long side."""
+def _short_side_transform(source: tuple[int, int], canvas: Canvas) -> ResizeTransform:
+    """Return the transform to the largest size of the frame's aspect ratio within the limits of both sides."""
     scale = min(min(canvas.size) / min(source), max(canvas.size) / max(source))
-    # torchvision truncates. The small extra keeps the side that sets the scale from falling short.
-    width, height = (int(side * scale + 1e-6) if canvas.float_resize else round(side * scale) for side in source)
-    return max(1, width), max(1, height)
+    if not canvas.float_resize and canvas.scaling in (None, "chainer_mask_rcnn"):
+        width, height = (round(side * scale) for side in source)
+    else:
+        # The small extra keeps the side that sets the scale from falling short, as it sometimes does in the tools.
+        extra = 0 if canvas.scaling else 1e-6
+        width, height = (int(side * scale + extra) for side in source)
+    size = max(1, width), max(1, height)
+    transform = _resize_transform(source, size, size=size)
+    if canvas.scaling == "chainercv_faster_rcnn":
+        return replace(transform, scale=(transform.scale[0], transform.scale[0]))
+    if canvas.scaling == "chainercv_fpn":
+        return replace(transform, scale=(scale, scale))
+    if canvas.scaling == "chainer_mask_rcnn" and min(width, height) > 0:
+        return replace(transform, scale=(scale, scale), resizes_by_scale=True)
+    return transform
 
 
 def preprocess(frame: Frame, canvas: Canvas) -> NDArray[Any]:
     """Return the canvas with the resized frame on it, of shape [height, width, 3]."""
     transform = fit_to_canvas(frame.size, canvas)
     if canvas.float_resize:
-        resized = _resize(frame.pixels.astype(np.float32), transform.size)
+        resized = _resize(frame.pixels.astype(np.float32), transform)
     elif _opencv_resizes_portably():
-        resized = _resize(frame.pixels, transform.size)
+        resized = _resize(frame.pixels, transform)
     else:
-        resized = _resize_portably(frame.pixels, transform.size)
+        resized = _resize_portably(frame.pixels, transform)
     left, top = transform.offset
     width, height = transform.size
     result = np.full((transform.canvas[1], transform.canvas[0], 3), canvas.pad, resized.dtype)
@@ -123,26 +151,31 @@ def preprocess(frame: Frame, canvas: Canvas) -> NDArray[Any]:
     return result
 
 
-def _resize(pixels: NDArray[Any], size: tuple[int, int]) -> NDArray[Any]:
-    width, height = size
-    return np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_LINEAR)).reshape(height, width, -1)
+def _resize(pixels: NDArray[Any], transform: ResizeTransform) -> NDArray[Any]:
+    width, height = transform.size
+    # OpenCV uses the factors only if it is given no size.
+    size = None if transform.resizes_by_scale else transform.size
+    x_factor, y_factor = transform.resize_factors
+    resized = cv2.resize(pixels, size, fx=x_factor, fy=y_factor, interpolation=cv2.INTER_LINEAR)
+    return np.asarray(resized).reshape(height, width, -1)
 
 
-def _resize_portably(pixels: Pixels, size: tuple[int, int]) -> Pixels:
+def _resize_portably(pixels: Pixels, transform: ResizeTransform) -> Pixels:
     """Resize to the very pixels that a PC and the GPU get. ARM's own routines round differently."""
     height, width, channels = pixels.shape
-    if (width, height) == (2 * size[0], 2 * size[1]):
+    if (width, height) == (2 * transform.size[0], 2 * transform.size[1]):
         # OpenCV takes the mean of four pixels here, and rounds that differently for five channels.
         sums = sum(pixels[row::2, column::2].astype(np.uint16) for row in (0, 1) for column in (0, 1))
         return np.asarray((sums + 2) >> 2, np.uint8)
     widened = np.empty((height, width, _PORTABLE_CHANNELS), np.uint8)
     # The list holds pairs of channels, from and to.
     cv2.mixChannels([pixels], [widened], np.arange(channels).repeat(2).tolist())
-    return np.ascontiguousarray(_resize(widened, size)[..., :channels])
+    return np.ascontiguousarray(_resize(widened, transform)[..., :channels])
 
 
 @cache
 def _opencv_resizes_portably() -> bool:
     # One grey level is enough to change which box NMS keeps.
     noise = np.random.default_rng(0).integers(0, 256, (144, 192, 3), np.uint8)
-    return np.array_equal(_resize(noise, (80, 80)), _resize_portably(noise, (80, 80)))
+    transform = _resize_transform((192, 144), (80, 80), size=(80, 80))
+    return np.array_equal(_resize(noise, transform), _resize_portably(noise, transform))
