@@ -11,12 +11,13 @@ from jsk_dl_perception.errors import InputError, did_you_mean
 from jsk_dl_perception.files import expand_path, read_yaml
 from jsk_dl_perception.images.preprocess import RESIZE_MODES
 from jsk_dl_perception.models.limits import MAX_CLASSES, MAX_INPUT_SIDE
-from jsk_dl_perception.models.names import BUILT_IN_NAMES, parse_name_list
+from jsk_dl_perception.models.names import BUILT_IN_NAMES, COCO_KEYPOINT_NAMES, parse_name_list
 
 #: The values of `head`. They are listed here since a client checks a descriptor without loading the heads' code.
 HEAD_NAMES = (
     *("yolov5", "yolov8", "yolox", "yolox_decoded", "finished", "ssd", "tflite_ssd", "tf_detection_api"),
     *("torchvision", "detr", "rt_detr", "jsk_dl", "darknet", "caffe_ssd", "chainercv_ssd"),
+    *("yolov5_seg", "yolov8_seg", "yolov8_pose", "yolov8_obb", "finished_seg", "finished_pose", "finished_obb"),
 )
 DEFAULT_PAD = 114
 #: Where a fact about a model comes from.
@@ -70,6 +71,7 @@ class Descriptor:
     head: str | None = None
     label_names: str | list[str] | None = None
     class_count: int | None = None
+    keypoint_names: tuple[str, ...] | None = None
 
     @property
     def files(self) -> list[Path]:
@@ -140,6 +142,9 @@ def parse_descriptor(content: object, base: Path) -> Descriptor:
             return value if value in BUILT_IN_NAMES else parse_path(value)
         return parse_name_list(value, "label_names")
 
+    def parse_keypoint_names(value: Any) -> tuple[str, ...]:
+        return tuple(COCO_KEYPOINT_NAMES if value == "coco" else parse_name_list(value, "keypoint_names"))
+
     section = _Section(content, Descriptor)
     weights = section.parse("weights", parse_path, "a path")
     if weights is None:
@@ -152,6 +157,7 @@ def parse_descriptor(content: object, base: Path) -> Descriptor:
         class_count=section.parse(
             "class_count", partial(_integer, low=1, high=MAX_CLASSES), f"from 1 to {MAX_CLASSES}"
         ),
+        keypoint_names=section.parse("keypoint_names", parse_keypoint_names, "a list or coco"),
         input=parse_input(section.values.get("input", {})),
     )
 

@@ -21,6 +21,7 @@ from jsk_dl_perception.models.importers.detr import import_detr
 from jsk_dl_perception.models.importers.onnx_file import import_onnx
 from jsk_dl_perception.models.limits import MAX_WEIGHT_BYTES
 from jsk_dl_perception.models.model import PIXELS, Model
+from jsk_dl_perception.models.names import check_keypoint_names
 
 #: The importer of each format, by the suffix of its weights.
 IMPORTERS: dict[str, Callable[[Descriptor], Model]] = {
@@ -66,7 +67,8 @@ def _run_importer(descriptor: Descriptor, suffix: str) -> Model:
         model = IMPORTERS[suffix](descriptor)
     if descriptor.class_count not in (None, model.class_count):
         raise InputError(f"it has {model.class_count} classes, but class_count is {descriptor.class_count}")
-    return model
+    keypoint_names = check_keypoint_names(descriptor.keypoint_names, model.keypoint_names, model.names)
+    return replace(model, keypoint_names=keypoint_names)
 
 
 def aspect_matching_canvas(model: Model) -> Canvas:

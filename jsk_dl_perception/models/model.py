@@ -130,6 +130,12 @@ class Decoded:
     nms_rules: NmsRules = NmsRules()
     #: By name. The engines gather the rows of the boxes that NMS keeps, which arrive in `Detections.extras`.
     extras: Mapping[str, ExtraOutput] = field(default_factory=dict)
+    #: The tensor that becomes PROTOTYPES, for a head with MASK_WEIGHTS.
+    prototypes: str | None = None
+    #: Its `features` are float32 tensors of the same builder, and keep their names.
+    mask_head: MaskHead | None = None
+    #: The names that the file holds, for a head with KEYPOINTS. Without them, keypoints are named by their numbers.
+    keypoint_names: list[str] | None = None
 
 
 def extra_output(name: str) -> str:
@@ -188,15 +194,25 @@ def corner_boxes(builder: Builder, centres: str, sizes: str) -> str:
 
 
 def finish_graph(
-    builder: Builder, canvas: Canvas, boxes: str, scores: str, extras: Mapping[str, ExtraOutput] | None = None
+    builder: Builder,
+    canvas: Canvas,
+    boxes: str,
+    scores: str,
+    extras: Mapping[str, ExtraOutput] | None = None,
+    prototypes: str | None = None,
+    features: Sequence[str] = (),
 ) -> onnx.ModelProto:
-    """Return the builder's graph, with the input and the outputs of a `Model`."""
+    """Return the builder's graph, with the input and the outputs of a `Model`. `features` are its `MaskHead`'s."""
     builder.op("Identity", boxes, output=BOXES)
     builder.op("Identity", scores, output=SCORES)
     outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, None]) for name in (BOXES, SCORES)]
     for name, extra in (extras or {}).items():
         output = builder.op("Reshape", builder.to_float(extra.tensor), [-1, *extra.shape], output=extra_output(name))
         outputs.append(helper.make_tensor_value_info(output, TensorProto.FLOAT, [None, *extra.shape]))
+    if prototypes:
+        builder.op("Identity", builder.to_float(prototypes), output=PROTOTYPES)
+        outputs.append(helper.make_tensor_value_info(PROTOTYPES, TensorProto.FLOAT, [1, None, None, None]))
+    outputs += [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in features]
     spatial_shape: tuple[int | str, ...] = ("height", "width") if canvas.resize == "short_side" else canvas.size[::-1]
     pixel_type = TensorProto.FLOAT if canvas.float_resize else TensorProto.UINT8
     return builder.finish([helper.make_tensor_value_info(PIXELS, pixel_type, [1, *spatial_shape, 3])], outputs)
@@ -204,8 +220,14 @@ def finish_graph(
 
 def build_model(builder: Builder, canvas: Canvas, decoded: Decoded, provenance: Provenance) -> Model:
     """Return the model whose graph ends in a head's tensors."""
+    features = decoded.mask_head.features if decoded.mask_head else ()
+    keypoint_names = decoded.keypoint_names
+    if KEYPOINTS in decoded.extras and not keypoint_names:
+        keypoint_names = [str(number) for number in range(decoded.extras[KEYPOINTS].shape[0])]
     return Model(
-        graph=finish_graph(builder, canvas, decoded.boxes, decoded.scores, decoded.extras),
+        graph=finish_graph(
+            builder, canvas, decoded.boxes, decoded.scores, decoded.extras, decoded.prototypes, features
+        ),
         canvas=canvas,
         class_count=decoded.class_count,
         nms_thresh=decoded.nms_thresh,
@@ -213,4 +235,6 @@ def build_model(builder: Builder, canvas: Canvas, decoded: Decoded, provenance: 
         nms_rules=decoded.nms_rules,
         provenance=provenance.with_nms_from_file() if decoded.nms_in_file else provenance,
         extras={name: extra.shape for name, extra in decoded.extras.items()},
+        keypoint_names=keypoint_names,
+        mask_head=decoded.mask_head,
     )

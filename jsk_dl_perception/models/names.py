@@ -1,4 +1,4 @@
-"""Class names: the built-in sets, the files that hold names, and fitting a list of names to a model."""
+"""Names of classes and keypoints: the built-in sets, the files that hold names, and fitting them to a model."""
 
 import os
 import re
@@ -17,6 +17,7 @@ BUILT_IN_NAMES: dict[str, list[str]] = {
     "coco91": _SETS["coco91"],
     "voc": _SETS["voc"],
 }
+COCO_KEYPOINT_NAMES: list[str] = _SETS["coco_keypoints"]
 _BACKGROUND_NAMES = {"background", "bg", "???", "n/a", "none", "none_of_the_above", "unlabeled"}
 # These heads have a background of their own, so an entry of that name never stands for a class.
 _HEADS_WITH_BACKGROUND = {"caffe_ssd", "chainercv_ssd", "torchvision"}
@@ -168,6 +169,23 @@ def check_names(names: Sequence[str] | None, class_count: int, head: str = "") -
         raise InputError(f"label_names has {given_count} names{background}, but the model has {class_count} classes")
     # A name copied from a web page may hold a no-break space, which `classes` would never match.
     return tuple(" ".join(name.split()) or str(class_id) for class_id, name in enumerate(fitted))
+
+
+def check_keypoint_names(
+    stated: Sequence[str] | None, in_model: Sequence[str] | None, class_names: Sequence[str] | None
+) -> list[str] | None:
+    """Return one name for each of a model's keypoints, or None if it has none. Raises InputError unless `stated` fit.
+
+    A descriptor's names win over the model's. Where those are only numbers, a person's 17 keypoints are COCO's.
+    """
+    numbers = [str(number) for number in range(len(in_model or ()))]
+    if stated and len(stated) != len(numbers):
+        raise InputError(f"keypoint_names has {len(stated)} names, but the model gives {len(numbers)} keypoints")
+    names = list(stated or in_model or ())
+    is_person = [name.lower() for name in class_names or ()] == ["person"]
+    if not stated and names == numbers and is_person and len(names) == len(COCO_KEYPOINT_NAMES):
+        return list(COCO_KEYPOINT_NAMES)
+    return [" ".join(name.split()) or number for name, number in zip(names, numbers, strict=True)] or None
 
 
 def _is_background(name: str) -> bool:

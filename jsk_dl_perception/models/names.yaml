@@ -1,4 +1,4 @@
-# The category names of COCO (ids 1 to 90) and of PASCAL VOC.
+# The category names of COCO (ids 1 to 90) and of PASCAL VOC, and the keypoints of COCO's persons.
 coco91: [
   person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light,
   fire hydrant, street sign, stop sign, parking meter, bench, bird, cat, dog, horse, sheep,
@@ -14,3 +14,6 @@ coco91_unlabelled: [street sign, hat, shoe, eye glasses, plate, mirror, window, 
 voc: [
   aeroplane, bicycle, bird, boat, bottle, bus, car, cat, chair, cow,
   diningtable, dog, horse, motorbike, person, pottedplant, sheep, sofa, train, tvmonitor]
+coco_keypoints: [
+  nose, left_eye, right_eye, left_ear, right_ear, left_shoulder, right_shoulder, left_elbow, right_elbow,
+  left_wrist, right_wrist, left_hip, right_hip, left_knee, right_knee, left_ankle, right_ankle]

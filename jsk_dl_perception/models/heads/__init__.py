@@ -12,6 +12,9 @@ from jsk_dl_perception.models.heads.base import Head
 from jsk_dl_perception.models.heads.detr import Detr, RtDetr
 from jsk_dl_perception.models.heads.end_to_end import EndToEnd
 from jsk_dl_perception.models.heads.export import Export
+from jsk_dl_perception.models.heads.oriented import EndToEndOriented, YoloV8Oriented
+from jsk_dl_perception.models.heads.pose import EndToEndPose, YoloV8Pose
+from jsk_dl_perception.models.heads.segmentation import EndToEndSegmentation, YoloV5Segmentation, YoloV8Segmentation
 from jsk_dl_perception.models.heads.seven_columns import SevenColumns
 from jsk_dl_perception.models.heads.ssd import Ssd, TfDetectionApi, TfliteSsd
 from jsk_dl_perception.models.heads.torchvision import Torchvision
@@ -32,6 +35,13 @@ HEADS: list[type[Head]] = [
     DecodedYolox,
     YoloV5,
     YoloV8,
+    EndToEndSegmentation,
+    EndToEndOriented,
+    EndToEndPose,
+    YoloV5Segmentation,
+    YoloV8Segmentation,
+    YoloV8Oriented,
+    YoloV8Pose,
 ]
 _EXPORT_AGAIN = "export it with the outputs of a head in docs/models.md, and without NMS"
 
@@ -74,7 +84,9 @@ def _stated_head(heads: list[Head], name: str) -> Head:
 
 
 def _certain_head(heads: list[Head]) -> Head | None:
-    return next((head for head in heads if head.fits() and head.is_certain()), None)
+    # A head of another task would drop keypoints or masks, which only a descriptor may ask for.
+    of_the_task = (head for head in heads if head.export.task in (None, head.task))
+    return next((head for head in of_the_task if head.fits() and head.is_certain()), None)
 
 
 def _objection_to_pixels(head: Head, heads: list[Head]) -> MisreadError | None:

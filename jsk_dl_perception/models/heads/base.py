@@ -23,6 +23,8 @@ class Head(ABC):
 
     #: The value of `head` in a descriptor.
     name: ClassVar[str]
+    #: What it gives beside boxes, in the words of Ultralytics' metadata.
+    task: ClassVar[str] = "detect"
     #: Whether its nodes are right at every input size.
     any_size: ClassVar[bool] = False
     #: Whether its own tool resizes frames in float32, and not in 8 bits.
@@ -67,6 +69,17 @@ class Head(ABC):
     @abstractmethod
     def decode(self, builder: Builder) -> Decoded:
         """Add the nodes from the export's tensors to boxes and scores. Raises InputError if a fact is missing."""
+
+
+class Predictions(NamedTuple):
+    """An export's rows, split into their parts."""
+
+    #: Their boxes and scores.
+    decoded: Decoded
+    #: [N, 4]: the boxes in the export's own form.
+    box_columns: str
+    #: [N, values]: what follows the scores, such as keypoints.
+    values: str
 
 
 class SelectedOutputs(NamedTuple):

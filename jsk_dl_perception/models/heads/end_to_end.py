@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,20 +12,28 @@ from jsk_dl_perception.models.descriptor import InputSpec
 from jsk_dl_perception.models.heads.base import (
     UNIT_RANGE,
     Head,
+    Predictions,
     as_rows,
     scale_to_canvas,
     scores_by_class,
     unknown_class_count,
     xywh_to_corners,
 )
-from jsk_dl_perception.models.heads.trial import FRACTIONS, MisreadError, check_boxes, check_class_ids, check_scores
+from jsk_dl_perception.models.heads.trial import (
+    FRACTIONS,
+    BoxForm,
+    MisreadError,
+    check_boxes,
+    check_class_ids,
+    check_scores,
+)
 from jsk_dl_perception.models.heads.yolo import ULTRALYTICS_INPUT, check_upright
 from jsk_dl_perception.models.model import NO_NMS, Decoded
 
 # The columns of a row, after the four of its box.
 _SCORE = 4
 _CLASS_ID = 5
-_COLUMNS = 6
+FINISHED_COLUMNS = 6
 # The nodes through which a top-k selection reads its candidates.
 _CANDIDATE_READERS = ("Flatten", "Gather", "GatherElements", "ReduceMax", "Reshape")
 
@@ -36,25 +44,35 @@ class _Candidates(NamedTuple):
     boxes: str
     scores: str
     class_count: int
+    #: [1, N, value_count], for a head that reads the values after the class id.
+    values: str | None
 
 
 class EndToEnd(Head):
     """[1, N, 6]: a box, a score and a class id in each row."""
 
     name = "finished"
+    box_form: ClassVar[BoxForm] = "corners"
+
+    @property
+    def value_count(self) -> int:
+        """How many values after the class id it reads."""
+        return 0
 
     def fits(self) -> bool:
-        return self.export.matrix.columns >= _COLUMNS
+        return self.export.matrix.columns >= FINISHED_COLUMNS
 
     def has_usual_shape(self) -> bool:
-        return self.export.matrix.columns <= _COLUMNS + 1
+        return self.export.matrix.columns <= FINISHED_COLUMNS + 1
 
     def is_certain(self) -> bool:
         export = self.export
-        if len(export.output_shapes) > 1 or export.matrix.columns != _COLUMNS:
-            return False
-        arguments = export.metadata("args")
-        if export.metadata("end2end") is True or (isinstance(arguments, dict) and arguments.get("nms") is True):
+        return len(export.output_shapes) == 1 and export.matrix.columns == FINISHED_COLUMNS and self.selects_its_boxes()
+
+    def selects_its_boxes(self) -> bool:
+        """Return whether the metadata or the structure shows that each row is a box that the export has selected."""
+        export = self.export
+        if export.is_finished_by_metadata:
             return True
         if not export.postprocessing_nodes("TopK", "NonMaxSuppression"):
             return False
@@ -62,11 +80,11 @@ class EndToEnd(Head):
 
     def check(self) -> None:
         if not self._is_rt_detr():
-            check_upright(self.export)
+            check_upright(self)
         rows = self.export.matrix_values
         # Exports pad with rows of 0 or of -1.
         rows = rows[~np.isin(rows, (0, -1)).all(axis=1)]
-        if self.export.matrix.columns == _COLUMNS + 1 and not rows[:, 0].any():
+        if self.export.matrix.columns == FINISHED_COLUMNS + 1 and not self.value_count and not rows[:, 0].any():
             raise MisreadError("the first of its seven columns may be the image's index", "export it without NMS")
         rows = rows[~np.isin(rows[:, _SCORE], (0, -1)) | (rows[:, _CLASS_ID] % 1 > 0)]
         check_scores(rows[:, _SCORE])
@@ -74,18 +92,23 @@ class EndToEnd(Head):
         if self._is_rt_detr():
             check_boxes(rows[:, :4], "centres and sizes", FRACTIONS)
         else:
-            check_boxes(rows[:, :4], "corners", self.export.size)
+            check_boxes(rows[:, :4], self.box_form, self.export.size)
 
     def assumed_input(self) -> InputSpec:
         return InputSpec(std=UNIT_RANGE) if self._is_rt_detr() else ULTRALYTICS_INPUT
 
     def decode(self, builder: Builder) -> Decoded:
+        return self.read(builder).decoded
+
+    def read(self, builder: Builder) -> Predictions:
+        """Add the nodes that give boxes, scores and further values."""
         output = self.export.matrix
         if self._candidates:
             # The graph is cut before its selection, which ours then makes on the GPU.
             class_count = self._candidates.class_count
             boxes = as_rows(builder, self._candidates.boxes, 4)
             scores = as_rows(builder, self._candidates.scores, class_count)
+            values = as_rows(builder, self._candidates.values, self.value_count) if self._candidates.values else ""
             box_limit = output.rows
         else:
             class_count = self.export.class_count or self._class_count()
@@ -93,10 +116,12 @@ class EndToEnd(Head):
             boxes = builder.slice(rows, 0, 4)
             class_ids = builder.slice(rows, _CLASS_ID, _CLASS_ID + 1)
             scores = scores_by_class(builder, class_ids, builder.slice(rows, _SCORE, _SCORE + 1), range(class_count))
+            values = builder.slice(rows, FINISHED_COLUMNS, output.columns)
             box_limit = None
         if self._is_rt_detr():
             boxes = scale_to_canvas(builder, xywh_to_corners(builder, boxes))
-        return Decoded(boxes, scores, class_count, NO_NMS, nms_in_file=True, box_limit=box_limit)
+        decoded = Decoded(boxes, scores, class_count, NO_NMS, nms_in_file=True, box_limit=box_limit)
+        return Predictions(decoded, boxes, values)
 
     def _is_rt_detr(self) -> bool:
         """RT-DETR's boxes are centres and sizes from 0 to 1, and its frames are stretched."""
@@ -112,12 +137,9 @@ class EndToEnd(Head):
         return False
 
     @cached_property
-    def _candidates(self) -> _Candidates | None:
-        """The boxes and scores of which the output is just the top k, as a run on noise proves."""
+    def _trial(self) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
+        """The output's rows in a run on noise, and `inner_matrices` in the same run."""
         export = self.export
-        selects_top_k = export.postprocessing_nodes("TopK") and not export.postprocessing_nodes("NonMaxSuppression")
-        if not selects_top_k or export.matrix.columns != _COLUMNS:
-            return None
         names = list(dict.fromkeys(node.input[0] for node in export.postprocessing_nodes(*_CANDIDATE_READERS)))
         output, *values = export.run_on_noise([export.matrix.name, *names])
         matrices = {
@@ -125,9 +147,25 @@ class EndToEnd(Head):
             for name, value in zip(names, values, strict=True)
             if value.dtype.kind == "f" and value.ndim == 3 and value.size
         }
-        for boxes, scores in product(matrices, repeat=2):
-            if _is_top_k_of(output[0], matrices[boxes], matrices[scores]):
-                return _Candidates(boxes, scores, class_count=matrices[scores].shape[1])
+        return output[0], matrices
+
+    @property
+    def inner_matrices(self) -> dict[str, NDArray[Any]]:
+        """The tensors [1, N, columns] from which the export may select, by name. It costs a run of the network."""
+        return self._trial[1] if self.export.postprocessing_nodes("TopK", "NonMaxSuppression") else {}
+
+    @cached_property
+    def _candidates(self) -> _Candidates | None:
+        """The tensors of which the output is just the top k, as a run on noise proves."""
+        export = self.export
+        selects_top_k = export.postprocessing_nodes("TopK") and not export.postprocessing_nodes("NonMaxSuppression")
+        if not selects_top_k or export.matrix.columns != FINISHED_COLUMNS + self.value_count:
+            return None
+        rows, matrices = self._trial
+        value_names: list[str | None] = [*matrices] if self.value_count else [None]
+        for boxes, scores, values in product(matrices, matrices, value_names):
+            if _is_top_k_of(rows, matrices[boxes], matrices[scores], matrices[values] if values else None):
+                return _Candidates(boxes, scores, class_count=matrices[scores].shape[1], values=values)
         return None
 
     def _class_count(self) -> int:
@@ -141,17 +179,20 @@ class EndToEnd(Head):
         return int(scores.shape[attributes(argmaxes[0]).get("axis", 0)])
 
 
-def _is_top_k_of(rows: NDArray[Any], boxes: NDArray[Any], scores: NDArray[Any]) -> bool:
-    """Return whether the rows hold the best of the scores [N, classes] in order, each with its class and its box."""
-    if boxes.shape != (len(scores), 4):
+def _is_top_k_of(rows: NDArray[Any], boxes: NDArray[Any], scores: NDArray[Any], values: NDArray[Any] | None) -> bool:
+    """Return whether the rows hold the best scores of [N, classes] in order, with their classes, boxes and values."""
+    if values is None:
+        values = boxes[:, :0]
+    if boxes.shape != (len(scores), 4) or values.shape != (len(scores), rows.shape[1] - FINISHED_COLUMNS):
         return False
     best_scores = np.sort(scores, axis=None)[::-1][: len(rows)]
     if not np.array_equal(best_scores, rows[:, _SCORE]):
         return False
     if not ((rows[:, _CLASS_ID] >= 0) & (rows[:, _CLASS_ID] < scores.shape[1])).all():
         return False
+    candidates = np.hstack([boxes, values])
     for row in rows:
-        boxes_with_that_score = boxes[scores[:, int(row[_CLASS_ID])] == row[_SCORE]]
-        if not (boxes_with_that_score == row[:4]).all(axis=1).any():
+        with_that_score = candidates[scores[:, int(row[_CLASS_ID])] == row[_SCORE]]
+        if not (with_that_score == np.delete(row, [_SCORE, _CLASS_ID])).all(axis=1).any():
             return False
     return True

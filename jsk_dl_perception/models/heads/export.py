@@ -185,6 +185,24 @@ class Export:
         nodes = self.nodes("NonMaxSuppression")
         return nodes[0] if len(nodes) == 1 else None
 
+    @property
+    def task(self) -> str | None:
+        """Ultralytics' task, or None without its metadata."""
+        task = self.metadata("task")
+        return str(task) if task else None
+
+    @property
+    def is_finished_by_metadata(self) -> bool:
+        """Whether the metadata says that it was exported end to end, or with NMS."""
+        arguments = self.metadata("args")
+        return self.metadata("end2end") is True or (isinstance(arguments, dict) and arguments.get("nms") is True)
+
+    @property
+    def has_oriented_boxes(self) -> bool:
+        """Whether the metadata says so, or the boxes' centres are decoded through an angle."""
+        is_rotated = self.postprocessing_nodes("Cos") and self.postprocessing_nodes("Sin")
+        return self.task == "obb" or bool(is_rotated)
+
     @cached_property
     def _postprocessing(self) -> list[NodeProto]:
         nodes = list(self.proto.graph.node)

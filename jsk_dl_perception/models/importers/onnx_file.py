@@ -34,6 +34,7 @@ from jsk_dl_perception.models.model import (
 )
 
 _MIN_OPSET = 7
+_TASKS = ("detect", "segment", "pose", "obb")
 _PIXEL_MASK = "pixel_mask"
 _SAME_ORDER = (0, 1, 2, 3)
 # The frames from which the resizing inside a graph is found out.
@@ -48,7 +49,7 @@ def import_onnx(descriptor: Descriptor) -> Model:
         return import_portable(descriptor, proto)
     names = read_class_names(proto)
     class_count = descriptor.class_count
-    if _read_task(proto, descriptor) != "detect" and names:
+    if _read_task(proto) != "detect" and names:
         # Keypoints or mask weights follow the scores, so the outputs do not show how many classes there are.
         class_count = class_count or len(names)
     _replace_pixel_mask(proto)
@@ -86,16 +87,11 @@ def read_onnx(path: Path) -> onnx.ModelProto:
     return proto
 
 
-def _read_task(proto: onnx.ModelProto, descriptor: Descriptor) -> str:
-    """Return Ultralytics' task, or raise InputError. Keypoints and masks are dropped only if the user asks for that."""
+def _read_task(proto: onnx.ModelProto) -> str:
+    """Return Ultralytics' task. Raises InputError for one that finds no objects."""
     task = read_metadata(proto, "task") or "detect"
-    if task in ("pose", "segment") and descriptor.head is None:
-        raise InputError(
-            f"it was exported for the task {task!r}, and only boxes can be published; to use its boxes alone, "
-            "set `head` in a descriptor: yolov8, or finished if it was exported end to end or with NMS"
-        )
-    if task not in ("detect", "pose", "segment"):
-        raise InputError(f"it was exported for the task {task!r}, and only detection models can be run")
+    if task not in _TASKS:
+        raise InputError(f"it was exported for the task {task!r}; only {', '.join(_TASKS)} can be run")
     return str(task)
 
 

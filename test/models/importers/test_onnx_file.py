@@ -78,14 +78,14 @@ def test_a_descriptor_in_a_linked_folder_finds_the_weights_above_its_target(tmp_
 
 
 @pytest.mark.parametrize("task", ["pose", "segment"])
-def test_keypoints_and_masks_in_the_metadata_are_refused_unless_the_boxes_are_asked_for(tmp_path, task):
+def test_an_export_without_the_outputs_of_its_task_is_refused_unless_the_boxes_are_asked_for(tmp_path, task):
     proto = yolo("yolov8", 1, keypoint_values=6, task=task, names="{0: 'hand'}")
-    with pytest.raises(InputError, match=f"exported for the task '{task}'.* set `head`"):
+    with pytest.raises(InputError, match="if it is one of yolov8, set `head`"):
         load(saved(proto, tmp_path))
     assert load(saved(proto, tmp_path, "head: yolov8")).class_count == 1
 
 
-def test_oriented_boxes_in_the_metadata_are_refused(tmp_path):
-    proto = yolo("yolov8", 1, keypoint_values=6, task="obb", names="{0: 'hand'}")
-    with pytest.raises(InputError, match="exported for the task 'obb'"):
+def test_a_task_that_finds_no_objects_is_refused(tmp_path):
+    proto = yolo("yolov8", 1, task="classify", names="{0: 'hand'}")
+    with pytest.raises(InputError, match="exported for the task 'classify'"):
         load(saved(proto, tmp_path))
