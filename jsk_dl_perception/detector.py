@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.engines.backends import fallback_order
-from jsk_dl_perception.engines.base import DetectionParams, Result, to_detections
+from jsk_dl_perception.engines.base import DetectionParams
+from jsk_dl_perception.engines.results import Result, to_detections
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.images.encodings import Frame, to_frame
 from jsk_dl_perception.images.preprocess import fit_to_canvas

@@ -11,8 +11,9 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from jsk_dl_perception.doctor.error_kinds import BrokenGpuError, OutOfMemoryError, WrongValuesError, as_backend_errors
 from jsk_dl_perception.doctor.gather import SELF_TEST_SECONDS
 from jsk_dl_perception.engines.backends import Backend, EngineSpec
-from jsk_dl_perception.engines.base import DetectionParams, Engine, Job, NotFiniteError, Result, Runner, sample_job
+from jsk_dl_perception.engines.base import DetectionParams, Engine, Job, NotFiniteError, Runner, sample_job
 from jsk_dl_perception.engines.cpu import CpuRunner
+from jsk_dl_perception.engines.results import Result
 from jsk_dl_perception.errors import BackendError, DetectorError, GpuUnavailableError, one_line
 from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.images.encodings import Frame
@@ -129,9 +130,10 @@ class RecheckedRunner(GuardedRunner):
 
 
 def _nearly_equal(result: Result, expected: Result) -> bool:
-    if result.shape != expected.shape:
+    if len(result) != len(expected):
         return False
-    return all(np.allclose(result[name], expected[name], rtol=0.01, atol=1e-3) for name in result.dtype.names or ())
+    names = result.rows.dtype.names or ()
+    return all(np.allclose(result[name], expected[name], rtol=0.01, atol=1e-3) for name in names)
 
 
 class CheckedEngine:
@@ -209,10 +211,10 @@ def check_convolution(engine: Engine, backend: Backend) -> None:
     frame = Frame(np.random.default_rng(1).integers(0, 256, (_SIDE, _SIDE, 3), np.uint8), "bgr8")
     result = engine.prepare(model, backend).run(frame, params)
     expected = CpuRunner(model, threads=1).run(frame, params)
-    if result.shape != expected.shape:
+    if len(result) != len(expected):
         raise ArithmeticError(f"it gave {len(result)} rows in place of {len(expected)}")
-    values = structured_to_unstructured(result)
-    expected_values = structured_to_unstructured(expected)
+    values = structured_to_unstructured(result.rows)
+    expected_values = structured_to_unstructured(expected.rows)
     error = np.abs(values - expected_values).max() / np.abs(expected_values).max()
     # Written so that NaN fails.
     if not error <= _CONVOLUTION_TOLERANCE:

@@ -1,46 +1,21 @@
 """The interface of an engine, and the types that pass through it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.engines.backends import Backend
+from jsk_dl_perception.engines.results import Result
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.images.encodings import Frame
-from jsk_dl_perception.images.preprocess import ResizeTransform
 
 if TYPE_CHECKING:
     from jsk_dl_perception.models.model import Model
 
-#: One frame's detections on the model's canvas, best first, as a structured array of `result_dtype`.
-Result = NDArray[np.void]
 MAX_BATCH_SIZE = 8
-# The same as struct Detection in cuda/kernels/request.cuh.
-_DETECTION_FIELDS = [("box", np.float32, (4,)), ("score", np.float32), ("class_id", np.int32)]
-
-
-def result_dtype(extras: Mapping[str, Sequence[int]]) -> np.dtype[np.void]:
-    """Return the fields of one detection, for a model with these extra outputs and their shapes for one box."""
-    extra_fields = [(name, np.float32, tuple(shape)) for name, shape in extras.items()]
-    return np.dtype([*_DETECTION_FIELDS, *extra_fields])
-
-
-def to_detections(result: Result, transform: ResizeTransform, label_names: Sequence[str]) -> Detections:
-    """Return an engine's result as detections in the frame's pixels."""
-    boxes = transform.to_source(result["box"])
-    # A box that lay wholly in the letterbox's padding has no area left. On a few boxes Python is faster than NumPy.
-    inside = [left < right and top < bottom for left, top, right, bottom in boxes.tolist()]
-    if not all(inside):
-        boxes = boxes[inside]
-        result = result[inside]
-    class_ids = result["class_id"].copy()
-    labels = [label_names[class_id] for class_id in class_ids.tolist()]
-    extras = {name: result[name].copy() for name in (result.dtype.names or ())[len(_DETECTION_FIELDS) :]}
-    return Detections(boxes, result["score"].copy(), class_ids, labels, extras=extras)
 
 
 class NotFiniteError(DetectorError):

@@ -7,8 +7,9 @@ import onnx
 from numpy.typing import NDArray
 
 from jsk_dl_perception.engines.backends import CPU, Backend
-from jsk_dl_perception.engines.base import BackendInfo, DetectionParams, Job, Result
-from jsk_dl_perception.engines.nms import postprocess
+from jsk_dl_perception.engines.base import BackendInfo, DetectionParams, Job
+from jsk_dl_perception.engines.postprocessing import Postprocessor
+from jsk_dl_perception.engines.results import Result
 from jsk_dl_perception.graph.ir import Builder, attributes
 from jsk_dl_perception.graph.onnx_runtime import import_onnxruntime
 from jsk_dl_perception.graph.sessions import open_session
@@ -52,15 +53,13 @@ class CpuRunner:
         summary = f"ONNX Runtime with {threads} {'threads' if threads > 1 else 'thread'}"
         self.backend = BackendInfo(device="cpu", precision=CPU.precision, name=CPU.name, summary=summary)
         self._canvas = model.canvas
-        self._nms_rules = model.nms_rules
-        self._extra_names = list(model.extras)
+        self._postprocessor = Postprocessor(model, threads)
         self._session = open_session(_with_faster_softmax(model.graph), threads)
 
     def run(self, frame: Frame, params: DetectionParams) -> Result:
         """Return the frame's detections on the model's canvas, best first."""
-        boxes, scores, *others = self._session.run({PIXELS: preprocess(frame, self._canvas)[None]})
-        extras = dict(zip(self._extra_names, others, strict=True))
-        return postprocess(boxes, scores, params, self._nms_rules, extras=extras)
+        outputs = self._session.run({PIXELS: preprocess(frame, self._canvas)[None]})
+        return self._postprocessor.run(outputs, frame.size, params)
 
     def run_batch(self, jobs: Sequence[Job]) -> list[Result]:
         """Return what `run` gives for each frame."""

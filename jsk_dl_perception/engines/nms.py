@@ -1,67 +1,65 @@
 """Score thresholds and per-class NMS on the CPU. cuda/kernels/nms.cu keeps the same boxes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.boxes import intersection_and_union
-from jsk_dl_perception.engines.base import DetectionParams, NotFiniteError, Result, result_dtype
+from jsk_dl_perception.boxes import intersection, intersection_and_union
+from jsk_dl_perception.engines.base import DetectionParams, NotFiniteError
 from jsk_dl_perception.models.model import NmsRules
+from jsk_dl_perception.oriented_boxes import corners, oriented_iou
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
 _PLAIN_NMS = NmsRules()
+# Rounding gives oriented boxes that do not touch an IoU of up to this.
+_MIN_ORIENTED_IOU = 1e-5
 
 
-def postprocess(
+def nms(
     boxes: Floats,
     scores: Floats,
     params: DetectionParams,
     rules: NmsRules = _PLAIN_NMS,
     precision: str = "fp32",
-    extras: Mapping[str, Floats] | None = None,
-) -> Result:
-    """Run NMS on a network's outputs, and gather the kept rows of each. `precision` is for the error's advice."""
-    extras = extras or {}
-    rows, class_ids = nms(boxes, scores, params, rules, precision)
-    result = np.empty(len(rows), result_dtype({name: values.shape[1:] for name, values in extras.items()}))
-    result["box"] = boxes[rows]
-    result["score"] = scores[rows, class_ids]
-    result["class_id"] = class_ids
-    for name, values in extras.items():
-        result[name] = values[rows]
-        if not np.isfinite(result[name]).all():
-            raise NotFiniteError(precision)
-    return result
-
-
-def nms(
-    boxes: Floats, scores: Floats, params: DetectionParams, rules: NmsRules = _PLAIN_NMS, precision: str = "fp32"
+    oriented_boxes: Floats | None = None,
 ) -> tuple[Indices, Indices]:
     """Return the rows and class ids to keep, best first, of boxes [N, 4] with scores [N, classes].
 
-    Raises NotFiniteError if a score, or the box of a candidate, is NaN or infinite.
+    With `oriented_boxes` [N, 5], their overlap counts. Raises NotFiniteError if a score, or the box of a candidate, is
+    NaN or infinite. `precision` is for that error's advice.
     """
     # NaN shows in both.
     if not np.isfinite([scores.min(initial=0), scores.max(initial=0)]).all():
         raise NotFiniteError(precision)
-    rows, class_ids = _candidates(scores, params)
-    if not np.isfinite(boxes[rows]).all():
-        raise NotFiniteError(precision)
+    rows, class_ids = _candidates(scores, params, params.multi_label or rules.box_per_class)
     order = np.argsort(-scores[rows, class_ids], kind="stable")
+    candidate_boxes = boxes_of(boxes, rows, class_ids, scores.shape[1], rules)
+    if not np.isfinite(candidate_boxes).all():
+        raise NotFiniteError(precision)
     if 0 < rules.class_limit < len(order):
         order = order[_rank_in_class(class_ids[order]) < rules.class_limit]
-    kept = order[_suppress(boxes[rows[order]], class_ids[order], params, rules.distance_power)]
+    if oriented_boxes is None:
+        overlaps = partial(_overlaps, candidate_boxes[order], params.nms_thresh, rules.distance_power)
+    else:
+        overlaps = partial(_overlaps_oriented, candidate_boxes[order], oriented_boxes[rows[order]], params.nms_thresh)
+    kept = order[_suppress(overlaps, class_ids[order], params)]
     return rows[kept], class_ids[kept]
 
 
-def _candidates(scores: Floats, params: DetectionParams) -> tuple[Indices, Indices]:
+def boxes_of(boxes: Floats, rows: Indices, class_ids: Indices, class_count: int, rules: NmsRules) -> Floats:
+    """Return the boxes that belong to these rows and columns of the scores."""
+    return boxes[rows * class_count + class_ids if rules.box_per_class else rows]
+
+
+def _candidates(scores: Floats, params: DetectionParams, multi_label: bool) -> tuple[Indices, Indices]:
     """Return the rows and class ids that pass the score threshold and the class filter."""
     class_count = scores.shape[1]
     # NumPy is several times faster on the flat array than along its short rows.
     rows, class_ids = np.divmod(np.flatnonzero(scores > np.float32(params.score_thresh)), class_count)
-    if not params.multi_label:
+    if not multi_label:
         rows = np.unique(rows)
         class_ids = scores[rows].argmax(axis=1)
     # Filtering comes after the best class is found: a likely cat is not reported as an unlikely dog.
@@ -84,23 +82,33 @@ def _centre_distance(boxes: Floats, box: Floats) -> Floats:
     return np.asarray(distance / np.maximum(diagonal, 1e-20), np.float32)
 
 
-def _suppress(boxes: Floats, class_ids: Indices, params: DetectionParams, distance_power: float) -> list[int]:
+def _overlaps(boxes: Floats, nms_thresh: float, distance_power: float, best: int, others: Indices) -> Indices:
+    """Return those of the other candidates whose IoU with the best, or DIoU, is above the threshold."""
+    other_boxes = boxes[others]
+    threshold: Floats | np.float32 = np.float32(nms_thresh)
+    if distance_power:
+        threshold = threshold + _centre_distance(other_boxes, boxes[best]) ** distance_power
+    # Compared without a division, as in the kernel, so that both round alike.
+    shared, union = intersection_and_union(other_boxes, boxes[best])
+    return others[shared > threshold * union]
+
+
+def _overlaps_oriented(boxes: Floats, oriented: Floats, nms_thresh: float, best: int, others: Indices) -> Indices:
+    """Return those of the other candidates whose rotated IoU with the best is above the threshold."""
+    near = others[intersection(boxes[others], boxes[best]) > 0]
+    threshold = max(nms_thresh, _MIN_ORIENTED_IOU)
+    return near[oriented_iou(oriented[near], corners(oriented[best])) > threshold] if len(near) else near
+
+
+def _suppress(overlaps: Callable[[int, Indices], Indices], class_ids: Indices, params: DetectionParams) -> list[int]:
     """Return the indices that greedy NMS keeps of candidates that are sorted best first."""
     # OpenCV's NMSBoxes finishes every class before it applies a limit, which is slow at evaluation thresholds.
-    alive = np.ones(len(boxes), bool)
+    alive = np.ones(len(class_ids), bool)
     kept: list[int] = []
     while len(kept) < params.max_detections and alive.any():
         best = int(alive.argmax())
         kept.append(best)
         alive[best] = False
-        if params.nms_thresh >= 1:
-            continue
-        same_class = np.flatnonzero(alive & (class_ids == class_ids[best]))
-        others = boxes[same_class]
-        threshold: Floats | np.float32 = np.float32(params.nms_thresh)
-        if distance_power:
-            threshold = threshold + _centre_distance(others, boxes[best]) ** distance_power
-        # Compared without a division, as in the kernel, so that both round alike.
-        shared, union = intersection_and_union(others, boxes[best])
-        alive[same_class[shared > threshold * union]] = False
+        if params.nms_thresh < 1:
+            alive[overlaps(best, np.flatnonzero(alive & (class_ids == class_ids[best])))] = False
     return kept

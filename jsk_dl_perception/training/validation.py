@@ -10,8 +10,9 @@ import numpy as np
 from jsk_dl_perception.boxes import Array
 from jsk_dl_perception.datasets.labels.classes import ClassMapping
 from jsk_dl_perception.detections import Detections
-from jsk_dl_perception.engines.base import DetectionParams, Result, to_detections
-from jsk_dl_perception.engines.nms import postprocess
+from jsk_dl_perception.engines.base import DetectionParams
+from jsk_dl_perception.engines.postprocessing import Postprocessor
+from jsk_dl_perception.engines.results import Result, to_detections
 from jsk_dl_perception.evaluation.inference.detector import AP_MAX_DETECTIONS, AP_SCORE_THRESH
 from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth
 from jsk_dl_perception.evaluation.scoring.matching import FrameMatcher, match_frames
@@ -82,14 +83,15 @@ def _read_onto_canvas(canvas: Canvas, example: Example) -> Pixels:
 def _nms(boxes: Array, scores: Array, model: Model) -> Result:
     """Return one image's detections on the canvas, with the settings that AP is defined for."""
     params = DetectionParams(AP_SCORE_THRESH, model.nms_thresh, AP_MAX_DETECTIONS, multi_label=True)
+    postprocess = partial(Postprocessor(model).run, [boxes, scores], model.canvas.size)
     # A young network scores most of its boxes above the threshold. If the best fill the list, the rest cannot count.
     if scores.size > _NMS_CANDIDATES:
         higher_thresh = np.partition(scores.ravel(), -_NMS_CANDIDATES)[-_NMS_CANDIDATES]
         if higher_thresh > AP_SCORE_THRESH:
-            result = postprocess(boxes, scores, replace(params, score_thresh=higher_thresh), model.nms_rules)
+            result = postprocess(replace(params, score_thresh=higher_thresh))
             if len(result) == AP_MAX_DETECTIONS:
                 return result
-    return postprocess(boxes, scores, params, model.nms_rules)
+    return postprocess(params)
 
 
 def _ground_truth(examples: Sequence[Example], class_names: list[str]) -> GroundTruth:

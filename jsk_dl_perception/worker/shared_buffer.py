@@ -1,10 +1,11 @@
 """The shared memory for one frame and its answer, and the copying of a frame into it.
 
-The memory has no name, so a killed process leaves none behind. It has three parts:
+The memory has no name, so a killed process leaves none behind. It has four parts:
 
-    | progress text | answer | pixels |
+    | progress text | answer | masks | pixels |
 
-The answer has a part of its own, so that the pixels outlast a worker that dies while it answers.
+The answer has a part of its own, so that the pixels outlast a worker that dies while it answers. Masks that do not
+fit into theirs go in a memory file that comes with the reply.
 """
 
 import fcntl
@@ -24,12 +25,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.engines.base import result_dtype
+from jsk_dl_perception.engines.results import result_dtype
 from jsk_dl_perception.images.encodings import MAX_PIXELS, Pixels
 from jsk_dl_perception.processes import open_memory_file
 from jsk_dl_perception.settings import MAX_DETECTIONS
 
 _PROGRESS = struct.Struct("128p")
+# Eighteen masks that each fill a 720p frame.
+_MASK_BYTES = 2 << 20
 _MAX_FRAME_BYTES = 4 * MAX_PIXELS
 # Linux's numbers, which a Python that was built for an old system does not name.
 _F_ADD_SEALS = 1033
@@ -50,16 +53,23 @@ class AnswerFormat(NamedTuple):
 
     dtype: np.dtype[np.generic]
     max_count: int
+    #: The room for packed masks, which is 0 for a model without masks.
+    mask_bytes: int = 0
 
     @classmethod
-    def of_detections(cls, extras: Mapping[str, Sequence[int]]) -> "AnswerFormat":
+    def of_detections(cls, extras: Mapping[str, Sequence[int]], has_masks: bool = False) -> "AnswerFormat":
         """Return the format for the frames of a model with these extra outputs."""
-        return cls(result_dtype(extras), MAX_DETECTIONS)
+        return cls(result_dtype(extras, has_masks), MAX_DETECTIONS, _MASK_BYTES if has_masks else 0)
+
+    @property
+    def mask_offset(self) -> int:
+        """Where the masks start."""
+        return _round_up_to_pages(_PROGRESS.size + self.max_count * self.dtype.itemsize)
 
     @property
     def pixel_offset(self) -> int:
         """Where the pixels start."""
-        return _round_up_to_pages(_PROGRESS.size + self.max_count * self.dtype.itemsize)
+        return self.mask_offset + self.mask_bytes
 
 
 #: The format of the buffer that comes with a `LoadMessage`, whose answer is a `ModelInfo` as JSON.
@@ -113,6 +123,8 @@ class SharedBuffer:
         self.answer: NDArray[Any] = np.frombuffer(
             mapping, answer_format.dtype, count=answer_format.max_count, offset=_PROGRESS.size
         )
+        #: All the room for the bits of the answer's masks.
+        self.mask_bits = self.memory[answer_format.mask_offset : answer_format.pixel_offset]
         self._pixels = self.memory[answer_format.pixel_offset :]
 
     def pixels(self, shape: tuple[int, ...]) -> Pixels:

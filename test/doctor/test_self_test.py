@@ -1,7 +1,6 @@
 """What a worker does at its start when the GPU's libraries are missing, broken or wrong."""
 
 import os
-from functools import partial
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -12,7 +11,7 @@ from numpy.lib.recfunctions import unstructured_to_structured
 from jsk_dl_perception import Detector, DetectorError
 from jsk_dl_perception.doctor.self_test import check_agreement, check_convolution
 from jsk_dl_perception.engines.backends import backend_named
-from jsk_dl_perception.engines.base import result_dtype
+from jsk_dl_perception.engines.results import Result, result_dtype
 from support import networks
 from support.emulator import EmulatedRunner
 from support.machine import has_driver
@@ -135,7 +134,10 @@ def test_the_self_test_passes_fp16_and_fails_a_wrong_convolution(broken):
 
 def test_a_models_boxes_may_change_places_but_not_values():
     rows = np.random.default_rng(0).uniform(0, 1, (300, 6)).astype("f4") * [640, 640, 640, 640, 0.1, 0]
-    as_result = partial(unstructured_to_structured, dtype=result_dtype({}))
+
+    def as_result(values):
+        return Result(unstructured_to_structured(values, result_dtype({})))
+
     assert check_agreement(as_result(rows[20:36] * 1.01), as_result(rows), 16, 640) is None
     for wrong in (rows[:0], rows[:16] * [1, 1, 1, 1, 0, 1], rows[:16] * [0.5, 0.5, 0.5, 0.5, 1, 1]):
         with pytest.raises(ArithmeticError, match="the CPU"):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception.engines.base import DetectionParams, NotFiniteError
-from jsk_dl_perception.engines.nms import postprocess
+from jsk_dl_perception.engines.nms import nms
 from jsk_dl_perception.models.model import NmsRules
 
 OVERLAPPING = np.float32([[0, 0, 10, 10], [1, 0, 11, 10]])
@@ -13,7 +13,7 @@ OVERLAPPING = np.float32([[0, 0, 10, 10], [1, 0, 11, 10]])
 
 def kept_class_ids(boxes, scores, **options):
     params = DetectionParams(score_thresh=0.5, nms_thresh=0.5, max_detections=10, **options)
-    return postprocess(boxes, np.float32(scores), params)["class_id"].tolist()
+    return nms(boxes, np.float32(scores), params)[1].tolist()
 
 
 @pytest.mark.parametrize("nms_thresh", [0.1, 0.45, 0.7])
@@ -23,12 +23,12 @@ def test_nms_agrees_with_opencv(nms_thresh):
     sizes = random.uniform(5, 60, (400, 2))
     scores = random.random((400, 5), "f4")
     boxes = np.float32(np.hstack([corners, corners + sizes]))
-    found = postprocess(boxes, scores, DetectionParams(0.6, nms_thresh, 1000))
+    rows, class_ids = nms(boxes, scores, DetectionParams(0.6, nms_thresh, 1000))
     kept = cv2.dnn.NMSBoxesBatched(
         np.hstack([corners, sizes]).tolist(), scores.max(1).tolist(), scores.argmax(1).tolist(), 0.6, nms_thresh
     )
-    assert 20 < len(found) < 390
-    np.testing.assert_array_equal(found["score"], scores.max(1)[list(kept)])
+    assert 20 < len(rows) < 390
+    np.testing.assert_array_equal(scores[rows, class_ids], scores.max(1)[list(kept)])
 
 
 def test_boxes_of_different_classes_do_not_suppress_each_other():
@@ -46,7 +46,7 @@ def test_a_box_whose_best_class_is_filtered_out_is_not_given_its_second():
 def test_diou_nms_keeps_a_box_whose_centre_is_far_enough(nms_thresh, kept):
     boxes = np.float32([[0, 0, 10, 10], [3, 0, 13, 10]])
     scores = np.float32([[0.9], [0.8]])
-    assert len(postprocess(boxes, scores, DetectionParams(0.5, nms_thresh, 10), NmsRules(distance_power=0.6))) == kept
+    assert len(nms(boxes, scores, DetectionParams(0.5, nms_thresh, 10), NmsRules(distance_power=0.6))[0]) == kept
 
 
 def test_nan_is_an_error():

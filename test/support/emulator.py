@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +16,13 @@ from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from jsk_dl_perception.engines.cuda.compiler.plan import ALIGNMENT, Activation, Convolution
 from jsk_dl_perception.engines.cuda.compiler.program import Program, read_kernel_file, tile_source
+from jsk_dl_perception.engines.cuda.compiler.results import read_results, write_request
 from jsk_dl_perception.engines.cuda.compiler.schedule import assign_streams, plan_memory
-from jsk_dl_perception.engines.cuda.compiler.structs import kernel_call, read_result, write_request
+from jsk_dl_perception.engines.cuda.compiler.structs import kernel_call
 from jsk_dl_perception.engines.cuda.runtime.cpu_subgraph import CpuSubgraphRunner
 
 KERNEL_FILES = list(Path(cuda.__file__).with_name("kernels").iterdir())
-KERNELS_WITH_BARRIERS = ("conv_", "matmul", "nms_suppress")
+KERNELS_WITH_BARRIERS = ("conv_", "matmul", "nms_suppress", "place_")
 GXX_FLAGS = [
     *("-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-exceptions", "-pipe"),
     # These keep one library's kernels and state apart from another's.
@@ -93,24 +94,31 @@ class EmulatedRunner:
         self.memory = self._allocate(plan_memory(plan, assignments, capacity, budget=1 << 30))
         self.addresses = {buffer: memory.ctypes.data for buffer, memory in self.memory.items()}
         self.libraries = self._compile()
-        self.cpu_subgraph = CpuSubgraphRunner(plan.cpu_subgraph, precision, 1) if plan.cpu_subgraph else None
+        self.cpu_subgraph = CpuSubgraphRunner(plan.cpu_subgraph, model, precision, 1) if plan.cpu_subgraph else None
 
     def run(self, frame, params):
         return self.run_batch([(frame, params)])[0]
 
     def run_batch(self, jobs):
         pixels = [np.ascontiguousarray(frame.pixels) for frame, _ in jobs]
-        for index, (frame, params) in enumerate(jobs):
-            write_request(self._array(self.plan.request, index), pixels[index].ctypes.data, frame, self.canvas, params)
+        requests = [np.empty(self.plan.request.size, np.uint8) for _ in jobs]
+        for request, frame_pixels, (frame, params) in zip(requests, pixels, jobs, strict=True):
+            write_request(request, frame_pixels.ctypes.data, frame, self.canvas, params)
+        run = partial(self._run_steps, requests)
+        run()
+        if self.cpu_subgraph:
+            return [self.cpu_subgraph.run(self.memory, jobs[0])]
+        return read_results(self.plan.outputs, self.memory, requests, run, self.precision)
+
+    def _run_steps(self, requests):
+        for index, request in enumerate(requests):
+            self._array(self.plan.request, index)[:] = request
         for step in self.steps:
-            for index in range(len(jobs)):
+            for index in range(len(requests)):
                 if isinstance(step, Convolution) and self.convolve_in_numpy:
                     self._convolve(step, index)
                 else:
                     self._launch(step, index)
-        if self.cpu_subgraph:
-            return [self.cpu_subgraph.run(self.memory, jobs[0][1])]
-        return [read_result(self.plan.outputs, self.memory, index, self.precision) for index in range(len(jobs))]
 
     def _allocate(self, arena):
         device_memory = uninitialised(arena.size)
@@ -139,7 +147,7 @@ class EmulatedRunner:
         arrays = [np.frombuffer(data, np.uint8).copy() for data in call.arguments]
         arguments = np.array([(array.ctypes.data, array.size) for array in arrays], np.int64)
         # Two warps exercise the same code as sixteen, in an eighth of the time.
-        block_size = 64 if call.kernel == "nms_suppress" else call.block_size
+        block_size = 64 if call.kernel.startswith("nms_suppress") else call.block_size
         has_barriers = call.kernel.startswith(KERNELS_WITH_BARRIERS)
         library = self.libraries[call.kernel]
         kernel = getattr(library, f"call_{call.kernel}")

@@ -168,7 +168,7 @@ class FaultyRunner:
         self._phase = "frame"
         if fault == "nonsense":
             for result in results:
-                result["box"] *= 0.5
+                result.rows["box"] *= 0.5
         return results
 
     def _take_fault(self):

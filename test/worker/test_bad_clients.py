@@ -11,7 +11,8 @@ import pytest
 
 from jsk_dl_perception import Detector, DetectorError
 from jsk_dl_perception.engines.backends import CPU, backend_named
-from jsk_dl_perception.engines.base import DetectionParams, result_dtype
+from jsk_dl_perception.engines.base import DetectionParams
+from jsk_dl_perception.engines.results import result_dtype
 from jsk_dl_perception.errors import BackendError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.models.descriptor import Descriptor
@@ -141,7 +142,7 @@ def test_a_damaged_reply_is_a_fault_of_the_worker(monkeypatch):
         theirs.recv(1 << 16)
         theirs.send(damaged_packet(replies[seed % 3], seed))
         result = connection.collect()
-        assert (result.ndim, result.dtype) == (1, result_dtype({}))
+        assert (result.rows.ndim, result.rows.dtype) == (1, result_dtype({}))
 
     with theirs, open_connection() as connection:
         connection._answer_format = AnswerFormat.of_detections({})

@@ -7,7 +7,8 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from itertools import cycle
 
-from jsk_dl_perception.engines.base import MAX_BATCH_SIZE, DetectionParams, Job, Result
+from jsk_dl_perception.engines.base import MAX_BATCH_SIZE, DetectionParams, Job
+from jsk_dl_perception.engines.results import Result
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.worker.client.client import PendingRequest

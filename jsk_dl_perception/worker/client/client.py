@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from jsk_dl_perception.engines.base import DetectionParams, Result
+from jsk_dl_perception.engines.base import DetectionParams
+from jsk_dl_perception.engines.results import Result
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.processes import child_environment

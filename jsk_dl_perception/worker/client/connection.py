@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.engines.base import DetectionParams, Result
+from jsk_dl_perception.engines.base import DetectionParams
+from jsk_dl_perception.engines.results import MASK_WINDOW, Result
 from jsk_dl_perception.errors import BackendError
 from jsk_dl_perception.images.encodings import Frame
+from jsk_dl_perception.masks import packed_sizes
 from jsk_dl_perception.worker.client.startup import connect, resume_supervisor
 from jsk_dl_perception.worker.messages import FrameRequest, LoadMessage, LoadRequest, ModelInfo
 from jsk_dl_perception.worker.model_copy import ModelCopy
@@ -100,7 +102,7 @@ class Connection:
         try:
             workers_copy = ModelCopy(files) if files else None
             info = ModelInfo.decode(answer.tobytes())
-            self._answer_format = AnswerFormat.of_detections(info.extras)
+            self._answer_format = AnswerFormat.of_detections(info.extras, info.has_masks)
         except (OSError, *DECODING_ERRORS) as error:
             raise UnreadableReplyError(error) from None
         return info, workers_copy
@@ -122,9 +124,10 @@ class Connection:
         if self._low_latency and self._last_wait_seconds < _SPIN_SECONDS:
             while time.monotonic() < started + _SPIN_SECONDS and not self._poll.poll(0):
                 pass
-        answer, _ = self._receive_answer()
+        answer, files = self._receive_answer()
         self._last_wait_seconds = time.monotonic() - started
-        return answer.copy()
+        rows = answer.copy()
+        return Result(rows, self._read_mask_bits(rows[MASK_WINDOW], files) if self._answer_format.mask_bytes else None)
 
     def interrupt(self) -> None:
         """Make a thread that waits on this connection fail."""
@@ -191,6 +194,20 @@ class Connection:
             raise UnreadableReplyError(ValueError(f"an answer of length {reply.count} does not fit"))
         self.busy = False
         return self._buffer.answer[: reply.count], files
+
+    def _read_mask_bits(self, windows: NDArray[np.int32], files: Sequence[FileIO]) -> NDArray[np.uint8]:
+        """Return a copy of the masks in these windows: from the file that came with the reply, or from the buffer."""
+        assert self._buffer
+        size = int(packed_sizes(windows).sum())
+        if files:
+            with files[0] as file:
+                file.seek(0)
+                bits = np.fromfile(file, np.uint8)
+        else:
+            bits = self._buffer.mask_bits[:size].copy()
+        if len(bits) != size:
+            raise UnreadableReplyError(ValueError(f"its masks take {len(bits)} bytes in place of {size}"))
+        return bits
 
     def _wait_for_packet(self, buffer: SharedBuffer) -> tuple[bytes, list[FileIO]]:
         """Return the next packet. Once a second meanwhile, look after the supervisor and log the worker's progress."""

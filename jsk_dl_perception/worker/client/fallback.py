@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from jsk_dl_perception.doctor.diagnosis import explain_failure
 from jsk_dl_perception.engines.backends import Backend
-from jsk_dl_perception.engines.base import DetectionParams, Result
+from jsk_dl_perception.engines.base import DetectionParams
+from jsk_dl_perception.engines.results import Result
 from jsk_dl_perception.errors import BackendError, DetectorError, GpuUnavailableError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.worker.client.client import Client, CopyHolder, PendingRequest

@@ -7,11 +7,14 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from jsk_dl_perception.engines.base import Job, Result
+from jsk_dl_perception.engines.base import Job
+from jsk_dl_perception.engines.results import Result
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.preprocess import fit_to_canvas
+from jsk_dl_perception.processes import open_memory_file
 from jsk_dl_perception.worker.messages import FrameRequest, LoadMessage, LoadRequest
 from jsk_dl_perception.worker.model_copy import ModelCopy
 from jsk_dl_perception.worker.protocol import CODE_CHECKSUM, encode_error, encode_success, receive, resource_error, send
@@ -88,9 +91,15 @@ class Session:
         assert self._buffer
         if isinstance(outcome, DetectorError):
             self._reply(encode_error(outcome))
-        else:
-            self._buffer.answer[: len(outcome)] = outcome
-            self._reply(encode_success(len(outcome)))
+            return
+        self._buffer.answer[: len(outcome)] = outcome.rows
+        bits = outcome.mask_bits
+        if bits is not None and len(bits) > len(self._buffer.mask_bits):
+            self._reply_with_file(encode_success(len(outcome)), bits)
+            return
+        if bits is not None:
+            self._buffer.mask_bits[: len(bits)] = bits
+        self._reply(encode_success(len(outcome)))
 
     def close(self) -> None:
         """Let go of the connection, the shared buffer and the model."""
@@ -184,7 +193,8 @@ class Session:
 
     def _map_buffer(self, descriptor: int) -> None:
         """Replace the shared buffer. Once there is a model, it is one for frames, and is pinned."""
-        answer_format = AnswerFormat.of_detections(self._model.info.extras) if self._model else MODEL_INFO_FORMAT
+        info = self._model.info if self._model else None
+        answer_format = AnswerFormat.of_detections(info.extras, info.has_masks) if info else MODEL_INFO_FORMAT
         buffer = SharedBuffer(descriptor, answer_format)
         self._drop_buffer()
         self._buffer = buffer
@@ -196,6 +206,16 @@ class Session:
             self._model.engine.unpin(self._buffer.memory)
         self._buffer = None
         self._last_frame = None
+
+    def _reply_with_file(self, packet: bytes, content: NDArray[np.uint8]) -> None:
+        """Reply with a memory file of masks that are too large for the shared buffer."""
+        try:
+            with open_memory_file("jsk_dl_masks") as file:
+                content.tofile(file)
+                self._reply(packet, [file.fileno()])
+        except OSError as error:
+            message = f"the worker cannot hand over {len(content) >> 20} MiB of masks: {error}"
+            self._reply(encode_error(resource_error(error, "the worker") or DetectorError(message)))
 
     def _reply(self, packet: bytes, descriptors: Sequence[int] = ()) -> None:
         try:

@@ -9,9 +9,9 @@ import pytest
 from onnx import helper
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.engines.base import result_dtype
 from jsk_dl_perception.engines.cpu import CpuRunner
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
+from jsk_dl_perception.engines.results import result_dtype
 from jsk_dl_perception.models import heads
 from jsk_dl_perception.models.heads.yolo import YoloV8
 from jsk_dl_perception.models.importers.portable import as_portable
@@ -67,7 +67,7 @@ def test_they_are_kept_in_a_quantised_export(model, tmp_path):
 
 @pytest.mark.parametrize("name", [*RESERVED_NAMES, "", "two words"])
 def test_a_name_that_cannot_be_a_field_of_the_result_is_refused(model, name):
-    assert result_dtype({}).names == RESERVED_NAMES
+    assert result_dtype({}, has_masks=True).names == RESERVED_NAMES
     with pytest.raises(InputError, match=f"an extra output cannot be named '{name}'"):
         replace(model, extras={name: ()})
 

@@ -10,7 +10,6 @@ import onnx
 from numpy.typing import NDArray
 
 from jsk_dl_perception.graph.ir import walk_nodes
-from jsk_dl_perception.models.model import NmsRules
 
 #: The threads in a block, unless a step says otherwise.
 BLOCK_SIZE = 256
@@ -155,6 +154,15 @@ class Convolution:
 Step = Launch | Convolution
 
 
+class MaskOutputs(NamedTuple):
+    """The host buffers that kernels/masks.cu writes."""
+
+    #: A `MaskWindows`.
+    windows: Buffer
+    #: One page of the packed masks. The request says which.
+    page: Buffer
+
+
 @dataclass(frozen=True)
 class GpuOutputs:
     """The host buffers into which the last steps gather the detections."""
@@ -165,6 +173,7 @@ class GpuOutputs:
     extras: dict[str, Buffer]
     #: The fields of one detection, with its extras.
     dtype: np.dtype[np.void]
+    masks: MaskOutputs | None = None
 
 
 @dataclass(frozen=True)
@@ -176,9 +185,6 @@ class CpuSubgraph:
     inputs: dict[str, Buffer]
     #: The first operator that could not be lowered.
     first_op_type: str
-    nms_rules: NmsRules
-    #: The names of the outputs that follow boxes and scores.
-    extras: tuple[str, ...]
 
     @property
     def convolution_count(self) -> int:

@@ -30,7 +30,7 @@ from jsk_dl_perception.engines.cuda.compiler.plan import (
 NVRTC_OPTIONS = ("--std=c++17",)
 _C_TYPES = {"float16": "half_t", "float32": "float", "uint8": "unsigned char"}
 # The files of kernels/ are concatenated in this order, so each may use those before it.
-_PLAN_FILES = ("store.cuh", "request.cuh", "preprocess.cu", "conv.cu", "matmul.cu", "nms.cu", "gather.cu")
+_PLAN_FILES = ("store.cuh", "request.cuh", "preprocess.cu", "conv.cu", "matmul.cu", "nms.cu", "gather.cu", "masks.cu")
 _TILE_FILES = ("tensor_cores.cuh", "conv_tile.cuh")
 
 

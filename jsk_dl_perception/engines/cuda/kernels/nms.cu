@@ -1,5 +1,6 @@
 // Score thresholds and exact greedy per-class NMS. engines/nms.py keeps the same boxes.
-// A score index is a position in the score matrix: row * class_count + class id.
+// A score index is a position in the score matrix: row * class_count + class id. Divided by `classes_per_box`, which
+// is 1 where each class has a box of its own, it is the row of its box.
 
 // A candidate's sort key: its score's bits above its inverted score index. Larger is better, equal scores keep their
 // order whichever thread came first, and zero is a candidate that has been dropped.
@@ -16,15 +17,16 @@ __device__ inline Key key_of(float score, int score_index) {
 }
 __device__ inline int score_index_of(Key key) { return static_cast<int>(~static_cast<unsigned>(key)); }
 __device__ inline bool is_finite(float value) { return value - value == 0.0f; }
+__device__ inline float clamp(float value, float low, float high) { return fminf(fmaxf(value, low), high); }
 __device__ inline float area(const Box& box) { return (box.right - box.left) * (box.bottom - box.top); }
 
 // Append a key for each score that passes the threshold and the class filter. One thread takes one score.
 extern "C" __global__ void nms_find_candidates(Batched<Key> keys, Batched<Request> batch_request,
-                                               Batched<const Box> boxes, Batched<const float> scores, int box_count,
-                                               int class_count) {
+                                               Batched<const Box> boxes, Batched<const float> scores, int score_count,
+                                               int class_count, int classes_per_box) {
   Request* request = batch_request;
   const int score_index = thread_index();
-  if (score_index >= box_count * class_count) return;
+  if (score_index >= score_count) return;
   const float score = scores[score_index];
   if (!is_finite(score)) request->not_finite = 1;
   if (!(score > request->score_thresh)) return;
@@ -32,13 +34,13 @@ extern "C" __global__ void nms_find_candidates(Batched<Key> keys, Batched<Reques
   const int class_id = score_index % class_count;
   const unsigned char* class_filter = reinterpret_cast<const unsigned char*>(request + 1);
   if (!class_filter[class_id]) return;
-  if (!request->multi_label) {
+  if (!request->multi_label && classes_per_box > 1) {
     for (int other = 0; other < class_count; ++other) {
       const float other_score = scores[row * class_count + other];
       if (other_score > score || (other_score == score && other < class_id)) return;
     }
   }
-  const Box box = boxes[row];
+  const Box box = boxes[score_index / classes_per_box];
   if (!is_finite(box.left + box.top + box.right + box.bottom)) request->not_finite = 1;
   keys[atomicAdd(&request->candidate_count, 1)] = key_of(score, score_index);
 }
@@ -61,10 +63,14 @@ extern "C" __global__ void nms_limit_per_class(Batched<volatile Key> keys, Batch
 
 __device__ inline float squared_length(float x, float y) { return x * x + y * y; }
 
+__device__ inline float shared_area(const Box& a, const Box& b) {
+  return fmaxf(fminf(a.right, b.right) - fmaxf(a.left, b.left), 0.0f) *
+         fmaxf(fminf(a.bottom, b.bottom) - fmaxf(a.top, b.top), 0.0f);
+}
+
 // Whether the IoU of two boxes is above the threshold. With a `distance_power` it is their DIoU.
 __device__ inline bool overlaps(const Box& a, const Box& b, float threshold, float distance_power) {
-  const float intersection = fmaxf(fminf(a.right, b.right) - fmaxf(a.left, b.left), 0.0f) *
-                             fmaxf(fminf(a.bottom, b.bottom) - fmaxf(a.top, b.top), 0.0f);
+  const float intersection = shared_area(a, b);
   if (distance_power > 0.0f && intersection > 0.0f) {
     const float centre_distance =
         squared_length(a.left + a.right - b.left - b.right, a.top + a.bottom - b.top - b.bottom) / 4.0f;
@@ -73,6 +79,53 @@ __device__ inline bool overlaps(const Box& a, const Box& b, float threshold, flo
     threshold += powf(centre_distance / diagonal, distance_power);
   }
   return threshold < 1.0f && intersection > threshold * (area(a) + area(b) - intersection);
+}
+
+struct OrientedBox {
+  float x, y, width, height, angle;
+};
+
+// The area that two oriented boxes share. oriented_boxes.py explains the method.
+__device__ inline float shared_area(const OrientedBox& a, const OrientedBox& b) {
+  // From here on, all is in the axes of `a`.
+  const float half_width = a.width / 2, half_height = a.height / 2;
+  const float centre_x = (b.x - a.x) * cosf(a.angle) + (b.y - a.y) * sinf(a.angle);
+  const float centre_y = (b.y - a.y) * cosf(a.angle) - (b.x - a.x) * sinf(a.angle);
+  const float cosine = cosf(b.angle - a.angle), sine = sinf(b.angle - a.angle);
+  float x = centre_x - (b.width * cosine - b.height * sine) / 2;
+  float y = centre_y - (b.width * sine + b.height * cosine) / 2;
+  float last_x = clamp(x, -half_width, half_width), last_y = clamp(y, -half_height, half_height);
+  float twice_area = 0.0f;
+  for (int side = 0; side < 4; ++side) {
+    const float direction = side < 2 ? 1.0f : -1.0f;
+    const float dx = direction * (side % 2 ? -b.height * sine : b.width * cosine);
+    const float dy = direction * (side % 2 ? b.height * cosine : b.width * sine);
+    // Where the side enters and leaves the band between each pair of lines, as fractions of it. NaN becomes 0.
+    const float left = clamp((-half_width - x) / dx, 0, 1), right = clamp((half_width - x) / dx, 0, 1);
+    const float top = clamp((-half_height - y) / dy, 0, 1), bottom = clamp((half_height - y) / dy, 0, 1);
+    const float second_entry = fmaxf(fminf(left, right), fminf(top, bottom));
+    const float first_exit = fminf(fmaxf(left, right), fmaxf(top, bottom));
+    const float bends[] = {fminf(fminf(left, right), fminf(top, bottom)), fminf(second_entry, first_exit),
+                           fmaxf(second_entry, first_exit), fmaxf(fmaxf(left, right), fmaxf(top, bottom)), 1.0f};
+    UNROLLED(bend, 5) {
+      const float next_x = clamp(x + bends[bend] * dx, -half_width, half_width);
+      const float next_y = clamp(y + bends[bend] * dy, -half_height, half_height);
+      twice_area += last_x * next_y - last_y * next_x;
+      last_x = next_x;
+      last_y = next_y;
+    }
+    x += dx;
+    y += dy;
+  }
+  return fmaxf(twice_area, -twice_area) / 2;
+}
+
+// Whether the IoU of two oriented boxes is above the threshold.
+__device__ inline bool overlaps(const OrientedBox& a, const OrientedBox& b, float threshold) {
+  // Rounding gives boxes that do not touch an IoU of up to this.
+  constexpr float MIN_IOU = 1e-5f;
+  const float intersection = shared_area(a, b);
+  return intersection > fmaxf(threshold, MIN_IOU) * (a.width * a.height + b.width * b.height - intersection);
 }
 
 __device__ inline Key warp_max(Key key) {
@@ -86,29 +139,28 @@ __device__ inline Key warp_max(Key key) {
 // Write the number of detections to `kept`, and after it the score index of each, best first.
 // It runs as one block. Each round drops what the last kept box overlaps and finds the best that is left, so nothing
 // is sorted, no candidate is cut off, and the work ends with the last box that is kept.
-extern "C" __global__ void nms_suppress(Batched<int> batch_kept, Batched<const Request> batch_request,
-                                        Batched<const Box> batch_boxes, Batched<Key> batch_keys, int class_count,
-                                        float distance_power) {
+// `suppresses` takes a candidate's box and the kept one, and then their rows.
+template <typename Suppresses>
+__device__ inline void suppress(int* __restrict__ kept, const Request* __restrict__ request,
+                                const Box* __restrict__ boxes, Key* __restrict__ keys, int max_count, int class_count,
+                                int classes_per_box, Suppresses suppresses) {
   __shared__ Key best_of_warp[32];
-  int* __restrict__ kept = batch_kept;
-  const Request* __restrict__ request = batch_request;
-  const Box* __restrict__ boxes = batch_boxes;
-  Key* __restrict__ keys = batch_keys;
   const int candidate_count = request->candidate_count;
   const int lane = threadIdx.x % WARP_SIZE;
   Key kept_key = 0;
   Box kept_box = {};
+  int kept_row = 0;
   int kept_class_id = -1;
   int count = 0;
-  for (; count < request->max_detections; ++count) {
+  for (; count < min(request->max_detections, max_count); ++count) {
     Key best = 0;
     for (int index = threadIdx.x; index < candidate_count; index += blockDim.x) {
       const Key key = keys[index];
       if (key == 0) continue;
       const int score_index = score_index_of(key);
+      const int row = score_index / classes_per_box;
       if (key == kept_key ||
-          (score_index % class_count == kept_class_id &&
-           overlaps(boxes[score_index / class_count], kept_box, request->nms_thresh, distance_power))) {
+          (score_index % class_count == kept_class_id && suppresses(boxes[row], kept_box, row, kept_row))) {
         keys[index] = 0;
       } else if (key > best) {
         best = key;
@@ -120,9 +172,34 @@ extern "C" __global__ void nms_suppress(Batched<int> batch_kept, Batched<const R
     kept_key = warp_max(lane < blockDim.x / WARP_SIZE ? best_of_warp[lane] : 0);
     __syncthreads();
     if (kept_key == 0) break;
-    kept_box = boxes[score_index_of(kept_key) / class_count];
+    kept_row = score_index_of(kept_key) / classes_per_box;
+    kept_box = boxes[kept_row];
     kept_class_id = score_index_of(kept_key) % class_count;
     if (threadIdx.x == 0) kept[1 + count] = score_index_of(kept_key);
   }
   if (threadIdx.x == 0) kept[0] = count;
+}
+
+extern "C" __global__ void nms_suppress(Batched<int> kept, Batched<const Request> batch_request,
+                                        Batched<const Box> boxes, Batched<Key> keys, int max_count, int class_count,
+                                        int classes_per_box, float distance_power) {
+  const Request* request = batch_request;
+  const float threshold = request->nms_thresh;
+  suppress(kept, request, boxes, keys, max_count, class_count, classes_per_box,
+           [=](const Box& a, const Box& b, int, int) { return overlaps(a, b, threshold, distance_power); });
+}
+
+// `boxes` enclose `oriented_boxes`, so most pairs are settled by those.
+extern "C" __global__ void nms_suppress_oriented(Batched<int> kept, Batched<const Request> batch_request,
+                                                 Batched<const Box> boxes, Batched<Key> keys,
+                                                 Batched<const OrientedBox> batch_oriented, int max_count,
+                                                 int class_count) {
+  const Request* request = batch_request;
+  const OrientedBox* oriented = batch_oriented;
+  const float threshold = request->nms_thresh;
+  suppress(kept, request, boxes, keys, max_count, class_count, class_count,
+           [=](const Box& a, const Box& b, int row_a, int row_b) {
+             return threshold < 1.0f && shared_area(a, b) > 0.0f &&
+                    overlaps(oriented[row_a], oriented[row_b], threshold);
+           });
 }

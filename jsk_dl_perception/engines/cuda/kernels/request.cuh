@@ -1,9 +1,10 @@
 // What changes from frame to frame. It lives in memory and not in arguments, so that one CUDA graph serves every
-// frame size, encoding and threshold. compiler/structs.py writes and reads these structs.
+// frame size, encoding and threshold. compiler/results.py writes and reads these structs.
 
 struct Request {
   const unsigned char* pixels;
   double scale_x, scale_y;  // source pixels for each canvas pixel
+  double box_scale_x, box_scale_y;  // canvas pixels for each source pixel, by which results are mapped back
   int width, height, channels;
   int channel_order[3];  // the source channel for each channel of the canvas
   // Where the resized frame lies on the canvas, and the value that fills the rest.
@@ -12,7 +13,7 @@ struct Request {
   int max_detections, multi_label;
   // The upload zeroes these two, and the NMS kernels write them.
   int candidate_count, not_finite;
-  int reserved;
+  int mask_page;  // which page of the packed masks to write
   // The class filter follows: one byte for each class, which is 0 unless it is wanted.
 };
 

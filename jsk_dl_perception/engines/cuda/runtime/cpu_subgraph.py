@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from jsk_dl_perception.engines.base import DetectionParams, NotFiniteError, Result
+from jsk_dl_perception.engines.base import Job, NotFiniteError
 from jsk_dl_perception.engines.cuda.compiler.plan import Buffer, CpuSubgraph
-from jsk_dl_perception.engines.cuda.compiler.structs import HostMemory
-from jsk_dl_perception.engines.nms import postprocess
+from jsk_dl_perception.engines.cuda.compiler.results import HostMemory
+from jsk_dl_perception.engines.postprocessing import Postprocessor
+from jsk_dl_perception.engines.results import Result
 from jsk_dl_perception.graph.ir import static_shape
 from jsk_dl_perception.graph.sessions import open_session
+from jsk_dl_perception.models.model import Model
 
 
 class _Input(NamedTuple):
@@ -23,10 +25,9 @@ class _Input(NamedTuple):
 class CpuSubgraphRunner:
     """Finishes a frame on the CPU, from what the kernels wrote to host memory."""
 
-    def __init__(self, subgraph: CpuSubgraph, precision: str, threads: int) -> None:
+    def __init__(self, subgraph: CpuSubgraph, model: Model, precision: str, threads: int) -> None:
         self._precision = precision
-        self._nms_rules = subgraph.nms_rules
-        self._extra_names = subgraph.extras
+        self._postprocessor = Postprocessor(model, threads, precision)
         self._session = open_session(subgraph.model, threads)
         self._inputs = [
             _Input(
@@ -38,7 +39,7 @@ class CpuSubgraphRunner:
             for value in subgraph.model.graph.input
         ]
 
-    def run(self, host: HostMemory, params: DetectionParams) -> Result:
+    def run(self, host: HostMemory, job: Job) -> Result:
         """Return the frame's detections on the model's canvas, best first. Raises NotFiniteError for NaN."""
         inputs = {}
         for name, buffer, shape, dtype in self._inputs:
@@ -47,6 +48,5 @@ class CpuSubgraphRunner:
             if np.isnan(values).any():
                 raise NotFiniteError(self._precision)
             inputs[name] = values.astype(dtype, copy=False)
-        boxes, scores, *extra_values = self._session.run(inputs)
-        extras = dict(zip(self._extra_names, extra_values, strict=True))
-        return postprocess(boxes, scores, params, self._nms_rules, self._precision, extras)
+        frame, params = job
+        return self._postprocessor.run(self._session.run(inputs), frame.size, params)

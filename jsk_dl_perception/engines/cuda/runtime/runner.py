@@ -10,23 +10,16 @@ import cupy
 import numpy as np
 
 from jsk_dl_perception.engines.backends import Backend
-from jsk_dl_perception.engines.base import (
-    MAX_BATCH_SIZE,
-    BackendInfo,
-    DetectionParams,
-    Job,
-    NotFiniteError,
-    Result,
-    sample_job,
-)
+from jsk_dl_perception.engines.base import MAX_BATCH_SIZE, BackendInfo, DetectionParams, Job, NotFiniteError, sample_job
 from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import fixed_canvas_size
 from jsk_dl_perception.engines.cuda.compiler.plan import ALIGNMENT, Buffer, CpuSubgraph, GpuOutputs, Plan
+from jsk_dl_perception.engines.cuda.compiler.results import read_results, write_request
 from jsk_dl_perception.engines.cuda.compiler.schedule import Arena, StreamAssignment, assign_streams, plan_memory
-from jsk_dl_perception.engines.cuda.compiler.structs import read_result, write_request
 from jsk_dl_perception.engines.cuda.runtime.cpu_subgraph import CpuSubgraphRunner
 from jsk_dl_perception.engines.cuda.runtime.gpu import Cudnn, Gpu, allocate, allocate_pinned, upload
 from jsk_dl_perception.engines.cuda.runtime.graphs import GraphBuilder
+from jsk_dl_perception.engines.results import Result
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.models.model import Model
 
@@ -57,6 +50,7 @@ class CudaRunner:
         #: The most frames in a batch.
         self.capacity = arena.batch_size
         self._requests = allocate_pinned(plan.request.allocation_size(self.capacity)).reshape(self.capacity, -1)
+        self._request_rows = [row[: plan.request.size] for row in self._requests]
         self._host = {
             buffer: allocate_pinned(buffer.allocation_size(self.capacity)) for buffer in plan.buffers if buffer.on_host
         }
@@ -67,7 +61,7 @@ class CudaRunner:
         self._request_keys: dict[int, object] = {}
         self._outputs: GpuOutputs | CpuSubgraphRunner
         if isinstance(plan.outputs, CpuSubgraph):
-            self._outputs = CpuSubgraphRunner(plan.outputs, backend.precision, cpu_threads)
+            self._outputs = CpuSubgraphRunner(plan.outputs, model, backend.precision, cpu_threads)
         else:
             self._outputs = plan.outputs
 
@@ -83,16 +77,18 @@ class CudaRunner:
 
     def run_batch(self, jobs: Sequence[Job]) -> list[Result]:
         """Return what `run` gives for each of up to `capacity` frames."""
-        gpu = self._gpu
-        gpu.device.use()
-        self._upload_frames(jobs, gpu.serving_stream)
-        self._graphs[len(jobs)].launch(gpu.serving_stream)
-        gpu.serving_stream.synchronize()
-        outputs = self._outputs
-        if isinstance(outputs, GpuOutputs):
-            return [read_result(outputs, self._host, index, self._precision) for index in range(len(jobs))]
-        _, params = jobs[0]
-        return [outputs.run(self._host, params)]
+        self._gpu.device.use()
+        self._upload_frames(jobs, self._gpu.serving_stream)
+        launch = partial(self._launch, len(jobs))
+        launch()
+        if isinstance(self._outputs, GpuOutputs):
+            return read_results(self._outputs, self._host, self._request_rows[: len(jobs)], launch, self._precision)
+        return [self._outputs.run(self._host, jobs[0])]
+
+    def _launch(self, batch_size: int) -> None:
+        """Run the graph on the frames that have been uploaded, and wait for it."""
+        self._graphs[batch_size].launch(self._gpu.serving_stream)
+        self._gpu.serving_stream.synchronize()
 
     def _upload_frames(self, jobs: Sequence[Job], stream: Any) -> None:
         """Start to upload each frame's pixels, and write its request, which the graph uploads."""
@@ -102,12 +98,11 @@ class CudaRunner:
                 self._pixel_memory = allocate(needed)
                 cupy.get_default_memory_pool().free_all_blocks()
         address = self._pixel_memory.ptr
-        request_size = self._plan.request.size
         for index, (frame, params) in enumerate(jobs):
             upload(address, np.ascontiguousarray(frame.pixels), stream)
             key = (address, frame.pixels.shape, frame.layout, params)
             if self._request_keys.get(index) != key:
-                write_request(self._requests[index, :request_size], address, frame, self._canvas, params)
+                write_request(self._request_rows[index], address, frame, self._canvas, params)
                 self._request_keys[index] = key
             address += frame.pixels.nbytes
 
@@ -159,7 +154,7 @@ class CudaRunner:
         with suppress(NotFiniteError):
             for batch_size in range(2, self.capacity + 1):
                 alone = self.run(*job)
-                if not all(np.array_equal(result, alone) for result in self.run_batch([job] * batch_size)):
+                if not all(result.equals(alone) for result in self.run_batch([job] * batch_size)):
                     raise ArithmeticError(f"a frame's boxes change in a batch of {batch_size}")
 
 
