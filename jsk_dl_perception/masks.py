@@ -67,7 +67,7 @@ class PackedMasks:
 
     @classmethod
     def concatenate(cls, parts: Sequence["PackedMasks"]) -> "PackedMasks":
-        """Join masks, leaving out the bytes that none of them uses. Raises InputError if their frames differ in size."""
+        """Join masks, leaving out the bytes that none uses. Raises InputError if their frames differ in size."""
         if len({part.frame_size for part in parts}) > 1:
             raise InputError("the detections cannot be joined: their masks are of frames of different sizes")
         chunks = [np.zeros(0, np.uint8)]
@@ -157,4 +157,4 @@ def _compress_runs(runs: NDArray[np.int64]) -> str:
     is_written = np.ones_like(continues)
     is_written[:, 1:] = continues[:, :-1]
     characters = (shifted & 0x1F) + continues * 0x20 + ord("0")
-    return characters[is_written].astype(np.uint8).tobytes().decode()
+    return bytes(characters[is_written].astype(np.uint8)).decode()

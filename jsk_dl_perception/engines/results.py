@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jsk_dl_perception.detections import Detections
-from jsk_dl_perception.errors import DetectorError
+from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.images.preprocess import ResizeTransform
 from jsk_dl_perception.masks import PackedMasks, packed_sizes
 from jsk_dl_perception.models.extras import KEYPOINTS, MASK_WEIGHTS, ORIENTED_BOX
@@ -55,10 +55,10 @@ def result_dtype(extras: Mapping[str, Sequence[int]], has_masks: bool = False) -
 
 
 def mask_byte_count(windows: NDArray[np.int32]) -> int:
-    """Return the bytes that the masks in these windows take. Raises DetectorError if they are above the limit."""
+    """Return the bytes that the masks in these windows take. Raises InputError if they are above the limit."""
     size = int(packed_sizes(windows).sum())
     if size > MAX_MASK_BYTES:
-        raise DetectorError(
+        raise InputError(
             f"the frame's {len(windows)} masks would take {size >> 20} MiB, and the limit is {MAX_MASK_BYTES >> 20}; "
             "lower max_detections, or raise score_thresh"
         )
