@@ -18,7 +18,7 @@ from jsk_dl_perception.images.encodings import Frame, to_frame
 from jsk_dl_perception.images.preprocess import fit_to_canvas
 from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.model_files import model_files
-from jsk_dl_perception.models.names import check_names, class_ids, read_names
+from jsk_dl_perception.models.names import check_keypoint_names, check_names, class_ids, read_names
 from jsk_dl_perception.settings import DETECTOR, DetectorSettings, Names, PixelRange, device_name
 from jsk_dl_perception.worker.client.calls import Calls
 from jsk_dl_perception.worker.client.fallback import FallbackClient
@@ -132,7 +132,7 @@ class Detector:
             #: One name for each class id.
             self.label_names = check_names(names or info.names, info.class_count, info.head)
             #: One name for each keypoint. None if the model has none.
-            self.keypoint_names = info.keypoint_names
+            self.keypoint_names = check_keypoint_names(descriptor.keypoint_names, info.keypoint_names, self.label_names)
             if info.caution:
                 _LOG.warning("%s: %s", settings.model, info.caution)
             self.apply_settings(settings)

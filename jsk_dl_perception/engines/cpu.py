@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 from numpy.typing import NDArray
 
@@ -14,7 +15,7 @@ from jsk_dl_perception.graph.ir import Builder, attributes
 from jsk_dl_perception.graph.onnx_runtime import import_onnxruntime
 from jsk_dl_perception.graph.sessions import open_session
 from jsk_dl_perception.images.encodings import Frame
-from jsk_dl_perception.images.preprocess import preprocess
+from jsk_dl_perception.images.preprocess import FRAME_SIZE, preprocess
 from jsk_dl_perception.models.model import PIXELS, Model
 
 # Before this opset, Softmax flattens its input and so means something else.
@@ -53,13 +54,16 @@ class CpuRunner:
         summary = f"ONNX Runtime with {threads} {'threads' if threads > 1 else 'thread'}"
         self.backend = BackendInfo(device="cpu", precision=CPU.precision, name=CPU.name, summary=summary)
         self._canvas = model.canvas
+        self._takes_frame_size = any(value.name == FRAME_SIZE for value in model.graph.graph.input)
         self._postprocessor = Postprocessor(model, threads)
         self._session = open_session(_with_faster_softmax(model.graph), threads)
 
     def run(self, frame: Frame, params: DetectionParams) -> Result:
         """Return the frame's detections on the model's canvas, best first."""
-        outputs = self._session.run({PIXELS: preprocess(frame, self._canvas)[None]})
-        return self._postprocessor.run(outputs, frame.size, params)
+        inputs = {PIXELS: preprocess(frame, self._canvas)[None]}
+        if self._takes_frame_size:
+            inputs[FRAME_SIZE] = np.array(frame.size, np.float32)
+        return self._postprocessor.run(self._session.run(inputs), frame.size, params)
 
     def run_batch(self, jobs: Sequence[Job]) -> list[Result]:
         """Return what `run` gives for each frame."""

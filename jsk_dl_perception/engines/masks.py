@@ -61,11 +61,12 @@ def paste_masks(
     boxes = transform.to_source(boxes)
     centres = (boxes[:, :2] + boxes[:, 2:]) / 2
     half_sizes = (boxes[:, 2:] - boxes[:, :2]) / 2 * np.float32(side / (side - 2))
-    starts = (centres - half_sizes).astype(np.int32)
-    sizes = np.maximum((centres + half_sizes).astype(np.int32) - starts + covers_far_corner, 1)
+    to_whole_pixels = np.trunc if covers_far_corner else np.rint
+    starts = to_whole_pixels(centres - half_sizes)
+    sizes = np.maximum(to_whole_pixels(centres + half_sizes) - starts + covers_far_corner, 0)
     windows = np.hstack([starts, starts + sizes]).clip(0, transform.source * 2).astype(np.int32)
     mask_byte_count(windows)
-    steps = side / sizes
+    steps = side / np.maximum(sizes, 1, dtype=np.float64)
     origins = (0.5 - starts) * steps - 0.5
 
     def crops() -> Iterable[tuple[int, int, Mask]]:

@@ -30,7 +30,7 @@ class LoadRequest:
     #: Tells one version of the model's files from another.
     file_stamp: str
     match_aspect: bool = False
-    #: The smaller canvas that the model is cropped to. Only the worker itself asks for that.
+    #: The one canvas for which a model whose size follows the frame's is wanted. Only the worker itself asks for that.
     crop: tuple[int, int] | None = None
 
     @classmethod
@@ -39,8 +39,8 @@ class LoadRequest:
     ) -> "LoadRequest":
         """Return a request for the model's files as they are now. Raises InputError if they cannot be read."""
         return cls(
-            # Class names are each client's own.
-            replace(descriptor, label_names=None),
+            # The names of classes and keypoints are each client's own.
+            replace(descriptor, label_names=None, keypoint_names=None),
             backend,
             cpu_threads=cpu_threads,
             file_stamp=FileStamp.of_network(descriptor).text,
@@ -49,7 +49,7 @@ class LoadRequest:
 
     def at_size(self, canvas: Canvas, size: tuple[int, int]) -> "LoadRequest":
         """Return the request for the same model with its canvas, which follows the frame, fixed at one size."""
-        if canvas.step:
+        if canvas.step or canvas.scaling:
             return replace(self, crop=size)
         fixed_input = replace(self.descriptor.input, size=size, resize="stretch")
         return replace(self, descriptor=replace(self.descriptor, input=fixed_input), match_aspect=False)

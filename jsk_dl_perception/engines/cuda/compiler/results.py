@@ -46,7 +46,7 @@ def write_request(target: Bytes, pixels_address: int, frame: Frame, canvas: Canv
     """Write the request for a frame whose contiguous pixels are at `pixels_address` on the device."""
     transform = fit_to_canvas(frame.size, canvas)
     # Through the reciprocal, as OpenCV does it.
-    scales = [1 / (resized / source) for resized, source in zip(transform.size, frame.size, strict=True)]
+    scales = [1 / factor for factor in transform.resize_factors]
     channels, rgb_order = LAYOUTS[frame.layout]
     channel_order = rgb_order if canvas.channels == "rgb" else rgb_order[::-1]
     _REQUEST.pack_into(

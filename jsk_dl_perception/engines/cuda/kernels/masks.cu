@@ -84,16 +84,18 @@ extern "C" __global__ void place_box_masks(Batched<MaskPlace> places, Batched<Ma
     const auto place_axis = [&](float low, float high, int limit, int& first, int& end, float& origin, float& step) {
       const float centre = (low + high) / 2;
       const float half_size = (high - low) / 2 * (cells / side);
-      const int start = static_cast<int>(centre - half_size);
-      const int size = max(static_cast<int>(centre + half_size) - start + covers_far_corner, 1);
+      const auto to_whole_pixels = [=](float edge) { return static_cast<int>(covers_far_corner ? edge : rintf(edge)); };
+      const int start = to_whole_pixels(centre - half_size);
+      const int size = max(to_whole_pixels(centre + half_size) - start + covers_far_corner, 0);
       first = min(max(start, 0), limit);
       end = min(max(start + size, 0), limit);
-      step = cells / size;
+      step = cells / max(size, 1);
       origin = (0.5f - start) * step - 0.5f;
     };
     MaskPlace place = {};
-    place_axis(box.left, box.right, request->width, place.window.left, place.window.right, place.origin_x, place.step_x);
-    place_axis(box.top, box.bottom, request->height, place.window.top, place.window.bottom, place.origin_y, place.step_y);
+    Window& window = place.window;
+    place_axis(box.left, box.right, request->width, window.left, window.right, place.origin_x, place.step_x);
+    place_axis(box.top, box.bottom, request->height, window.top, window.bottom, place.origin_y, place.step_y);
     return place;
   });
 }
