@@ -1,6 +1,7 @@
 """`jsk-dl inspect`: show what a model is taken to be and why; write its descriptor, or export it as ONNX."""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
@@ -19,17 +20,18 @@ from jsk_dl_perception.engines.cuda.compiler.plan import CpuSubgraph
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.sessions import open_session
 from jsk_dl_perception.models.catalog import resolve_model
-from jsk_dl_perception.models.descriptor import ASSUMPTION, DESCRIPTOR, FILE, Descriptor, Origin
-from jsk_dl_perception.models.importers.portable import as_portable
+from jsk_dl_perception.models.descriptor import ASSUMPTION, DESCRIPTOR, FILE, Descriptor, InputSpec, Origin, RcnnSpec
+from jsk_dl_perception.models.importers.portable import as_portable, check_portable
 from jsk_dl_perception.models.loading import import_model
-from jsk_dl_perception.models.model import Model
+from jsk_dl_perception.models.model import KEYPOINTS, ORIENTED_BOX, Model
 from jsk_dl_perception.models.model_files import model_files
-from jsk_dl_perception.models.names import check_names, read_names
+from jsk_dl_perception.models.names import COCO_KEYPOINT_NAMES, check_keypoint_names, check_names, read_names
 from jsk_dl_perception.settings import DETECTOR, Names
 from jsk_dl_perception.writing import write_atomically
 
 FORMAT_VERSION = 1
 _MAX_ITEMS_SHOWN = 6
+_MIN_KEY_WIDTH = 15
 # A width at which PyYAML wraps no line.
 _UNWRAPPED = 1 << 20
 _Value = TypeVar("_Value", covariant=True)
@@ -51,8 +53,13 @@ class _Inspection:
     head: _Fact[str]
     #: By the keys of a descriptor's `input`.
     input: dict[str, _Fact[object]]
+    #: By the keys of a descriptor's `rcnn`. It is empty for other models than Chainer's R-CNNs.
+    rcnn: dict[str, _Fact[object]]
+    #: The fields of `Detections` that the model fills, beside scores and classes.
+    outputs: list[str]
     class_count: _Fact[int]
     label_names: _Fact[list[str]]
+    keypoint_names: _Fact[list[str]] | None
     nms_thresh: _Fact[float]
     #: What the CUDA engine would leave to the CPU.
     cpu_subgraph: CpuSubgraph | None
@@ -63,8 +70,10 @@ class _Inspection:
         return {
             "head": self.head,
             **{f"input.{key}": fact for key, fact in self.input.items()},
+            **{f"rcnn.{key}": fact for key, fact in self.rcnn.items()},
             "class_count": self.class_count,
             "label_names": self.label_names,
+            **({"keypoint_names": self.keypoint_names} if self.keypoint_names else {}),
             "nms_thresh": self.nms_thresh,
         }
 
@@ -90,6 +99,8 @@ def run(options: argparse.Namespace) -> int:
     check_writable([descriptor_path, onnx_path, options.json], model_files(given_model, label_names))
     descriptor = resolve_model(given_model)
     model = import_model(descriptor)
+    if onnx_path:
+        check_portable(model)
     # What ONNX Runtime cannot load, no detector can run.
     open_session(model.graph, optimise=False)
     inspection = _inspect(descriptor, model, label_names)
@@ -112,19 +123,51 @@ def _inspect(descriptor: Descriptor, model: Model, names_flag: Names | None) -> 
     origins = provenance.origins
     given_names = _given_names(names_flag, descriptor, model)
     names = check_names(given_names.value, model.class_count, provenance.head)
-    input_facts: dict[str, _Fact[object]] = {}
-    for key, value in asdict(provenance.input).items():
-        input_facts[key] = _Fact(list(value) if isinstance(value, tuple) else value, origins[key])
     return _Inspection(
         descriptor,
         head=_Fact(provenance.head, origins["head"]),
-        input=input_facts,
+        input=_section_facts(provenance.input, origins),
+        rcnn=_section_facts(provenance.rcnn, origins, prefix="rcnn."),
+        outputs=_outputs(model),
         class_count=_Fact(model.class_count, DESCRIPTOR if descriptor.class_count else FILE),
         label_names=_Fact(list(names), given_names.origin),
+        keypoint_names=_keypoint_names(descriptor, model, names),
         nms_thresh=_Fact(model.nms_thresh, origins["nms_thresh"]),
         cpu_subgraph=compile_model(model, "fp32").cpu_subgraph,
         caution=provenance.caution,
     )
+
+
+def _section_facts(
+    section: InputSpec | RcnnSpec, origins: dict[str, Origin], prefix: str = ""
+) -> dict[str, _Fact[object]]:
+    """Return the facts for those keys of a descriptor's section that are set. `origins` has `prefix` before them."""
+    return {
+        key: _Fact(list(value) if isinstance(value, tuple) else value, origins[prefix + key])
+        for key, value in asdict(section).items()
+        if value is not None
+    }
+
+
+def _outputs(model: Model) -> list[str]:
+    is_given = {
+        "boxes": True,
+        "masks": model.has_masks,
+        "keypoints": KEYPOINTS in model.extras,
+        "oriented_boxes": ORIENTED_BOX in model.extras,
+    }
+    return [name for name in is_given if is_given[name]]
+
+
+def _keypoint_names(descriptor: Descriptor, model: Model, class_names: Sequence[str]) -> _Fact[list[str]] | None:
+    """Return the names that a detector gives the keypoints, or None if the model has none."""
+    names = check_keypoint_names(descriptor.keypoint_names, model.keypoint_names, class_names)
+    if not names:
+        return None
+    if descriptor.keypoint_names:
+        return _Fact(names, DESCRIPTOR)
+    is_default = names == COCO_KEYPOINT_NAMES or all(name.isdecimal() for name in names)
+    return _Fact(names, ASSUMPTION if is_default else FILE)
 
 
 def _given_names(names_flag: Names | None, descriptor: Descriptor, model: Model) -> _Fact[list[str] | None]:
@@ -140,10 +183,13 @@ def _print(inspection: _Inspection) -> None:
     for file in inspection.descriptor.files:
         print(file)
     print()
-    for key, fact in inspection.facts().items():
-        print(f"{key:<15} {fact.origin:<11} {_format_value(fact.value)}")
+    facts = inspection.facts()
+    key_width = max(_MIN_KEY_WIDTH, *map(len, facts))
+    for key, fact in facts.items():
+        print(f"{key:<{key_width}} {fact.origin:<11} {_format_value(fact.value)}")
     cpu_part = inspection.cpu_subgraph.summary if inspection.cpu_subgraph else "nothing"
-    print(f"\nLeft to the CPU on a GPU: {cpu_part}.")
+    print(f"\nIt gives: {', '.join(inspection.outputs)}.")
+    print(f"Left to the CPU on a GPU: {cpu_part}.")
     if inspection.caution:
         print(f"Beware: {inspection.caution}.")
 
@@ -170,6 +216,9 @@ def _as_json(inspection: _Inspection) -> dict[str, object]:
         "origins": {key: fact.origin for key, fact in inspection.facts().items()},
         "cpu_part": cpu_part,
         "label_names": inspection.label_names.value,
+        "outputs": inspection.outputs,
+        "keypoint_names": inspection.keypoint_names.value if inspection.keypoint_names else None,
+        **({"rcnn": {key: fact.value for key, fact in inspection.rcnn.items()}} if inspection.rcnn else {}),
     }
 
 
@@ -184,9 +233,13 @@ def _descriptor_text(inspection: _Inspection, folder: Path) -> str:
         if file:
             lines.append(_yaml_line(key, _Fact(_relative_if_below(Path(file), folder), FILE)))
     lines.append(_yaml_line("head", inspection.head))
-    lines.append("input:")
-    lines += [f"  {_yaml_line(key, fact)}" for key, fact in inspection.input.items()]
+    for section, facts in (("input", inspection.input), ("rcnn", inspection.rcnn)):
+        if facts:
+            lines.append(f"{section}:")
+            lines += [f"  {_yaml_line(key, fact)}" for key, fact in facts.items()]
     lines.append(_yaml_line("class_count", inspection.class_count))
+    if inspection.keypoint_names:
+        lines.append(_yaml_line("keypoint_names", inspection.keypoint_names))
     lines.append(yaml.safe_dump({"label_names": inspection.label_names.value}, allow_unicode=True))
     return "\n".join(lines)
 

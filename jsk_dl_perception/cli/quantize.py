@@ -17,7 +17,7 @@ from jsk_dl_perception.datasets.recordings import find_recordings
 from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.quantization import FrameSample, TrialSummary, run_trial
-from jsk_dl_perception.models.importers.portable import as_portable
+from jsk_dl_perception.models.importers.portable import as_portable, check_portable
 from jsk_dl_perception.models.loading import import_model
 from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.models.quantization import quantize_model
@@ -87,7 +87,9 @@ def run(options: argparse.Namespace) -> int:
 def _write_quantized(path: Path, original: Detector, sample: FrameSample) -> None:
     """Quantise the detector's model, and write it with its class names unless those are only numbers."""
     try:
-        model = quantize_model(import_model(original.descriptor), sample.frames("calibration"))
+        model = import_model(original.descriptor)
+        check_portable(model)
+        model = quantize_model(model, sample.frames("calibration"))
     except InputError as error:
         raise InputError(f"{original.settings.model}: {error}") from None
     has_names = original.settings.label_names or original.descriptor.label_names or model.names

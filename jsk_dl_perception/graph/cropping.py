@@ -5,7 +5,7 @@ from the image on, which indices of each axis of each tensor are kept, and crops
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -34,22 +34,34 @@ class FixedSizeError(Exception):
     """The graph works at one input size only."""
 
 
-def crop_graph(graph: Graph, image: str, size: tuple[int, int]) -> Graph:
+def crop_graph(graph: Graph, image: str, size: tuple[int, int], maps: Collection[str] = ()) -> Graph:
     """Return a folded graph for a smaller width and height of its input `image`, which is NHWC.
 
-    Each output must have one row for each box. Raises FixedSizeError, which names the cause.
+    Each output must have one row for each box, unless it is one of the `maps`, which are NCHW and cover the image.
+    Raises FixedSizeError, which names the cause.
     """
     width, height = size
     cropper = _Cropper(graph)
     batch, rows, columns, channels = cropper.masks_of(image)
     cropper.masks[image] = [batch, _keep_first(height, len(rows)), _keep_first(width, len(columns)), channels]
     nodes = [cropper.crop_node(node) for node in graph.nodes]
-    kept_rows = [cropper.masks[name][0].tolist() if name in cropper.masks else None for name in graph.outputs]
+    per_box = [name for name in graph.outputs if name not in maps]
+    kept_rows = [cropper.masks[name][0].tolist() if name in cropper.masks else None for name in per_box]
     if kept_rows[0] is None or any(each != kept_rows[0] for each in kept_rows):
         raise FixedSizeError("its boxes do not belong to cells of the frame")
+    if not all(_covers_alike(cropper.masks.get(name), cropper.masks[image]) for name in graph.outputs if name in maps):
+        raise FixedSizeError("its masks do not follow the size of the frame")
     element_type = graph.types[image].tensor_type.elem_type
     image_type = helper.make_tensor_type_proto(element_type, (1, height, width, len(channels)))
     return replace(graph, nodes=nodes, constants=cropper.constants, types={image: image_type})
+
+
+def _covers_alike(map_masks: Masks | None, image_masks: Masks) -> bool:
+    """Return whether an NCHW map keeps the same share of its rows and columns as the NHWC image."""
+    if map_masks is None:
+        return False
+    pairs = zip(map_masks[2:], image_masks[1:3], strict=True)
+    return all(cells.sum() * len(pixels) == pixels.sum() * len(cells) for cells, pixels in pairs)
 
 
 def _keep_first(count: float, length: int) -> Mask:

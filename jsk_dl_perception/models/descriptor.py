@@ -11,13 +11,14 @@ from jsk_dl_perception.errors import InputError, did_you_mean
 from jsk_dl_perception.files import expand_path, read_yaml
 from jsk_dl_perception.images.preprocess import RESIZE_MODES
 from jsk_dl_perception.models.limits import MAX_CLASSES, MAX_INPUT_SIDE
-from jsk_dl_perception.models.names import BUILT_IN_NAMES, COCO_KEYPOINT_NAMES, parse_name_list
+from jsk_dl_perception.models.names import BUILT_IN_NAMES, CHAINER_RCNN_HEADS, COCO_KEYPOINT_NAMES, parse_name_list
 
 #: The values of `head`. They are listed here since a client checks a descriptor without loading the heads' code.
 HEAD_NAMES = (
     *("yolov5", "yolov8", "yolox", "yolox_decoded", "finished", "ssd", "tflite_ssd", "tf_detection_api"),
     *("torchvision", "detr", "rt_detr", "jsk_dl", "darknet", "caffe_ssd", "chainercv_ssd"),
     *("yolov5_seg", "yolov8_seg", "yolov8_pose", "yolov8_obb", "finished_seg", "finished_pose", "finished_obb"),
+    *CHAINER_RCNN_HEADS,
 )
 DEFAULT_PAD = 114
 #: Where a fact about a model comes from.
@@ -26,6 +27,8 @@ DESCRIPTOR: Final = "descriptor"
 FILE: Final = "file"
 ASSUMPTION: Final = "assumption"
 _Value = TypeVar("_Value")
+_MAX_ANCHOR_VALUES = 32
+_MAX_PROPOSALS = 2000
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,16 @@ _DEFAULT_INPUT = InputSpec(channels="rgb", mean=(0, 0, 0), std=(1, 1, 1), resize
 
 
 @dataclass(frozen=True)
+class RcnnSpec:
+    """What the snapshot of one of Chainer's R-CNNs does not show. None leaves a choice to the importer."""
+
+    anchor_scales: tuple[float, ...] | None = None
+    anchor_ratios: tuple[float, ...] | None = None
+    roi_size: int | None = None
+    proposals: int | None = None
+
+
+@dataclass(frozen=True)
 class Descriptor:
     """A model's files, by absolute path, and what the user has said about them. The fields' names are its keys."""
 
@@ -72,6 +85,7 @@ class Descriptor:
     label_names: str | list[str] | None = None
     class_count: int | None = None
     keypoint_names: tuple[str, ...] | None = None
+    rcnn: RcnnSpec = RcnnSpec()
 
     @property
     def files(self) -> list[Path]:
@@ -86,10 +100,11 @@ class Provenance:
     head: str
     #: No field is None.
     input: InputSpec
-    #: For `head`, `nms_thresh` and each field of `input`.
+    #: For `head`, `nms_thresh`, each field of `input`, and as `rcnn.KEY` each field of `rcnn` that is set.
     origins: dict[str, Origin]
     #: A warning about an assumption that is often wrong.
     caution: str = ""
+    rcnn: RcnnSpec = RcnnSpec()
 
     def with_nms_from_file(self) -> "Provenance":
         """Return a copy which records that the file decides `nms_thresh`."""
@@ -159,6 +174,7 @@ def parse_descriptor(content: object, base: Path) -> Descriptor:
         ),
         keypoint_names=section.parse("keypoint_names", parse_keypoint_names, "a list or coco"),
         input=parse_input(section.values.get("input", {})),
+        rcnn=_parse_rcnn(section.values.get("rcnn", {})),
     )
 
 
@@ -172,6 +188,19 @@ def parse_input(content: object) -> InputSpec:
         std=section.parse("std", partial(_channel_values, above=0), "one number or three, above 0"),
         resize=section.choice("resize", RESIZE_MODES),
         pad=section.parse("pad", partial(_integer, low=0, high=255), "a whole number from 0 to 255"),
+    )
+
+
+def _parse_rcnn(content: object) -> RcnnSpec:
+    section = _Section(content, RcnnSpec, prefix="rcnn.")
+    anchor_values = f"up to {_MAX_ANCHOR_VALUES} numbers, each above 0 and at most {MAX_INPUT_SIDE}"
+    return RcnnSpec(
+        anchor_scales=section.parse("anchor_scales", _anchor_values, anchor_values),
+        anchor_ratios=section.parse("anchor_ratios", _anchor_values, anchor_values),
+        roi_size=section.parse("roi_size", _roi_size, "7 or 14"),
+        proposals=section.parse(
+            "proposals", partial(_integer, low=1, high=_MAX_PROPOSALS), f"from 1 to {_MAX_PROPOSALS}"
+        ),
     )
 
 
@@ -229,6 +258,19 @@ def _channel_values(value: Any, above: float = -math.inf) -> tuple[float, ...]:
     if len(numbers) != 3 or not all(above < number < math.inf for number in numbers):
         raise ValueError
     return numbers
+
+
+def _anchor_values(value: Any) -> tuple[float, ...]:
+    numbers = tuple(map(float, _as_list(value, 1)))
+    if len(numbers) > _MAX_ANCHOR_VALUES or not all(0 < number <= MAX_INPUT_SIDE for number in numbers):
+        raise ValueError
+    return numbers
+
+
+def _roi_size(value: Any) -> int:
+    if int(value) not in (7, 14):
+        raise ValueError
+    return int(value)
 
 
 def _as_list(value: Any, count: int) -> list[Any]:

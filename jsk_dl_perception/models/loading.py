@@ -13,15 +13,15 @@ from jsk_dl_perception.graph.folding import fold_constants
 from jsk_dl_perception.graph.ir import Graph
 from jsk_dl_perception.images.preprocess import Canvas
 from jsk_dl_perception.models.catalog import WEIGHTS_SUFFIXES
-from jsk_dl_perception.models.descriptor import Descriptor
+from jsk_dl_perception.models.descriptor import Descriptor, RcnnSpec
 from jsk_dl_perception.models.importers.caffe import import_caffe
 from jsk_dl_perception.models.importers.chainercv import import_chainercv
 from jsk_dl_perception.models.importers.darknet import import_darknet
 from jsk_dl_perception.models.importers.detr import import_detr
 from jsk_dl_perception.models.importers.onnx_file import import_onnx
 from jsk_dl_perception.models.limits import MAX_WEIGHT_BYTES
-from jsk_dl_perception.models.model import PIXELS, Model
-from jsk_dl_perception.models.names import check_keypoint_names
+from jsk_dl_perception.models.model import PIXELS, PROTOTYPES, Model
+from jsk_dl_perception.models.names import CHAINER_RCNN_HEADS, check_keypoint_names
 
 #: The importer of each format, by the suffix of its weights.
 IMPORTERS: dict[str, Callable[[Descriptor], Model]] = {
@@ -67,6 +67,8 @@ def _run_importer(descriptor: Descriptor, suffix: str) -> Model:
         model = IMPORTERS[suffix](descriptor)
     if descriptor.class_count not in (None, model.class_count):
         raise InputError(f"it has {model.class_count} classes, but class_count is {descriptor.class_count}")
+    if descriptor.rcnn != RcnnSpec() and not (model.provenance and model.provenance.head in CHAINER_RCNN_HEADS):
+        raise InputError("the keys under `rcnn` are only for the snapshots of Chainer's R-CNNs")
     keypoint_names = check_keypoint_names(descriptor.keypoint_names, model.keypoint_names, model.names)
     return replace(model, keypoint_names=keypoint_names)
 
@@ -82,7 +84,7 @@ def aspect_matching_canvas(model: Model) -> Canvas:
         if stride >= min(width, height):
             break
         try:
-            crop_graph(graph, PIXELS, (width - stride, height - stride))
+            crop_graph(graph, PIXELS, (width - stride, height - stride), maps=[PROTOTYPES])
             return replace(model.canvas, step=stride)
         except FixedSizeError as error:
             cause = str(error)
@@ -91,8 +93,10 @@ def aspect_matching_canvas(model: Model) -> Canvas:
 
 def crop_model(model: Model, size: tuple[int, int]) -> Model:
     """Return the model for one of the sizes that `aspect_matching_canvas` leads to. Raises InputError for another."""
+    if model.canvas.scaling:
+        return replace(model, canvas=replace(model.canvas, planned_size=size))
     try:
-        graph = crop_graph(_folded_graph(model), PIXELS, size)
+        graph = crop_graph(_folded_graph(model), PIXELS, size, maps=[PROTOTYPES])
     except FixedSizeError as error:
         raise InputError(f"match_aspect cannot run the model at {size[0]}x{size[1]}: {error}") from None
     proto = graph.extract(graph.nodes, graph.inputs, graph.outputs)

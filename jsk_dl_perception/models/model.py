@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.ir import Builder
-from jsk_dl_perception.images.preprocess import Canvas
+from jsk_dl_perception.images.preprocess import FRAME_SIZE, Canvas
 from jsk_dl_perception.models.descriptor import DEFAULT_PAD, InputSpec, Provenance
 
 #: The graph's input: the canvas, [1, height, width, 3].
@@ -151,8 +151,14 @@ def check_extras(shapes: Mapping[str, Sequence[int]]) -> None:
                 f"an extra output cannot be named {name[:60]!r}: "
                 f"it needs one word other than {', '.join(RESERVED_NAMES)}"
             )
-        if any(length < 1 for length in shape):
+        if any(length < 1 for length in shape) or not _suits_engines(name, list(shape)):
             raise InputError(f"the extra output {name[:60]!r} cannot have the shape {list(shape[:8])}")
+
+
+def _suits_engines(name: str, shape: list[int]) -> bool:
+    """Return whether an extra output has the shape that the engines expect of its name, if they expect any."""
+    expected = {KEYPOINTS: [*shape[:1], 3], ORIENTED_BOX: [5], MASK_WEIGHTS: shape[:1] or [1]}
+    return shape == expected.get(name, shape)
 
 
 def make_canvas(spec: InputSpec, float_resize: bool = False) -> Canvas:
@@ -215,7 +221,10 @@ def finish_graph(
     outputs += [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in features]
     spatial_shape: tuple[int | str, ...] = ("height", "width") if canvas.resize == "short_side" else canvas.size[::-1]
     pixel_type = TensorProto.FLOAT if canvas.float_resize else TensorProto.UINT8
-    return builder.finish([helper.make_tensor_value_info(PIXELS, pixel_type, [1, *spatial_shape, 3])], outputs)
+    inputs = [helper.make_tensor_value_info(PIXELS, pixel_type, [1, *spatial_shape, 3])]
+    if any(FRAME_SIZE in node.input for node in builder.nodes):
+        inputs.append(helper.make_tensor_value_info(FRAME_SIZE, TensorProto.FLOAT, [2]))
+    return builder.finish(inputs, outputs)
 
 
 def build_model(builder: Builder, canvas: Canvas, decoded: Decoded, provenance: Provenance) -> Model:

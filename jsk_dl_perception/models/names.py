@@ -18,9 +18,10 @@ BUILT_IN_NAMES: dict[str, list[str]] = {
     "voc": _SETS["voc"],
 }
 COCO_KEYPOINT_NAMES: list[str] = _SETS["coco_keypoints"]
+CHAINER_RCNN_HEADS = ("chainer_mask_rcnn", "chainercv_fpn", "chainercv_faster_rcnn")
 _BACKGROUND_NAMES = {"background", "bg", "???", "n/a", "none", "none_of_the_above", "unlabeled"}
 # These heads have a background of their own, so an entry of that name never stands for a class.
-_HEADS_WITH_BACKGROUND = {"caffe_ssd", "chainercv_ssd", "torchvision"}
+_HEADS_WITH_BACKGROUND = {"caffe_ssd", "chainercv_ssd", "torchvision", *CHAINER_RCNN_HEADS}
 # Darknet's list of COCO's names spells six of them in VOC's way.
 _MAX_RESPELT_COCO_NAMES = 8
 _MAX_ID_DIGITS = 9

@@ -12,7 +12,9 @@ from jsk_dl_perception.cli.main import main
 from jsk_dl_perception.engines.base import DetectionParams
 from jsk_dl_perception.engines.cpu import CpuRunner
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
+from jsk_dl_perception.images.preprocess import Canvas
 from jsk_dl_perception.models.catalog import resolve_model
+from jsk_dl_perception.models.model import NmsRules
 from support import caffe_files, darknet_files, oracle
 from support.exports import load, queries, saved, self_contained, yolo
 from support.machine import ROOT, jsk_dl, shared
@@ -89,8 +91,8 @@ def test_version_1_of_the_export_stays_readable_and_a_later_one_is_refused(tmp_p
         "nms_thresh": 0.4, "box_limit": 7, "distance_power": 0.6, "class_limit": 5}"""
     onnx.helper.set_model_props(proto, {"jsk_dl": metadata, "names": "{0: 'a', 1: 'b'}"})
     model = load(saved(proto, tmp_path))
-    assert list(vars(model.canvas).values()) == [(32, 16), "bgr", "letterbox", 9, False, 0]
-    assert list(vars(model.nms_rules).values()) == [0.6, 5]
+    assert model.canvas == Canvas((32, 16), "bgr", "letterbox", 9)
+    assert model.nms_rules == NmsRules(0.6, 5)
     assert (model.nms_thresh, model.box_limit, model.names) == (0.4, 7, ["a", "b"])
     onnx.helper.set_model_props(proto, {"jsk_dl": metadata.replace('version": 1', 'version": 2')})
     with pytest.raises(InputError, match="format version 2; a newer release wrote it"):

@@ -23,11 +23,12 @@ from jsk_dl_perception.models.heads.yolo import DecodedYolox, YoloV5, YoloV8, Yo
 
 #: In the order in which they are tried.
 HEADS: list[type[Head]] = [
+    # It needs no trial run, which takes an R-CNN seconds.
+    Torchvision,
     SevenColumns,
     TfDetectionApi,
     TfliteSsd,
     Ssd,
-    Torchvision,
     Detr,
     RtDetr,
     EndToEnd,

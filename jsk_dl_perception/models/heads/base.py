@@ -8,10 +8,11 @@ import numpy as np
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.ir import Builder
-from jsk_dl_perception.models.descriptor import InputSpec
+from jsk_dl_perception.images.preprocess import Canvas
+from jsk_dl_perception.models.descriptor import InputSpec, Provenance
 from jsk_dl_perception.models.heads.export import Export
 from jsk_dl_perception.models.heads.trial import MisreadError
-from jsk_dl_perception.models.model import PIXELS, Decoded, corner_boxes
+from jsk_dl_perception.models.model import PIXELS, Decoded, Model, build_model, corner_boxes
 
 #: The `std` of a network that takes pixels from 0 to 1.
 UNIT_RANGE = (255, 255, 255)
@@ -69,6 +70,10 @@ class Head(ABC):
     @abstractmethod
     def decode(self, builder: Builder) -> Decoded:
         """Add the nodes from the export's tensors to boxes and scores. Raises InputError if a fact is missing."""
+
+    def build(self, builder: Builder, canvas: Canvas, provenance: Provenance) -> Model:
+        """Return the model. The builder holds the nodes from the canvas to the export's outputs."""
+        return build_model(builder, canvas, self.decode(builder), provenance)
 
 
 class Predictions(NamedTuple):

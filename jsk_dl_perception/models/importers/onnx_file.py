@@ -28,7 +28,6 @@ from jsk_dl_perception.models.model import (
     NHWC_TO_NCHW,
     PIXELS,
     Model,
-    build_model,
     make_canvas,
     normalise,
 )
@@ -68,7 +67,7 @@ def import_onnx(descriptor: Descriptor) -> Model:
     _add_preprocessing(builder, image, provenance.input)
     builder.nodes += proto.graph.node
     canvas = make_canvas(provenance.input, float_resize=head.float_resize and not image.is_uint8)
-    return replace(build_model(builder, canvas, head.decode(builder), provenance), names=names)
+    return replace(head.build(builder, canvas, provenance), names=names)
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:

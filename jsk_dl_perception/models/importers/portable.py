@@ -1,21 +1,27 @@
 """The package's own ONNX export: a `Model`'s graph, with all else about it as JSON in the metadata.
 
 It is a stored format, which `jsk-dl inspect --export-onnx`, `quantize` and `train` write. Its keys must not change.
+Those that only some models need are left out of the others' files.
 """
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import get_args
 
 import onnx
 from onnx import helper
 
 from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.images.preprocess import Scaling
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, parse_input, resolve_input
 from jsk_dl_perception.models.heads.export import ImageInput, find_image_input, read_class_names, run_on_noise
 from jsk_dl_perception.models.model import (
     BOXES,
+    KEYPOINTS,
+    MASK_WEIGHTS,
     PIXELS,
+    PROTOTYPES,
     SCORES,
     Model,
     NmsRules,
@@ -41,10 +47,19 @@ class _Metadata:
     box_limit: int | None
     nms_rules: NmsRules
     extras: Mapping[str, tuple[int, ...]]
+    keypoint_names: list[str] | None
+    scaling: Scaling | None
+
+
+def check_portable(model: Model) -> None:
+    """Raise InputError for a model that is more than one graph from pixels to boxes."""
+    if model.mask_head or len(model.graph.graph.input) > 1:
+        raise InputError("a Mask R-CNN or one of Chainer's R-CNNs cannot be exported or quantised; use its own file")
 
 
 def as_portable(model: Model, names: Sequence[str] | None) -> onnx.ModelProto:
-    """Return the model as an export, with these class names."""
+    """Return the model as an export, with these class names. Raises InputError as `check_portable` does."""
+    check_portable(model)
     canvas = model.canvas
     metadata = {
         "format_version": FORMAT_VERSION,
@@ -54,8 +69,13 @@ def as_portable(model: Model, names: Sequence[str] | None) -> onnx.ModelProto:
         "distance_power": model.nms_rules.distance_power,
         "class_limit": model.nms_rules.class_limit,
     }
-    if model.extras:
-        metadata["extras"] = dict(model.extras)
+    optional = {
+        "extras": dict(model.extras),
+        "keypoint_names": model.keypoint_names,
+        "box_per_class": model.nms_rules.box_per_class,
+        "scaling": canvas.scaling,
+    }
+    metadata.update({key: value for key, value in optional.items() if value})
     properties = {_METADATA_KEY: json.dumps(metadata)}
     if names:
         # As Ultralytics writes them.
@@ -79,10 +99,11 @@ def import_portable(descriptor: Descriptor, proto: onnx.ModelProto) -> Model:
     provenance = resolve_input(descriptor, _HEAD_NAME, in_file, InputSpec(), any_size=not image.size)
     if provenance.input.normalises or image.size not in (None, provenance.input.size):
         raise InputError("it normalises its own pixels and fixes their size, so a descriptor cannot change those")
-    class_count = _check_outputs(proto, image, metadata.extras)
+    class_count = _check_outputs(proto, image, metadata)
+    canvas = make_canvas(provenance.input, float_resize=image.elem_type == onnx.TensorProto.FLOAT)
     return Model(
         graph=proto,
-        canvas=make_canvas(provenance.input, float_resize=image.elem_type == onnx.TensorProto.FLOAT),
+        canvas=replace(canvas, scaling=metadata.scaling) if canvas.resize == "short_side" else canvas,
         class_count=class_count,
         nms_thresh=metadata.nms_thresh,
         names=read_class_names(proto),
@@ -90,19 +111,28 @@ def import_portable(descriptor: Descriptor, proto: onnx.ModelProto) -> Model:
         nms_rules=metadata.nms_rules,
         provenance=provenance.with_nms_from_file(),
         extras=metadata.extras,
+        keypoint_names=metadata.keypoint_names,
     )
 
 
-def _check_outputs(proto: onnx.ModelProto, image: ImageInput, extras: Mapping[str, tuple[int, ...]]) -> int:
+def _check_outputs(proto: onnx.ModelProto, image: ImageInput, metadata: _Metadata) -> int:
     """Check the graph's ends against the metadata by running it, and return its number of classes."""
     outputs = [value.name for value in proto.graph.output]
     if image.name != PIXELS or outputs[:2] != [BOXES, SCORES]:
         raise InputError(f"it must go from {PIXELS} to {BOXES} and {SCORES}; export it again")
-    if outputs[2:] != [extra_output(name) for name in extras]:
+    extras = metadata.extras
+    maps = [PROTOTYPES] if MASK_WEIGHTS in extras else []
+    if outputs[2:] != [*map(extra_output, extras), *maps]:
         raise _damaged("`extras` does not list the graph's other outputs")
-    scores, *extra_values = run_on_noise(proto, image, image.size or _TRIAL_SIZE, outputs[1:])
+    values_of = dict(zip(outputs, run_on_noise(proto, image, image.size or _TRIAL_SIZE, outputs), strict=True))
+    scores = values_of[SCORES]
     # The engines size their buffers by the metadata.
-    for (name, box_shape), values in zip(extras.items(), extra_values, strict=True):
+    if len(values_of[BOXES]) != (scores.size if metadata.nms_rules.box_per_class else len(scores)):
+        raise _damaged("`box_per_class` does not fit the graph's boxes")
+    if maps and values_of[PROTOTYPES].shape[:-2] != (1, *extras[MASK_WEIGHTS]):
+        raise _damaged("the mask weights do not fit the graph's prototypes")
+    for name, box_shape in extras.items():
+        values = values_of[extra_output(name)]
         expected = (len(scores), *box_shape)
         if values.shape != expected or values.dtype != "float32":
             found = f"{values.dtype} {list(values.shape)}"
@@ -116,12 +146,17 @@ def _read_metadata(proto: onnx.ModelProto) -> _Metadata:
         content = json.loads(text)
         if content["format_version"] != FORMAT_VERSION:
             raise InputError(f"it has format version {content['format_version']}; a newer release wrote it, so upgrade")
+        extras = _parse_extras(content.get("extras", {}))
         metadata = _Metadata(
             input=parse_input(content["input"] or {}),
             nms_thresh=float(content["nms_thresh"]),
             box_limit=int(content["box_limit"] or 0) or None,
-            nms_rules=NmsRules(float(content["distance_power"]), int(content["class_limit"])),
-            extras=_parse_extras(content.get("extras", {})),
+            nms_rules=NmsRules(
+                float(content["distance_power"]), int(content["class_limit"]), bool(content.get("box_per_class"))
+            ),
+            extras=extras,
+            keypoint_names=_parse_keypoint_names(content.get("keypoint_names"), extras),
+            scaling=content.get("scaling"),
         )
     except InputError:
         raise
@@ -131,7 +166,8 @@ def _read_metadata(proto: onnx.ModelProto) -> _Metadata:
     in_range = all(
         0 <= value < _INT32_LIMIT for value in (metadata.box_limit or 0, rules.distance_power, rules.class_limit)
     )
-    if not (in_range and metadata.input.size and 0 <= metadata.nms_thresh <= 1):
+    is_scaling_known = metadata.scaling in (None, *get_args(Scaling))
+    if not (in_range and is_scaling_known and metadata.input.size and 0 <= metadata.nms_thresh <= 1):
         raise _damaged("a value is out of range")
     return metadata
 
@@ -144,6 +180,14 @@ def _parse_extras(content: object) -> dict[str, tuple[int, ...]]:
     except InputError as error:
         raise _damaged(error) from None
     return {name: tuple(shape) for name, shape in content.items()}
+
+
+def _parse_keypoint_names(content: object, extras: Mapping[str, tuple[int, ...]]) -> list[str] | None:
+    if KEYPOINTS not in extras:
+        return None
+    if not isinstance(content, list) or len(content) != extras[KEYPOINTS][0]:
+        raise _damaged("`keypoint_names` must list one name for each keypoint")
+    return [str(name) for name in content]
 
 
 def _is_shape(value: object) -> bool:
