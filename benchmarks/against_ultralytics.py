@@ -13,12 +13,9 @@ from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
-from frames import frames_720p, milliseconds
+from frames import TURN, frames_720p, take_turns
 
 from jsk_dl_perception import Detector
-
-# They take turns often, so that a change in the machine's speed meets all alike.
-TURN = 20
 
 
 def peers(weights, threads):
@@ -58,12 +55,7 @@ def main():
                 print(f"{name} finds {np.mean([len(detector.detect(frame)) for frame in frames[:TURN]]):.1f} boxes")
         theirs = dict(peers(options.weights, threads))
         calls |= theirs | {"only copying a frame": partial(np.copyto, frames[0].copy())}
-        times = {name: [] for name in calls}
-        # The first turn warms up.
-        for start in range(-TURN, options.frames, TURN):
-            for name, call in calls.items():
-                measured = milliseconds(call, frames[start % len(frames) :][:TURN])
-                times[name] += measured if start >= 0 else []
+        times = take_turns(calls, frames, options.frames)
 
     fastest = min(np.median(times[name]) for name in theirs)
     for name, measured in times.items():

@@ -8,6 +8,9 @@ import cv2
 
 from jsk_dl_perception.images.files import find_sources, read_frames
 
+# Calls take turns often, so that a change in the machine's speed meets all alike.
+TURN = 20
+
 
 def frames_720p(video, count=100):
     (source,) = find_sources([video])
@@ -20,6 +23,16 @@ def milliseconds(call, frames):
         began = time.perf_counter()
         call(frame)
         times.append((time.perf_counter() - began) * 1000)
+    return times
+
+
+def take_turns(calls, frames, count):
+    """Return the milliseconds that each of the named calls takes on `count` frames, after a turn that warms it up."""
+    times = {name: [] for name in calls}
+    for start in range(-TURN, count, TURN):
+        for name, call in calls.items():
+            measured = milliseconds(call, frames[start % len(frames) :][:TURN])
+            times[name] += measured if start >= 0 else []
     return times
 
 

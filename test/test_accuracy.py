@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from pycocotools.mask import encode
 
 from jsk_dl_perception import Detector
 from support.machine import cached_detr, shared
@@ -37,27 +38,31 @@ def read_image(image):
     return cv2.imread(str(shared("data/coco_val/images") / image["file_name"]))
 
 
-def average_precision(detector):
+def coco_results(found, kind):
+    """Return the entry of each detection for one of pycocotools' kinds of evaluation."""
+    if kind == "segm":
+        return [{"segmentation": encode(np.asfortranarray(mask, np.uint8))} for mask in found.masks]
+    if kind == "keypoints":
+        return [{"keypoints": keypoints.ravel().tolist()} for keypoints in found.keypoints]
+    return [{"bbox": [x1, y1, x2 - x1, y2 - y1]} for x1, y1, x2, y2 in found.boxes.tolist()]
+
+
+def average_precision(detector, kind="bbox"):
     """Return the detector's AP on coco_val by pycocotools, over the classes that it knows."""
-    ground_truth = COCO(shared("data/coco_val/instances.json"))
+    ground_truth = COCO(shared("data/coco_keypoints.json" if kind == "keypoints" else "data/coco_val/instances.json"))
     images = ground_truth.dataset["images"]
     category_ids = {category["name"]: key for key, category in ground_truth.cats.items()}
     results = []
     for image, found in zip(images, detector.detect_many(map(read_image, images)), strict=True):
-        for (x1, y1, x2, y2), score, label in zip(
-            found.boxes.tolist(), found.scores.tolist(), found.labels, strict=True
-        ):
+        for result, score, label in zip(coco_results(found, kind), found.scores.tolist(), found.labels, strict=True):
             if label in category_ids:
-                bbox = [x1, y1, x2 - x1, y2 - y1]
-                results.append(
-                    {"image_id": image["id"], "category_id": category_ids[label], "score": score, "bbox": bbox}
-                )
-    evaluation = COCOeval(ground_truth, ground_truth.loadRes(results), "bbox")
+                results.append({"image_id": image["id"], "category_id": category_ids[label], "score": score, **result})
+    evaluation = COCOeval(ground_truth, ground_truth.loadRes(results), kind)
     evaluation.params.catIds = [category_ids[name] for name in detector.label_names if name in category_ids]
     evaluation.evaluate()
     evaluation.accumulate()
     evaluation.summarize()
-    print(f"measured: AP {evaluation.stats[0]:.4f} on {detector.rung}")
+    print(f"measured: {kind} AP {evaluation.stats[0]:.4f} on {detector.rung}")
     return evaluation.stats[0]
 
 
@@ -82,6 +87,43 @@ def test_ap_at_the_frames_aspect_ratio(name, on_device):
         shared(f"models/{file}"), label_names=names, match_aspect=True, **on_device, **EVALUATION
     ) as detector:
         assert average_precision(detector) == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("match_aspect", [False, True])
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("task", "kind", "expected"), [("seg", "segm", 0.306), ("pose", "keypoints", 0.451)])
+def test_ap_of_masks_and_keypoints(task, kind, expected, backend, match_aspect, warned):
+    path = shared(f"models/onnx/yolov8n-{task}.onnx")
+    with Detector(path, score_thresh=0.001, match_aspect=match_aspect, **backend) as detector:
+        assert detector.precision == backend.get("precision", "fp32")
+        assert not detector.model_info.backend.cpu_part
+        assert average_precision(detector, kind) == pytest.approx(expected, abs=0.01)
+    assert warned() == []
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_every_aerial_label_is_matched_by_an_oriented_box(backend):
+    rows = [line.split() for line in shared("data/aerial/P1888.txt").read_text().splitlines()]
+    labels = [(np.float32(row[:8]).reshape(4, 2), row[8].replace("-", " ")) for row in rows if len(row) == 10]
+    with Detector(shared("models/onnx/yolo26n-obb.onnx"), **backend) as detector:
+        assert not detector.model_info.backend.cpu_part
+        found = detector.detect(cv2.imread(str(shared("data/aerial/P1888.png"))))
+    outlines = [
+        cv2.boxPoints(((x, y), (w, h), np.degrees(angle))) for x, y, w, h, angle in found.oriented_boxes.tolist()
+    ]
+
+    def iou(first, second):
+        shared_area, _ = cv2.intersectConvexConvex(first, second)
+        return shared_area / (cv2.contourArea(first) + cv2.contourArea(second) - shared_area)
+
+    ious = np.array([[iou(corners, outline) for outline in outlines] for corners, _ in labels])
+    ious *= np.array([name for _, name in labels])[:, None] == found.labels
+    print(f"measured: {len(found)} boxes; the worst label's IoU is {ious.max(axis=1).min():.3f} on {backend}")
+    assert len(set(ious.argmax(axis=1))) == len(labels) == 64
+    assert ious.max(axis=1).min() >= 0.5
+    extents = np.hstack([np.min(outlines, axis=1), np.max(outlines, axis=1)])
+    assert found.boxes == pytest.approx(extents.clip(0, [712, 557, 712, 557]), abs=0.01)
 
 
 @pytest.mark.slow

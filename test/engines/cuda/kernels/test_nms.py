@@ -1,12 +1,17 @@
 """The NMS kernels against the CPU engine."""
 
+import math
 from dataclasses import replace
 
+import cv2
 import numpy as np
 import pytest
 
 from jsk_dl_perception.engines.base import DetectionParams, NotFiniteError
-from jsk_dl_perception.models.model import NmsRules
+from jsk_dl_perception.engines.cpu import CpuRunner
+from jsk_dl_perception.models.extras import ORIENTED_BOX
+from jsk_dl_perception.models.model import ExtraOutput, Model, NmsRules, finish_graph
+from jsk_dl_perception.oriented_boxes import enclosing_boxes
 from support.networks import KEEP_ALL, Network, assert_agrees, noise, prepare
 from support.oracle import table_of
 
@@ -52,3 +57,43 @@ def test_fp16_overflow_names_the_remedy(where):
     model = net.values_as_boxes(net.op("Clip", net.conv(huge, 8, 4), 0.0, 6.0))
     with pytest.raises(NotFiniteError, match="too large for fp16"):
         prepare(where, model, "fp16").run(noise(), KEEP_ALL)
+
+
+def test_a_box_for_each_class_is_kept_as_on_the_cpu(where):
+    net = Network()
+    corners = net.random.uniform(0, 50, (300, 2))
+    boxes = np.hstack([corners, corners + net.random.uniform(5, 40, (300, 2))])
+    model = net.model(net.constant(boxes), net.constant(net.random.random((100, 3))), class_count=3)
+    model = replace(model, nms_rules=NmsRules(box_per_class=True))
+    runner = prepare(where, model)
+    assert_agrees(runner, model, params=DetectionParams(0.3, 0.4, 300), tolerance=0)
+    assert sorted(runner.run(noise(), KEEP_ALL)["box"].tolist()) == sorted(np.float32(boxes).tolist())
+
+
+def iou_by_opencv(first, second):
+    _, points = cv2.rotatedRectangleIntersection(first, second)
+    shared = 0 if points is None else cv2.contourArea(cv2.convexHull(points))
+    return shared / (math.prod(first[1]) + math.prod(second[1]) - shared)
+
+
+def test_oriented_boxes_are_suppressed_by_their_rotated_overlap_as_in_opencv(where):
+    net = Network()
+    oriented = net.random.uniform([0, 0, 20, 3, -1], [90, 90, 60, 15, 3], (200, 5)).astype("f4")
+    # Upright ones and their copies have sides that coincide.
+    oriented[:20, 4] = np.float32([0, np.pi / 2]).repeat(10)
+    oriented[20:40] = oriented[:20]
+    scores = net.random.random((200, 1), "f4")
+    extras = {ORIENTED_BOX: ExtraOutput(net.constant(oriented), (5,))}
+    graph = finish_graph(net, net.canvas, net.constant(enclosing_boxes(oriented)), net.constant(scores), extras)
+    model = Model(graph, net.canvas, class_count=1, nms_thresh=0.5, extras={ORIENTED_BOX: (5,)})
+    rectangles = [((x, y), (width, height), np.degrees(angle)) for x, y, width, height, angle in oriented.tolist()]
+    for runner in (prepare(where, model), CpuRunner(model, 1)):
+        for nms_thresh in (0, 0.2, 0.5):
+            # Not OpenCV's NMSBoxesRotated, to which a box inside another has an IoU of 1.
+            kept = []
+            for row in np.argsort(-scores[:, 0]):
+                if all(iou_by_opencv(rectangles[row], rectangles[other]) <= nms_thresh for other in kept):
+                    kept.append(row)
+            result = runner.run(noise(), DetectionParams(0, nms_thresh, 200))
+            np.testing.assert_array_equal(result[ORIENTED_BOX], oriented[kept])
+        assert len(runner.run(noise(), KEEP_ALL)) == 200
