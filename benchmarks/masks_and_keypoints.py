@@ -68,7 +68,7 @@ def main():
             detector = opened.enter_context(Detector(path, **settings))
             counts = [len(detector.detect(frame)) for frame in frames]
             print(
-                f"{path.name} on {detector.rung} finds {counts[0]} in the first frame, and {np.mean(counts):.1f} in each"
+                f"{path.name}, {detector.rung}: {counts[0]} in the first frame, {np.mean(counts):.1f} on average"
             )
             calls[path.stem, "detect"] = detector.detect
             if detector.model_info.has_masks:

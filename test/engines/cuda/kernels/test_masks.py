@@ -121,7 +121,7 @@ def test_a_mask_heads_masks_are_resized_to_their_boxes(where, covers_far_corner)
         for mask, box, class_id in zip(expected, found.boxes.astype("f8"), found.class_ids, strict=True):
             growth = (box[2:] - box[:2]) / 6
             grown = np.hstack([box[:2] - growth, box[2:] + growth])
-            whole = np.trunc(grown) + [0, 0, 1, 1] if covers_far_corner else np.round(grown)
+            whole = np.trunc(grown) + np.array([0, 0, 1, 1]) if covers_far_corner else np.round(grown)
             left, top, right, bottom = whole.astype(int) + 50
             if left < right:
                 resized = cv2.resize(np.pad(CLASS_MASKS[class_id], 1), (right - left, bottom - top))
