@@ -29,7 +29,7 @@ from jsk_dl_perception.models.catalog import cache_folder
 from jsk_dl_perception.settings import Setting, flag_name
 from jsk_dl_perception.writing import refuse_existing
 
-_MIN_AP = Setting("min_ap", "float", None, "Exit with status 1 if COCO's AP is below this.", limits=(0, 1))
+_MIN_AP = Setting("min_ap", "float", None, "Exit with status 1 if COCO's AP of the boxes is below this.", limits=(0, 1))
 # These say how detections are read, and so go with recorded ones too.
 _OPTIONS_WITHOUT_A_MODEL = ("detections", "label_names", "score_thresh", "classes")
 

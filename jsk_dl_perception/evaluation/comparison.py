@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import TypedDict, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from jsk_dl_perception.evaluation.evaluate import Plan, Result
 from jsk_dl_perception.evaluation.inference.executor import Executor
 from jsk_dl_perception.evaluation.inference.run import Run
 from jsk_dl_perception.evaluation.scoring.ground_truth import class_names, gather_ground_truth
+from jsk_dl_perception.evaluation.scoring.scores import Scores
 from jsk_dl_perception.evaluation.sources import DetectionSource
 from jsk_dl_perception.evaluation.summary import Summary, summarise
 from jsk_dl_perception.metrics import bootstrap
@@ -32,11 +33,22 @@ class Gain(TypedDict):
     interval: list[float] | None
 
 
-class Difference(TypedDict):
-    """The gains in AP, and how their intervals were bootstrapped."""
+class Gains(TypedDict):
+    """The gains in AP by one measure."""
 
     AP: Gain
     AP50: Gain
+
+
+class _ShapeGains(TypedDict, total=False):
+    masks: Gains
+    keypoints: Gains
+    oriented: Gains
+
+
+class Difference(Gains, _ShapeGains):
+    """The gains for boxes and for each kind of shape that both have, and how their intervals were bootstrapped."""
+
     confidence: float
     resamples: int
     blocks: int
@@ -76,15 +88,12 @@ class Disagreement:
 
     run_index: int
     frame_index: int
-    #: Those of A's detections that B has too.
-    in_both: Detections
-    only_a: Detections
-    only_b: Detections
-
-    @property
-    def severity(self) -> float:
-        """The sum of the scores that have no partner."""
-        return float(self.only_a.scores.sum()) + float(self.only_b.scores.sum())
+    #: Indices into the frame's detections, whose masks stay in the runs. `in_both` are those of A's that B has too.
+    in_both: Array
+    only_a: Array
+    only_b: Array
+    #: The sum of the scores that have no partner.
+    severity: float
 
 
 @dataclass(frozen=True)
@@ -117,7 +126,7 @@ def compare(plan: Plan, source_a: DetectionSource, source_b: DetectionSource) ->
         a=summarise(a),
         b=summarise(b),
         difference=_difference(a, b),
-        disagreements=[_summarise_disagreement(each, source_a.runs[each.run_index]) for each in disagreements],
+        disagreements=[_summarise_disagreement(each, source_a, source_b) for each in disagreements],
     )
     return Comparison(a, b, disagreements, summary)
 
@@ -168,17 +177,27 @@ def _score_on_shared_classes(plan: Plan, labels: Sequence[Labels], results: Sequ
 
 def _difference(a: Result, b: Result) -> Difference | None:
     """Return B's gains in AP over A, or None if there is no AP."""
-    if not (a.matches and b.matches and a.scores and b.scores) or a.scores.metrics["AP"] is None:
+    if not (a.scores and b.scores) or a.scores.metrics["AP"] is None:
         return None
-    sample_a = a.matches.bootstrap_sample()
-    intervals = bootstrap.difference_intervals(sample_a, b.matches.bootstrap_sample())
+    shape_gains = {
+        key: _gains(scores, b.shape_scores[key])
+        for key, scores in a.shape_scores.items()
+        if key in b.shape_scores and scores.metrics["AP"] is not None
+    }
+    method = {
+        "confidence": bootstrap.CONFIDENCE,
+        "resamples": bootstrap.RESAMPLES,
+        "blocks": int(a.scores.matches.frame_blocks().max()) + 1,
+    }
+    return cast(Difference, {**_gains(a.scores, b.scores), **shape_gains, **method})
+
+
+def _gains(a: Scores, b: Scores) -> Gains:
+    intervals = bootstrap.difference_intervals(a.matches.bootstrap_sample(), b.matches.bootstrap_sample())
     ap_interval, ap50_interval = (None, None) if intervals is None else intervals.tolist()
-    return Difference(
-        AP=Gain(value=b.scores.metrics["AP"] - a.scores.metrics["AP"], interval=ap_interval),
-        AP50=Gain(value=b.scores.metrics["AP50"] - a.scores.metrics["AP50"], interval=ap50_interval),
-        confidence=bootstrap.CONFIDENCE,
-        resamples=bootstrap.RESAMPLES,
-        blocks=sample_a.block_count,
+    return Gains(
+        AP=Gain(value=b.metrics["AP"] - a.metrics["AP"], interval=ap_interval),
+        AP50=Gain(value=b.metrics["AP50"] - a.metrics["AP50"], interval=ap50_interval),
     )
 
 
@@ -209,8 +228,8 @@ def _find_disagreements(plan: Plan, source_a: DetectionSource, source_b: Detecti
         ids_a = classes.ids_for(run_a)
         ids_b = classes.ids_for(run_b)
         for index in np.flatnonzero(run_a.frames["done"]).tolist():
-            a = _comparable(run_a.detections_in(index), ids_a, source_a.operating_threshold)
-            b = _comparable(run_b.detections_in(index), ids_b, source_b.operating_threshold)
+            rows_a, a = _comparable(run_a.detections_in(index), ids_a, source_a.operating_threshold)
+            rows_b, b = _comparable(run_b.detections_in(index), ids_b, source_b.operating_threshold)
             same_class = ids_a[a.class_ids][:, None] == ids_b[b.class_ids]
             paired_a = np.zeros(len(a), bool)
             paired_b = np.zeros(len(b), bool)
@@ -218,21 +237,25 @@ def _find_disagreements(plan: Plan, source_a: DetectionSource, source_b: Detecti
                 paired_a[row] = True
                 paired_b[column] = True
             if not (paired_a.all() and paired_b.all()):
-                yield Disagreement(run_index, index, in_both=a[paired_a], only_a=a[~paired_a], only_b=b[~paired_b])
+                severity = float(a.scores[~paired_a].sum()) + float(b.scores[~paired_b].sum())
+                yield Disagreement(run_index, index, rows_a[paired_a], rows_a[~paired_a], rows_b[~paired_b], severity)
 
 
-def _comparable(found: Detections, shared_ids: Array, threshold: float) -> Detections:
-    """Return the detections of shared classes that score above the threshold."""
-    return found[(found.scores > np.float32(threshold)) & (shared_ids[found.class_ids] != _NOT_SHARED)]
+def _comparable(found: Detections, shared_ids: Array, threshold: float) -> tuple[Array, Detections]:
+    """Return the detections of shared classes that score above the threshold, after their indices."""
+    rows = np.flatnonzero((found.scores > np.float32(threshold)) & (shared_ids[found.class_ids] != _NOT_SHARED))
+    return rows, found[rows]
 
 
-def _summarise_disagreement(disagreement: Disagreement, run: Run) -> DisagreementSummary:
+def _summarise_disagreement(frame: Disagreement, a: DetectionSource, b: DetectionSource) -> DisagreementSummary:
+    run_a = a.runs[frame.run_index]
+    run_b = b.runs[frame.run_index]
     return DisagreementSummary(
-        source=str(run.recording.path),
-        index=disagreement.frame_index,
-        title=run.title(disagreement.frame_index),
-        only_a=_summarise_detections(disagreement.only_a),
-        only_b=_summarise_detections(disagreement.only_b),
+        source=str(run_a.recording.path),
+        index=frame.frame_index,
+        title=run_a.title(frame.frame_index),
+        only_a=_summarise_detections(run_a.detections_in(frame.frame_index)[frame.only_a]),
+        only_b=_summarise_detections(run_b.detections_in(frame.frame_index)[frame.only_b]),
     )
 
 

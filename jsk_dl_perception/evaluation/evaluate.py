@@ -17,8 +17,10 @@ from jsk_dl_perception.datasets.recordings import Recording
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.inference.executor import Executor
 from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth, gather_ground_truth, why_nothing_is_labelled
-from jsk_dl_perception.evaluation.scoring.matching import FrameMatcher, Matches, match_frames
+from jsk_dl_perception.evaluation.scoring.matching import FrameMatcher, match_frames
+from jsk_dl_perception.evaluation.scoring.measures import BOX_MEASURE, Measure
 from jsk_dl_perception.evaluation.scoring.scores import Scores, compute_scores
+from jsk_dl_perception.evaluation.scoring.shape_choice import ShapeChoice, choose_shapes
 from jsk_dl_perception.evaluation.sources import DetectionSource
 
 _MAX_ERRORS_SHOWN = 5
@@ -94,10 +96,12 @@ class Result:
     failures: dict[Recording, InputError] = field(default_factory=dict)
     ground_truth: GroundTruth | None = None
     classes: ClassMapping | None = None
-    #: These two are set if some frame has labels. If labels were given and none has, `error` says why.
-    matches: Matches | None = None
+    #: Those of the boxes, if some frame has labels. If labels were given and none has, `error` says why.
     scores: Scores | None = None
     error: str | None = None
+    #: Which kinds of shape are scored, and their scores by their keys in the JSON.
+    shape_choice: ShapeChoice = field(default_factory=ShapeChoice)
+    shape_scores: dict[str, Scores] = field(default_factory=dict)
 
     def score(self, ground_truth: GroundTruth, classes: ClassMapping) -> None:
         """Match the detections to the ground truth, and compute the metrics."""
@@ -107,9 +111,15 @@ class Result:
         if not len(ground_truth.frames):
             self.error = why_nothing_is_labelled(ground_truth, runs)
             return
-        matcher = FrameMatcher(runs, ground_truth, classes, self.source.operating_threshold, self.plan.iou_threshold)
-        self.matches = match_frames(matcher, np.arange(len(ground_truth.frames)))
-        self.scores = compute_scores(self.matches, self.source.min_score)
+
+        def score_by(measure: Measure) -> Scores:
+            thresholds = self.source.operating_threshold, self.plan.iou_threshold
+            matcher = FrameMatcher(runs, ground_truth, classes, *thresholds, measure)
+            return compute_scores(match_frames(matcher, np.arange(len(ground_truth.frames))), self.source.min_score)
+
+        self.scores = score_by(BOX_MEASURE)
+        self.shape_choice = choose_shapes(self.source.shapes, ground_truth, classes)
+        self.shape_scores = {key: score_by(measure) for key, measure in self.shape_choice.measures.items()}
 
 
 def evaluate(plan: Plan, source: DetectionSource, checkpoint_folder: Path | None = None) -> Result:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -32,12 +33,16 @@ from jsk_dl_perception.datasets.recordings import FrameNamer
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.evaluation.evaluate import Result
 from jsk_dl_perception.evaluation.inference.run import Run
+from jsk_dl_perception.evaluation.inference.shapes import RLES
 from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth
+from jsk_dl_perception.evaluation.scoring.measures import KeypointMeasure, has_keypoints, has_shape
+from jsk_dl_perception.evaluation.scoring.shape_choice import SHAPE_TITLES
 from jsk_dl_perception.evaluation.summary import Summary
 from jsk_dl_perception.images.encodings import to_colour
 from jsk_dl_perception.progress import with_progress
 from jsk_dl_perception.writing import atomic_file, write_atomically
 
+_LOG = logging.getLogger(__name__)
 _Entry = dict[str, object]
 # A spreadsheet runs a cell that starts with one of these.
 _FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")
@@ -49,7 +54,10 @@ DETECTIONS_TOPIC = "/detector/detections"
 def save_coco(path: Path, result: Result) -> None:
     """Write the detections in COCO's results format, at full precision. With one COCO label file it has its ids."""
     if result.ground_truth and result.ground_truth.image_ids and result.classes:
-        entries = _entries_with_label_ids(result.source.runs, result.ground_truth, result.classes)
+        # pycocotools pairs keypoints by their order, so they are written in that of the labels.
+        measure = result.shape_choice.measures.get("keypoints")
+        order = measure.detected_indices if isinstance(measure, KeypointMeasure) else None
+        entries = _entries_with_label_ids(result.source.runs, result.ground_truth, result.classes, order)
     else:
         entries = _entries_numbered_in_order(result.source.runs)
     with atomic_file(path) as file:
@@ -61,15 +69,17 @@ def save_coco(path: Path, result: Result) -> None:
         file.write(b"\n]\n")
 
 
-def _entries_with_label_ids(runs: list[Run], ground_truth: GroundTruth, classes: ClassMapping) -> Iterator[_Entry]:
+def _entries_with_label_ids(
+    runs: list[Run], ground_truth: GroundTruth, classes: ClassMapping, keypoint_order: list[int] | None
+) -> Iterator[_Entry]:
     """Yield only what was scored, since pycocotools refuses results for an image that its labels lack."""
     # Where several of the labels' classes are scored as one, the first gives the id.
     category_ids = {scored: ground_truth.category_ids[name] for name, scored in reversed(classes.of_labels.items())}
     for (run_index, frame_index), image_id in zip(ground_truth.frames, ground_truth.image_ids or (), strict=True):
-        for label, bbox, score in _coco_rows(runs[run_index].detections_in(frame_index)):
+        for label, fields in _coco_rows(runs[run_index].detections_in(frame_index), keypoint_order):
             if label in classes.of_detector:
                 category_id = category_ids[classes.of_detector[label]]
-                yield {"image_id": image_id, "category_id": category_id, "bbox": bbox, "score": score}
+                yield {"image_id": image_id, "category_id": category_id, **fields}
 
 
 def _entries_numbered_in_order(runs: list[Run]) -> Iterator[_Entry]:
@@ -82,27 +92,36 @@ def _entries_numbered_in_order(runs: list[Run]) -> Iterator[_Entry]:
         for index, stamp in enumerate(run.frames["stamp"]):
             image_id += 1
             image_name = namer.names(index, int(stamp), run.tag(index))[0]
-            for label, bbox, score in _coco_rows(run.detections_in(index)):
+            for label, fields in _coco_rows(run.detections_in(index)):
                 yield {
                     "image_id": image_id,
                     "category_id": category_ids[label],
-                    "bbox": bbox,
-                    "score": score,
+                    **fields,
                     "image": image_name,
                     "category": label,
                 }
 
 
-def _coco_rows(found: Detections) -> Iterator[tuple[str, list[float], float]]:
-    """Yield each detection's label, its box as x, y, width and height, and its score."""
-    for label, box, score in zip(found.labels, found.boxes.tolist(), found.scores.tolist(), strict=True):
-        left, top, right, bottom = box
-        yield label, [left, top, right - left, bottom - top], score
+def _coco_rows(found: Detections, keypoint_order: list[int] | None = None) -> Iterator[tuple[str, _Entry]]:
+    """Yield each detection's label, and the fields of its box, its score and its shapes."""
+    for row, (left, top, right, bottom) in enumerate(found.boxes.tolist()):
+        fields: _Entry = {"bbox": [left, top, right - left, bottom - top], "score": float(found.scores[row])}
+        if RLES in found.extras:
+            fields["segmentation"] = found.extras[RLES][row]
+        if found.keypoints is not None:
+            fields["keypoints"] = found.keypoints[row][keypoint_order or slice(None)].ravel().tolist()
+        if found.oriented_boxes is not None:
+            fields["oriented_box"] = found.oriented_boxes[row].tolist()
+        yield found.labels[row], fields
 
 
 def save_csv(path: Path, summary: Summary) -> None:
     """Write one row for each class: its metrics, or without labels its number of detections."""
-    rows = [_class_row(metrics) for metrics in summary["metrics"].get("per_class", ())]
+    metrics = summary["metrics"]
+    rows = [{"name": _escape_formula(each["name"]), **_class_columns(each)} for each in metrics.get("per_class", ())]
+    for key in [key for key in SHAPE_TITLES if key in metrics]:
+        for row, each in zip(rows, metrics[key]["per_class"], strict=True):
+            row.update({f"{key}_{column}": value for column, value in _class_columns(each).items()})
     if not rows:
         rows = [{"name": _escape_formula(name), "detections": count} for name, count in summary["counts"].items()]
     text = io.StringIO()
@@ -112,11 +131,10 @@ def save_csv(path: Path, summary: Summary) -> None:
     write_atomically(path, text.getvalue().encode(errors="replace"))
 
 
-def _class_row(metrics: Mapping[str, Any]) -> dict[str, object]:
-    """Return one entry of the JSON's `per_class`, without nesting."""
+def _class_columns(metrics: Mapping[str, Any]) -> dict[str, object]:
+    """Return the figures of one entry of the JSON's `per_class`, without nesting."""
     best_f1 = metrics["best_f1"] or {}
     return {
-        "name": _escape_formula(metrics["name"]),
         "objects": metrics["objects"],
         "AP": metrics["AP"],
         "AP50": metrics["AP50"],
@@ -135,6 +153,8 @@ def pack(path: Path, run: Run, ground_truth: GroundTruth | None, topic: str, raw
     """Write the frames that `run` could read as a bag, with unchanged pixels and a message for each labelled one."""
     # For each labelled frame's index in the run, its number in the ground truth.
     numbers = {int(index): number for number, (_, index) in enumerate(ground_truth.frames)} if ground_truth else {}
+    if ground_truth and (has_shape(ground_truth.objects, "segmentation") | has_keypoints(ground_truth.objects)).any():
+        _LOG.warning("%s has no place for the labels' masks and keypoints; to score those, keep their files", path)
     first_labelled = min(numbers, default=None)
     image_type = IMAGE if raw else COMPRESSED_IMAGE
     make_image = _raw_image if raw else _compressed_image
@@ -178,6 +198,8 @@ def save_bags(path: Path, result: Result) -> None:
 
     For several recordings `path` is a folder, which gets an MCAP file for each.
     """
+    if result.source.shapes.masks or result.source.shapes.keypoint_names:
+        _LOG.warning("%s has no place for masks and keypoints; --save-coco keeps them", path)
     recordings = result.plan.recordings
     name_counts = Counter(recording.name for recording in recordings)
     for run in result.source.runs:

@@ -1,11 +1,12 @@
 """Where an evaluation's detections come from: a model that is run, or the messages that a node published."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jsk_dl_perception.datasets.labels.annotations import Annotations, Labels
 from jsk_dl_perception.datasets.labels.classes import ClassMapping, match_classes, normalise_name, warn_of_unused
@@ -14,10 +15,13 @@ from jsk_dl_perception.datasets.playback import open_playback
 from jsk_dl_perception.datasets.recordings import Recording
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.evaluation.inference.checkpoints import Checkpoints
 from jsk_dl_perception.evaluation.inference.detector import DetectorConfig, DetectorInfo
 from jsk_dl_perception.evaluation.inference.executor import Executor, run_playback
-from jsk_dl_perception.evaluation.inference.run import Checkpoints, Run
+from jsk_dl_perception.evaluation.inference.run import Run
+from jsk_dl_perception.evaluation.inference.shapes import ShapeKinds
 from jsk_dl_perception.evaluation.scoring.ground_truth import class_names, join_to_frames
+from jsk_dl_perception.evaluation.scoring.measures import corners_of, has_shape
 
 
 @dataclass(frozen=True)
@@ -53,14 +57,16 @@ class RecordedDetections:
             )
         run.names = messages.names
         run.lists_classes = messages.lists_classes
-        run.set_detections(self._detections_by_frame(run, messages, by_frame))
+        is_oriented = any(has_shape(message.objects, "corners").any() for message in by_frame.values())
+        found_by_frame = self._detections_by_frame(run, messages, by_frame, is_oriented)
+        run.set_detections(found_by_frame, ShapeKinds(oriented=is_oriented))
         run.notes = messages.problems
         if unjoined := len(messages.frames) - len(by_frame):
             run.notes.append(f"{messages.origin}: {unjoined} of {len(messages.frames)} messages belong to no frame")
         return run
 
     def _detections_by_frame(
-        self, run: Run, messages: Labels, by_frame: Mapping[int, Annotations]
+        self, run: Run, messages: Labels, by_frame: Mapping[int, Annotations], is_oriented: bool
     ) -> Iterator[Detections | None]:
         """Yield each frame's detections or None, and mark the frames without a usable message as skipped."""
         for index in range(len(run.frames)):
@@ -75,7 +81,19 @@ class RecordedDetections:
                 is_finite = np.isfinite(found.boxes).all() and np.isfinite(found.scores).all()
                 if not is_finite:
                     run.skip(index, "a box or score of its detections is not finite")
+                elif is_oriented:
+                    found = replace(found, oriented_boxes=_oriented_boxes(by_frame[index]))
                 yield found if is_finite else None
+
+
+def _oriented_boxes(message: Annotations) -> NDArray[np.float32]:
+    """Return a message's boxes as oriented ones, best first."""
+    corners = corners_of(message.objects[np.argsort(-message.objects["score"], kind="stable")])
+    across = corners[:, 1] - corners[:, 0]
+    down = corners[:, 2] - corners[:, 1]
+    sizes = np.linalg.norm([across, down], axis=2).T
+    angles = np.arctan2(across[:, 1], across[:, 0])
+    return np.column_stack([corners.mean(axis=1), sizes, angles]).astype(np.float32)
 
 
 @dataclass
@@ -113,6 +131,11 @@ class DetectionSource:
             return names
         node_spellings = {normalise_name(name): name for name in names}
         return [node_spellings.get(normalise_name(name), name) for name in self.detector.classes]
+
+    @property
+    def shapes(self) -> ShapeKinds:
+        """What its detections have beside boxes, once it has run. One rotated box makes a node's boxes oriented."""
+        return max((run.shapes for run in self.runs), key=bool)
 
     @property
     def lists_classes(self) -> bool:

@@ -60,6 +60,8 @@ class LabelsSummary(TypedDict):
     classes_only_in_detector: list[str]
     unmatched: list[str]
     problems: list[str]
+    #: Why, for each kind of shape that either side has and that has no metrics.
+    shapes_not_scored: dict[str, str]
 
 
 class RecordingSummary(TypedDict):
@@ -87,7 +89,7 @@ class Summary(TypedDict):
     rung: str | None
     protocol: ProtocolSummary
     frames: dict[str, int]
-    #: As `Scores.metrics`, or empty without labels.
+    #: The boxes' `Scores.metrics`, with those of each kind of shape under its key. Without labels it is empty.
     metrics: dict[str, Any]
     counts: dict[str, int]
     timing: TimingSummary
@@ -101,6 +103,7 @@ def summarise(result: Result) -> Summary:
     model = source.detector if isinstance(source.detector, DetectorInfo) else None
     labelled_count = len(result.ground_truth.frames) if result.ground_truth else 0
     runs = {run.recording: run for run in source.runs}
+    shape_metrics = {key: scores.metrics for key, scores in result.shape_scores.items()}
     return Summary(
         format_version=FORMAT_VERSION,
         partial=bool(result.failures) or any(run.losses for run in source.runs),
@@ -112,7 +115,7 @@ def summarise(result: Result) -> Summary:
         rung=model.identity.rung if model else None,
         protocol=_summarise_protocol(result, model.identity if model else None),
         frames=_count_frames(source.runs) | {"labelled": labelled_count},
-        metrics=dict(result.scores.metrics) if result.scores else {},
+        metrics=result.scores.metrics | shape_metrics if result.scores else {},
         counts=_count_detections(source),
         timing=TimingSummary(latency_ms=_latency(source.runs), seconds=round(result.seconds, 3)),
         labels=_summarise_labels(result),
@@ -179,12 +182,13 @@ def _summarise_labels(result: Result) -> LabelsSummary | None:
     if not (result.ground_truth and result.classes):
         return None
     return LabelsSummary(
-        objects=int(result.matches.object_counts.sum()) if result.matches else 0,
+        objects=int(result.scores.matches.object_counts.sum()) if result.scores else 0,
         model_labelled_frames=result.ground_truth.model_labelled,
         classes_only_in_labels=result.classes.only_in_labels,
         classes_only_in_detector=result.classes.only_in_detector,
         unmatched=result.ground_truth.unmatched,
-        problems=result.ground_truth.problems,
+        problems=result.shape_choice.problems + result.ground_truth.problems,
+        shapes_not_scored=result.shape_choice.not_scored,
     )
 
 

@@ -56,8 +56,7 @@ def random_case(folder, seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_the_coco_metrics_are_those_of_pycocotools_on_the_saved_detections(seed, tmp_path, monkeypatch):
     if seed > 1:
-        # Take the paths that a long recording takes.
-        monkeypatch.setattr("jsk_dl_perception.metrics.coco._BOXES_PER_BATCH", 20)
+        # Take the path that a long recording takes.
         monkeypatch.setattr("jsk_dl_perception.metrics.coco._MANY_DETECTIONS", 20)
     path, labels = random_case(tmp_path, seed)
     saved = tmp_path / "found.json"
@@ -89,7 +88,7 @@ def test_a_resample_has_the_ap_of_a_data_set_with_those_frames_repeated(tmp_path
     labels.write_text(json.dumps(content))
     found = repeated(json.loads((tmp_path / "found.json").read_text()), "image_id")
     (tmp_path / "found.json").write_text(json.dumps(found))
-    sample = result.matches.bootstrap_sample(blocks=np.arange(FRAME_COUNT))
+    sample = result.scores.matches.bootstrap_sample(blocks=np.arange(FRAME_COUNT))
     (aps,) = weighted_ap(sample, weights[None])
     assert [aps.mean(), aps[0]] == pytest.approx(pycocotools_metrics(labels, tmp_path / "found.json")[:2], abs=1e-12)
 

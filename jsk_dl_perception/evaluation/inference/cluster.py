@@ -165,7 +165,9 @@ def _detect(
 def _check_identity(identity: DetectorIdentity, expected: DetectorIdentity) -> None:
     """Raise DetectorError, naming the first field that differs, unless this worker's detector is the expected one."""
     expected_values = expected.to_json()
-    for key, value in identity.to_json().items():
+    values = identity.to_json()
+    for key in values | expected_values:
+        value = values.get(key)
         if value != expected_values.get(key):
             raise DetectorError(
                 f"a run keeps one model, device and precision, but the worker on {socket.gethostname()} has {key} "

@@ -7,10 +7,12 @@ from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.engines.backends import Backend, backend_named
 from jsk_dl_perception.errors import DetectorError
+from jsk_dl_perception.evaluation.inference.shapes import NO_SHAPES, ShapeKinds
 from jsk_dl_perception.files import checksum
 from jsk_dl_perception.images.encodings import Frame, to_frame
 from jsk_dl_perception.images.preprocess import fit_to_canvas
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec
+from jsk_dl_perception.models.model import ORIENTED_BOX
 from jsk_dl_perception.models.model_files import external_data_of
 from jsk_dl_perception.processor import FrameProcessor, TimedFrame
 from jsk_dl_perception.settings import PixelRange, ProcessorSettings
@@ -66,6 +68,7 @@ class DetectorIdentity:
     multi_label: bool
     match_aspect: bool
     pixel_range: PixelRange = "auto"
+    shapes: ShapeKinds = NO_SHAPES
 
     def to_json(self) -> dict[str, object]:
         """Return the fields by name, ready for `json.dumps`."""
@@ -75,6 +78,8 @@ class DetectorIdentity:
             del fields["match_aspect"]
         if self.pixel_range == "auto":
             del fields["pixel_range"]
+        if not self.shapes:
+            del fields["shapes"]
         return fields
 
 
@@ -92,6 +97,11 @@ class DetectorInfo:
     def backend(self) -> Backend:
         """The back end on which it runs."""
         return backend_named(self.identity.rung)
+
+    @property
+    def keypoint_names(self) -> list[str] | None:
+        """The names of its keypoints, if it has any."""
+        return list(self.identity.shapes.keypoint_names) or None
 
     @property
     def reported_classes(self) -> list[str]:
@@ -169,6 +179,11 @@ def _identify(processor: FrameProcessor) -> DetectorIdentity:
         multi_label=params.multi_label,
         match_aspect=bool(canvas.step),
         pixel_range=processor.settings.pixel_range,
+        shapes=ShapeKinds(
+            masks=detector.model_info.has_masks,
+            keypoint_names=tuple(detector.model_info.keypoint_names or ()),
+            oriented=ORIENTED_BOX in detector.model_info.extras,
+        ),
     )
 
 

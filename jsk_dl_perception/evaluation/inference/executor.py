@@ -20,6 +20,7 @@ from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.inference.detector import DetectorConfig, DetectorInfo, FixedBackendDetector
 from jsk_dl_perception.evaluation.inference.run import Run, RunBuilder
+from jsk_dl_perception.evaluation.inference.shapes import NO_SHAPES
 from jsk_dl_perception.progress import with_progress
 
 # The first frames are timed, and then one after each interval.
@@ -68,6 +69,7 @@ def run_playback(playback: Playback, detector: FixedBackendDetector | None, show
         recording,
         topic=playback.topic.name if playback.topic else None,
         names=detector.info.identity.names if detector else (),
+        shapes=detector.info.identity.shapes if detector else NO_SHAPES,
     )
     with closing(process_frames(frames, detector)) as results:
         for result in results:

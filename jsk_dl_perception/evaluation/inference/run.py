@@ -1,17 +1,12 @@
-"""`Run`, the frames and detections of one pass over one recording, and its checkpoint, from which eval resumes.
+"""`Run`: the frames and detections of one pass over one recording.
 
-A run is two compact tables. Checkpoints store them as they are, so their dtypes and field names must not change.
+A run is two compact tables, and a record of shapes for each frame if the detections have any. Checkpoints store the
+tables as they are, so their dtypes and field names must not change.
 """
 
-import hashlib
-import json
-import logging
 import math
-import os
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +15,8 @@ from jsk_dl_perception.datasets.labels.annotations import Table, format_stamp
 from jsk_dl_perception.datasets.playback import NO_STAMP
 from jsk_dl_perception.datasets.recordings import Recording
 from jsk_dl_perception.detections import Detections
-from jsk_dl_perception.errors import InputError, one_line
-from jsk_dl_perception.evaluation.inference.detector import DetectorIdentity
-from jsk_dl_perception.writing import atomic_file
+from jsk_dl_perception.evaluation.inference.shapes import NO_SHAPES, ShapeKinds
+from jsk_dl_perception.evaluation.inference.spool import Spool
 
 FRAME_DTYPE = np.dtype(
     [
@@ -38,10 +32,6 @@ FRAME_DTYPE = np.dtype(
 #: `name` is the class id: an index into `Run.names`.
 DETECTION_DTYPE = np.dtype([("box", "f4", 4), ("score", "f4"), ("name", "u4")])
 _MAX_SKIP_REASONS = 100
-
-FORMAT_VERSION = 1
-_LOG = logging.getLogger(__name__)
-_NAME_LENGTH = 32
 
 
 @dataclass
@@ -66,25 +56,38 @@ class Run:
     notes: list[str] = field(default_factory=list)
     #: False if `names` has only the classes that occur, as recorded detections may.
     lists_classes: bool = True
+    #: What the detections have beside their boxes. If that is anything, each frame has a record of it.
+    shapes: ShapeKinds = NO_SHAPES
+    shape_records: Spool = field(default_factory=Spool)
 
     def detections_in(self, index: int) -> Detections:
-        """Return one frame's detections. Their boxes and scores are views of the table."""
+        """Return one frame's detections, with their shapes. Their boxes and scores are views of the table."""
         ends = self.frames["end"]
         start = ends[index - 1] if index else 0
         rows = self.detections[start : ends[index]]
         class_ids = rows["name"].astype(np.int32)
         labels = [self.names[class_id] for class_id in class_ids.tolist()]
-        return Detections(rows["box"], rows["score"], class_ids, labels)
+        found = Detections(rows["box"], rows["score"], class_ids, labels)
+        return self.shapes.decode(self.shape_records[index], found, self.frame_size(index)) if self.shapes else found
+
+    def frame_size(self, index: int) -> tuple[int, int]:
+        """Return a frame's width and height, or zeros if they are unknown."""
+        width, height = self.frames["size"][index].tolist()
+        return width, height
 
     def detection_counts(self) -> NDArray[np.int64]:
         """Return each frame's number of detections."""
         return np.diff(self.frames["end"], prepend=0)
 
-    def set_detections(self, by_frame: Iterable[Detections | None]) -> None:
-        """Replace all detections. `by_frame` has one item for each frame."""
+    def set_detections(self, by_frame: Iterable[Detections | None], shapes: ShapeKinds = NO_SHAPES) -> None:
+        """Replace all detections by ones that have these shapes. `by_frame` has one item for each frame."""
         packed = bytearray()
+        self.shapes = shapes
+        self.shape_records = Spool()
         for index, found in enumerate(by_frame):
             self.frames["end"][index] = _pack(found, packed)
+            if shapes:
+                self.shape_records.append(shapes.encode(found))
         self.detections = np.frombuffer(packed, DETECTION_DTYPE)
 
     def tag(self, index: int) -> str:
@@ -115,10 +118,14 @@ class Run:
 class RunBuilder:
     """Collects a `Run` frame by frame, without keeping a Python object for each."""
 
-    def __init__(self, recording: Recording, topic: str | None = None, names: Sequence[str] = ()) -> None:
+    def __init__(
+        self, recording: Recording, topic: str | None = None, names: Sequence[str] = (), shapes: ShapeKinds = NO_SHAPES
+    ) -> None:
         self._recording = recording
         self._topic = topic
         self._names = list(names)
+        self._shapes = shapes
+        self._shape_records = Spool()
         self._frames = bytearray()
         self._detections = bytearray()
         self._tag_indices: dict[str, int] = {}
@@ -141,6 +148,8 @@ class RunBuilder:
             self._skip_reasons[index] = skip_reason
         tag_index = self._tag_indices.setdefault(tag, len(self._tag_indices))
         end = _pack(found, self._detections)
+        if self._shapes:
+            self._shape_records.append(self._shapes.encode(found))
         done = skip_reason is None
         self._frames += np.array((stamp, time, tag_index, size, end, ms, done), FRAME_DTYPE).tobytes()
 
@@ -153,6 +162,8 @@ class RunBuilder:
             frames=np.frombuffer(self._frames, FRAME_DTYPE),
             tags=list(self._tag_indices),
             detections=np.frombuffer(self._detections, DETECTION_DTYPE),
+            shapes=self._shapes,
+            shape_records=self._shape_records,
         )
         for index, reason in self._skip_reasons.items():
             run.skip(index, reason)
@@ -168,97 +179,3 @@ def _pack(found: Detections | None, packed: bytearray) -> int:
         rows["name"] = found.class_ids
         packed += rows.tobytes()
     return len(packed) // DETECTION_DTYPE.itemsize
-
-
-class Checkpoints:
-    """A folder with one NumPy `.npz` file for each finished run.
-
-    A file is named by a hash of all that decides its content, so a changed bag, model or setting finds none.
-    """
-
-    def __init__(self, folder: Path, identity: DetectorIdentity, topic: str | None) -> None:
-        self._folder = folder
-        self._identity = identity
-        self._topic = topic
-        self._paths: dict[Recording, Path] = {}
-
-    def load(self, recordings: Sequence[Recording]) -> dict[Recording, Run]:
-        """Return the runs of those recordings that were finished before. A damaged checkpoint counts as none.
-
-        It also fixes the names under which `save` writes. Call it before reading the recordings, which may still grow.
-        """
-        runs = {}
-        for recording in recordings:
-            path = self._path_for(recording)
-            self._paths[recording] = path
-            if not os.path.exists(path):
-                continue
-            try:
-                runs[recording] = _read(path, recording)
-            # The errors of NumPy and of zipfile have no common base.
-            except Exception as error:
-                _LOG.warning(
-                    "the checkpoint %s cannot be used (%s), so %s is run again", path, one_line(error), recording.path
-                )
-        if runs:
-            _LOG.info("%d of %d recordings were finished before; %s has them", len(runs), len(recordings), self._folder)
-        return runs
-
-    def save(self, run: Run) -> None:
-        """Write a run. A failure is only logged, since the evaluation is still worth finishing."""
-        try:
-            _write(self._paths[run.recording], run)
-        except InputError as error:
-            _LOG.warning("%s. A stopped run will not resume; give --checkpoints a folder that can be written", error)
-
-    def discard(self) -> None:
-        """Delete the checkpoints of this evaluation."""
-        for path in self._paths.values():
-            with suppress(OSError):
-                path.unlink()
-
-    def _path_for(self, recording: Recording) -> Path:
-        fingerprints = [_fingerprint(file) for file in recording.frame_files]
-        key = json.dumps([[self._identity.to_json(), self._topic], fingerprints], sort_keys=True)
-        name = hashlib.sha256(key.encode()).hexdigest()[:_NAME_LENGTH]
-        return self._folder / f"{name}.npz"
-
-
-def _fingerprint(file: Path) -> list[str | int]:
-    """Return a file's path, size and time of change, or only its path if it cannot be reached."""
-    try:
-        status = file.stat()
-    except OSError:
-        return [str(file)]
-    return [str(file), status.st_size, status.st_mtime_ns]
-
-
-def _write(path: Path, run: Run) -> None:
-    texts = {
-        "format_version": FORMAT_VERSION,
-        "topic": run.topic,
-        "names": run.names,
-        "tags": run.tags,
-        "skipped": run.skipped,
-        "losses": run.losses,
-    }
-    encoded = np.frombuffer(json.dumps(texts).encode(), np.uint8)
-    with atomic_file(path) as file:
-        np.savez(file, texts=encoded, frames=run.frames, detections=run.detections)
-
-
-def _read(path: Path, recording: Recording) -> Run:
-    with np.load(path) as stored:
-        texts = json.loads(stored["texts"].tobytes())
-        if texts["format_version"] != FORMAT_VERSION:
-            raise ValueError(f"it has format version {texts['format_version']}")
-        return Run(
-            recording,
-            topic=texts["topic"],
-            names=texts["names"],
-            frames=stored["frames"].astype(FRAME_DTYPE),
-            tags=texts["tags"],
-            detections=stored["detections"].astype(DETECTION_DTYPE, copy=False),
-            skipped=texts["skipped"],
-            losses=texts["losses"],
-        )

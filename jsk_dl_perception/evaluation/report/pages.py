@@ -19,18 +19,17 @@ from jsk_dl_perception.evaluation.comparison import Comparison
 from jsk_dl_perception.evaluation.evaluate import Result
 from jsk_dl_perception.evaluation.inference.run import Run
 from jsk_dl_perception.evaluation.report import text
+from jsk_dl_perception.evaluation.report.overlays import Style
 from jsk_dl_perception.evaluation.report.pictures import (
-    Style,
     disagreement_pictures,
     false_negative_pictures,
     false_positive_pictures,
     load_pixels,
 )
-from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth
 from jsk_dl_perception.evaluation.scoring.matching import Matches
 from jsk_dl_perception.evaluation.scoring.scores import Scores
+from jsk_dl_perception.evaluation.scoring.shape_choice import SHAPE_TITLES
 from jsk_dl_perception.evaluation.summary import Summary
-from jsk_dl_perception.metrics.coco import METRIC_NAMES
 from jsk_dl_perception.writing import write_atomically
 
 _MAX_BARS = 160
@@ -88,8 +87,8 @@ def make_timelines(result: Result) -> list[Timeline]:
     """Return a result's timelines, which run over all frames in the order of their recordings."""
     runs = result.source.runs
     frames = np.concatenate([run.frames for run in runs])
-    if result.matches and result.ground_truth:
-        timelines = [_timeline("On each labelled frame", _match_series(runs, result.ground_truth, result.matches))]
+    if result.scores:
+        timelines = [_timeline("On each labelled frame", _match_series(runs, result.scores.matches))]
     else:
         counts = np.where(frames["done"], _detection_counts(runs, result.source.operating_threshold), np.nan)
         timelines = [_timeline("On each frame", [Series("detections", Style.A, counts)])]
@@ -103,10 +102,10 @@ def make_timelines(result: Result) -> list[Timeline]:
     return timelines
 
 
-def _match_series(runs: Sequence[Run], ground_truth: GroundTruth, matches: Matches) -> list[Series]:
+def _match_series(runs: Sequence[Run], matches: Matches) -> list[Series]:
     """Return each frame's true positives, false negatives and false positives."""
     run_starts = np.cumsum([0, *(len(run.frames) for run in runs)])
-    run_indices, frame_indices = ground_truth.frames.T
+    run_indices, frame_indices = matches.matcher.ground_truth.frames.T
     positions = run_starts[run_indices] + frame_indices
 
     def on_all_frames(field: str) -> Array:
@@ -173,17 +172,23 @@ def condense_confusion(names: Sequence[str], matrix: list[list[int]]) -> tuple[l
 def write_evaluation_report(path: Path, result: Result, summary: Summary) -> None:
     """Write the page of `jsk-dl eval`."""
     context: dict[str, object] = {"summary": summary, "timelines": make_timelines(result)}
-    if result.matches and result.scores:
-        context |= _charts(result.scores) | _galleries(result.matches)
+    if result.scores:
+        # A shape shows more than its box, so the pictures go by the first kind that is scored.
+        pictured, scores = next(iter(result.shape_scores.items()), (None, result.scores))
+        context |= _galleries(scores.matches)
+        context["pictured"] = pictured
+        context["box_charts"] = _charts(result.scores)
+        context["shape_charts"] = {key: _charts(each) for key, each in result.shape_scores.items()}
     _render(path, "evaluation.html", context)
 
 
 def _charts(scores: Scores) -> dict[str, object]:
     curves_by_iou = zip(scores.curves_by_iou.items(), (Style.A, Style.B, Style.NEUTRAL), strict=False)
+    overlap = text.overlap_name(scores.metrics)
     points = scores.operating_points
     confusion = scores.metrics["confusion"]
     return {
-        "recall_curves": [make_curve(f"IoU {iou:g}", style, curve) for (iou, curve), style in curves_by_iou],
+        "recall_curves": [make_curve(f"{overlap} {iou:g}", style, curve) for (iou, curve), style in curves_by_iou],
         "threshold_curves": [
             make_curve("precision", Style.A, (point.precision for point in points)),
             make_curve("recall", Style.B, (point.recall for point in points)),
@@ -222,5 +227,5 @@ def _render(path: Path, template: str, context: Mapping[str, object]) -> None:
         lstrip_blocks=True,
     )
     environment.filters["metric"] = text.format_metric
-    environment.globals.update(text=text, Style=Style, coco_metrics=METRIC_NAMES, version=__version__)
+    environment.globals.update(text=text, Style=Style, shape_titles=SHAPE_TITLES, version=__version__)
     write_atomically(path, environment.get_template(template).render(context).encode(errors="replace"))

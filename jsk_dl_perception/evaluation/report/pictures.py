@@ -1,4 +1,4 @@
-"""The example frames of a report: choosing them, reading their pixels, and placing their boxes and captions."""
+"""The example frames of a report: choosing them, reading their pixels, and placing their captions."""
 
 import base64
 import logging
@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from enum import Enum
 from itertools import islice
 from typing import NamedTuple
 
@@ -16,10 +15,10 @@ import numpy as np
 from jsk_dl_perception.boxes import Array
 from jsk_dl_perception.datasets.labels.annotations import NORMAL
 from jsk_dl_perception.datasets.playback import RecordedFrame, open_playback
-from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.comparison import Comparison
 from jsk_dl_perception.evaluation.inference.run import Run
+from jsk_dl_perception.evaluation.report.overlays import Overlay, Style, detection_overlays, object_overlays
 from jsk_dl_perception.evaluation.scoring.matching import Matches
 from jsk_dl_perception.images.encodings import to_colour
 from jsk_dl_perception.progress import with_progress
@@ -37,29 +36,10 @@ _FIELD_WIDTH_IN_FONT_SIZES = 40
 _LETTER_ASPECT = 0.66
 
 
-class Style(Enum):
-    """How a curve, a bar or a box is drawn. Each value is a class in style.css."""
-
-    A = "a"
-    B = "b"
-    TRUE_POSITIVE = "true-positive"
-    FALSE_POSITIVE = "false-positive"
-    FALSE_NEGATIVE = "false-negative"
-    NEUTRAL = "neutral"
-
-
-class Box(NamedTuple):
-    """A box that the page draws over a frame. An empty caption is not drawn."""
-
-    corners: list[float]
-    style: Style
-    caption: str
-
-
 class Caption(NamedTuple):
-    """Where a box's caption stands: the start of its baseline, and its width."""
+    """Where an overlay's caption stands: the start of its baseline, and its width."""
 
-    box: Box
+    overlay: Overlay
     x: float
     y: float
     width: float
@@ -67,12 +47,12 @@ class Caption(NamedTuple):
 
 @dataclass
 class Picture:
-    """One frame of a run, with the boxes to draw over it."""
+    """One frame of a run, with what to draw over it."""
 
     run: Run
     index: int
     #: The last lies on top.
-    boxes: list[Box] = field(default_factory=list)
+    overlays: list[Overlay] = field(default_factory=list)
     #: In base64, once `load_pixels` has run. It stays empty if the frame cannot be read again.
     jpeg: str = ""
 
@@ -84,8 +64,7 @@ class Picture:
     @property
     def size(self) -> tuple[int, int]:
         """The frame's width and height."""
-        width, height = self.run.frames["size"][self.index].tolist()
-        return width, height
+        return self.run.frame_size(self.index)
 
     @property
     def font_size(self) -> float:
@@ -94,19 +73,19 @@ class Picture:
         return max(width, height * _FIELD_ASPECT) / _FIELD_WIDTH_IN_FONT_SIZES
 
     def captions(self) -> list[Caption]:
-        """Place the captions. The boxes on top choose first, and a caption that finds no free place is left out."""
+        """Place the captions. Those on top choose first, and a caption that finds no free place is left out."""
         placed: list[Caption] = []
-        for box in reversed(self.boxes):
-            caption = self._place_caption(box, placed) if box.caption else None
+        for overlay in reversed(self.overlays):
+            caption = self._place_caption(overlay, placed) if overlay.caption else None
             if caption:
                 placed.append(caption)
         return placed
 
-    def _place_caption(self, box: Box, placed: Sequence[Caption]) -> Caption | None:
+    def _place_caption(self, overlay: Overlay, placed: Sequence[Caption]) -> Caption | None:
         frame_width, frame_height = self.size
         font_size = self.font_size
-        left, top, _, bottom = box.corners
-        width = _LETTER_ASPECT * font_size * len(box.caption)
+        left, top, _, bottom = overlay.box
+        width = _LETTER_ASPECT * font_size * len(overlay.caption)
         x = max(0, min(left, frame_width - width)) + font_size / 4
         taken = [other.y for other in placed if other.x < x + width and x < other.x + other.width]
         above_box = top - font_size / 3
@@ -115,7 +94,7 @@ class Picture:
         second_line_inside = top + 2.2 * font_size
         for y in (above_box, first_line_inside, last_line_inside, second_line_inside):
             if font_size <= y <= frame_height and all(abs(y - other) > font_size for other in taken):
-                return Caption(box, x, y, width)
+                return Caption(overlay, x, y, width)
         return None
 
 
@@ -140,16 +119,19 @@ def _worst_frames(matches: Matches, severity: Array, on_top: Style) -> list[Pict
         ignored = frame.objects[frame.objects["kind"] != NORMAL]
         missed = frame.objects[frame.false_negatives]
         missed_captions = [f"missed {matcher.classes.names[class_id]}" for class_id in missed["class_id"]]
-        false_positives = frame.detections[frame.false_positives]
-        boxes = [
-            *_boxes(ignored["box"], Style.NEUTRAL),
-            *_boxes(frame.detections.boxes[frame.true_positives], Style.TRUE_POSITIVE),
-            *_boxes(missed["box"], Style.FALSE_NEGATIVE, missed_captions),
-            *_boxes(false_positives.boxes, Style.FALSE_POSITIVE, _captions(false_positives)),
+        run = matcher.runs[run_index]
+        names = run.shapes.keypoint_names
+        overlays = [
+            *object_overlays(ignored, Style.NEUTRAL, matcher.measure),
+            *detection_overlays(frame.detections[frame.true_positives], Style.TRUE_POSITIVE, names),
+            *object_overlays(missed, Style.FALSE_NEGATIVE, matcher.measure, missed_captions),
+            *detection_overlays(
+                frame.detections[frame.false_positives], Style.FALSE_POSITIVE, names, caption_prefix=""
+            ),
         ]
         # The kind of mistake that the picture is there for comes last, and so lies on top.
-        boxes.sort(key=lambda box: box.style is on_top)
-        pictures.append(Picture(matcher.runs[run_index], frame_index, boxes))
+        overlays.sort(key=lambda overlay: overlay.style is on_top)
+        pictures.append(Picture(run, frame_index, overlays))
     return pictures
 
 
@@ -160,24 +142,17 @@ def disagreement_pictures(comparison: Comparison) -> list[Picture]:
     pictures = []
     for position in _choose_frames(frames, runs):
         frame = comparison.disagreements[position]
-        boxes = [
-            *_boxes(frame.in_both.boxes, Style.NEUTRAL),
-            *_boxes(frame.only_a.boxes, Style.A, _captions(frame.only_a, prefix="A: ")),
-            *_boxes(frame.only_b.boxes, Style.B, _captions(frame.only_b, prefix="B: ")),
+        run_a = runs[frame.run_index]
+        run_b = comparison.b.source.runs[frame.run_index]
+        found_a = run_a.detections_in(frame.frame_index)
+        found_b = run_b.detections_in(frame.frame_index)
+        overlays = [
+            *detection_overlays(found_a[frame.in_both], Style.NEUTRAL, run_a.shapes.keypoint_names),
+            *detection_overlays(found_a[frame.only_a], Style.A, run_a.shapes.keypoint_names, caption_prefix="A: "),
+            *detection_overlays(found_b[frame.only_b], Style.B, run_b.shapes.keypoint_names, caption_prefix="B: "),
         ]
-        pictures.append(Picture(runs[frame.run_index], frame.frame_index, boxes))
+        pictures.append(Picture(run_a, frame.frame_index, overlays))
     return pictures
-
-
-def _boxes(corners: Array, style: Style, captions: Sequence[str] | None = None) -> list[Box]:
-    """Return the boxes in reverse, so that the best detection lies on top."""
-    texts = [""] * len(corners) if captions is None else captions
-    boxes = [Box(each, style, text) for each, text in zip(corners.tolist(), texts, strict=True)]
-    return boxes[::-1]
-
-
-def _captions(found: Detections, prefix: str = "") -> list[str]:
-    return [f"{prefix}{label} {score:.2f}" for label, score in zip(found.labels, found.scores.tolist(), strict=True)]
 
 
 def _choose_frames(frames: Iterable[tuple[int, int]], runs: Sequence[Run]) -> list[int]:

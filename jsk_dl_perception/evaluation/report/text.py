@@ -1,9 +1,10 @@
 """Put summaries into words, for the terminal and the HTML reports alike."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
-from jsk_dl_perception.evaluation.comparison import ComparisonSummary, Gain
+from jsk_dl_perception.evaluation.comparison import ComparisonSummary, Gain, Gains
+from jsk_dl_perception.evaluation.scoring.shape_choice import SHAPE_TITLES
 from jsk_dl_perception.evaluation.summary import Summary
 
 
@@ -19,6 +20,22 @@ class Caution(NamedTuple):
 def format_metric(value: float | None, digits: int = 3) -> str:
     """Return a number, or a dash for one that does not exist."""
     return "-" if value is None else f"{value:.{digits}f}"
+
+
+def coco_keys(metrics: Mapping[str, Any], prefix: str = "A") -> list[str]:
+    """Return the keys of COCO's metrics, or of those that start with `AP` or `AR`."""
+    return [key for key in metrics if key.startswith(prefix)]
+
+
+def overlap_name(metrics: Mapping[str, Any]) -> str:
+    """Return what these metrics' thresholds are of."""
+    return "OKS" if "sigmas" in metrics else "IoU"
+
+
+def not_scored_lines(summary: Summary) -> list[str]:
+    """Return why each kind of shape that only one side has, or that does not fit, has no metrics."""
+    reasons = summary["labels"]["shapes_not_scored"] if summary["labels"] else {}
+    return [f"{SHAPE_TITLES[key]} are not scored: {reason}" for key, reason in reasons.items()]
 
 
 def detector_title(summary: Summary) -> str:
@@ -76,18 +93,28 @@ def summary_lines(summary: Summary) -> list[str]:
         times = f"median {latency['median']:.2f} ms, p99 {latency['p99']:.2f} ms"
         lines.append(f"latency, keeping scores above {protocol['score_thresh']:g}: {times}")
     if summary["metrics"]:
-        return lines + _metric_lines(summary)
+        return lines + _all_metric_lines(summary)
     found = ", ".join(f"{count} {name}" for name, count in summary["counts"].items())
     return [*lines, f"found above {protocol['working_thresh']:g}: {found or 'nothing'}"]
 
 
-def _metric_lines(summary: Summary) -> list[str]:
+def _all_metric_lines(summary: Summary) -> list[str]:
+    """Return the boxes' metrics, and below them those of each kind of shape."""
     metrics = summary["metrics"]
+    iou_threshold = summary["protocol"]["iou_thresh"]
+    lines = _metric_lines(metrics, iou_threshold)
+    for key, title in SHAPE_TITLES.items():
+        if key in metrics:
+            lines += [f"{title}: {line}" for line in _metric_lines(metrics[key], iou_threshold)]
+    return lines + not_scored_lines(summary)
+
+
+def _metric_lines(metrics: Mapping[str, Any], iou_threshold: float) -> list[str]:
     lines = []
     for prefix in ("AP", "AR"):
-        lines.append("  ".join(f"{key} {format_metric(metrics[key])}" for key in metrics if key.startswith(prefix)))
+        lines.append("  ".join(f"{key} {format_metric(metrics[key])}" for key in coco_keys(metrics, prefix)))
     voc = ", ".join(f"{format_metric(ap)} over {points.replace('_', ' ')}" for points, ap in metrics["voc"].items())
-    lines.append(f"VOC AP at IoU {summary['protocol']['iou_thresh']:g}: {voc}")
+    lines.append(f"VOC AP at {overlap_name(metrics)} {iou_threshold:g}: {voc}")
     lines.append(_operating_point_line("working threshold", metrics["working"]))
     if metrics["best_f1"]:
         lines.append(_operating_point_line("best F1", metrics["best_f1"]))
@@ -103,8 +130,13 @@ def conclusions(summary: ComparisonSummary) -> list[str]:
     """Return what a comparison comes to: which is better, which is faster, and how often they disagree."""
     lines = []
     if difference := summary["difference"]:
-        lines.append(_gain_line("AP", difference["AP"], difference["confidence"]))
-        lines.append(_gain_line("AP50", difference["AP50"], difference["confidence"]))
+        gains_by_prefix: dict[str, Gains] = {"": difference}
+        for key, title in SHAPE_TITLES.items():
+            if key in difference:
+                gains_by_prefix[f"{title}: "] = cast(Gains, difference.get(key))
+        for prefix, gains in gains_by_prefix.items():
+            lines.append(_gain_line(f"{prefix}AP", gains["AP"], difference["confidence"]))
+            lines.append(_gain_line(f"{prefix}AP50", gains["AP50"], difference["confidence"]))
     latency_a = summary["a"]["timing"]["latency_ms"]
     latency_b = summary["b"]["timing"]["latency_ms"]
     if latency_a and latency_b:

@@ -95,6 +95,9 @@ class GroundTruth:
     problems: list[str] = field(default_factory=list)
     #: How many frames' labels a model made, and nobody has reviewed.
     model_labelled: int = 0
+    #: The different lists of keypoints' names, and of their sigmas, that the label sources give.
+    keypoint_names: list[tuple[str, ...]] = field(default_factory=list)
+    keypoint_sigmas: list[tuple[float, ...]] = field(default_factory=list)
 
     def objects_in(self, number: int) -> Table:
         """Return the objects of the frame with this number."""
@@ -113,7 +116,7 @@ def gather_ground_truth(
     unlabelled_is_empty: bool = False,
     if_unusable: str = "the frame is not scored",
 ) -> GroundTruth:
-    """Join labels to the runs' frames, and check their boxes. Skipped frames are left out.
+    """Join labels to the runs' frames, and check their objects. Skipped frames are left out.
 
     `labels` has one entry for each run, and several runs may share one. What is missing from a bag of labels is added
     to its runs' losses. `if_unusable` ends the problem that is reported for a frame whose annotations do not fit it.
@@ -144,8 +147,9 @@ def gather_ground_truth(
     for frame in frames:
         if frame in labelled:
             annotations, source = labelled[frame]
+            run_index, index = frame
             try:
-                objects = check_annotations(annotations, source, _frame_size(runs, frame), problems)
+                objects = check_annotations(annotations, source, runs[run_index].frame_size(index), problems)
             except InputError as error:
                 problems.append(f"{error}; {if_unusable}")
                 continue
@@ -163,6 +167,8 @@ def gather_ground_truth(
         unmatched=unmatched,
         problems=problems,
         model_labelled=sum(source.model_labelled for source in sources),
+        keypoint_names=list(dict.fromkeys(tuple(each.keypoint_names) for each in sources if each.keypoint_names)),
+        keypoint_sigmas=list(dict.fromkeys(tuple(each.keypoint_sigmas) for each in sources if each.keypoint_sigmas)),
     )
     if has_image_ids:
         image_ids = (labelled[frame].annotations.image_id for frame in kept)
@@ -218,9 +224,3 @@ def _processed_frames(runs: Sequence[Run]) -> list[FrameRef]:
 def _image_id_order(annotations: Annotations) -> tuple[bool, int | str | None]:
     """Return a sort key that puts ids that are numbers before those that are text."""
     return isinstance(annotations.image_id, str), annotations.image_id
-
-
-def _frame_size(runs: Sequence[Run], frame: FrameRef) -> tuple[int, int]:
-    run_index, index = frame
-    width, height = runs[run_index].frames["size"][index].tolist()
-    return width, height

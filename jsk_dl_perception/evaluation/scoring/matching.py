@@ -1,17 +1,19 @@
 """Matching each labelled frame's detections to its ground truth. Every metric is computed from these matches."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jsk_dl_perception.boxes import Array, area, greedy_match, pairwise_iou
+from jsk_dl_perception.boxes import Array, area, greedy_match
 from jsk_dl_perception.datasets.labels.annotations import CROWD, DIFFICULT, NORMAL, Table
 from jsk_dl_perception.datasets.labels.classes import ClassMapping
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.evaluation.inference.run import Run
 from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth
+from jsk_dl_perception.evaluation.scoring.measures import BOX_MEASURE, Measure
 from jsk_dl_perception.metrics import bootstrap, coco, voc
 from jsk_dl_perception.progress import with_progress
 
@@ -41,7 +43,8 @@ class FrameMatches:
 
     objects: Table
     detections: Detections
-    #: By detection and object, and 0 between classes.
+    #: By detection and object: whatever their classes, and with 0 between classes.
+    ious_across_classes: Array
     ious: Array
     #: Each detection's outcome, whatever its score.
     outcomes: Array
@@ -53,7 +56,7 @@ class FrameMatches:
 
 
 class FrameMatcher:
-    """Matches any frame of the ground truth, given its number.
+    """Matches any frame of the ground truth by one measure, given the frame's number.
 
     The operating threshold is the score above which the live node would report a detection.
     """
@@ -65,22 +68,30 @@ class FrameMatcher:
         classes: ClassMapping,
         operating_threshold: float,
         iou_threshold: float,
+        measure: Measure = BOX_MEASURE,
     ) -> None:
         self.runs = runs
         self.ground_truth = ground_truth
         self.classes = classes
         self.operating_threshold = operating_threshold
         self.iou_threshold = iou_threshold
+        self.measure = measure
         self._labelled_to_scored = _scored_class_ids(ground_truth.names, classes.of_labels)
         self._detected_to_scored = [_scored_class_ids(run.names, classes.of_detector) for run in runs]
 
+    def frame_size(self, number: int) -> tuple[int, int]:
+        """Return a frame's width and height."""
+        run_index, index = map(int, self.ground_truth.frames[number])
+        return self.runs[run_index].frame_size(index)
+
     def objects_in(self, number: int) -> Table:
-        """Return a frame's objects of the scored classes."""
+        """Return a frame's objects of the scored classes, as the measure prepares them."""
         objects = self.ground_truth.objects_in(number)
         class_ids = self._labelled_to_scored[objects["class_id"]]
         is_scored = class_ids != _NOT_SCORED
         scored: Table = objects[is_scored]
         scored["class_id"] = class_ids[is_scored]
+        self.measure.prepare(scored, self.frame_size(number))
         return scored
 
     def detections_in(self, number: int) -> Detections:
@@ -100,8 +111,8 @@ class FrameMatcher:
         objects = self.objects_in(number)
         found = self.detections_in(number)
         is_crowd = objects["kind"] == CROWD
-        ious = pairwise_iou(found.boxes, objects["box"], is_crowd)
-        ious *= found.class_ids[:, None] == objects["class_id"]
+        ious_across_classes = self.measure.ious(found, objects)
+        ious = ious_across_classes * (found.class_ids[:, None] == objects["class_id"])
         outcomes, nearest = voc.match(ious, is_crowd, objects["kind"] == DIFFICULT, self.iou_threshold)
         is_reported = found.scores > np.float32(self.operating_threshold)
         true_positives = is_reported & (outcomes == voc.TRUE_POSITIVE)
@@ -110,6 +121,7 @@ class FrameMatcher:
         return FrameMatches(
             objects=objects,
             detections=found,
+            ious_across_classes=ious_across_classes,
             ious=ious,
             outcomes=outcomes,
             true_positives=true_positives,
@@ -143,7 +155,7 @@ class Matches:
         `blocks` has each frame's block, in place of the usual division.
         """
         if blocks is None:
-            blocks = self._frame_blocks()
+            blocks = self.frame_blocks()
         class_ids = [_counted_class_ids(self.matcher.objects_in(number)) for number in self.frames]
         return bootstrap.Sample(
             matches=self.detections,
@@ -153,7 +165,7 @@ class Matches:
             block_count=int(blocks.max()) + 1,
         )
 
-    def _frame_blocks(self) -> Array:
+    def frame_blocks(self) -> Array:
         """Return each frame's block. An image is a block; a stream of n frames has √n, since neighbours look alike."""
         run_indices, frame_indices = self.matcher.ground_truth.frames[self.frames].T
         blocks = np.zeros(len(self.frames), np.int64)
@@ -178,7 +190,7 @@ def match_frames(matcher: FrameMatcher, frames: Array) -> Matches:
     frame_stats = np.zeros(len(frames), FRAME_STATS_DTYPE)
     object_counts = np.zeros(len(matcher.classes.names), np.int64)
     confusion = Counter[tuple[int, int]]()
-    coco_matcher = coco.Matcher(table, len(object_counts))
+    coco_matcher = coco.Matcher(len(object_counts), matcher.measure.protocol)
     end = 0
     for position, number in enumerate(with_progress(frames, "scoring", len(frames))):
         frame = matcher.match(number)
@@ -186,12 +198,11 @@ def match_frames(matcher: FrameMatcher, frames: Array) -> Matches:
         end += len(frame.detections)
         ends[position] = end
         table["outcome"][start:end] = frame.outcomes
-        coco_matcher.add(start, frame.detections, _coco_objects(frame.objects), frame.ious)
+        areas = matcher.measure.detection_areas(frame.detections)
+        coco_matcher.match(table[start:end], frame.detections, areas, _coco_objects(frame.objects), frame.ious)
         np.add.at(object_counts, _counted_class_ids(frame.objects), 1)
-        run_index, index = frame_refs[position]
-        frame_stats[position] = _frame_stats(frame, float(matcher.runs[run_index].frames["size"][index].prod()))
+        frame_stats[position] = _frame_stats(frame, math.prod(matcher.frame_size(number)))
         confusion.update(_confusion_cells(frame, matcher.iou_threshold))
-    coco_matcher.flush()
     return Matches(
         matcher=matcher,
         frames=frames,
@@ -215,7 +226,6 @@ def _counted_class_ids(objects: Table) -> Array:
 
 def _coco_objects(objects: Table) -> coco.Objects:
     return coco.Objects(
-        boxes=objects["box"],
         class_ids=objects["class_id"],
         areas=objects["area"],
         is_crowd=objects["kind"] == CROWD,
@@ -248,7 +258,7 @@ def _confusion_cells(frame: FrameMatches, iou_threshold: float) -> list[tuple[in
     detected = found.class_ids[frame.false_positives]
     pairs = {}
     if len(labelled) and len(detected):
-        ious = pairwise_iou(found.boxes[frame.false_positives], frame.objects["box"][frame.false_negatives])
+        ious = frame.ious_across_classes[np.ix_(frame.false_positives, frame.false_negatives)]
         ious *= detected[:, None] != labelled
         pairs = dict(greedy_match(ious, iou_threshold))
     for row, class_id in enumerate(detected.tolist()):

@@ -7,6 +7,7 @@ import numpy as np
 
 from jsk_dl_perception.boxes import Array
 from jsk_dl_perception.evaluation.scoring.matching import BACKGROUND, Matches
+from jsk_dl_perception.evaluation.scoring.measures import KeypointMeasure
 from jsk_dl_perception.metrics import coco, voc
 
 #: The recalls, and the score thresholds, at which curves are drawn.
@@ -17,8 +18,10 @@ _CURVE_IOUS = (0.5, 0.75, 0.9)
 
 @dataclass(frozen=True)
 class Scores:
-    """The metrics of one detector, and their curves."""
+    """The metrics of one detector by one measure, and their curves."""
 
+    #: What they were computed from.
+    matches: Matches
     #: As the JSON has them.
     metrics: dict[str, Any]
     #: The precision at every hundredth of recall: COCO's mean over the classes, and VOC's for each class.
@@ -31,8 +34,9 @@ class Scores:
 def compute_scores(matches: Matches, min_score: float) -> Scores:
     """Compute all metrics. `min_score` is the score above which the detections were kept."""
     rows = matches.detections
+    measure = matches.matcher.measure
     operating_threshold = matches.matcher.operating_threshold
-    accumulated = coco.accumulate(rows, matches.object_counts_by_area)
+    accumulated = coco.accumulate(rows, matches.object_counts_by_area, measure.protocol)
     per_class: list[dict[str, Any]] = []
     curves_by_class = {}
     for class_id, name in enumerate(matches.matcher.classes.names):
@@ -66,7 +70,10 @@ def compute_scores(matches: Matches, min_score: float) -> Scores:
         "per_class": per_class,
         "confusion": _confusion_matrix(matches),
     }
+    if isinstance(measure, KeypointMeasure):
+        metrics["sigmas"] = measure.sigmas.tolist()
     return Scores(
+        matches=matches,
         metrics=metrics,
         curves_by_iou=_curves_by_iou(accumulated, matches.object_counts_by_area),
         curves_by_class=curves_by_class,
