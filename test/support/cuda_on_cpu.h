@@ -11,6 +11,8 @@
 extern "C" {
 float cosf(float), erff(float), expf(float), floorf(float), log1pf(float), logf(float), rintf(float), sinf(float);
 float sqrtf(float), tanhf(float), fmaxf(float, float), fminf(float, float), powf(float, float);
+float ceilf(float), fabsf(float), truncf(float);
+double ceil(double), floor(double);
 void* memcpy(void*, const void*, size_t);
 void* memset(void*, int, size_t);
 void abort();
@@ -25,6 +27,8 @@ inline float __expf(float a) { return expf(a); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
 inline int atomicAdd(int* target, int amount) { return (*target += amount) - amount; }
+inline void atomicXor(unsigned* target, unsigned bits) { *target ^= bits; }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned __float_as_uint(float a) { return __builtin_bit_cast(unsigned, a); }
 inline float __uint_as_float(unsigned a) { return __builtin_bit_cast(float, a); }
 
@@ -113,6 +117,17 @@ inline unsigned long long __shfl_xor_sync(unsigned, unsigned long long value, in
   offered[threadIdx.x] = value;
   __syncthreads();
   value = offered[threadIdx.x ^ distance];
+  __syncthreads();
+  return value;
+}
+
+inline bool __syncthreads_or(bool value) {
+  static bool any;
+  any |= value;
+  __syncthreads();
+  value = any;
+  __syncthreads();
+  any = false;
   __syncthreads();
   return value;
 }

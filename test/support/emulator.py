@@ -22,7 +22,7 @@ from jsk_dl_perception.engines.cuda.compiler.structs import kernel_call
 from jsk_dl_perception.engines.cuda.runtime.cpu_subgraph import CpuSubgraphRunner
 
 KERNEL_FILES = list(Path(cuda.__file__).with_name("kernels").iterdir())
-KERNELS_WITH_BARRIERS = ("conv_", "matmul", "nms_suppress", "place_")
+KERNELS_WITH_BARRIERS = ("conv_", "matmul", "proposals_sort", "proposals_suppress", "nms_suppress", "place_")
 GXX_FLAGS = [
     *("-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-exceptions", "-pipe"),
     # These keep one library's kernels and state apart from another's.
@@ -47,7 +47,7 @@ def compile_kernels(source, optimise=True):
     """Compile CUDA source for the CPU. Return, by kernel name, the library that holds it."""
     text = Path(__file__).with_name("cuda_on_cpu.h").read_text()
     text += source.replace(read_kernel_file("half.cuh"), "").replace(read_kernel_file("tensor_cores.cuh"), "")
-    signatures = re.findall(r"__global__ void (?:__launch_bounds__\(\d+\) )?(\w+)\((.*?)\)", source, re.DOTALL)
+    signatures = re.findall(r"__global__ void (?:__launch_bounds__\(\d+\)\s+)?(\w+)\((.*?)\)", source, re.DOTALL)
     for name, parameters in signatures:
         arguments = ", ".join(f"a[{index}]" for index in range(parameters.count(",") + 1))
         text += f'extern "C" void call_{name}(const Argument* a) {{ {name}({arguments}); }}\n'
@@ -158,27 +158,26 @@ class EmulatedRunner:
     def _convolve(self, step, frame_index):
         spec = step.spec
         top, left, bottom, right = spec.pads
-        image = np.dstack([self._read_slice(each, spec.input, frame_index) for each in step.inputs])
-        image = np.pad(image, ((top, bottom), (left, right), (0, 0)))
+        image = np.concatenate([self._read_slice(each, spec.input, frame_index) for each in step.inputs], axis=3)
+        image = np.pad(image, ((0, 0), (top, bottom), (left, right), (0, 0)))
         span = [(size - 1) * dilation + 1 for size, dilation in zip(spec.kernel_size, spec.dilations, strict=True)]
-        windows = np.lib.stride_tricks.sliding_window_view(image, span, (0, 1))
-        windows = windows[:: spec.strides[0], :: spec.strides[1], :, :: spec.dilations[0], :: spec.dilations[1]]
+        windows = np.lib.stride_tricks.sliding_window_view(image, span, (1, 2))
+        windows = windows[:, :: spec.strides[0], :: spec.strides[1], :, :: spec.dilations[0], :: spec.dilations[1]]
         weights = self._array(step.weights, frame_index).astype("f4")
         weights = weights.reshape(-1, *spec.kernel_size, spec.input.channels)
-        result = np.tensordot(windows, weights, ([3, 4, 2], [1, 2, 3]))
+        result = np.tensordot(windows, weights, ([4, 5, 3], [1, 2, 3]))
         if spec.has_bias:
             result += self._array(step.bias, frame_index)
-        result = activate(result, spec)
-        if step.residual:
-            result += self._read_slice(step.residual, spec.output, frame_index)
+        residual = self._read_slice(step.residual, spec.output, frame_index) if step.residual else 0
+        result = activate(result + residual, spec) if spec.residual_first else activate(result, spec) + residual
         self._array(step.output, frame_index)[:] = result.ravel()
 
     def _read_slice(self, channel_slice, shape, frame_index):
         factor = 1 << channel_slice.upsample_shift
         stored = self._array(channel_slice.buffer, frame_index)
-        stored = stored.reshape(shape.height // factor, shape.width // factor, channel_slice.pitch)
+        stored = stored.reshape(-1, shape.height // factor, shape.width // factor, channel_slice.pitch)
         channels = stored[..., channel_slice.first_channel :][..., : channel_slice.channels]
-        return channels.astype("f4").repeat(factor, 0).repeat(factor, 1)
+        return channels.astype("f4").repeat(factor, 1).repeat(factor, 2)
 
 
 def activate(values, spec):

@@ -4,6 +4,7 @@ Each takes a network, a feature map [1, channels, 6, 8] and its channel count, a
 """
 
 import numpy as np
+from onnx import TensorProto
 
 from support.networks import Network
 
@@ -125,7 +126,39 @@ def resampling(net, x, channels):
     )
 
 
+def transposed_convolutions(net, x, channels):
+    weights = net.normal(channels, channels, 2, 2) / 4
+    x = net.op(
+        "Relu", net.op("ConvTranspose", net.slice(x, 0, 3, axis=3), weights, net.normal(channels), strides=[2, 2])
+    )
+    weights = net.normal(channels, channels, 4, 1) / 4
+    x = net.op(
+        "ConvTranspose", net.slice(x, 0, 3, axis=2), weights, strides=[3, 3], pads=[4, 0, 1, 0], output_padding=[1, 2]
+    )
+    blocks = net.op("Concat", x, net.op("Neg", x), net.op("Abs", x), net.op("Relu", x), axis=1)
+    shuffled = [net.op("DepthToSpace", blocks, blocksize=2, mode=mode) for mode in ("DCR", "CRD")]
+    return net.op("Add", *shuffled)
+
+
+def comparisons_and_indices(net, x, channels):
+    # Whole numbers, so that some are equal. They are far from x's rounding errors.
+    left = net.op("Round", net.op("Mul", x, 1.5))
+    right = net.op("Ceil", net.slice(x, 1, 2))
+    flags = [net.op(name, left, right) for name in ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")]
+    is_set = net.op("Cast", left, to=TensorProto.BOOL)
+    flags += [net.op("And", is_set, flags[1]), net.op("Or", is_set, flags[0]), net.op("Not", is_set)]
+    positions = net.op("Cast", net.op("Clip", net.op("Mul", net.slice(x, 0, 1), 3.0), -6.0, 5.0), to=TensorProto.INT64)
+    picked = net.op("GatherElements", x, net.op("Expand", positions, [1, channels, 1, 1]), axis=2)
+    bound = net.op("ReduceMean", net.op("Abs", x), keepdims=0)
+    terms = [*map(net.to_float, flags), net.op("Clip", x, "", bound), net.op("Clip", x, bound)]
+    return weighted_sum(
+        net, picked, [*terms, net.op("Log", net.op("Reciprocal", net.op("Add", net.op("Abs", x), 1.0)))]
+    )
+
+
 LAYERS = (
+    transposed_convolutions,
+    comparisons_and_indices,
     math_functions,
     reductions,
     matmuls,

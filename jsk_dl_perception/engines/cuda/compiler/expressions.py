@@ -147,11 +147,11 @@ def unravel(offset: str, shape: Shape) -> Index:
 
 
 def from_feature_map(buffer: Buffer, shape: Shape) -> Tensor:
-    """Return the tensor [1, C, H, W] that a buffer holds as NHWC, with padded channels."""
-    _, channels, _, width = shape
+    """Return the tensor [N, C, H, W] that a buffer holds as NHWC, with padded channels."""
+    _, channels, height, width = shape
     pitch = pad_channels(channels)
     whole = ChannelSlice(buffer, first_channel=0, channels=pitch, pitch=pitch)
-    load = _loader(buffer, strides=(0, 1, width * pitch, pitch))
+    load = _loader(buffer, strides=(height * width * pitch, 1, width * pitch, pitch))
     return Tensor(shape, load, vectorizable=True, feature_map=buffer, slices=(whole,))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,16 @@ class Epilogue:
     replaces: tuple[str, ...] = ()
     #: The name of the tensor that is added.
     residual: str | None = None
+    #: Whether that is added before the activation instead.
+    residual_first: bool = False
+
+
+class _BatchNorm(NamedTuple):
+    """A factor and a shift for each channel, and the outputs of the nodes that apply them."""
+
+    factor: NDArray[Any]
+    shift: NDArray[Any]
+    outputs: tuple[str, ...]
 
 
 def batch_norm_terms(graph: Graph, node: NodeProto) -> tuple[NDArray[Any], NDArray[Any]] | None:
@@ -42,17 +52,16 @@ def fold_batch_norm(graph: Graph) -> Graph:
     readers = graph.readers()
     constants = dict(graph.constants)
     nodes = []
-    folded = set()
+    folded: set[str] = set()
     for node in graph.nodes:
         if node.output[0] in folded:
             continue
         norm = _following_batch_norm(graph, readers, node)
-        terms = batch_norm_terms(graph, norm) if norm else None
-        if norm is None or terms is None:
+        if norm is None:
             nodes.append(node)
             continue
-        factor, shift = terms
-        output = norm.output[0]
+        factor, shift, replaces = norm
+        output = replaces[-1]
         weights = constants[node.input[1]]
         bias = constants[node.input[2]] if any(node.input[2:]) else 0
         constants[f"{output}/weights"] = (weights.T * factor).T.astype(weights.dtype)
@@ -60,7 +69,7 @@ def fold_batch_norm(graph: Graph) -> Graph:
         convolution = helper.make_node("Conv", [node.input[0], f"{output}/weights", f"{output}/bias"], [output])
         convolution.attribute.extend(node.attribute)
         nodes.append(convolution)
-        folded.add(output)
+        folded.update(replaces)
     return replace(graph, nodes=nodes, constants=constants)
 
 
@@ -84,7 +93,10 @@ def find_activation(graph: Graph, readers: Readers, output: str) -> Epilogue | N
 def with_residual(
     graph: Graph, readers: Readers, output: str, epilogue: Epilogue, is_stored: Callable[[str], bool]
 ) -> Epilogue:
-    """Return the epilogue with the Add that follows it, if that is its only reader and the other term is stored."""
+    """Return the epilogue with the Add that follows it, if that is its only reader and the other term is stored.
+
+    An epilogue that has no activation also takes the ReLU after that Add.
+    """
     result = epilogue.replaces[-1] if epilogue.replaces else output
     add = _only_reader(readers, result, "Add")
     if add is None:
@@ -92,14 +104,41 @@ def with_residual(
     other = add.input[1] if add.input[0] == result else add.input[0]
     if graph.shape(other) != graph.shape(result) or not is_stored(other):
         return epilogue
+    relu = _only_reader(readers, add.output[0], "Relu")
+    if relu and epilogue.activation is Activation.LINEAR:
+        return Epilogue(Activation.RELU, replaces=(add.output[0], relu.output[0]), residual=other, residual_first=True)
     return replace(epilogue, replaces=(*epilogue.replaces, add.output[0]), residual=other)
 
 
-def _following_batch_norm(graph: Graph, readers: Readers, node: NodeProto) -> NodeProto | None:
-    """Return the batch norm that alone reads a node, if that node is a convolution with constant weights."""
+def _following_batch_norm(graph: Graph, readers: Readers, node: NodeProto) -> _BatchNorm | None:
+    """Return the batch norm that alone reads a node, if that node is a convolution with constant weights.
+
+    A frozen one, as in torchvision's detectors, is a Mul and an Add.
+    """
     if node.op_type != "Conv" or not all(name in graph.constants for name in node.input[1:] if name):
         return None
-    return _only_reader(readers, node.output[0], "BatchNormalization")
+    if norm := _only_reader(readers, node.output[0], "BatchNormalization"):
+        terms = batch_norm_terms(graph, norm)
+        return _BatchNorm(*terms, outputs=(norm.output[0],)) if terms else None
+    mul = _only_reader(readers, node.output[0], "Mul")
+    add = _only_reader(readers, mul.output[0], "Add") if mul else None
+    if mul is None or add is None:
+        return None
+    weights = graph.constants[node.input[1]]
+    factor = _channel_constant(graph, mul, weights)
+    shift = _channel_constant(graph, add, weights)
+    if factor is None or shift is None:
+        return None
+    return _BatchNorm(factor, shift, outputs=(mul.output[0], add.output[0]))
+
+
+def _channel_constant(graph: Graph, node: NodeProto, weights: NDArray[Any]) -> NDArray[Any] | None:
+    """Return a node's constant input, if it has one value for each filter of a convolution with these weights."""
+    shape = (len(weights), *[1] * (weights.ndim - 2))
+    for name in node.input:
+        if name in graph.constants and graph.constants[name].shape in (shape, (1, *shape)):
+            return graph.constants[name].ravel().astype(np.float64)
+    return None
 
 
 def _only_reader(readers: Readers, name: str, op_type: str) -> NodeProto | None:

@@ -33,8 +33,7 @@ class Tile(NamedTuple):
 
     def blocks(self, spec: ConvolutionSpec) -> int:
         """Return how many blocks cover one frame's output."""
-        filters, height, width = spec.output
-        return ceil_div(height * width, self.pixels) * ceil_div(filters, self.filters)
+        return ceil_div(spec.output_pixels, self.pixels) * ceil_div(spec.output.channels, self.filters)
 
 
 TILES = (

@@ -6,7 +6,6 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from jsk_dl_perception.engines.cuda.compiler.expressions import Code, Index, Tensor, from_row_major
-from jsk_dl_perception.engines.cuda.compiler.fusion import fold_batch_norm
 from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
 from jsk_dl_perception.engines.cuda.compiler.network import add_network
 from jsk_dl_perception.engines.cuda.compiler.plan import (
@@ -21,9 +20,9 @@ from jsk_dl_perception.engines.cuda.compiler.plan import (
 from jsk_dl_perception.engines.cuda.compiler.postprocessing import add_postprocessing
 from jsk_dl_perception.engines.cuda.compiler.program import Program
 from jsk_dl_perception.engines.cuda.compiler.results import request_bytes
-from jsk_dl_perception.graph.folding import fold_constants
+from jsk_dl_perception.engines.cuda.compiler.rewriting import simplify
 from jsk_dl_perception.graph.ir import Graph, node_inputs
-from jsk_dl_perception.images.preprocess import fit_to_canvas
+from jsk_dl_perception.images.preprocess import FRAME_SIZE, fit_to_canvas
 from jsk_dl_perception.models.model import EXTENT, PIXELS, Model
 
 _UINT8 = np.dtype(np.uint8)
@@ -37,7 +36,7 @@ def compile_model(model: Model, precision: str, hardware: Hardware = _ANY_GPU) -
 
     If some nodes cannot be lowered, the plan ends before them and has a `cpu_subgraph`.
     """
-    graph = fold_batch_norm(fold_constants(_static_graph(model)))
+    graph = simplify(_static_graph(model))
     program = Program(precision)
     request = Buffer(_UINT8, request_bytes(model.class_count))
     tensors = _add_preprocessing(program, model, graph, request)
@@ -53,11 +52,11 @@ def compile_model(model: Model, precision: str, hardware: Hardware = _ANY_GPU) -
 def fixed_canvas_size(model: Model) -> tuple[int, int] | None:
     """Return the one canvas size for which the plan is right, if the model's size follows the frame's; else None.
 
-    That size is the one for 4:3 frames.
+    Unless the canvas names one, that size is the one for 4:3 frames.
     """
     if model.canvas.resize != "short_side" or model.padded:
         return None
-    return fit_to_canvas(_TYPICAL_FRAME_SIZE, model.canvas).size
+    return model.canvas.planned_size or fit_to_canvas(_TYPICAL_FRAME_SIZE, model.canvas).size
 
 
 def _static_graph(model: Model) -> Graph:
@@ -79,12 +78,19 @@ def _add_preprocessing(program: Program, model: Model, graph: Graph, request: Bu
     kernel = "preprocess_float" if model.canvas.float_resize else "preprocess_uint8"
     blocks = ceil_div(width * height, BLOCK_SIZE)
     program.steps.append(Launch(kernel, (canvas, request), blocks, scalars=(width, height)))
+    return {
+        PIXELS: from_row_major(canvas, shape),
+        EXTENT: _size_in_request(request, "resized_width", "resized_height"),
+        FRAME_SIZE: _size_in_request(request, "width", "height"),
+    }
 
-    def emit_resized_size(code: Code, index: Index, _: bool) -> str:
+
+def _size_in_request(request: Buffer, width_field: str, height_field: str) -> Tensor:
+    def emit(code: Code, index: Index, _: bool) -> str:
         fields = f"reinterpret_cast<const Request*>({code.pointer(request)})"
-        return f"static_cast<float>({index[0]} ? {fields}->resized_height : {fields}->resized_width)"
+        return f"static_cast<float>({index[0]} ? {fields}->{height_field} : {fields}->{width_field})"
 
-    return {PIXELS: from_row_major(canvas, shape), EXTENT: Tensor((2,), emit_resized_size)}
+    return Tensor((2,), emit)
 
 
 def _add_cpu_subgraph(

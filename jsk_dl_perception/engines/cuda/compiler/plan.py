@@ -129,6 +129,15 @@ class ConvolutionSpec:
     has_bias: bool
     activation: Activation = Activation.LINEAR
     negative_slope: float = 0.0
+    #: Whether it adds a residual before the activation, as in a ResNet. Any other residual is added after it.
+    residual_first: bool = False
+    #: How many feature maps one frame has. An R-CNN's head has one for each region.
+    images: int = 1
+
+    @property
+    def output_pixels(self) -> int:
+        """The pixels of one frame's output."""
+        return self.images * self.output.height * self.output.width
 
 
 @dataclass(frozen=True)
@@ -141,7 +150,7 @@ class Convolution:
     weights: Buffer
     bias: Buffer
     residual: ChannelSlice | None
-    #: Whether it is meant for cuDNN. Such a step has one whole feature map as its input, and no residual.
+    #: Whether it is meant for cuDNN. The input of such a step is one whole feature map, and so is any residual.
     for_cudnn: bool
 
     @property

@@ -8,14 +8,13 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from jsk_dl_perception.engines.cuda.compiler.expressions import Tensor, constant, from_row_major
-from jsk_dl_perception.engines.cuda.compiler.fusion import fold_batch_norm
 from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
 from jsk_dl_perception.engines.cuda.compiler.network import add_network
 from jsk_dl_perception.engines.cuda.compiler.plan import BLOCK_SIZE, Buffer, GpuOutputs, Launch, MaskOutputs, ceil_div
 from jsk_dl_perception.engines.cuda.compiler.program import Program
 from jsk_dl_perception.engines.cuda.compiler.results import RESULT_BYTES, mask_windows_bytes
+from jsk_dl_perception.engines.cuda.compiler.rewriting import simplify
 from jsk_dl_perception.engines.results import result_dtype
-from jsk_dl_perception.graph.folding import fold_constants
 from jsk_dl_perception.graph.ir import Graph
 from jsk_dl_perception.models.extras import MASK_WEIGHTS, ORIENTED_BOX
 from jsk_dl_perception.models.model import (
@@ -145,7 +144,7 @@ def _add_mask_head(
     graph = Graph.of(head.graph)
     for name, tensor in tensors.items():
         graph.types[name] = helper.make_tensor_type_proto(TensorProto.FLOAT, tensor.shape)
-    if left_over := add_network(program, fold_batch_norm(fold_constants(graph)), tensors, hardware):
+    if left_over := add_network(program, simplify(graph), tensors, hardware):
         raise NotImplementedError(f"the {left_over[0].op_type} in its mask head cannot run on the GPU")
     return tensors[BOX_MASKS]
 

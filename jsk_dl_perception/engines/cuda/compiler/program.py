@@ -9,6 +9,7 @@ import numpy as np
 from jsk_dl_perception.engines.cuda.compiler.expressions import (
     Code,
     Index,
+    Shape,
     Tensor,
     from_feature_map,
     from_row_major,
@@ -30,7 +31,10 @@ from jsk_dl_perception.engines.cuda.compiler.plan import (
 NVRTC_OPTIONS = ("--std=c++17",)
 _C_TYPES = {"float16": "half_t", "float32": "float", "uint8": "unsigned char"}
 # The files of kernels/ are concatenated in this order, so each may use those before it.
-_PLAN_FILES = ("store.cuh", "request.cuh", "preprocess.cu", "conv.cu", "matmul.cu", "nms.cu", "gather.cu", "masks.cu")
+_PLAN_FILES = (
+    *("store.cuh", "request.cuh", "regions.cuh"),
+    *("preprocess.cu", "conv.cu", "matmul.cu", "proposals.cu", "nms.cu", "gather.cu", "masks.cu"),
+)
 _TILE_FILES = ("tensor_cores.cuh", "conv_tile.cuh")
 
 
@@ -49,9 +53,10 @@ class Program:
         generated = [f'extern "C" __global__ void {name}{code}' for code, name in self._kernel_names.items()]
         return _concatenate(_C_TYPES[self.dtype.name], _PLAN_FILES, generated)
 
-    def new_feature_map(self, channels: int, height: int, width: int) -> Buffer:
-        """Return a buffer for a feature map."""
-        return Buffer(self.dtype, pad_channels(channels) * height * width)
+    def new_feature_map(self, shape: Shape) -> Buffer:
+        """Return a buffer for a feature map [N, C, H, W]."""
+        images, channels, height, width = shape
+        return Buffer(self.dtype, images * height * width * pad_channels(channels))
 
     def readable_slices(self, tensor: Tensor) -> tuple[ChannelSlice, ...]:
         """Return the slices from which our convolution kernels can read a tensor in place. Empty if they cannot."""
@@ -59,16 +64,18 @@ class Program:
         return tensor.slices if readable else ()
 
     def store_feature_map(self, tensor: Tensor) -> Buffer:
-        """Store a tensor [1, C, H, W] as a feature map, unless it is one. From then on its readers load it."""
+        """Store a tensor [N, C, H, W] as a feature map, unless it is one. From then on its readers load it."""
         if tensor.feature_map and tensor.feature_map.dtype == self.dtype:
             return tensor.feature_map
-        _, channels, height, width = tensor.shape
-        buffer = self.new_feature_map(channels, height, width)
+        images, channels, height, width = tensor.shape
+        buffer = self.new_feature_map(tensor.shape)
         code = Code()
-        value = code.read(tensor, ("0", "c", "y", "x"), tensor.vectorizable)
+        # The images lie one below the other.
+        index = ("0", "c", "y", "x") if images == 1 else (f"y / {height}", "c", f"y % {height}", "x")
+        value = code.read(tensor, index, tensor.vectorizable)
         code.add(f"return {value};")
         template = "store_nhwc_vectorized" if tensor.vectorizable else "store_nhwc"
-        store = f"{template}<{channels}, {height}, {width}>"
+        store = f"{template}<{channels}, {images * height}, {width}>"
         self._add_fused_kernel(store, "int c, int y, int x", code, buffer, threads=buffer.count // VECTOR_WIDTH)
         # Changed in place, since the expressions that were built on it hold this very object.
         vars(tensor).update(vars(from_feature_map(buffer, tensor.shape)))

@@ -26,7 +26,7 @@ _BATCHED = struct.Struct("=Qq")
 # kernels/im2col.cuh
 _CHANNEL_SLICE = struct.Struct("=Qq3i4x")
 _FAST_DIVISOR = struct.Struct("=Ii")
-_CONVOLUTION_NUMBERS = struct.Struct("=16i2f")
+_CONVOLUTION_NUMBERS = struct.Struct("=18i2f")
 # It ends after every channel, so it is never chosen, and its pitch of 0 turns a residual off.
 _NO_SLICE = _CHANNEL_SLICE.pack(0, 0, 2**31 - 1, 0, 0)
 
@@ -50,8 +50,7 @@ def kernel_call(step: Step, addresses: Addresses, tile: Tile | None = None) -> K
     arguments = [_pack_convolution(step, addresses)]
     if tile:
         return KernelCall(tile.kernel, tile.blocks(step.spec), TILE_BLOCK_SIZE, arguments)
-    filters, height, width = step.spec.output
-    blocks = ceil_div(filters, PLAIN_TILE) * ceil_div(height * width, PLAIN_TILE)
+    blocks = ceil_div(step.spec.output.channels, PLAIN_TILE) * ceil_div(step.spec.output_pixels, PLAIN_TILE)
     return KernelCall("conv_plain", blocks, BLOCK_SIZE, arguments)
 
 
@@ -66,11 +65,13 @@ def _pack_convolution(step: Convolution, addresses: Addresses) -> bytes:
         len(slices),
         *spec.input,
         *spec.output,
+        spec.output_pixels,
         *spec.kernel_size,
         *spec.strides,
         *spec.dilations,
         *spec.pads[:2],
         spec.activation is Activation.SILU,
+        spec.residual_first,
         1 if spec.activation is Activation.LINEAR else spec.negative_slope,
         6 if spec.activation is Activation.RELU6 else math.inf,
     )
@@ -83,6 +84,7 @@ def _pack_convolution(step: Convolution, addresses: Addresses) -> bytes:
         _pack_divisor(spec.input.channels),
         _pack_divisor(spec.kernel_size[1]),
         _pack_divisor(spec.output.width),
+        _pack_divisor(spec.output.height),
         numbers,
     ]
     return b"".join(fields)

@@ -48,10 +48,12 @@ extern "C" __global__ void conv_plain(const Convolution c) {
   feature_t* output = c.output;
   UNROLLED(offset, 2) {
     const int pixel = first_pixel + row + offset;
-    if (pixel >= c.out_height * c.out_width || filter >= c.filters) return;
+    if (pixel >= c.pixels || filter >= c.filters) return;
     float8 value = Add(sums[offset], load8(c.bias + filter));
+    const float8 shortcut = c.residual.pitch ? load8(residual + pixel * c.residual.pitch + filter) : 0.0f;
+    if (c.residual_first) value = Add(value, shortcut);
     value = c.is_silu ? Mul(value, Sigmoid(value)) : Min(LeakyRelu(value, c.negative_slope), c.upper_bound);
-    if (c.residual.pitch) value = Add(value, load8(residual + pixel * c.residual.pitch + filter));
+    if (!c.residual_first) value = Add(value, shortcut);
     store8(output + pixel * c.filters + filter, value);
   }
 }

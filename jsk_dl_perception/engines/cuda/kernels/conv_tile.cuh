@@ -68,6 +68,23 @@ __device__ inline void conv_tile(const Convolution& c) {
       sums[y][x][half][cell] = to_float(bias.lanes[2 * half + cell % 2]);
     }
   }
+  // `visit` gets a pixel, the first of four filters, and a function from 0 to 3 to their sums.
+  const auto for_each_four = [&](auto visit) {
+    UNROLLED(y, FRAGMENTS_Y) UNROLLED(lower, 2) UNROLLED(x, FRAGMENTS_X) {
+      const int pixel = first_pixel + warp_top + y * 16 + lower * 8 + lane / 4;
+      const auto sum = [&](int index) -> float& { return sums[y][x][index / 2][2 * lower + index % 2]; };
+      if (pixel < c.pixels && own_filter + x * 16 < c.filters) visit(pixel, own_filter + x * 16, sum);
+    }
+  };
+  const auto add_residual = [&] {
+    const half_t* residual = c.residual.map;
+    for_each_four([&](int pixel, int filter, auto sum) {
+      const Half4 values = *reinterpret_cast<const Half4*>(residual + (pixel * c.residual.pitch + filter));
+      UNROLLED(index, 4) sum(index) += to_float(values.lanes[index]);
+    });
+  };
+  // Here its loads overlap those of the first slabs.
+  if (c.residual_first) add_residual();
 
   // The main loop.
   for (int first_k = 0, stage = 0; first_k < depth; first_k += DEPTH, stage = stage == STAGES - 1 ? 0 : stage + 1) {
@@ -86,14 +103,7 @@ __device__ inline void conv_tile(const Convolution& c) {
     }
   }
 
-  // The epilogue. `visit` gets a pixel, the first of four filters, and a function from 0 to 3 to their sums.
-  const auto for_each_four = [&](auto visit) {
-    UNROLLED(y, FRAGMENTS_Y) UNROLLED(lower, 2) UNROLLED(x, FRAGMENTS_X) {
-      const int pixel = first_pixel + warp_top + y * 16 + lower * 8 + lane / 4;
-      const auto sum = [&](int index) -> float& { return sums[y][x][index / 2][2 * lower + index % 2]; };
-      if (pixel < c.out_height * c.out_width && own_filter + x * 16 < c.filters) visit(pixel, own_filter + x * 16, sum);
-    }
-  };
+  // The epilogue.
   const auto activate = [&](auto activation) {
     UNROLLED(y, FRAGMENTS_Y) UNROLLED(x, FRAGMENTS_X) UNROLLED(half, 2) UNROLLED(cell, 4) {
       sums[y][x][half][cell] = activation(sums[y][x][half][cell]);
@@ -104,13 +114,7 @@ __device__ inline void conv_tile(const Convolution& c) {
   } else {
     activate([&](float sum) { return Min(LeakyRelu(sum, c.negative_slope), c.upper_bound); });
   }
-  if (c.residual.pitch) {
-    const half_t* residual = c.residual.map;
-    for_each_four([&](int pixel, int filter, auto sum) {
-      const Half4 values = *reinterpret_cast<const Half4*>(residual + (pixel * c.residual.pitch + filter));
-      UNROLLED(index, 4) sum(index) += to_float(values.lanes[index]);
-    });
-  }
+  if (c.residual.pitch && !c.residual_first) add_residual();
   half_t* output = c.output;
   for_each_four([&](int pixel, int filter, auto sum) {
     Half4 values;

@@ -25,26 +25,30 @@ constexpr int FAR_OUTSIDE = -(1 << 24);
 // Channels and filters are multiples of 8.
 struct Convolution {
   ChannelSlice slices[MAX_SLICES];
-  ChannelSlice residual;  // added after the activation, unless its pitch is 0
+  ChannelSlice residual;  // added unless its pitch is 0
   Batched<feature_t> output;
   const feature_t *weights, *bias;
-  FastDivisor by_channels, by_kernel_width, by_out_width;
-  int slice_count, channels, height, width, filters, out_height, out_width;
+  FastDivisor by_channels, by_kernel_width, by_out_width, by_out_height;
+  // `pixels` counts the output's, in all of a frame's images. An R-CNN's head has an image for each region.
+  int slice_count, channels, height, width, filters, out_height, out_width, pixels;
   int kernel_height, kernel_width, stride_y, stride_x, dilation_y, dilation_x, pad_top, pad_left;
   // The activation is SiLU, or else a leaky ReLU with an upper bound, which covers the others.
   int is_silu;
+  int residual_first;  // whether the residual is added before the activation
   float negative_slope, upper_bound;
 };
 
 // A row of the matrix: the top left corner, in the input, of one output pixel's patch.
 struct PatchOrigin {
   int y, x;
+  int image_top;  // the rows of the images before this one
 };
 
 __device__ inline PatchOrigin patch_origin(const Convolution& c, int pixel) {
-  const int y = c.by_out_width.divide(pixel);
-  return {y < c.out_height ? y * c.stride_y - c.pad_top : FAR_OUTSIDE,
-          (pixel - y * c.out_width) * c.stride_x - c.pad_left};
+  const int row = c.by_out_width.divide(pixel);
+  const int image = c.by_out_height.divide(row);
+  return {pixel < c.pixels ? (row - image * c.out_height) * c.stride_y - c.pad_top : FAR_OUTSIDE,
+          (pixel - row * c.out_width) * c.stride_x - c.pad_left, image * c.height};
 }
 
 // Eight neighbouring columns of the matrix: eight channels of one slice, at one offset from a patch's origin.
@@ -75,7 +79,7 @@ __device__ inline bool locate(const Convolution& c, const PatchOrigin& origin, c
   const int y = origin.y + columns.offset_y;
   const int x = origin.x + columns.offset_x;
   const int shift = columns.upsample_shift;
-  const unsigned pixel = static_cast<unsigned>(y >> shift) * (c.width >> shift) + (x >> shift);
+  const unsigned pixel = static_cast<unsigned>((origin.image_top + y) >> shift) * (c.width >> shift) + (x >> shift);
   address = columns.map + pixel * columns.pitch;
   return static_cast<unsigned>(y) < c.height && static_cast<unsigned>(x) < c.width;
 }

@@ -81,7 +81,7 @@ def upload(address: int, array: NDArray[Any], stream: Any) -> None:
 class CudnnPlan:
     """A convolution that is ready to run."""
 
-    #: Takes the addresses of the input, the weights, the bias and the output, and then that of a workspace.
+    #: Takes the addresses of a `Convolution`'s buffers, and then that of a workspace.
     run: Callable[[Sequence[int], int], None]
     workspace_size: int
 
@@ -106,9 +106,11 @@ class Cudnn:
             intermediate_data_type=cudnn.data_type.FLOAT,
             compute_data_type=cudnn.data_type.FLOAT,
         )
-        image = graph.tensor(**_nhwc_layout(1, *spec.input))
+        image = graph.tensor(**_nhwc_layout(spec.images, *spec.input))
         weights = graph.tensor(**_nhwc_layout(spec.output.channels, spec.input.channels, *spec.kernel_size))
         bias = graph.tensor(**_nhwc_layout(1, spec.output.channels, 1, 1)) if spec.has_bias else None
+        layout = _nhwc_layout(spec.images, *spec.output)
+        residual = graph.tensor(**layout) if spec.residual_first else None
         output = graph.conv_fprop(
             image=image,
             weight=weights,
@@ -117,17 +119,19 @@ class Cudnn:
             stride=list(spec.strides),
             dilation=list(spec.dilations),
         )
+        # cuDNN's precompiled kernels have this order.
+        if residual is not None:
+            output = graph.add(a=output, b=residual)
         if bias is not None:
             output = graph.bias(input=output, bias=bias)
         if spec.activation is Activation.RELU:
             output = graph.relu(input=output)
-        layout = _nhwc_layout(1, *spec.output)
         output.set_output(True).set_dim(layout["dim"]).set_stride(layout["stride"])
         if not self._choose_kernel(graph, precision):
             return None
 
         def run(addresses: Sequence[int], workspace: int) -> None:
-            pairs = zip((image, weights, bias, output), addresses, strict=True)
+            pairs = zip((output, weights, bias, image, residual), addresses, strict=False)
             tensors = {tensor: address for tensor, address in pairs if tensor is not None}
             graph.execute(tensors, workspace, handle=handle)
 

@@ -127,9 +127,8 @@ class GraphBuilder:
 
     def _run_on_cudnn(self, step: Convolution, batch_size: int) -> None:
         # A plan for the whole batch would round differently, and a frame's boxes would depend on the batch's size.
-        buffers = (step.inputs[0].buffer, step.weights, step.bias, step.output)
         for frame_index in range(batch_size):
-            addresses = [self._addresses[buffer] + frame_index * buffer.batch_stride for buffer in buffers]
+            addresses = [self._addresses[buffer] + frame_index * buffer.batch_stride for buffer in step.buffers]
             self._cudnn_plans[step.spec].run(addresses, self._cudnn_workspace.ptr)
 
     def _launch(self, step: Step, batch_size: int, tile: Tile | None = None) -> None:

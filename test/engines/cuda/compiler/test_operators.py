@@ -5,6 +5,7 @@ import pytest
 
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from jsk_dl_perception.engines.cuda.compiler.operators import OPERATORS
+from jsk_dl_perception.graph.regions import ROI_ALIGN, ROI_MAX_POOL, SELECT_PROPOSALS
 from support.layers import LAYERS, dense, with_layer
 from support.networks import Network, assert_agrees, prepare
 
@@ -45,7 +46,9 @@ def test_operators_of_old_opsets(where):
 
 def test_every_operator_is_tested_here():
     models = [old_opset_model(), *(with_layer(layer) for layer in LAYERS)]
-    assert set(OPERATORS) <= {node.op_type for model in models for node in model.graph.graph.node}
+    # test_regions.py has these.
+    ours = {ROI_ALIGN, ROI_MAX_POOL, SELECT_PROPOSALS}
+    assert set(OPERATORS) - ours <= {node.op_type for model in models for node in model.graph.graph.node}
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from support.emulator import KERNEL_FILES, without_hand_written_kernels
 from support.layers import LAYERS, matmuls, with_layer
 from support.machine import shared
 from support.real_models import MODELS
+from support.regions import with_pooling
 
 ARCHITECTURES = (53, 72, 75, 87, 90)
 # CuPy adds these.
@@ -21,7 +22,7 @@ OPTIONS = (*NVRTC_OPTIONS, "-ftz=true", "--device-as-default-execution-space")
 
 
 def kernels_in(source):
-    return re.findall(r"__global__ void (\w+)", source)
+    return re.findall(r"__global__ void (?:__launch_bounds__\(\d+\)\s+)?(\w+)", source)
 
 
 def assert_generated_kernels_compile(model, precision):
@@ -73,6 +74,10 @@ def test_each_tile(cuda12, tile):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_each_operators_kernels(cuda12, layer):
     assert_generated_kernels_compile(with_layer(layer), "fp32")
+
+
+def test_the_kernels_that_pool_regions(cuda12):
+    assert_generated_kernels_compile(with_pooling(16), "fp16")
 
 
 @pytest.mark.parametrize("name", MODELS)

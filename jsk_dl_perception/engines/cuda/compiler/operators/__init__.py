@@ -9,14 +9,24 @@ A lowering is a function from a `LoweringContext` to one lazy `Tensor` for each 
 3. Use the operator in test/support/layers.py. The tests then compare it with ONNX Runtime, and need no GPU for that.
 """
 
-from jsk_dl_perception.engines.cuda.compiler.operators import convolution, elementwise, movement, reductions, resize
+from jsk_dl_perception.engines.cuda.compiler.operators import (
+    convolution,
+    elementwise,
+    movement,
+    proposals,
+    reductions,
+    regions,
+    resize,
+)
 from jsk_dl_perception.engines.cuda.compiler.operators.context import Lowering
 
-#: The lowerings, by ONNX operator.
+#: The lowerings, by ONNX operator or by that of graph/regions.py.
 OPERATORS: dict[str, Lowering] = {
     **convolution.OPERATORS,
     **elementwise.OPERATORS,
     **movement.OPERATORS,
+    **proposals.OPERATORS,
     **reductions.OPERATORS,
+    **regions.OPERATORS,
     **resize.OPERATORS,
 }

@@ -74,7 +74,7 @@ class LoweringContext:
             return constant(self.graph.constants[name])
         tensor = self.tensors[name]
         if tensor.cost > max_cost:
-            if self.feeds_convolution and len(tensor.shape) == 4 and tensor.shape[0] == 1:
+            if self.feeds_convolution and len(tensor.shape) == 4:
                 self.program.store_feature_map(tensor)
             else:
                 self.program.store_row_major(tensor)

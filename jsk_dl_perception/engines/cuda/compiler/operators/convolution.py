@@ -30,7 +30,14 @@ from jsk_dl_perception.engines.cuda.compiler.operators.context import (
     UnsupportedError,
 )
 from jsk_dl_perception.engines.cuda.compiler.operators.elementwise import elementwise, per_channel
-from jsk_dl_perception.engines.cuda.compiler.plan import Buffer, Convolution, ConvolutionSpec, MapShape, pad_channels
+from jsk_dl_perception.engines.cuda.compiler.plan import (
+    Buffer,
+    ChannelSlice,
+    Convolution,
+    ConvolutionSpec,
+    MapShape,
+    pad_channels,
+)
 from jsk_dl_perception.graph.ir import Graph, attributes
 
 _SPATIAL_AXES = (0, 1)
@@ -57,9 +64,9 @@ class _Window:
 
     @classmethod
     def of(cls, context: LoweringContext, kernel_size: Shape) -> "_Window":
-        """Return a node's window. Raises UnsupportedError unless it maps one image to one output."""
+        """Return a node's window. Raises UnsupportedError unless it is 2D and has one output."""
         input_shape = context.input_shape(0)
-        if len(input_shape) != 4 or input_shape[0] != 1 or len(context.node.output) > 1:
+        if len(input_shape) != 4 or len(context.node.output) > 1:
             raise UnsupportedError
         window = cls(
             input_size=input_shape[2:],
@@ -164,7 +171,7 @@ def _grouped_convolution(context: LoweringContext, window: _Window, weights: NDA
         total = code.variable("0.0f", vector)
         with window.slide(code, index) as (kernel_position, pixel), code.loop(group_channels) as group_channel:
             channel = f"{filter_index} / {group_filters} * {group_channels} + {group_channel}"
-            value = code.read(source, ("0", channel, *pixel), vector)
+            value = code.read(source, (index[0], channel, *pixel), vector)
             weight = code.read(weight_table, (group_channel, filter_index, *kernel_position), vector)
             code.add(f"{total} = Add({total}, Mul({value}, {weight}));")
         return total
@@ -200,11 +207,19 @@ def _dense_convolution(
         has_bias=context.epilogue is not None,
         activation=epilogue.activation,
         negative_slope=epilogue.negative_slope,
+        residual_first=epilogue.residual_first,
+        images=context.output_shape[0],
     )
+    inputs = source.slices
+    if spec.images > 1 and _covers_whole_input(window):
+        # A fully connected layer is a matrix product, which is faster as one: each image is a pixel of all its values.
+        length = math.prod(spec.input)
+        inputs = (ChannelSlice(program.store_feature_map(source), 0, length, pitch=length),)
+        spec = replace(spec, input=MapShape(length, 1, 1), kernel_size=(1, 1))
     step = Convolution(
         spec,
-        output=program.new_feature_map(*spec.output),
-        inputs=source.slices,
+        output=program.new_feature_map(context.output_shape),
+        inputs=inputs,
         weights=Buffer.constant(padded_weights),
         bias=Buffer.constant(padded_bias),
         residual=context.tensors[epilogue.residual].slices[0] if epilogue.residual else None,
@@ -212,6 +227,10 @@ def _dense_convolution(
     )
     program.steps.append(step)
     return from_feature_map(step.output, context.output_shape)
+
+
+def _covers_whole_input(window: _Window) -> bool:
+    return window.kernel_size == window.input_size and window.dilations == (1, 1) and not any(window.pads)
 
 
 OPERATORS: dict[str, Lowering] = {

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
+from onnx import TensorProto
 
 from jsk_dl_perception.engines.cuda.compiler.expressions import Code, Index, Shape, Tensor, constant, literal
 from jsk_dl_perception.engines.cuda.compiler.fusion import DEFAULT_NEGATIVE_SLOPE, batch_norm_terms
 from jsk_dl_perception.engines.cuda.compiler.operators.context import (
+    ANY_COST,
     BELOW_LOOP_COST,
     LOOP_COST,
     Lowering,
@@ -57,6 +59,11 @@ def _unary(template: str) -> Lowering:
     return lambda context: _apply(context, template)
 
 
+def _binary(template: str) -> Lowering:
+    """Return the lowering of an operator that has two inputs and no attribute."""
+    return lambda context: _apply(context, template, input_count=2)
+
+
 def _variadic(function: str) -> Lowering:
     """Return the lowering of an operator that folds a binary function over all its inputs."""
 
@@ -87,7 +94,22 @@ def _lower_batch_norm(context: LoweringContext) -> list[Tensor]:
     return [elementwise("Add(Mul({}, {}), {})", [source, factor, shift], context.output_shape)]
 
 
+def _lower_cast(context: LoweringContext) -> list[Tensor]:
+    """Lower a cast. Values of every type are held as floats, and all arithmetic is FP32."""
+    element_type = context.attributes["to"]
+    if element_type == TensorProto.BOOL:
+        return _apply(context, "Sub(1.0f, Equal({}, 0.0f))")
+    if element_type in (TensorProto.INT32, TensorProto.INT64):
+        return _apply(context, "Truncate({})")
+    return [context.input(0, ANY_COST)]
+
+
 def _lower_clip(context: LoweringContext) -> list[Tensor]:
+    if not all(name in context.graph.constants for name in context.node.input[1:] if name):
+        low_bound = context.input(1) if context.has_input(1) else constant(np.array(-math.inf))
+        high_bound = context.input(2) if context.has_input(2) else constant(np.array(math.inf))
+        operands = [context.input(0, _MAX_CHAIN_COST), low_bound, high_bound]
+        return [elementwise("Min(Max({}, {}), {})", operands, context.output_shape)]
     low = np.ravel(context.attribute_or_input("min", 1, -math.inf))[0]
     high = np.ravel(context.attribute_or_input("max", 2, math.inf))[0]
     return _apply(context, _clip("{}", low, high))
@@ -120,26 +142,41 @@ def _lower_where(context: LoweringContext) -> list[Tensor]:
 
 
 OPERATORS: dict[str, Lowering] = {
+    "Abs": _unary("Abs({})"),
     "Add": _variadic("Add"),
+    "And": _binary("Mul({}, {})"),
     "BatchNormalization": _lower_batch_norm,
+    "Cast": _lower_cast,
+    "Ceil": _unary("Ceil({})"),
     "Clip": _lower_clip,
     "Cos": _unary("Cos({})"),
     "Div": _variadic("Div"),
+    "Equal": _binary("Equal({}, {})"),
     "Erf": _unary("Erf({})"),
     "Exp": _unary("Exp({})"),
     "Expand": _unary("{}"),
     "Floor": _unary("Floor({})"),
     "Gelu": _lower_gelu,
+    "Greater": _binary("Less({1}, {0})"),
+    "GreaterOrEqual": _binary("LessOrEqual({1}, {0})"),
     "HardSigmoid": _lower_hard_sigmoid,
     "HardSwish": _unary(f"Mul({{0}}, {_hard_sigmoid(1 / 6, 0.5)})"),
     "IsNaN": _unary("IsNaN({})"),
     "LeakyRelu": _lower_leaky_relu,
+    "Less": _binary("Less({}, {})"),
+    "LessOrEqual": _binary("LessOrEqual({}, {})"),
+    "Log": _unary("Log({})"),
     "Max": _variadic("Max"),
     "Min": _variadic("Min"),
     "Mish": _unary("Mul({0}, Tanh(Softplus({0})))"),
     "Mul": _variadic("Mul"),
+    "Neg": _unary("Mul({}, -1.0f)"),
+    "Not": _unary("Sub(1.0f, {})"),
+    "Or": _binary("Max({}, {})"),
     "Pow": _lower_pow,
+    "Reciprocal": _unary("Div(1.0f, {})"),
     "Relu": _unary("Max({}, 0.0f)"),
+    "Round": _unary("Round({})"),
     "Sigmoid": _unary("Sigmoid({})"),
     "Sin": _unary("Sin({})"),
     "Softplus": _unary("Softplus({})"),

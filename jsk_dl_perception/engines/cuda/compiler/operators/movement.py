@@ -61,6 +61,11 @@ def transpose(source: Tensor, permutation: list[int]) -> Tensor:
     return _view(source, tuple(source.shape[axis] for axis in permutation), source_index)
 
 
+def columns(matrix: Tensor, start: int, end: int) -> Tensor:
+    """Return `matrix[:, start:end]`."""
+    return _slice(matrix, (matrix.shape[0], end - start), {1: _Range(start)})
+
+
 def _view(
     source: Tensor, shape: Shape, source_index: Callable[[Code, Index], Index], keeps_vectors: bool = False
 ) -> Tensor:
@@ -143,8 +148,11 @@ def _lower_split(context: LoweringContext) -> list[Tensor]:
 def _lower_concat(context: LoweringContext) -> list[Tensor]:
     if len(context.node.input) == 1:
         return _lower_identity(context)
-    sources = [context.input(position) for position in range(len(context.node.input))]
-    axis = context.axis()
+    return [concatenate([context.input(position) for position in range(len(context.node.input))], context.axis())]
+
+
+def concatenate(sources: Sequence[Tensor], axis: int) -> Tensor:
+    """Return the tensors joined along an axis."""
     bounds = list(accumulate((source.shape[axis] for source in sources), initial=0))
 
     def emit(code: Code, index: Index, vector: bool) -> str:
@@ -158,10 +166,11 @@ def _lower_concat(context: LoweringContext) -> list[Tensor]:
         return result
 
     vectorizable = all(source.vectorizable for source in sources)
-    output = Tensor(context.output_shape, emit, vectorizable, cost=1 + sum(source.cost for source in sources))
+    shape = with_axis(sources[0].shape, axis, bounds[-1])
+    output = Tensor(shape, emit, vectorizable, cost=1 + sum(source.cost for source in sources))
     if axis == _CHANNEL_AXIS and vectorizable and all(source.slices for source in sources):
         output.slices = tuple(each for source in sources for each in source.slices)
-    return [output]
+    return output
 
 
 def _lower_gather(context: LoweringContext) -> list[Tensor]:
@@ -176,6 +185,35 @@ def _lower_gather(context: LoweringContext) -> list[Tensor]:
         return *index[:axis], f"static_cast<int>({position})", *index[end:]
 
     return [_view(source, context.output_shape, source_index)]
+
+
+def _lower_gather_elements(context: LoweringContext) -> list[Tensor]:
+    axis = context.axis()
+    source = context.input(0)
+    positions = context.input(1)
+    size = source.shape[axis]
+
+    def source_index(code: Code, index: Index) -> Index:
+        # The positions may come from the frame, and none must read outside the tensor.
+        position = code.read(positions, index)
+        bounded = code.integer(f"static_cast<int>(fminf(fmaxf({position}, {-size}), {size - 1}))")
+        return with_axis(index, axis, f"({bounded} + {size}) % {size}")
+
+    return [_view(source, context.output_shape, source_index)]
+
+
+def _lower_depth_to_space(context: LoweringContext) -> list[Tensor]:
+    side = context.attributes["blocksize"]
+    channels = context.output_shape[_CHANNEL_AXIS]
+    channels_last = context.attributes.get("mode", "DCR") == "DCR"
+
+    def source_index(_: Code, index: Index) -> Index:
+        image, channel, y, x = index
+        phase = f"({y} % {side} * {side} + {x} % {side})"
+        depth = f"{phase} * {channels} + {channel}" if channels_last else f"{channel} * {side * side} + {phase}"
+        return image, depth, f"{y} / {side}", f"{x} / {side}"
+
+    return [_view(context.input(0), context.output_shape, source_index, keeps_vectors=channels_last)]
 
 
 def _lower_pad(context: LoweringContext) -> list[Tensor]:
@@ -203,11 +241,11 @@ def _lower_pad(context: LoweringContext) -> list[Tensor]:
 
 
 OPERATORS: dict[str, Lowering] = {
-    # Only nodes that yield floats get here, and all arithmetic is FP32.
-    "Cast": _lower_identity,
     "Concat": _lower_concat,
+    "DepthToSpace": _lower_depth_to_space,
     "Flatten": _lower_reshape,
     "Gather": _lower_gather,
+    "GatherElements": _lower_gather_elements,
     "Identity": _lower_identity,
     "Pad": _lower_pad,
     "Reshape": _lower_reshape,

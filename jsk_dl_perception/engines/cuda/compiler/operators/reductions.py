@@ -21,6 +21,7 @@ from jsk_dl_perception.engines.cuda.compiler.expressions import (
 from jsk_dl_perception.engines.cuda.compiler.fusion import DEFAULT_EPSILON
 from jsk_dl_perception.engines.cuda.compiler.operators.context import (
     ANY_COST,
+    LOOP_COST,
     Lowering,
     LoweringContext,
     UnsupportedError,
@@ -77,9 +78,25 @@ def _max(context: LoweringContext, source: Tensor, axes: Iterable[int]) -> Tenso
 
 
 def _mean(context: LoweringContext, source: Tensor, axes: Iterable[int]) -> Tensor:
+    axes = sorted(axes)
+    if source.vectorizable and source.shape[0] > 1 and axes == [2, 3]:
+        return _mean_of_each_region(source)
     total = _sum(context, source, axes)
     reciprocal_count = math.prod(total.shape) / math.prod(source.shape)
     return elementwise(f"Mul({{}}, {literal(reciprocal_count)})", [total], total.shape)
+
+
+def _mean_of_each_region(source: Tensor) -> Tensor:
+    """Return the means of many small feature maps, which keep enough threads busy with one loop each."""
+    regions, channels, height, width = source.shape
+
+    def emit(code: Code, index: Index, vector: bool) -> str:
+        total = code.variable("0.0f", vector)
+        with code.loop(height) as y, code.loop(width) as x:
+            code.add(f"{total} = Add({total}, {code.read(source, (*index[:2], y, x), vector)});")
+        return f"Mul({total}, {literal(1 / (height * width))})"
+
+    return Tensor((regions, channels, 1, 1), emit, vectorizable=True, cost=LOOP_COST)
 
 
 def _l2_norm(context: LoweringContext, source: Tensor, axes: Iterable[int]) -> Tensor:
