@@ -82,7 +82,9 @@ class Graph:
             outputs=[helper.make_empty_tensor_value_info(name) for name in outputs],
             initializer=[numpy_helper.from_array(self.constants[name], name) for name in constants],
         )
-        return helper.make_model(graph, opset_imports=self.opsets, ir_version=IR_VERSION, functions=self.functions)
+        calls_functions = any(node.domain not in STANDARD_DOMAINS for node in walk_nodes(nodes))
+        functions = self.functions if calls_functions else []
+        return helper.make_model(graph, opset_imports=self.opsets, ir_version=IR_VERSION, functions=functions)
 
 
 def standard_opset(opsets: Iterable[onnx.OperatorSetIdProto]) -> int:

@@ -1,8 +1,8 @@
 """Run a graph with ONNX's reference implementation, where ONNX Runtime does not start.
 
 It serves what the GPU engine needs of the CPU: constant folding, trial runs, the self-test, and what follows a network.
-The operators that the reference computes one value at a time, or wrongly for old opsets, are written here. ONNX finds
-each by the name of its class.
+The operators that the reference computes one value at a time, wrongly for old opsets, or not at all, are written here.
+ONNX finds each by the name of its class.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,10 +13,12 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import NDArray
+from onnx.inliner import inline_local_functions
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from jsk_dl_perception.errors import InputError, one_line
+from jsk_dl_perception.graph.regions import HALF_PIXEL_OPSET
 
 Array = NDArray[Any]
 _SOFTMAX_ON_ONE_AXIS = 13
@@ -28,9 +30,11 @@ class NumpySession:
     def __init__(self, graph: onnx.ModelProto, why: str) -> None:
         """`why` says what is wrong with ONNX Runtime."""
         self._what_failed = f"ONNX Runtime does not start ({why}), and NumPy cannot run the model in its place"
-        operators = [BatchNormalization, Conv, MaxPool, NonMaxSuppression, Sigmoid, Softmax]
+        operators = [BatchNormalization, Conv, MaxPool, MaxRoiPool, NonMaxSuppression, RoiAlign, Sigmoid, Softmax]
         try:
-            self._evaluator = ReferenceEvaluator(graph, new_ops=operators)
+            # The reference would not use these operators inside a function.
+            inlined = inline_local_functions(graph) if graph.functions else graph
+            self._evaluator = ReferenceEvaluator(inlined, new_ops=operators)
         # Its errors have no common base.
         except Exception as error:
             raise InputError(f"{self._what_failed}: {one_line(error)}") from None
@@ -121,6 +125,55 @@ class NonMaxSuppression(OpRun):
                 if not len(order):
                     break
         return (np.array(rows, np.int64).reshape(-1, 3),)
+
+
+class RoiAlign(OpRun):
+    """The average of each bin's bilinear samples, as a matrix product along each axis."""
+
+    def _run(self, maps: Array, boxes: Array, frames: Array, **attributes: Any) -> tuple[Array]:
+        if attributes["mode"] != "avg":
+            raise NotImplementedError("RoiAlign only averages")
+        has_modes = self.run_params["opsets"][""] >= HALF_PIXEL_OPSET
+        shifts = has_modes and attributes["coordinate_transformation_mode"] == "half_pixel"
+        corners = boxes * np.float32(attributes["spatial_scale"]) - np.float32(0.5 if shifts else 0)
+        lengths = corners[:, 2:] - corners[:, :2]
+        if not shifts:
+            lengths = lengths.clip(min=1)
+        bins = (attributes["output_height"], attributes["output_width"])
+        ratio = attributes["sampling_ratio"]
+        pooled = np.empty((len(boxes), maps.shape[1], *bins), maps.dtype)
+        for index, ((left, top), (width, height)) in enumerate(zip(corners[:, :2], lengths, strict=True)):
+            rows, row_weights = _bin_weights(top, height, bins[0], ratio, maps.shape[2])
+            columns, column_weights = _bin_weights(left, width, bins[1], ratio, maps.shape[3])
+            cells = maps[frames[index]][:, rows[:, None], columns]
+            pooled[index] = row_weights @ cells @ column_weights.T
+        return (pooled,)
+
+
+class MaxRoiPool(OpRun):
+    """The largest value in each region, or 0 if that is empty. graph/regions.py needs no more than one bin."""
+
+    def _run(self, maps: Array, regions: Array, pooled_shape: list[int], spatial_scale: float) -> tuple[Array]:
+        if list(pooled_shape) != [1, 1]:
+            raise NotImplementedError("MaxRoiPool only has one bin")
+        pooled = np.zeros((len(regions), maps.shape[1], 1, 1), maps.dtype)
+        corners = np.floor(regions[:, 1:] * spatial_scale + 0.5).astype(int)
+        ends = np.maximum(corners[:, 2:], corners[:, :2]) + 1
+        for index, (left, top, right, bottom) in enumerate(np.hstack([corners[:, :2], ends]).clip(min=0)):
+            window = maps[int(regions[index, 0]), :, top:bottom, left:right]
+            if window.size:
+                pooled[index] = window.max(axis=(1, 2), keepdims=True)
+        return (pooled,)
+
+
+def _bin_weights(start: float, length: float, bins: int, sampling_ratio: int, cells: int) -> tuple[Array, Array]:
+    """Return the cells that RoiAlign reads along one axis, and their weights [bins, those cells]."""
+    count = sampling_ratio or max(int(np.ceil(length / bins)), 1)
+    samples = start + (np.arange(bins * count) + 0.5) * length / (bins * count)
+    weights = (1 - np.abs(samples.clip(0, cells - 1)[:, None] - np.arange(cells))).clip(min=0)
+    weights[(samples < -1) | (samples > cells)] = 0
+    (used,) = weights.any(axis=0).nonzero()
+    return used, weights[:, used].reshape(bins, count, len(used)).mean(axis=1, dtype=np.float32)
 
 
 def _iou_with_first(lows: Array, highs: Array) -> Array:

@@ -20,8 +20,8 @@ ROI_ALIGN = "PyramidRoiAlign"
 ROI_MAX_POOL = "RoiMaxPool"
 
 _LOWEST = float(np.finfo(np.float32).min)
-# From this opset on, RoiAlign shifts by half a pixel unless it is told not to.
-_HALF_PIXEL_OPSET = 16
+#: From this opset on, RoiAlign shifts by half a pixel unless it is told not to.
+HALF_PIXEL_OPSET = 16
 
 
 def select_proposals(
@@ -210,7 +210,7 @@ def _roi_align(
     sampling_ratio: int,
 ) -> list[str]:
     settings: dict[str, Any] = {"output_height": size, "output_width": size, "sampling_ratio": sampling_ratio}
-    if body.opset >= _HALF_PIXEL_OPSET:
+    if body.opset >= HALF_PIXEL_OPSET:
         settings["coordinate_transformation_mode"] = "output_half_pixel"
 
     def align(level: int, chosen: str) -> str:

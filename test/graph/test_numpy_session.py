@@ -10,6 +10,7 @@ from jsk_dl_perception.graph.sessions import open_session
 from jsk_dl_perception.models.model import PIXELS
 from support.layers import LAYERS, pads_and_average_pools, with_layer
 from support.networks import noise
+from support.regions import random_boxes, with_pooling, with_proposals
 
 
 def values(*shape):
@@ -25,6 +26,7 @@ def one_operator(op_type, inputs, opset=13, **attributes):
 
 IMAGE = values(2, 6, 11, 8) - 0.5
 NMS = [values(2, 60, 4), values(2, 3, 60), np.int64([9]), np.float32([0.3]), np.float32([0.6])]
+REGIONS = [IMAGE, np.float32([[1, 2, 9, 20], [3, 3, 3.5, 3.5], [-7, 15, 30, 40]]), [1, 0, 1]]
 OPERATORS = [
     one_operator("Conv", [IMAGE, values(4, 6, 3, 2), values(4)], pads=[0, 1, 2, 0], strides=[2, 3]),
     one_operator("Conv", [IMAGE, values(4, 3, 3, 3)], group=2, dilations=[2, 1]),
@@ -38,6 +40,8 @@ OPERATORS = [
     one_operator("Softmax", [IMAGE]),
     one_operator("Softmax", [IMAGE], opset=11),
     one_operator("Softmax", [IMAGE], opset=11, axis=2),
+    one_operator("RoiAlign", REGIONS, opset=11, output_height=3, output_width=2, spatial_scale=0.5),
+    one_operator("RoiAlign", REGIONS, opset=16, output_height=2, output_width=3, spatial_scale=0.5, sampling_ratio=2),
     one_operator("Sigmoid", [IMAGE * 500]),
     one_operator("NonMaxSuppression", NMS),
     one_operator("NonMaxSuppression", NMS[:4], center_point_box=1),
@@ -61,6 +65,16 @@ def test_an_operator_of_our_own(graph):
 @pytest.mark.parametrize("layer", [layer for layer in LAYERS if layer is not pads_and_average_pools])
 def test_the_layers_that_the_gpu_runs(layer):
     assert_same_results(with_layer(layer).graph, {PIXELS: noise().pixels[None]})
+
+
+def test_an_rcnns_proposals_and_pooling():
+    random = np.random.default_rng(0)
+    boxes = random_boxes(random, 90, 100)
+    proposals = with_proposals(
+        [boxes], [random.normal(size=90)], pre_nms_count=50, count=48, nms_thresh=0.5, min_size=2
+    )
+    for model in (proposals, with_pooling(3)):
+        assert_same_results(model.graph, {PIXELS: noise(*model.canvas.size).pixels[None]})
 
 
 def test_an_unknown_operator_is_refused_with_both_causes():
