@@ -43,7 +43,7 @@ def polygon_area(points: Array) -> Array:
 
 
 def _intersection(boxes: Array, polygons: Array) -> Array:
-    """Return the area that a box and a polygon share. engines/cuda/kernels/nms.cu does the same.
+    """Return the area that a box and a polygon share. engines/cuda/kernels/oriented_nms.cu does the same.
 
     In the box's own axes, moving each point of the polygon's outline to the nearest point of the box gives the outline
     of the intersection. That outline bends only where a side crosses one of the box's four lines. Unlike clipping,

@@ -33,7 +33,7 @@ _C_TYPES = {"float16": "half_t", "float32": "float", "uint8": "unsigned char"}
 # The files of kernels/ are concatenated in this order, so each may use those before it.
 _PLAN_FILES = (
     *("store.cuh", "request.cuh", "regions.cuh"),
-    *("preprocess.cu", "conv.cu", "matmul.cu", "proposals.cu", "nms.cu", "gather.cu", "masks.cu"),
+    *("preprocess.cu", "conv.cu", "matmul.cu", "proposals.cu", "nms.cu", "oriented_nms.cu", "gather.cu", "masks.cu"),
 )
 _TILE_FILES = ("tensor_cores.cuh", "conv_tile.cuh")
 

@@ -151,9 +151,10 @@ def test_prototypes_that_are_not_finite_are_an_error_and_not_empty_masks(where):
 
 
 def test_masks_past_the_limit_are_refused(where, monkeypatch):
-    monkeypatch.setattr("jsk_dl_perception.engines.results.MAX_MASK_BYTES", 1000)
     model = prototype_model()
-    for runner in (prepare(where, model), CpuRunner(model, 1)):
+    runners = prepare(where, model), CpuRunner(model, 1)
+    monkeypatch.setattr("jsk_dl_perception.engines.results.MAX_MASK_BYTES", 1000)
+    for runner in runners:
         with pytest.raises(InputError, match=r"100 masks would take .* lower max_detections"):
             runner.run(noise(200, 100), ALL)
         assert len(runner.run(noise(), ALL)) == 100
