@@ -64,13 +64,13 @@ def detection_overlays(
 def object_overlays(objects: Table, style: Style, measure: Measure, captions: Sequence[str] = ()) -> list[Overlay]:
     """Return objects that a measure has prepared, with the shape by which it matches."""
     overlays = []
-    for row, each in enumerate(objects):
+    for row, (each, lacks_shape) in enumerate(zip(objects, measure.lacks_shape(objects), strict=True)):
         overlay = Overlay(each["box"].tolist(), style, captions[row] if captions else "")
         if isinstance(measure, OrientedMeasure) and each["corners"] is not None:
             overlay = _with_corners(overlay, each["corners"])
-        if isinstance(measure, MaskMeasure) and each["segmentation"] is not None:
+        if isinstance(measure, MaskMeasure) and not lacks_shape:
             overlay = _with_mask(overlay, each["segmentation"])
-        if isinstance(measure, KeypointMeasure) and each["keypoints"] is not None:
+        if isinstance(measure, KeypointMeasure) and not lacks_shape:
             overlay = _with_keypoints(overlay, each["keypoints"], measure.names)
         overlays.append(overlay)
     return overlays

@@ -110,7 +110,8 @@ class FrameMatcher:
         """Match a frame's detections to its objects by VOC's rule."""
         objects = self.objects_in(number)
         found = self.detections_in(number)
-        is_crowd = objects["kind"] == CROWD
+        # An object without the shape fits a detection all too easily, so like a crowd it gets only what is left over.
+        is_crowd = (objects["kind"] == CROWD) | self.measure.lacks_shape(objects)
         ious_across_classes = self.measure.ious(found, objects)
         ious = ious_across_classes * (found.class_ids[:, None] == objects["class_id"])
         outcomes, nearest = voc.match(ious, is_crowd, objects["kind"] == DIFFICULT, self.iou_threshold)

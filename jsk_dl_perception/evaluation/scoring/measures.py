@@ -26,7 +26,12 @@ class Measure:
 
     def prepare(self, objects: Table, frame_size: tuple[int, int]) -> None:
         """Change a frame's objects, in place, to the kinds and the areas with which they are scored."""
-        _fill_areas(objects, area(objects["box"]))
+        objects["area"] = np.where(np.isnan(objects["area"]), self._object_areas(objects), objects["area"])
+        objects["kind"][self.lacks_shape(objects) & (objects["kind"] == NORMAL)] = DIFFICULT
+
+    def lacks_shape(self, objects: Table) -> Array:
+        """Return which objects do not have what is measured."""
+        return np.zeros(len(objects), bool)
 
     def ious(self, found: Detections, objects: Table) -> Array:
         """Return how well each detection fits each prepared object, from 0 to 1, whatever their classes."""
@@ -39,30 +44,37 @@ class Measure:
         """
         return area(found.boxes.astype(np.float64))
 
+    def _object_areas(self, objects: Table) -> Array:
+        """Return the areas that count where the labels state none."""
+        return area(objects["box"])
+
 
 class MaskMeasure(Measure):
     """Matches by the IoU of masks, and to an object without a mask by that of boxes."""
 
     def prepare(self, objects: Table, frame_size: tuple[int, int]) -> None:
         """Also turn polygons into RLEs."""
-        has_mask = has_shape(objects, "segmentation")
-        areas = area(objects["box"])
-        for row in np.flatnonzero(has_mask):
-            rle = to_rle(objects["segmentation"][row], frame_size)
-            objects["segmentation"][row] = rle
-            areas[row] = coco_masks.area(rle)
-        _fill_areas(objects, areas)
-        _make_difficult(objects, ~has_mask)
+        for row in np.flatnonzero(~self.lacks_shape(objects)):
+            objects["segmentation"][row] = _to_rle(objects["segmentation"][row], frame_size)
+        super().prepare(objects, frame_size)
+
+    def lacks_shape(self, objects: Table) -> Array:
+        return ~has_shape(objects, "segmentation")
 
     def ious(self, found: Detections, objects: Table) -> Array:
-        """Return the IoUs."""
         ious = super().ious(found, objects)
-        has_mask = has_shape(objects, "segmentation")
+        has_mask = ~self.lacks_shape(objects)
         masked = objects[has_mask]
         ious[:, has_mask] = overlaps.mask_ious(
             found.extras[RLES].tolist(), masked["segmentation"].tolist(), masked["kind"] == CROWD
         )
         return ious
+
+    def _object_areas(self, objects: Table) -> Array:
+        areas = super()._object_areas(objects)
+        for row in np.flatnonzero(~self.lacks_shape(objects)):
+            areas[row] = coco_masks.area(objects["segmentation"][row])
+        return areas
 
 
 @dataclass(frozen=True)
@@ -75,18 +87,14 @@ class KeypointMeasure(Measure):
     sigmas: Array
     protocol = coco.KEYPOINT_PROTOCOL
 
-    def prepare(self, objects: Table, frame_size: tuple[int, int]) -> None:
-        """Also leave None in place of keypoints of which none is labelled."""
-        super().prepare(objects, frame_size)
-        is_unlabelled = ~has_keypoints(objects)
-        objects["keypoints"][is_unlabelled] = None
-        _make_difficult(objects, is_unlabelled)
+    def lacks_shape(self, objects: Table) -> Array:
+        return ~has_keypoints(objects)
 
     def ious(self, found: Detections, objects: Table) -> Array:
         """Return the OKS, which takes the place of the IoU."""
         assert found.keypoints is not None
         labelled = np.zeros((len(objects), len(self.sigmas), 3))
-        for row in np.flatnonzero(has_shape(objects, "keypoints")):
+        for row in np.flatnonzero(has_keypoints(objects)):
             labelled[row] = objects["keypoints"][row]
         keypoints = found.keypoints[:, self.detected_indices]
         return overlaps.keypoint_similarities(keypoints, labelled, objects["box"], objects["area"], self.sigmas)
@@ -95,17 +103,15 @@ class KeypointMeasure(Measure):
 class OrientedMeasure(Measure):
     """Matches by the exact IoU of oriented boxes. An upright box is one of those, so no object lacks the shape."""
 
-    def prepare(self, objects: Table, frame_size: tuple[int, int]) -> None:
-        """Take the area inside the corners, unless the labels state one."""
-        _fill_areas(objects, oriented_boxes.polygon_area(corners_of(objects)))
-
     def ious(self, found: Detections, objects: Table) -> Array:
-        """Return the IoUs."""
         return overlaps.oriented_ious(_oriented_boxes_of(found), corners_of(objects), objects["kind"] == CROWD)
 
     def detection_areas(self, found: Detections) -> Array:
         """Return the oriented boxes' own areas."""
         return np.asarray(_oriented_boxes_of(found)[:, 2:4].prod(axis=1, dtype=np.float64))
+
+    def _object_areas(self, objects: Table) -> Array:
+        return oriented_boxes.polygon_area(corners_of(objects))
 
 
 BOX_MEASURE = Measure()
@@ -121,7 +127,7 @@ def has_keypoints(objects: Table) -> Array:
     return np.array([each is not None and each[:, 2].any() for each in objects["keypoints"]], bool)
 
 
-def to_rle(segmentation: Segmentation, frame_size: tuple[int, int]) -> Rle:
+def _to_rle(segmentation: Segmentation, frame_size: tuple[int, int]) -> Rle:
     """Return a labelled mask as an RLE, with polygons filled as pycocotools fills them."""
     if isinstance(segmentation, dict):
         return segmentation
@@ -144,11 +150,3 @@ def _oriented_boxes_of(found: Detections) -> Array:
     # Among a node's recordings, one may have no rotated box.
     starts, ends = np.split(found.boxes.astype(np.float64), 2, axis=1)
     return np.column_stack([(starts + ends) / 2, ends - starts, np.zeros(len(found))])
-
-
-def _fill_areas(objects: Table, areas: Array) -> None:
-    objects["area"] = np.where(np.isnan(objects["area"]), areas, objects["area"])
-
-
-def _make_difficult(objects: Table, chosen: Array) -> None:
-    objects["kind"][chosen & (objects["kind"] == NORMAL)] = DIFFICULT
