@@ -1,6 +1,6 @@
 """The detector of an evaluation: how it is configured, what identifies it, and its fixed back end."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from jsk_dl_perception.detections import Detections
@@ -11,8 +11,8 @@ from jsk_dl_perception.evaluation.inference.shapes import NO_SHAPES, ShapeKinds
 from jsk_dl_perception.files import checksum
 from jsk_dl_perception.images.encodings import Frame, to_frame
 from jsk_dl_perception.images.preprocess import fit_to_canvas
-from jsk_dl_perception.models.descriptor import Descriptor, InputSpec
-from jsk_dl_perception.models.model import ORIENTED_BOX
+from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, RcnnSpec
+from jsk_dl_perception.models.extras import ORIENTED_BOX
 from jsk_dl_perception.models.model_files import external_data_of
 from jsk_dl_perception.processor import FrameProcessor, TimedFrame
 from jsk_dl_perception.settings import PixelRange, ProcessorSettings
@@ -69,6 +69,7 @@ class DetectorIdentity:
     match_aspect: bool
     pixel_range: PixelRange = "auto"
     shapes: ShapeKinds = NO_SHAPES
+    rcnn: RcnnSpec = field(default_factory=RcnnSpec)
 
     def to_json(self) -> dict[str, object]:
         """Return the fields by name, ready for `json.dumps`."""
@@ -80,6 +81,8 @@ class DetectorIdentity:
             del fields["pixel_range"]
         if not self.shapes:
             del fields["shapes"]
+        if self.rcnn == RcnnSpec():
+            del fields["rcnn"]
         return fields
 
 
@@ -181,9 +184,10 @@ def _identify(processor: FrameProcessor) -> DetectorIdentity:
         pixel_range=processor.settings.pixel_range,
         shapes=ShapeKinds(
             masks=detector.model_info.has_masks,
-            keypoint_names=tuple(detector.model_info.keypoint_names or ()),
+            keypoint_names=tuple(detector.keypoint_names or ()),
             oriented=ORIENTED_BOX in detector.model_info.extras,
         ),
+        rcnn=descriptor.rcnn,
     )
 
 
