@@ -153,8 +153,8 @@ class _Attempt:
         trainer.self_test(torch_backend)
 
         self._report(stage=Stage.READING_DATA)
-        resumed_names = read_checkpoint(folder.last_checkpoint).class_names if self._resume else ()
-        dataset = read_dataset(config, resumed_names)
+        last = read_checkpoint(folder.last_checkpoint) if self._resume else None
+        dataset = read_dataset(config, last.class_names, last.dataset_fingerprint) if last else read_dataset(config)
         if not self._resume:
             write_label_check(folder, dataset)
         loop = TrainingLoop(config, folder, dataset, torch_backend, resume=self._resume, heartbeat=self._heartbeat)

@@ -4,8 +4,10 @@ Each writer in `EXPORTS` labels `OBJECTS` below a folder, and returns the path t
 """
 
 import json
+import warnings
 
 import numpy as np
+from pycocotools import mask as coco_masks
 
 from jsk_dl_perception.datasets.labels.annotations import check_annotations
 from jsk_dl_perception.datasets.labels.reading import LabelSource, read_labels
@@ -19,6 +21,8 @@ OBJECTS = {
     "b": [("cup", [300, 10, 380, 50])],
     "c": [],
 }
+#: What Label Studio's own `mask2rle` gives for x 11 to 13 of row 20, and x 11 of row 21.
+BRUSH = list(bytes.fromhex("0004e200391bff7d2b00b7ffc18cc023ffffffe01ffffc03ffff807ffff00ebd1e00"))
 
 
 def write_images(folder, stems=OBJECTS):
@@ -38,6 +42,21 @@ def objects_of(labels):
         rows = check_annotations(frame, labels, (WIDTH, HEIGHT), labels.problems)
         frames.append([(labels.names[row["class_id"]], row["box"].round(2).tolist()) for row in rows])
     return frames
+
+
+def table_of(labels):
+    """Return the first frame's objects, checked and in pixels."""
+    return check_annotations(labels.frames[0], labels, (WIDTH, HEIGHT), labels.problems)
+
+
+def pixels_of(segmentation, size=(WIDTH, HEIGHT)):
+    """Return a mask as pycocotools draws it."""
+    if isinstance(segmentation, list):
+        segmentation = coco_masks.merge(coco_masks.frPyObjects(segmentation, *size[::-1]))
+    with warnings.catch_warnings():
+        # Of how pycocotools calls NumPy 2.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return coco_masks.decode(segmentation).astype(bool)
 
 
 def write_json(path, content):
@@ -85,14 +104,21 @@ def _coco(path, categories, entry_of, file_name="{}.png"):
     return write_json(path, {"categories": categories, "images": images, "annotations": entries})
 
 
+def coco_file(root, entries, **category):
+    """Write one image's annotations of cups, which have a box unless they give their own."""
+    annotations = [{"image_id": 1, "category_id": 1, "bbox": [100, 80, 120, 40], **each} for each in entries]
+    content = {"images": [{"id": 1, "file_name": "a.png"}], "annotations": annotations}
+    return write_json(root / "labels.json", content | {"categories": [{"id": 1, "name": "cup", **category}]})
+
+
 def _bbox(box):
     left, top, right, bottom = box
     return {"bbox": [left, top, right - left, bottom - top], "segmentation": [], "iscrowd": 0}
 
 
-def _voc(folder, edges_of, more=""):
+def _voc(folder, edges_of, more="", head=""):
     for stem, objects in OBJECTS.items():
-        text = f"<annotation>\n<size><width>{WIDTH}</width><height>{HEIGHT}</height></size>\n"
+        text = f"<annotation>{head}\n<size><width>{WIDTH}</width><height>{HEIGHT}</height></size>\n"
         for name, box in objects:
             edges = zip(("xmin", "ymin", "xmax", "ymax"), edges_of(box), strict=True)
             bndbox = "".join(f"<{tag}>{edge}</{tag}>" for tag, edge in edges)
@@ -105,6 +131,10 @@ def cvat_xml(path, body, meta=""):
     labels += "<label><name>night</name><type>tag</type></label>"
     head = '<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n<version>1.1</version>\n'
     return write(path, f"{head}<meta><task>{meta}<labels>{labels}</labels></task></meta>\n{body}</annotations>\n")
+
+
+def cvat_image(root, shapes):
+    return cvat_xml(root / "annotations.xml", f'<image name="a.png">{shapes}</image>')
 
 
 def _cvat_box(box, attributes):
@@ -151,6 +181,18 @@ def cvat_voc(root):
     write(root / "ImageSets/Main/default.txt", "\n".join(OBJECTS))
     lines = [f"{name}:0,0,{index}::" for index, name in enumerate(["background", *NAMES])]
     write(root / "labelmap.txt", "\n".join(["# label:color_rgb:parts:actions", *lines]))
+    return root
+
+
+def cvat_upright_voc(root):
+    source = "".join(f"<{tag}>Unknown</{tag}>" for tag in ("database", "annotation", "image"))
+    _voc(root / "Annotations", list, head=f"<source>{source}</source>")
+    return root
+
+
+def label_img_voc(root):
+    head = "<source><database>Unknown</database></source>"
+    _voc(root, lambda box: [box[0] + 1, box[1] + 1, box[2], box[3]], head=head)
     return root
 
 
@@ -236,6 +278,11 @@ def label_studio_yolo(root):
     return root
 
 
+def label_studio_voc(root):
+    _voc(root / "Annotations", list, head="<owner><flickrid>NULL</flickrid><name>Label Studio</name></owner>")
+    return root
+
+
 def label_studio_coco(root):
     categories = [{"id": number, "name": name} for number, name in enumerate(NAMES)]
     return _coco(root / "result.json", categories, _bbox, file_name="..\\..\\media\\upload\\1\\5f3a9c1e-{}.png")
@@ -286,7 +333,7 @@ def labelme_json(root):
 
 
 def labelme_voc(root):
-    _voc(root / "Annotations", lambda box: [box[2], box[1] + 1, box[0] + 1, box[3]])
+    _voc(root / "Annotations", lambda box: [box[2], box[1], box[0], box[3]], head="<database/><annotation/><image/>")
     write(root / "class_names.txt", "\n".join(["_background_", *NAMES]))
     return root
 
@@ -304,11 +351,19 @@ def ultralytics_named_yaml(root):
     return root / "labels/val"
 
 
+def dota(root):
+    for stem, objects in OBJECTS.items():
+        rows = [" ".join(map(str, [*np.ravel(_diamond(box)), name, 0])) for name, box in objects]
+        write(root / f"labelTxt/{stem}.txt", "\n".join(["imagesource:camera", "gsd:null", *rows]))
+    return root
+
+
 EXPORTS = [
     *(cvat_images, cvat_video, cvat_coco, cvat_voc, cvat_yolo, cvat_tracks, cvat_oriented, cvat_pose, cvat_mot),
+    *(cvat_upright_voc, label_img_voc),
     *(roboflow_coco, roboflow_darknet, roboflow_yolo, roboflow_csv, roboflow_createml),
-    *(label_studio_yolo, label_studio_coco, label_studio_json, label_studio_json_min),
-    *(labelme_json, labelme_voc, labelme_coco, ultralytics_named_yaml),
+    *(label_studio_yolo, label_studio_coco, label_studio_voc, label_studio_json, label_studio_json_min),
+    *(labelme_json, labelme_voc, labelme_coco, ultralytics_named_yaml, dota),
 ]
 
 

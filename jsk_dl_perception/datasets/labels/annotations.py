@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.datasets.labels.segmentations import MAX_LENGTH, check_segmentation
+from jsk_dl_perception.datasets.labels.segmentations import check_segmentation, in_pixels
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError, one_line
 
@@ -27,7 +27,7 @@ _EDGE_TOLERANCE = 1.0
 #: A NumPy structured array.
 Table = NDArray[Any]
 LabelFormat = Literal[
-    "coco", "voc", "yolo", "mot", "instances", "labelme", "cvat", "label_studio", "csv", "createml", "topic"
+    "coco", "voc", "yolo", "dota", "mot", "instances", "labelme", "cvat", "label_studio", "csv", "createml", "topic"
 ]
 
 
@@ -44,7 +44,7 @@ class Annotation(NamedTuple):
     #: Only a topic of detections has other scores than 1.
     score: float = 1.0
     # Each of the three shapes is None if the object has none. Only `check_annotations` makes sure of their form.
-    #: A `Segmentation`. Before the check, a list may also have RLEs among its polygons.
+    #: A `Segmentation`. Before the check, a list has an object's parts, of any form.
     segmentation: object = None
     #: [K, 3]: x, y and COCO's visibility, which is 0 for a keypoint that is not labelled.
     keypoints: object = None
@@ -78,6 +78,8 @@ class Annotations:
     size: tuple[int, int] | None = None
     #: COCO's image id.
     image_id: int | str | None = None
+    #: Whether it is from a VOC file that counts pixels from 0, against that format's rule.
+    is_voc_from_zero: bool = False
 
     @property
     def title(self) -> str:
@@ -117,7 +119,7 @@ class Labels:
     relative: bool = False
     #: How many frames are still flagged as MODEL_LABELLED.
     model_labelled: int = 0
-    #: How many shapes of each type were left out because they have no box, such as points and lines.
+    #: How many shapes of each type were left out because they have no box and belong to none, such as lines.
     shapes_without_area: Counter[str] = field(default_factory=Counter)
     #: One for each keypoint, if the source names them.
     keypoint_names: list[str] | None = None
@@ -230,19 +232,12 @@ def _check_keypoints(written: Any, scale: tuple[int, int]) -> NDArray[np.float64
     keypoints[keypoints[:, 2] <= 0] = 0
     if not np.isfinite(keypoints[:, 2]).all():
         raise ValueError("a visibility is not a number")
-    keypoints[:, :2] = _in_pixels(keypoints[:, :2], scale)
+    keypoints[:, :2] = in_pixels(keypoints[:, :2], scale)
     return keypoints
 
 
 def _check_corners(written: Any, scale: tuple[int, int]) -> NDArray[np.float64]:
-    return _in_pixels(np.reshape(written, (4, 2)), scale)
-
-
-def _in_pixels(points: NDArray[np.float64], scale: tuple[int, int]) -> NDArray[np.float64]:
-    pixels = np.asarray(points.clip(-MAX_LENGTH, MAX_LENGTH) * scale, np.float64)
-    if not np.abs(pixels).max() < MAX_LENGTH:
-        raise ValueError("a point is not a number, or is far outside the frame")
-    return pixels
+    return in_pixels(np.array(written, np.float64).reshape(4, 2), scale)
 
 
 def _check_size(annotations: Annotations, labels: Labels, size: tuple[int, int]) -> None:

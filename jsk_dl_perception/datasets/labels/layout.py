@@ -10,9 +10,11 @@ from pathlib import Path
 from jsk_dl_perception.datasets.labels.annotations import LabelFormat
 from jsk_dl_perception.datasets.labels.formats.box_lists import CSV_TITLE
 from jsk_dl_perception.datasets.labels.formats.data_yaml import DataYaml, is_data_yaml
+from jsk_dl_perception.datasets.labels.formats.dota import LABEL_FOLDER, is_dota
+from jsk_dl_perception.datasets.labels.formats.instance_maps import class_maps, instance_maps
 from jsk_dl_perception.datasets.labels.formats.parsing import MAX_FILE_BYTES, files_by_suffix, read_json
 from jsk_dl_perception.datasets.labels.formats.text_rows import find_mot_names, is_row_of_numbers, split_cells
-from jsk_dl_perception.datasets.labels.formats.voc import class_maps, find_voc_names, instance_maps
+from jsk_dl_perception.datasets.labels.formats.voc import find_voc_names
 from jsk_dl_perception.datasets.labels.formats.yolo import MAX_FRACTION
 from jsk_dl_perception.datasets.labels.formats.yolo_names import NAME_FILES, find_name_files
 from jsk_dl_perception.errors import InputError
@@ -43,7 +45,7 @@ class LabelFiles:
     annotations: Sequence[Path]
     #: Those that name the classes.
     name_files: Sequence[Path] = ()
-    #: The others that are read: lists of images, and class maps.
+    #: The others that are read: lists of images, class maps, and the instance maps of VOC's boxes.
     others: Sequence[Path] = ()
     #: Why files that may be labels were passed over.
     problems: Sequence[str] = ()
@@ -82,6 +84,8 @@ def find_label_files(path: Path) -> LabelFiles | None:
     converted_to_yolo = {file.stem for file in maps} & {file.stem for file in text_files}
     if maps and not converted_to_yolo:
         return instance_files(root)
+    if in_dota := _find_dota(root, text_files):
+        return in_dota
     single_file = text_files[0] if [file.name for file in text_files] == ["gt.txt"] else path
     if single_file.suffix.lower() in (".txt", ".csv") and not single_file.is_dir() and _is_mot(single_file):
         return _mot_files(root, [single_file])
@@ -144,7 +148,7 @@ def _find_xml(root: Path, files: Sequence[Path]) -> LabelFiles | None:
     tag = next(filter(None, map(_xml_root, files)), None)
     if tag == "annotations":
         return LabelFiles("cvat", root, [file for file in files if _xml_root(file) == tag])
-    return LabelFiles("voc", root, files, find_voc_names(root)) if tag else None
+    return LabelFiles("voc", root, files, find_voc_names(root), instance_maps(root)) if tag else None
 
 
 def _json_format(path: Path) -> LabelFormat | None:
@@ -177,6 +181,19 @@ def _find_json(root: Path, files: Sequence[Path]) -> LabelFiles | None:
 def _find_csv(root: Path, files: Sequence[Path]) -> LabelFiles | None:
     tables = [file for file in files if CSV_TITLE.search(text := _peek(file)) and "filename" in text.lower()]
     return LabelFiles("csv", root, tables) if tables else None
+
+
+def _find_dota(root: Path, files: Sequence[Path]) -> LabelFiles | None:
+    """Return the text files of the folders that hold DOTA's labels. A folder's first file with content tells."""
+    by_folder: dict[Path, bool | None] = {}
+    for file in files:
+        if by_folder.get(file.parent) is None:
+            by_folder[file.parent] = is_dota(file, _peek(file))
+    if not any(by_folder.values()):
+        return None
+    # A split may have nothing but empty files.
+    folders = {folder for folder, told in by_folder.items() if told or (told is None and folder.name == LABEL_FOLDER)}
+    return LabelFiles("dota", root, [file for file in files if file.parent in folders])
 
 
 def _first_row(path: Path) -> list[str]:

@@ -11,11 +11,14 @@ from jsk_dl_perception.datasets.labels.annotations import LabelFormat, Labels
 from jsk_dl_perception.datasets.labels.formats.box_lists import read_createml, read_csv
 from jsk_dl_perception.datasets.labels.formats.coco import read_coco
 from jsk_dl_perception.datasets.labels.formats.cvat import read_cvat
+from jsk_dl_perception.datasets.labels.formats.dota import read_dota
+from jsk_dl_perception.datasets.labels.formats.instance_maps import add_masks_to_boxes, read_instances
 from jsk_dl_perception.datasets.labels.formats.label_studio import read_label_studio
 from jsk_dl_perception.datasets.labels.formats.labelme import read_labelme
+from jsk_dl_perception.datasets.labels.formats.outlines import as_quadrilateral
 from jsk_dl_perception.datasets.labels.formats.parsing import EXPORT_ADVICE
 from jsk_dl_perception.datasets.labels.formats.text_rows import read_mot
-from jsk_dl_perception.datasets.labels.formats.voc import read_instances, read_voc
+from jsk_dl_perception.datasets.labels.formats.voc import read_voc
 from jsk_dl_perception.datasets.labels.formats.yolo import read_yolo
 from jsk_dl_perception.datasets.labels.layout import LabelFiles, find_label_files
 from jsk_dl_perception.datasets.labels.topic import read_topic
@@ -108,8 +111,25 @@ def read_label_files(found: LabelFiles, names: Sequence[str] | None) -> Labels:
         counts = ", ".join(f"{count} of type {kind}" for kind, count in labels.shapes_without_area.items())
         if not any(len(frame.objects) for frame in labels.frames):
             raise InputError(f"{labels.origin} has only shapes without a box ({counts}); label boxes or polygons")
-        labels.problems.append(f"{labels.origin} has shapes without a box ({counts}); left out")
+        labels.problems.append(
+            f"{labels.origin} has shapes that neither are a box nor belong to one ({counts}); left out"
+        )
+    _take_quadrilaterals_as_corners(labels)
     return labels
+
+
+def _take_quadrilaterals_as_corners(labels: Labels) -> None:
+    """Give polygons their corners if all have four, which is how a format without an angle holds oriented boxes."""
+    masked = []
+    for frame in labels.frames:
+        for row in frame.objects:
+            if row["segmentation"] is not None:
+                if as_quadrilateral(row["segmentation"]) is None:
+                    return
+                masked.append(row)
+    for row in masked:
+        if row["corners"] is None:
+            row["corners"] = as_quadrilateral(row["segmentation"])
 
 
 def _read_format(found: LabelFiles, names: Sequence[str] | None) -> Labels:
@@ -117,7 +137,11 @@ def _read_format(found: LabelFiles, names: Sequence[str] | None) -> Labels:
     if found.format == "yolo":
         return read_yolo(found.root, files, found.name_files, names)
     if found.format == "voc":
-        return read_voc(found.root, files, names)
+        labels = read_voc(found.root, files, names)
+        add_masks_to_boxes(found.root, labels)
+        return labels
+    if found.format == "dota":
+        return read_dota(found.root, files, names)
     if found.format == "instances":
         return read_instances(found.root, names)
     if found.format == "labelme":

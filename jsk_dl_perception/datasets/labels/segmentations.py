@@ -3,21 +3,23 @@
 Its C code trusts its input: it overruns its buffers, hangs or takes gigabytes on a bad mask.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask as coco_masks
 
+from jsk_dl_perception.errors import one_line
 from jsk_dl_perception.masks import Mask, PackedMasks, Rle
 
 #: x1, y1, x2, y2 and so on.
 Polygon = NDArray[np.float64]
 Segmentation = list[Polygon] | Rle
 
-#: In pixels, for a coordinate and for the length of an object's outlines. pycocotools takes 80 bytes for each.
-MAX_LENGTH = 1_000_000
+# In pixels, for a coordinate and for the length of an object's outlines. pycocotools takes 80 bytes for each.
+_MAX_LENGTH = 1_000_000
 _MIN_POLYGON_VALUES = 6
 # In COCO's text, a number is in groups of five bits, each with a sixth that says whether another group follows.
 _GROUP_BITS = 5
@@ -27,7 +29,17 @@ _CONTINUES_BIT = 0x20
 _MAX_GROUPS = 6
 
 
-def rle_of_runs(runs: Sequence[int] | NDArray[Any], size: tuple[int, int]) -> Rle:
+@dataclass(frozen=True)
+class MaskWindow:
+    """A mask that a tool has saved for a part of the frame. It is decoded only when it is checked."""
+
+    left: float
+    top: float
+    #: Returns the pixels. Raises ValueError.
+    decode: Callable[[], Mask]
+
+
+def _rle_of_runs(runs: Sequence[int] | NDArray[Any], size: tuple[int, int]) -> Rle:
     """Return run lengths, which start with the background and go down the columns, in COCO's compressed form.
 
     Raises ValueError unless they are whole numbers that cover a frame of this width and height.
@@ -59,7 +71,7 @@ def check_segmentation(
 ) -> Segmentation | None:
     """Return a mask in a frame's pixels, or None if nothing of it can be used. What is left out is added to `faults`.
 
-    `written` is an RLE, or a list of an object's parts: polygons, which are multiplied by `scale`, and RLEs.
+    `written` is an RLE, or a list of an object's parts: polygons, which are multiplied by `scale`, RLEs and windows.
     """
     polygons: list[Polygon] = []
     rles: list[Rle] = []
@@ -68,20 +80,31 @@ def check_segmentation(
         try:
             if isinstance(part, dict):
                 rles.append(_check_rle(part, size))
-                continue
-            points = _check_polygon(part, scale)
-            length += np.abs(points[1:] - points[:-1]).max(axis=1).sum() + np.abs(points[0] - points[-1]).max()
-            polygons.append(points.ravel())
+            elif isinstance(part, MaskWindow):
+                rles.append(rle_of_window(part.decode(), round(part.left), round(part.top), size))
+            else:
+                points = _check_polygon(part, scale)
+                length += np.abs(np.diff(points, axis=0, append=points[:1])).max(axis=1).sum()
+                polygons.append(points.ravel())
         except (OverflowError, TypeError, ValueError) as error:
-            faults.append(f"has a bad {'mask' if isinstance(part, dict) else 'polygon'}: {error}")
-    if length > MAX_LENGTH:
-        faults.append(f"has an outline of more than {MAX_LENGTH} pixels")
+            shape = "mask" if isinstance(part, dict | MaskWindow) else "polygon"
+            faults.append(f"has a bad {shape}: {one_line(error)}")
+    if length > _MAX_LENGTH:
+        faults.append(f"has an outline of more than {_MAX_LENGTH} pixels")
         return None
     if not rles:
         return polygons or None
     if polygons:
         rles += coco_masks.frPyObjects(polygons, *size[::-1])
     return _as_text(coco_masks.merge(rles)) if len(rles) > 1 else rles[0]
+
+
+def in_pixels(points: NDArray[np.float64], scale: tuple[int, int]) -> NDArray[np.float64]:
+    """Return points [N, 2] times `scale`. Raises ValueError for one that cannot belong to any frame."""
+    if not float(np.abs(points).max()) * max(scale) < _MAX_LENGTH:
+        raise ValueError("a point is not a number, or is far outside the frame")
+    # Without a copy, since polygons are most of the labels' memory.
+    return points if scale == (1, 1) else points * scale
 
 
 def _check_polygon(written: Any, scale: tuple[int, int]) -> NDArray[np.float64]:
@@ -92,12 +115,7 @@ def _check_polygon(written: Any, scale: tuple[int, int]) -> NDArray[np.float64]:
         raise ValueError("it is no list of numbers") from None
     if len(values) < _MIN_POLYGON_VALUES or len(values) % 2:
         raise ValueError(f"it has {len(values)} values, and needs x and y of three points or more")
-    points = values.reshape(-1, 2)
-    if scale != (1, 1):
-        points = points.clip(-MAX_LENGTH, MAX_LENGTH) * scale
-    if not np.abs(points).max() < MAX_LENGTH:
-        raise ValueError("a point is not a number, or is far outside the frame")
-    return points
+    return in_pixels(values.reshape(-1, 2), scale)
 
 
 def _check_rle(written: dict[str, Any], size: tuple[int, int]) -> Rle:
@@ -106,11 +124,11 @@ def _check_rle(written: dict[str, Any], size: tuple[int, int]) -> Rle:
         raise ValueError(f"its size is {written.get('size')!r:.40}, but the frame's is [{height}, {width}]")
     counts = written.get("counts")
     if not isinstance(counts, str):
-        return rle_of_runs(np.asarray(counts), size)
+        return _rle_of_runs(np.asarray(counts), size)
     runs = _decompress_runs(counts)
     if (runs[1:] > 0).all() and runs[0] >= 0 and runs.sum() == width * height:
         return {"size": [height, width], "counts": counts}
-    return rle_of_runs(runs, size)
+    return _rle_of_runs(runs, size)
 
 
 def _decompress_runs(text: str) -> NDArray[np.int64]:

@@ -7,7 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from jsk_dl_perception import oriented_boxes
 from jsk_dl_perception.datasets.bags.bag import Bag
 from jsk_dl_perception.datasets.bags.messages import (
     DARKNET_BOXES,
@@ -34,9 +36,12 @@ from jsk_dl_perception.datasets.labels.annotations import (
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError, one_line
 
-# The message has no fields for an object's kind and area, so ground truth keeps them as words in a detection's id.
+# The message has no fields for a kind, an area or a quadrilateral, so ground truth has them as words in the id.
 _KIND_WORDS = {DIFFICULT: "difficult", CROWD: "crowd"}
 _AREA_WORD = re.compile(r"\barea=(\d+\.?\d*(e[-+]?\d+)?)")
+_CORNERS_WORD = re.compile(r"\bcorners=(\S+)")
+# In pixels: how far corners may be from a rectangle's to be written as that.
+_RECTANGLE_TOLERANCE = 0.01
 
 #: Returns the class id for what a message calls a class.
 _ClassIdOf = Callable[[str], int]
@@ -114,29 +119,49 @@ def _parse_detection(detection: Any, class_id_of: _ClassIdOf) -> Annotation:
     if hasattr(detection, "class_name"):
         name = detection.class_name
         score = detection.score
-        corners = _enclosing_box(box.center, box.size.x, box.size.y)
+        # yolo_ros passes on Ultralytics' angle, which runs clockwise.
+        oriented = (*_position(box.center), box.size.x, box.size.y, box.center.theta)
     else:
         # Before vision_msgs 3 a result was its own hypothesis.
         hypotheses = [getattr(result, "hypothesis", result) for result in detection.results]
         best = max(hypotheses, key=lambda hypothesis: hypothesis.score, default=None)
         name = str(getattr(best, "class_id", getattr(best, "id", "(no class)")))
         score = best.score if best else 1
-        corners = _enclosing_box(box.center, box.size_x, box.size_y)
+        oriented = (*_position(box.center), box.size_x, box.size_y, -box.center.theta)
     words = _id_of(detection)
     kind = next((kind for kind, word in _KIND_WORDS.items() if word in words.split()), NORMAL)
     area = _AREA_WORD.search(words)
-    return Annotation(corners, class_id_of(name), kind, area=float(area[1]) if area else math.nan, score=score)
+    return Annotation(
+        _enclosing_box(*oriented),
+        class_id_of(name),
+        kind,
+        area=float(area[1]) if area else math.nan,
+        score=score,
+        corners=_parse_corners(oriented, words),
+    )
 
 
-def _enclosing_box(pose: Any, width: float, height: float) -> tuple[float, float, float, float]:
-    """Return the corners of the upright box round one that may be rotated."""
+def _position(pose: Any) -> tuple[float, float]:
     # Before vision_msgs 4 a pose had no `position`.
     centre = getattr(pose, "position", pose)
-    cos = abs(math.cos(pose.theta))
-    sin = abs(math.sin(pose.theta))
+    return centre.x, centre.y
+
+
+def _enclosing_box(x: float, y: float, width: float, height: float, angle: float) -> tuple[float, float, float, float]:
+    """Return the upright box round one that may be rotated."""
+    cos = abs(math.cos(angle))
+    sin = abs(math.sin(angle))
     half_width = (cos * width + sin * height) / 2
     half_height = (sin * width + cos * height) / 2
-    return centre.x - half_width, centre.y - half_height, centre.x + half_width, centre.y + half_height
+    return x - half_width, y - half_height, x + half_width, y + half_height
+
+
+def _parse_corners(oriented: tuple[float, ...], words: str) -> NDArray[np.float64] | None:
+    if written := _CORNERS_WORD.search(words):
+        with suppress(ValueError):
+            return np.array(written[1].split(","), np.float64).reshape(4, 2)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return oriented_boxes.corners(np.array(oriented)) if oriented[-1] else None
 
 
 def _id_of(detection: Any) -> str:
@@ -145,14 +170,18 @@ def _id_of(detection: Any) -> str:
 
 def message_from_detections(found: Detections, stamp: int, frame_id: str) -> Any:
     """Build a Detection2DArray of a frame's detections."""
-    rows = zip(found.boxes.tolist(), found.labels, found.scores.tolist(), [""] * len(found), strict=True)
+    if found.oriented_boxes is None:
+        boxes = [_as_oriented_box(box) for box in found.boxes.tolist()]
+    else:
+        boxes = found.oriented_boxes.tolist()
+    rows = zip(boxes, found.labels, found.scores.tolist(), [""] * len(found), strict=True)
     return _make_detection_array(rows, stamp, frame_id)
 
 
 def message_from_ground_truth(
     objects: Table, names: Sequence[str], stamp: int, frame_id: str, model_labelled: bool = False
 ) -> Any:
-    """Build a Detection2DArray of a frame's labelled objects, from which `read_topic` reads the same again."""
+    """Build a Detection2DArray of a frame's labelled objects, from which `read_topic` reads the same boxes again."""
     rows = []
     for row in objects:
         words = [MODEL_LABELLED] if model_labelled else []
@@ -160,22 +189,43 @@ def message_from_ground_truth(
             words.append(_KIND_WORDS[int(row["kind"])])
         if not math.isnan(row["area"]):
             words.append(f"area={float(row['area'])!r}")
-        rows.append((row["box"].tolist(), names[row["class_id"]], float(row["score"]), " ".join(words)))
+        box = _as_oriented_box(row["box"].tolist())
+        if row["corners"] is not None:
+            if rectangle := _as_rotated_rectangle(row["corners"]):
+                box = rectangle
+            else:
+                words.append(f"corners={','.join(map(repr, np.ravel(row['corners']).tolist()))}")
+        rows.append((box, names[row["class_id"]], float(row["score"]), " ".join(words)))
     return _make_detection_array(rows, stamp, frame_id)
 
 
+def _as_oriented_box(box: list[float]) -> list[float]:
+    left, top, right, bottom = box
+    return [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top, 0.0]
+
+
+def _as_rotated_rectangle(corners: NDArray[np.float64]) -> list[float] | None:
+    """Return the oriented box that has these corners in this order, if there is one and it has an angle."""
+    points = np.reshape(corners, (4, 2))
+    x, y = (points[1] - points[0]).tolist()
+    box = [*points.mean(axis=0).tolist(), math.hypot(x, y), math.dist(points[1], points[2]), math.atan2(y, x)]
+    is_same = np.abs(oriented_boxes.corners(np.array(box)) - points).max() < _RECTANGLE_TOLERANCE
+    return box if is_same and y else None
+
+
 def _make_detection_array(rows: Iterable[tuple[list[float], str, float, str]], stamp: int, frame_id: str) -> Any:
-    """Build a Detection2DArray from rows of box, class name, score and id."""
+    """Build a Detection2DArray from rows of oriented box, class name, score and id."""
     header = make_header(stamp, frame_id)
     origin = make_message("geometry_msgs/Point", 0.0, 0.0, 0.0)
     no_rotation = make_message("geometry_msgs/Quaternion", 0.0, 0.0, 0.0, 1.0)
     identity = make_message("geometry_msgs/Pose", origin, no_rotation)
     unused_pose = make_message("geometry_msgs/PoseWithCovariance", identity, np.zeros(6 * 6))
     detections = []
-    for (left, top, right, bottom), name, score, detection_id in rows:
-        position = make_message("vision_msgs/Point2D", (left + right) / 2, (top + bottom) / 2)
-        centre = make_message("vision_msgs/Pose2D", position, 0.0)
-        box = make_message("vision_msgs/BoundingBox2D", centre, right - left, bottom - top)
+    for (x, y, width, height, angle), name, score, detection_id in rows:
+        position = make_message("vision_msgs/Point2D", x, y)
+        # theta runs counter-clockwise.
+        centre = make_message("vision_msgs/Pose2D", position, -angle or 0.0)
+        box = make_message("vision_msgs/BoundingBox2D", centre, width, height)
         hypothesis = make_message("vision_msgs/ObjectHypothesis", name, score)
         results = [make_message("vision_msgs/ObjectHypothesisWithPose", hypothesis, unused_pose)]
         detections.append(make_message("vision_msgs/Detection2D", header, results, box, detection_id))

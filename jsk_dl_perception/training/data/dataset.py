@@ -15,6 +15,7 @@ from jsk_dl_perception.datasets.labels.classes import (
     parse_class_map,
     warn_of_unused,
 )
+from jsk_dl_perception.datasets.labels.formats.voc import count_from_one
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.training.config import TrainingConfig
 from jsk_dl_perception.training.data.examples import Example, check_examples
@@ -61,18 +62,28 @@ class Dataset:
         return digest.hexdigest()
 
 
-def read_dataset(config: TrainingConfig, resumed_names: Sequence[str] = ()) -> Dataset:
+def read_dataset(
+    config: TrainingConfig, resumed_names: Sequence[str] = (), resumed_fingerprint: str | None = None
+) -> Dataset:
     """Read and check every image and label. Raises InputError if there is nothing to train or to validate on.
 
     `resumed_names` are the classes of a checkpoint that is resumed. They stay if they cover the labels' objects.
     """
+    dataset = _read_dataset(config, resumed_names, all_voc_from_one=False)
+    if resumed_fingerprint not in (None, dataset.fingerprint()):
+        # An earlier release counted the pixels of every tool's VOC files from 1, and a run keeps its boxes.
+        return _read_dataset(config, resumed_names, all_voc_from_one=True)
+    return dataset
+
+
+def _read_dataset(config: TrainingConfig, resumed_names: Sequence[str], all_voc_from_one: bool) -> Dataset:
     splits = find_splits(config)
     renames = parse_class_map([config.class_map or ""])
     labels = splits.train.read_labels(splits.class_names)
     class_names = _class_names(labels, renames)
     if resumed_names:
         class_names, renames = _resumed_classes(labels, list(resumed_names), class_names, renames)
-    reader = _ExampleReader(config, class_names, splits.class_names, renames)
+    reader = _ExampleReader(config, class_names, splits.class_names, renames, all_voc_from_one)
 
     train = reader.check(splits.train, labels)
     if splits.val:
@@ -106,9 +117,11 @@ class _ExampleReader:
         class_names: list[str],
         names_of_numbers: list[str] | None,
         renames: dict[str, str],
+        all_voc_from_one: bool,
     ) -> None:
         self.problems: list[str] = []
         self._config = config
+        self._all_voc_from_one = all_voc_from_one
         self._names_of_numbers = names_of_numbers
         self._rename = make_renamer(renames)
         self._find_class = make_finder(class_names)
@@ -120,6 +133,9 @@ class _ExampleReader:
 
     def check(self, found: ImageSet, labels: Labels) -> list[Example]:
         """Return the examples that can be used, without the objects of classes that the training set lacks."""
+        for frame in labels.frames:
+            if self._all_voc_from_one and frame.is_voc_from_zero:
+                count_from_one(frame)
         examples, problems = check_examples(found, labels, self._config.unlabelled_is_empty, self._config.threads)
         self.problems += problems
         own_names = labels.names

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jsk_dl_perception.datasets.labels.annotations import Labels
+from jsk_dl_perception.datasets.labels.formats import dota
 from jsk_dl_perception.datasets.labels.formats.image_lists import (
     find_listed_image,
     find_yolo_file,
     read_list,
     yolo_labels_path,
 )
-from jsk_dl_perception.datasets.labels.formats.voc import CLASS_FOLDER, INSTANCE_FOLDER, instance_maps
+from jsk_dl_perception.datasets.labels.formats.instance_maps import CLASS_FOLDER, INSTANCE_FOLDER, instance_maps
 from jsk_dl_perception.datasets.labels.layout import LabelFiles, find_label_files, instance_files, yolo_files
 from jsk_dl_perception.datasets.labels.reading import LabelSource, read_label_files, read_labels
 from jsk_dl_perception.datasets.recordings import find_recordings
@@ -153,6 +154,8 @@ def _labels_in_folder(root: Path, listed_images: Sequence[Path] | None, dataset_
 
     yolo_folder = yolo_labels_path(root)
     found = find_label_files(yolo_folder if yolo_folder.is_dir() else root)
+    if not found and (dota_folder := root.parent / dota.LABEL_FOLDER).is_dir():
+        found = find_label_files(dota_folder)
     if not found:
         raise InputError(f"{root} holds no labels; name them with --labels, --val-labels or --test-labels")
     if dataset_type == "bbox" and found.format == "instances":

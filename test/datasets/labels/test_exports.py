@@ -137,7 +137,6 @@ def test_linked_subfolders_are_read(tmp_path):
     [
         ("default.json", json.dumps({"categories": {}, "items": [{"id": "a", "annotations": []}]})),
         ("_annotations.txt", "a.png 40,20,120,60,1 200,100,240,180,0\n"),
-        ("labelTxt/a.txt", "40 20 120 20 120 60 40 60 cup 0\n"),
         ("label_2/a.txt", "cup 0 0 -1 40 20 120 60 -1 -1 -1 -1 -1 -1 -1\n"),
         ("_classes.csv", "filename, cup, box\na.png, 1, 0\n"),
         ("a.xml", "<annotation><object><name>cup</name><polygon><pt><x>1</x></pt></polygon></object></annotation>"),

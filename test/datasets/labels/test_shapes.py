@@ -9,7 +9,17 @@ import pytest
 from jsk_dl_perception import InputError
 from jsk_dl_perception.datasets.labels.annotations import DIFFICULT
 from support import label_tools as tools
-from support.label_tools import HEIGHT, WIDTH, cvat_xml, label_studio_task, labelme_file, objects_of, read, write_json
+from support.label_tools import (
+    HEIGHT,
+    WIDTH,
+    cvat_image,
+    cvat_xml,
+    label_studio_task,
+    labelme_file,
+    objects_of,
+    read,
+    write_json,
+)
 from support.labels import write
 
 
@@ -19,10 +29,6 @@ def coco_with(path, categories, annotations):
     listed = [dict(zip(("id", "name", "supercategory"), each, strict=True)) for each in categories]
     content = {"images": [{"id": 1, "file_name": "a.png"}], "annotations": entries, "categories": listed}
     return write_json(path / "labels.json", content)
-
-
-def cvat_image(path, shapes):
-    return cvat_xml(path / "annotations.xml", f'<image name="a.png">{shapes}</image>')
 
 
 def extent(points):

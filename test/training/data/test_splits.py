@@ -166,3 +166,24 @@ def test_a_run_that_had_only_numbers_for_its_classes_can_be_resumed(tmp_path):
     (tmp_path / "hidden").rename(data / "_darknet.labels")
     assert (before.class_names, read_dataset(config).class_names) == (["0", "1"], NAMES)
     assert read_dataset(config, before.class_names).fingerprint() == before.fingerprint()
+
+
+def test_a_run_that_counted_label_studios_voc_pixels_from_1_keeps_its_boxes(tmp_path):
+    write_images(tools.label_studio_voc(tmp_path / "set") / "JPEGImages")
+    as_it_was = shutil.copytree(tmp_path / "set", tmp_path / "before")
+    for path in as_it_was.glob("Annotations/*"):
+        write(path, path.read_text().replace("Label Studio", "a tool"))
+    config = cpu_config(tmp_path / "set", val=tmp_path / "set")
+    before = read_dataset(cpu_config(as_it_was, val=as_it_was))
+    now = read_dataset(config)
+    assert before.fingerprint() != now.fingerprint()
+    for dataset in (before, now):
+        assert read_dataset(config, dataset.class_names, dataset.fingerprint()).fingerprint() == dataset.fingerprint()
+
+
+def test_dotas_labels_are_found_beside_the_images_and_only_their_boxes_are_kept(tmp_path):
+    images = write_images(tools.dota(tmp_path) / "images")
+    dataset = read_dataset(cpu_config(images, val=tmp_path))
+    for examples in (dataset.train, dataset.val):
+        assert examples[0].objects["box"].tolist() == [box for _, box in OBJECTS["a"]]
+        assert examples[0].objects["corners"].tolist() == [None, None]

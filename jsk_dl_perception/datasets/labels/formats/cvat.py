@@ -2,21 +2,13 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from jsk_dl_perception.datasets.labels.annotations import Annotation, Annotations, Labels, annotation_table
-from jsk_dl_perception.datasets.labels.formats.outlines import (
-    Box,
-    ellipse_box,
-    enclosing_box,
-    parse_points,
-    rotated_corners,
-    union_box,
-)
+from jsk_dl_perception.datasets.labels.annotations import Annotations, Labels, annotation_table
+from jsk_dl_perception.datasets.labels.formats.cvat_shapes import WITHOUT_AREA, Shape, parse_objects
 from jsk_dl_perception.datasets.labels.formats.parsing import (
     child_text,
     image_path,
@@ -24,36 +16,40 @@ from jsk_dl_perception.datasets.labels.formats.parsing import (
     parse_size,
     read_xml,
 )
+from jsk_dl_perception.datasets.labels.formats.parts import order_keypoints
 from jsk_dl_perception.errors import InputError
 
-_WITHOUT_AREA = ("points", "polyline", "skeleton")
 # Over nine hours at 30 Hz. The file only states the number, so its size does not limit the memory.
 _MAX_VIDEO_FRAMES = 1_000_000
-
-#: A shape, and the element that has its label and group: the shape itself, or its track.
-_Shape = tuple[Element, Element]
 
 
 def read_cvat(path: Path) -> Labels:
     """Read an annotations.xml. Every frame of the task is labelled, also one without shapes. Raises InputError."""
     document = read_xml(path)
     labels = Labels(str(path), "cvat")
+    # Where boxes are labelled, a skeleton's object may have one already, and would be counted twice.
+    tags = {shape.tag for shape in (*document.iterfind("image/*"), *document.iterfind("track/*"))}
+    skeletons_are_objects = "skeleton" in tags and tags <= {"tag", "track", *WITHOUT_AREA}
+    keypoint_names = []
     for label in document.iterfind("meta/*/labels/label"):
+        label_type = child_text(label, "type")
         # A skeleton's points are labels too, with the skeleton as their parent.
-        if child_text(label, "type") not in ("tag", *_WITHOUT_AREA) and not child_text(label, "parent"):
+        if child_text(label, "parent"):
+            keypoint_names.append(child_text(label, "name"))
+        elif label_type not in ("tag", *WITHOUT_AREA) or (label_type == "skeleton" and skeletons_are_objects):
             labels.declare_classes([child_text(label, "name")])
-    if document.find("track") is None:
-        labels.frames = _read_images(document, path, labels)
-    else:
-        labels.frames = _read_tracks(document, path, labels)
+    read_frames = _read_images if document.find("track") is None else _read_tracks
+    labels.frames = read_frames(document, path, labels, skeletons_are_objects)
+    order_keypoints(labels, keypoint_names)
     return labels
 
 
-def _read_images(document: Element, path: Path, labels: Labels) -> list[Annotations]:
+def _read_images(document: Element, path: Path, labels: Labels, skeletons_are_objects: bool) -> list[Annotations]:
     frames = []
     for number, image in enumerate(document.iterfind("image"), 1):
         with naming_faults(f"{path}: image {number}"):
-            objects = _parse_objects([(shape, shape) for shape in image if shape.tag != "tag"], labels)
+            shapes = [Shape(element, element) for element in image if element.tag != "tag"]
+            objects = parse_objects(shapes, labels, skeletons_are_objects)
             size = parse_size(image.get("width"), image.get("height"))
             # A project's images are in a folder for each subset.
             name = str(Path(image.get("subset", ""), image.attrib["name"]))
@@ -61,7 +57,7 @@ def _read_images(document: Element, path: Path, labels: Labels) -> list[Annotati
     return frames
 
 
-def _read_tracks(document: Element, path: Path, labels: Labels) -> list[Annotations]:
+def _read_tracks(document: Element, path: Path, labels: Labels, skeletons_are_objects: bool) -> list[Annotations]:
     """Read tracks, which CVAT has interpolated: each has a shape for every frame in which it is seen."""
     if len(document.findall("meta/project/tasks/task")) > 1:
         raise InputError(f"{path} has the tracks of several videos; export each task of the project by itself")
@@ -69,17 +65,14 @@ def _read_tracks(document: Element, path: Path, labels: Labels) -> list[Annotati
         shown = _frames_of_task(document)
         width = child_text(document, "meta//original_size/width")
         size = parse_size(width, child_text(document, "meta//original_size/height"))
-    shapes: dict[int, list[_Shape]] = {index: [] for index in shown}
+    shapes: dict[int, list[Shape]] = {index: [] for index in shown}
     gaps = []
     for number, track in enumerate(document.iterfind("track"), 1):
         with naming_faults(f"{path}: track {number}"):
-            # A skeleton's points are tracks inside its own.
-            by_frame = {int(shape.attrib["frame"]): shape for shape in track if shape.tag != "track"}
-            if min(by_frame, default=0) < 0:
-                raise ValueError(f"there is no frame {min(by_frame)}")
+            by_frame = _shapes_by_frame(track)
         visible = {index for index, shape in by_frame.items() if shape.get("outside") != "1"}
         for index in visible:
-            shapes.setdefault(index, []).append((by_frame[index], track))
+            shapes.setdefault(index, []).append(Shape(by_frame[index], track))
         gaps += [(index, following) for index, following in pairwise(sorted(by_frame)) if index in visible]
     indices = _outside_of_gaps(sorted(shapes), gaps)
     if left_out := len(shapes) - len(indices):
@@ -87,8 +80,21 @@ def _read_tracks(document: Element, path: Path, labels: Labels) -> list[Annotati
     frames = []
     for index in indices:
         with naming_faults(f"{path}: frame {index}"):
-            frames.append(Annotations(annotation_table(_parse_objects(shapes[index], labels)), index=index, size=size))
+            objects = parse_objects(shapes[index], labels, skeletons_are_objects)
+        frames.append(Annotations(annotation_table(objects), index=index, size=size))
     return frames
+
+
+def _shapes_by_frame(track: Element) -> dict[int, Element]:
+    by_frame = {int(shape.attrib["frame"]): shape for shape in track if shape.tag != "track"}
+    if min(by_frame, default=0) < 0:
+        raise ValueError(f"there is no frame {min(by_frame)}")
+    # In older releases a skeleton's points are not inside it, but are tracks inside its own.
+    for point_track in track.iterfind("track"):
+        for point in point_track.iterfind("points"):
+            if (index := int(point.attrib["frame"])) in by_frame:
+                by_frame[index].append(Element(point.tag, point.attrib | {"label": point_track.attrib["label"]}))
+    return by_frame
 
 
 def _outside_of_gaps(indices: Sequence[int], gaps: Sequence[tuple[int, int]]) -> list[int]:
@@ -107,50 +113,3 @@ def _frames_of_task(document: Element) -> range:
     if start < 0 or len(frames) > _MAX_VIDEO_FRAMES:
         raise ValueError(f"frames {start} to {stop} are not within the limit of {_MAX_VIDEO_FRAMES}")
     return frames
-
-
-def _parse_objects(shapes: Iterable[_Shape], labels: Labels) -> list[Annotation]:
-    """Return a frame's objects. The outlines of a group are one object, unless the group has a box for them."""
-    objects = []
-    outlines = defaultdict[tuple[int, str], list[Box]](list)
-    groups_with_box = set()
-    for shape, owner in shapes:
-        if shape.tag in _WITHOUT_AREA:
-            labels.shapes_without_area[shape.tag] += 1
-            continue
-        if not owner.attrib["label"].strip():
-            labels.problems.append(f"{labels.origin} has a {shape.tag} without a label; left out")
-            continue
-        class_id = labels.add_class(owner.attrib["label"])
-        group = owner.get("group_id", "0")
-        if shape.tag == "box" or group == "0":
-            objects.append(Annotation(_parse_box(shape), class_id))
-            groups_with_box.add((class_id, group))
-        else:
-            outlines[class_id, group].append(_parse_box(shape))
-    for (class_id, group), boxes in outlines.items():
-        if (class_id, group) not in groups_with_box:
-            objects.append(Annotation(union_box(boxes), class_id))
-    return objects
-
-
-def _parse_box(shape: Element) -> Box:
-    def numbers(*keys: str) -> list[float]:
-        return [float(shape.attrib[key]) for key in keys]
-
-    angle = float(shape.get("rotation", 0))
-    if shape.tag == "box":
-        left, top, right, bottom = numbers("xtl", "ytl", "xbr", "ybr")
-        return enclosing_box(rotated_corners((left, top, right, bottom), angle))
-    if shape.tag == "polygon":
-        return enclosing_box(parse_points(pair.split(",") for pair in shape.attrib["points"].split(";")))
-    if shape.tag == "ellipse":
-        x, y, radius_x, radius_y = numbers("cx", "cy", "rx", "ry")
-        return ellipse_box((x, y), radius_x, radius_y, angle)
-    if shape.tag == "mask":
-        left, top, width, height = numbers("left", "top", "width", "height")
-        return left, top, left + width, top + height
-    if shape.tag == "cuboid":
-        corners = [f"{corner}{face}" for corner in ("tl", "bl", "tr", "br") for face in (1, 2)]
-        return enclosing_box(parse_points(numbers(f"x{corner}", f"y{corner}") for corner in corners))
-    raise ValueError(f"the shape <{shape.tag[:40]}> is unknown")

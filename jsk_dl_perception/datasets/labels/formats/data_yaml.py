@@ -12,7 +12,7 @@ from jsk_dl_perception.datasets.labels.formats.image_lists import (
     read_list,
     yolo_labels_path,
 )
-from jsk_dl_perception.datasets.labels.formats.parsing import can_be_path, files_by_suffix
+from jsk_dl_perception.datasets.labels.formats.parsing import can_be_path, files_by_suffix, parse_sigmas
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import expand_path, read_yaml
 from jsk_dl_perception.images.files import IMAGE_SUFFIXES
@@ -73,6 +73,21 @@ class DataYaml:
         if not isinstance(shape, list) or len(shape) != 2 or shape[1] not in ("2", "3"):
             raise InputError(f"{self.path}: kpt_shape must be [KEYPOINTS, 2] or [KEYPOINTS, 3]")
         return self._count("kpt_shape", shape[0], _MAX_KEYPOINTS), int(shape[1])
+
+    @property
+    def keypoint_names(self) -> list[str] | None:
+        """`kpt_names`, which has a list for each class: the first that fits `kpt_shape`."""
+        count, _ = self.keypoint_shape or (0, 0)
+        written = self._content.get("kpt_names")
+        for names in written.values() if isinstance(written, dict) else [written]:
+            if isinstance(names, list) and len(names) == count and all(isinstance(name, str) for name in names):
+                return names
+        return None
+
+    def keypoint_sigmas(self, problems: list[str]) -> list[float] | None:
+        """Return `kpt_oks_sigmas`, if they are there. Bad ones are added to `problems`."""
+        count, _ = self.keypoint_shape or (0, 0)
+        return parse_sigmas(self._content.get("kpt_oks_sigmas"), count, f"{self.path}: kpt_oks_sigmas", problems)
 
     @property
     def states_polygons(self) -> bool:

@@ -5,13 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jsk_dl_perception.datasets.labels.annotations import Annotation, Annotations, Labels, annotation_table
-from jsk_dl_perception.datasets.labels.formats.outlines import (
-    Box,
-    ellipse_box,
-    enclosing_box,
-    parse_points,
-    rotated_corners,
-)
+from jsk_dl_perception.datasets.labels.formats.brush import decode_brush
+from jsk_dl_perception.datasets.labels.formats.outlines import Point, parse_points
 from jsk_dl_perception.datasets.labels.formats.parsing import (
     naming_faults,
     parse_list,
@@ -19,13 +14,24 @@ from jsk_dl_perception.datasets.labels.formats.parsing import (
     parse_size,
     read_json,
 )
+from jsk_dl_perception.datasets.labels.formats.parts import (
+    VISIBLE,
+    Part,
+    add_keypoints,
+    ellipse_part,
+    find_owner,
+    join_parts,
+    order_keypoints,
+    polygon_part,
+    rectangle_part,
+)
 from jsk_dl_perception.images.files import IMAGE_SUFFIXES
+from jsk_dl_perception.masks import PackedMasks
 
-_LABEL_KEYS = ("rectanglelabels", "polygonlabels", "ellipselabels", "labels")
-_GEOMETRY_KEYS = ("x", "y", "width", "height", "radiusX", "radiusY", "points")
+_LABEL_KEYS = ("rectanglelabels", "polygonlabels", "ellipselabels", "brushlabels", "keypointlabels", "labels")
+_GEOMETRY_KEYS = ("x", "y", "width", "height", "radiusX", "radiusY", "points", "rle")
 #: The regions that cannot be read, by a key that only they have.
 _REFUSED_REGIONS = {
-    "rle": "brush masks are not read; choose the export `Brush labels to COCO`",
     "imageDataURL": "bitmasks are not read; draw rectangles or polygons",
     "vertices": "vectors are not read; draw rectangles or polygons",
     "sequence": "a video's tracks are not read; label the frames of `jsk-dl extract` as images",
@@ -61,6 +67,7 @@ def read_label_studio(path: Path) -> Labels:
         chosen = max(reversed(submissions), key=lambda submission: submission.rank)
         with naming_faults(f"{path}: a region of {image}"):
             labels.frames.append(_parse_frame(image, chosen.regions, labels))
+    order_keypoints(labels)
     return labels
 
 
@@ -97,41 +104,80 @@ def _rank(entry: dict[str, Any]) -> tuple[bool, str]:
 
 
 def _parse_frame(image: str, regions: list[dict[str, Any]], labels: Labels) -> Annotations:
-    objects = []
+    objects: list[Annotation] = []
     size = None
+    indices_by_id = {}
     # A shape is repeated for each tool that says something about it, and only one of them gives its class.
     has_class: dict[str, bool] = {}
+    points = defaultdict[str, dict[str, Any]](dict)
     for region in regions:
         for key, reason in _REFUSED_REGIONS.items():
             if key in region:
                 raise ValueError(reason)
-        if not region.keys() & {"height", "radiusX", "points"}:
-            if "x" in region:
-                labels.shapes_without_area["keypoint"] += 1
-            continue
-        names = next((parse_list(region[key]) for key in _LABEL_KEYS if region.get(key)), None)
         geometry = repr([region.get(key) for key in _GEOMETRY_KEYS])
+        if not region.keys() & {"height", "radiusX", "points", "rle"}:
+            if "x" in region:
+                points[f"{geometry} {region.get('id') or region.get('keypointlabels')}"].update(region)
+            continue
+        names = _names_of(region)
         has_class[geometry] = has_class.get(geometry, False) or bool(names)
         if names:
-            size = parse_size(region["original_width"], region["original_height"])
-            if not size:
-                raise ValueError("its original_width or original_height is empty")
-            objects.append(Annotation(_parse_box(region, *size), labels.add_class(parse_name(names[0]))))
+            size = _frame_size(region)
+            indices_by_id[repr(region.get("id"))] = len(objects)
+            objects.append(join_parts([_parse_part(region, size)], labels.add_class(parse_name(names[0]))))
     if not all(has_class.values()):
         labels.problems.append(f"{labels.origin}: {image} has a region without a label; left out")
+    for region in points.values():
+        parent = indices_by_id.get(repr(region["parentID"])) if region.get("parentID") else None
+        if not _add_point(region, objects, [] if parent is None else [parent]):
+            labels.shapes_without_area["keypoint"] += 1
     return Annotations(annotation_table(objects), image, size=size)
 
 
-def _parse_box(region: dict[str, Any], image_width: int, image_height: int) -> Box:
-    def in_pixels(x: Any, y: Any) -> tuple[float, float]:
-        return float(x) * image_width / 100, float(y) * image_height / 100
+def _names_of(region: dict[str, Any]) -> list[Any]:
+    return next((parse_list(region[key]) for key in _LABEL_KEYS if region.get(key)), [])
 
+
+def _frame_size(region: dict[str, Any]) -> tuple[int, int]:
+    size = parse_size(region["original_width"], region["original_height"])
+    if not size:
+        raise ValueError("its original_width or original_height is empty")
+    return size
+
+
+def _in_pixels(x: Any, y: Any, size: tuple[int, int]) -> Point:
+    width, height = size
+    return float(x) * width / 100, float(y) * height / 100
+
+
+def _add_point(region: dict[str, Any], objects: list[Annotation], parents: list[int]) -> bool:
+    """Make a point a keypoint of the object that it belongs to. Return whether that could be done."""
+    try:
+        x, y = _in_pixels(region["x"], region["y"], _frame_size(region))
+        name = parse_name(_names_of(region)[0]).strip()
+    except (LookupError, OverflowError, TypeError, ValueError):
+        return False
+    return add_keypoints(objects, find_owner(objects, parents, (x, y, x, y)), {name: (x, y, VISIBLE)})
+
+
+def _parse_part(region: dict[str, Any], size: tuple[int, int]) -> Part:
+    if "rle" in region:
+        return _parse_brush(region["rle"], size)
     if "points" in region:
-        return enclosing_box([in_pixels(*point) for point in parse_points(parse_list(region["points"]))])
-    x, y = in_pixels(region["x"], region["y"])
+        return polygon_part([_in_pixels(*point, size) for point in parse_points(parse_list(region["points"]))])
+    x, y = _in_pixels(region["x"], region["y"], size)
     angle = float(region.get("rotation") or 0)
     if "radiusX" in region:
-        return ellipse_box((x, y), *in_pixels(region["radiusX"], region["radiusY"]), angle)
-    width, height = in_pixels(region["width"], region["height"])
+        return ellipse_part((x, y), *_in_pixels(region["radiusX"], region["radiusY"], size), angle)
+    width, height = _in_pixels(region["width"], region["height"], size)
     # Unlike CVAT's, a rectangle turns about its first corner.
-    return enclosing_box(rotated_corners((x, y, x + width, y + height), angle, pivot=(x, y)))
+    return rectangle_part((x, y, x + width, y + height), angle, pivot=(x, y))
+
+
+def _parse_brush(written: object, size: tuple[int, int]) -> Part:
+    try:
+        packed = PackedMasks.from_full(decode_brush(bytes(parse_list(written)), size)[None])
+    except ValueError as error:
+        raise ValueError(f"a brush mask is bad: {error}; try the export `Brush labels to COCO`") from None
+    left, top, right, bottom = packed.windows[0].tolist()
+    return Part((left, top, right, bottom), packed.rle(0))

@@ -1,5 +1,6 @@
 """What the readers of label files share: JSON and XML within limits, errors that name the place, and class names."""
 
+import io
 import json
 import math
 import os
@@ -9,8 +10,13 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, UnidentifiedImageError
+
 from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.files import expand_path, files_below, read_text
+from jsk_dl_perception.images.encodings import check_size
 from jsk_dl_perception.images.files import natural_sort_key
 
 MAX_FILE_BYTES = 2 << 30
@@ -39,6 +45,20 @@ def read_xml(path: Path) -> ElementTree.Element:
         return ElementTree.fromstring(text)
     except (ElementTree.ParseError, ValueError) as error:
         raise InputError(f"{path} is not valid XML: {one_line(error)}") from None
+
+
+def decode_png(data: bytes) -> NDArray[Any]:
+    """Return a PNG's values as they are stored, so a palette's indices and not its colours. Raises ValueError."""
+    try:
+        # From memory, since Pillow asks a file for as many bytes as a damaged chunk states.
+        with Image.open(io.BytesIO(data), formats=["PNG"]) as image:
+            check_size(*image.size)
+            return np.asarray(image)
+    except UnidentifiedImageError:
+        raise ValueError("it is no PNG") from None
+    # The errors of Pillow's reader have no common base.
+    except Exception as error:
+        raise ValueError(one_line(error)) from None
 
 
 def child_text(element: ElementTree.Element, path: str) -> str:

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 from pathlib import Path
 
-from jsk_dl_perception.datasets.labels.annotations import Annotation, Annotations, Labels, annotation_table
+from jsk_dl_perception.datasets.labels.annotations import Annotations, Labels, annotation_table
 from jsk_dl_perception.datasets.labels.formats.data_yaml import DataYaml, is_data_yaml
 from jsk_dl_perception.datasets.labels.formats.parsing import EXPORT_ADVICE, class_name
 from jsk_dl_perception.datasets.labels.formats.text_rows import (
@@ -38,7 +38,10 @@ def read_yolo(root: Path, files: Sequence[Path], name_files: Sequence[Path], nam
     long_rows = [row for row in all_rows if row.is_long]
     needs_data_yaml = long_rows or not names
     data_yamls = [DataYaml(file) for file in name_files if is_data_yaml(file)] if needs_data_yaml else []
-    layout = find_row_layout(long_rows, data_yamls) if long_rows else RowLayout()
+    layout = find_row_layout(long_rows, data_yamls) if long_rows else RowLayout({})
+    if described := next((each for each in data_yamls if layout.pose_shapes and each.keypoint_shape), None):
+        labels.keypoint_names = described.keypoint_names
+        labels.keypoint_sigmas = described.keypoint_sigmas(labels.problems)
     if not names and data_yamls and (class_count := data_yamls[0].class_count):
         # The classes are known by number only, so they do not count as listed.
         names = [str(number) for number in range(class_count)]
@@ -46,10 +49,7 @@ def read_yolo(root: Path, files: Sequence[Path], name_files: Sequence[Path], nam
             labels.add_class(name)
 
     for path, rows in rows_by_file.items():
-        objects = [
-            Annotation(layout.box_of(row), labels.add_class(class_name(row.class_number, names, row.where)))
-            for row in rows
-        ]
+        objects = [layout.parse(row, labels.add_class(class_name(row.class_number, names, row.where))) for row in rows]
         labels.frames.append(Annotations(annotation_table(objects), str(path)))
     return labels
 

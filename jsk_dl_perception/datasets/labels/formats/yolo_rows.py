@@ -7,16 +7,27 @@
 A score, a track's id, or both may follow.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from jsk_dl_perception.datasets.labels.annotations import Annotation
 from jsk_dl_perception.datasets.labels.formats.data_yaml import DataYaml
-from jsk_dl_perception.datasets.labels.formats.outlines import Box, Point, box_from_centre, enclosing_box, pair_up
+from jsk_dl_perception.datasets.labels.formats.outlines import (
+    Box,
+    Point,
+    as_quadrilateral,
+    box_from_centre,
+    enclosing_box,
+    pair_up,
+)
+from jsk_dl_perception.datasets.labels.formats.parts import VISIBLE
 from jsk_dl_perception.errors import InputError
 
 BOX_VALUES = 4
 _MAX_TRAILING_VALUES = 2
-_VISIBLE = 2
 # Keypoints may lie a little outside their box, and in a few rows far outside.
 _KEYPOINT_MARGIN = 0.1
 _MIN_SHARE_INSIDE = 0.8
@@ -44,18 +55,37 @@ class Row(NamedTuple):
 class RowLayout(NamedTuple):
     """How the long rows of a data set are read."""
 
-    #: The numbers of values that a pose row has.
-    pose_lengths: frozenset[int] = frozenset()
+    #: For each number of values that a pose row has, how many keypoints those are, and how many values each has.
+    pose_shapes: Mapping[int, tuple[int, int]]
     #: Whether some end in a score and a track's id.
     is_tracked: bool = False
 
-    def box_of(self, row: Row) -> Box:
-        """Return the box that a row has, or the one round its polygon."""
+    def parse(self, row: Row, class_id: int) -> Annotation:
+        """Return a row's object."""
+        if shape := self.pose_shapes.get(len(row.values)):
+            keypoints = _parse_keypoints(row.values[BOX_VALUES:], *shape)
+            return Annotation(box_from_centre(*row.values[:BOX_VALUES]), class_id, keypoints=keypoints)
         has_track_id = self.is_tracked and row.possible_track_id
         count = len(row.values) - (_MAX_TRAILING_VALUES if has_track_id else len(row.values) % 2)
-        if count <= BOX_VALUES or len(row.values) in self.pose_lengths:
-            return box_from_centre(*row.values[:BOX_VALUES])
-        return enclosing_box(pair_up(row.values[:count]))
+        if count <= BOX_VALUES:
+            return Annotation(box_from_centre(*row.values[:BOX_VALUES]), class_id)
+        values = row.values[:count]
+        polygons = [np.array(values)]
+        box = enclosing_box(pair_up(values))
+        return Annotation(box, class_id, segmentation=polygons, corners=as_quadrilateral(polygons))
+
+
+def _parse_keypoints(values: Sequence[float], count: int, dimensions: int) -> NDArray[np.float64]:
+    """Return x, y and COCO's visibility of each keypoint."""
+    written = np.reshape(values[: count * dimensions], (count, dimensions))
+    points = written[:, :2]
+    is_at_origin = (points == 0).all(axis=1)
+    if dimensions == 2:
+        is_missing = is_at_origin | (points < 0).any(axis=1)
+        return np.column_stack([points, np.where(is_missing, 0, VISIBLE)])
+    # A model's rows have a score in its place, and may put a keypoint of a low score at 0, 0.
+    visibilities = written[:, 2]
+    return np.column_stack([points, np.where(is_at_origin & (visibilities < 1), 0, np.ceil(visibilities))])
 
 
 def find_row_layout(long_rows: Sequence[Row], data_yamls: Sequence[DataYaml]) -> RowLayout:
@@ -63,10 +93,11 @@ def find_row_layout(long_rows: Sequence[Row], data_yamls: Sequence[DataYaml]) ->
     if shapes := sorted({each.keypoint_shape for each in data_yamls if each.keypoint_shape}):
         return _stated_pose_layout(long_rows, shapes)
     # No coordinate is 2, so such a visibility settles it for all rows of that length.
-    pose_lengths = frozenset(len(row.values) for row in long_rows if _has_visibilities(row.values))
+    pose_lengths = {len(row.values) for row in long_rows if _has_visibilities(row.values)}
+    pose_shapes = {length: ((length - BOX_VALUES) // 3, 3) for length in pose_lengths}
     others = [row for row in long_rows if len(row.values) not in pose_lengths]
     # An id of 1 is also the y of the frame's lower edge.
-    layout = RowLayout(pose_lengths, is_tracked=any(row.possible_track_id > 1 for row in others))
+    layout = RowLayout(pose_shapes, is_tracked=any(row.possible_track_id > 1 for row in others))
     if not others or any(each.states_polygons for each in data_yamls):
         return layout
     if shape := _likely_keypoint_shape(others):
@@ -84,7 +115,10 @@ def find_row_layout(long_rows: Sequence[Row], data_yamls: Sequence[DataYaml]) ->
 
 def _stated_pose_layout(rows: Sequence[Row], shapes: Sequence[tuple[int, int]]) -> RowLayout:
     lengths = [BOX_VALUES + keypoints * dimensions for keypoints, dimensions in shapes]
-    allowed = frozenset(length + extra for length in lengths for extra in range(_MAX_TRAILING_VALUES + 1))
+    allowed: dict[int, tuple[int, int]] = {}
+    for extra in range(_MAX_TRAILING_VALUES + 1):
+        for length, shape in zip(lengths, shapes, strict=True):
+            allowed.setdefault(length + extra, shape)
     for row in rows:
         if len(row.values) not in allowed:
             raise InputError(
@@ -96,7 +130,7 @@ def _stated_pose_layout(rows: Sequence[Row], shapes: Sequence[tuple[int, int]]) 
 
 def _has_visibilities(values: Sequence[float]) -> bool:
     visibilities = set(values[BOX_VALUES + 2 :: 3])
-    return _VISIBLE in visibilities and visibilities <= {0, 1, _VISIBLE}
+    return VISIBLE in visibilities and visibilities <= {0, 1, VISIBLE}
 
 
 def _likely_keypoint_shape(rows: Sequence[Row]) -> tuple[int, int] | None:
