@@ -21,9 +21,10 @@ from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.sessions import open_session
 from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.descriptor import ASSUMPTION, DESCRIPTOR, FILE, Descriptor, InputSpec, Origin, RcnnSpec
+from jsk_dl_perception.models.extras import KEYPOINTS, ORIENTED_BOX
 from jsk_dl_perception.models.importers.portable import as_portable, check_portable
 from jsk_dl_perception.models.loading import import_model
-from jsk_dl_perception.models.model import KEYPOINTS, ORIENTED_BOX, Model
+from jsk_dl_perception.models.model import Model
 from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.models.names import COCO_KEYPOINT_NAMES, check_keypoint_names, check_names, read_names
 from jsk_dl_perception.settings import DETECTOR, Names

@@ -8,10 +8,10 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
-from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.images.preprocess import FRAME_SIZE, Canvas
 from jsk_dl_perception.models.descriptor import DEFAULT_PAD, InputSpec, Provenance
+from jsk_dl_perception.models.extras import KEYPOINTS, MASK_WEIGHTS, check_extras
 
 #: The graph's input: the canvas, [1, height, width, 3].
 PIXELS = "jsk_dl/pixels"
@@ -28,16 +28,6 @@ KEPT_BOXES = "jsk_dl/kept_boxes"
 KEPT_CLASS_IDS = "jsk_dl/kept_class_ids"
 #: The output of a `MaskHead`: [K, side, side], the probability that each cell of a box is part of its object.
 BOX_MASKS = "jsk_dl/box_masks"
-
-#: The fields that a detection can have in an engine's result. Each extra output is one more field.
-RESERVED_NAMES = ("box", "score", "class_id", "mask_window")
-# These extra outputs have a meaning to the engines, and do not arrive in `Detections.extras`.
-#: [keypoints, 3]: x and y on the canvas, and a score.
-KEYPOINTS = "keypoints"
-#: [5], on the canvas, as oriented_boxes.py defines it. NMS runs on these, and BOXES must enclose them.
-ORIENTED_BOX = "oriented_box"
-#: [weights]: an object's mask is the part of its box in which this weighted sum of the PROTOTYPES is positive.
-MASK_WEIGHTS = "mask_weights"
 
 #: The `nms_thresh` of a model that needs no NMS, or has done its own: no IoU is above it.
 NO_NMS = 1.0
@@ -68,8 +58,9 @@ class MaskHead:
     graph: onnx.ModelProto
     #: Its other inputs, which are the last outputs of `Model.graph`.
     features: tuple[str, ...]
-    #: A mask gets a border of one empty cell, and is resized to its box, which has grown alike and is cut to whole
-    #: pixels. This says whether it also covers the column and the row of that box's far corner, as in Detectron.
+    #: A mask gets a border of one empty cell, and is resized to its box, which has grown alike. With this, the box's
+    #: corners are truncated and the mask also covers the far corner's column and row, as in Detectron. Without it they
+    #: are rounded, as in ChainerCV.
     covers_far_corner: bool = True
 
 
@@ -141,24 +132,6 @@ class Decoded:
 def extra_output(name: str) -> str:
     """Return the name, in the graph, of one of `Model.extras`."""
     return f"jsk_dl/extras/{name}"
-
-
-def check_extras(shapes: Mapping[str, Sequence[int]]) -> None:
-    """Raise InputError unless each extra output can be a field of an engine's result."""
-    for name, shape in shapes.items():
-        if name in RESERVED_NAMES or not name.isidentifier():
-            raise InputError(
-                f"an extra output cannot be named {name[:60]!r}: "
-                f"it needs one word other than {', '.join(RESERVED_NAMES)}"
-            )
-        if any(length < 1 for length in shape) or not _suits_engines(name, list(shape)):
-            raise InputError(f"the extra output {name[:60]!r} cannot have the shape {list(shape[:8])}")
-
-
-def _suits_engines(name: str, shape: list[int]) -> bool:
-    """Return whether an extra output has the shape that the engines expect of its name, if they expect any."""
-    expected = {KEYPOINTS: [*shape[:1], 3], ORIENTED_BOX: [5], MASK_WEIGHTS: shape[:1] or [1]}
-    return shape == expected.get(name, shape)
 
 
 def make_canvas(spec: InputSpec, float_resize: bool = False) -> Canvas:

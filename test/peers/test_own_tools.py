@@ -1,12 +1,7 @@
 """Each format beside the tool that made it, on the same weights. `scripts/test --peers` installs those tools."""
 
-import fcntl
-import os
-import subprocess
-from pathlib import Path
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 import onnx
 import pytest
@@ -15,7 +10,6 @@ from jsk_dl_perception import Detector, InputError
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from support.exports import load
 from support.oracle import CLASS_ID, assert_same, clipped, rows_of
-from support.seeding import photo
 
 pytestmark = pytest.mark.timeout(1200)
 EVERY_CLASS = {"multi_label": True}
@@ -47,33 +41,14 @@ EXPORTS = {
 
 
 @pytest.fixture(scope="session")
-def made_by(tmp_path_factory):
+def made_by(run_tool, photos):
     """A function that returns a case's model file, and a pair for each photo: its pixels and the tool's own rows."""
-    if not any(os.environ.get(f"JSK_DL_TEST_{name}") for name in ("TORCH", "CHAINER", "EXPORTS")):
-        pytest.skip("needs the tools that make each format: run scripts/test --peers")
-    photos = [cv2.resize(photo(name), (640, 480)) for name in ("dog", "person")]
-    root = Path(os.environ.get("JSK_DL_TEST_EXPORTS") or tmp_path_factory.mktemp("peers"))
-
-    def export(tool, case, folder):
-        python = os.environ.get(f"JSK_DL_TEST_{tool.upper()}")
-        if not python:
-            pytest.skip(f"needs JSK_DL_TEST_{tool.upper()}, a Python with that tool")
-        paths = [str(folder / f"{index}.png") for index in range(len(photos))]
-        assert all(map(cv2.imwrite, paths, photos))
-        script = Path(__file__).with_name("tools") / f"with_{tool}.py"
-        subprocess.run([python, "-I", script, case, folder, *paths], check=True, stdout=subprocess.DEVNULL)
 
     def make(tool, case):
-        folder = root / tool / case
-        folder.mkdir(parents=True, exist_ok=True)
-        # Tests that run side by side share a kept folder, and none may read a model while another exports it.
-        with (folder / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not (folder / "rows.npz").exists():
-                export(tool, case, folder)
-        with np.load(folder / "rows.npz") as rows:
+        result = run_tool(tool, f"with_{tool}.py", case, "rows.npz")
+        with np.load(result) as rows:
             pairs = [(pixels, clipped(each, pixels)) for pixels, each in zip(photos, rows.values(), strict=True)]
-        return folder / ("model.npz" if tool == "chainer" else "model.onnx"), pairs
+        return result.with_name("model.npz" if tool == "chainer" else "model.onnx"), pairs
 
     return make
 
@@ -114,11 +89,8 @@ def test_its_head_is_recognised_and_its_convolutions_are_planned_for_the_gpu(mad
     assert on_cpu is None or on_cpu.convolution_count == 0
 
 
-@pytest.mark.parametrize(
-    "case",
-    ["yolov8", "yolo26-end2end", "yolo26-end2end-4", "yolo11-nms", "rtdetr", "yolo11-pose", "yolo11-seg", "yolo11-obb"],
-)
-def test_without_its_metadata_an_export_is_recognised_by_its_structure_or_refused(made_by, tmp_path, case):
+@pytest.mark.parametrize("case", ["yolov8", "yolo26-end2end", "yolo26-end2end-4", "yolo11-nms", "rtdetr"])
+def test_without_its_metadata_an_export_is_recognised_by_its_structure(made_by, tmp_path, case):
     path, pairs = made_by("torch", case)
     proto = onnx.load(path)
     del proto.metadata_props[:]
@@ -126,21 +98,10 @@ def test_without_its_metadata_an_export_is_recognised_by_its_structure_or_refuse
     # This export takes any size, and only its metadata gave the one that it was trained at.
     size = "input: {size: 640}" if case == "yolo26-end2end-4" else ""
     (tmp_path / "m.yaml").write_text(f"weights: m.onnx\n{size}")
-    if case in EXPORTS:
-        assert_finds_the_same(tmp_path / "m.yaml", pairs, device="cpu", **EXPORTS[case].settings)
-    else:
-        with pytest.raises(InputError, match="set `head` in a descriptor"):
-            load(tmp_path / "m.yaml")
+    assert_finds_the_same(tmp_path / "m.yaml", pairs, device="cpu", **EXPORTS[case].settings)
 
 
 @pytest.mark.parametrize("case", ["yolov8-nms", "rtdetr", "rt-detr", "detr"])
 def test_an_export_that_works_at_one_size_only_is_refused_with_match_aspect(made_by, case):
     with pytest.raises(InputError, match=r"match_aspect needs a fully convolutional model, but its \w+ node"):
         Detector(made_by("torch", case)[0], device="cpu", match_aspect=True)
-
-
-@pytest.mark.parametrize("case", ["yolo11-pose", "yolo11-seg"])
-def test_a_pose_or_segmentation_export_gives_its_boxes_when_asked(made_by, tmp_path, case):
-    path, pairs = made_by("torch", case)
-    (tmp_path / "m.yaml").write_text(f"weights: {path}\nhead: yolov8")
-    assert_finds_the_same(tmp_path / "m.yaml", pairs, device="cpu")

@@ -65,7 +65,7 @@ def yolo(layout, classes, size=(416, 256), keypoint_values=0, half=False, channe
     boxes = []
     scores = []
     keypoints = []
-    for logits, cells, stride in _pyramid_levels(builder, size, columns, 3 if has_anchors else 1, channels):
+    for logits, cells, stride in pyramid_levels(builder, size, columns, 3 if has_anchors else 1, channels):
         activated = op("Sigmoid", logits)
         centres = op("Mul", op("Add", builder.slice(activated, 0, 2, axis=2), cells), stride)
         half_sizes = op("Mul", op("Pow", op("Add", builder.slice(activated, 2, 4, axis=2), 1.0), 2.0), stride / 2)
@@ -79,9 +79,9 @@ def yolo(layout, classes, size=(416, 256), keypoint_values=0, half=False, channe
     scores = op("Concat", *scores, axis=1)
     keypoints = op("Concat", *keypoints, axis=1)
     if layout == "topk":
-        result = _top_k_rows(builder, boxes, scores, classes)
+        result = top_k_rows(builder, boxes, scores, classes)
     elif layout == "nms":
-        result = _nms_rows(builder, boxes, scores)
+        result = nms_rows(builder, boxes, scores)
     else:
         parts = [boxes, scores, keypoints] if keypoint_values else [boxes, scores]
         result = op("Concat", *parts, axis=2)
@@ -93,7 +93,7 @@ def yolo(layout, classes, size=(416, 256), keypoint_values=0, half=False, channe
     return finish(builder, ["out"], (1, channels, height, width), kind, **metadata)
 
 
-def _pyramid_levels(builder, size, columns, anchors, channels):
+def pyramid_levels(builder, size, columns, anchors, channels):
     """Yield, for each stride: seeded logits [1, rows, columns] from the image, each row's cell, and the stride."""
     random = np.random.default_rng(0)
     image = builder.op("Sub", builder.to_float("image"), 0.45)
@@ -107,21 +107,26 @@ def _pyramid_levels(builder, size, columns, anchors, channels):
         yield rows, np.stack([x, y], axis=1), float(stride)
 
 
-def _top_k_rows(builder, boxes, scores, classes):
+def top_k_rows(builder, boxes, scores, classes, *values):
+    """Return the rows of the best scores, as an end-to-end export has them. `values` follow the class id."""
     op = builder.op
     flat_scores = op("Flatten", scores)
     builder.nodes.append(helper.make_node("TopK", [flat_scores, builder.constant([_BOX_LIMIT])], ["best", "places"]))
-    best_boxes = op("Gather", boxes, op("Reshape", op("Div", "places", classes), [-1]), axis=1)
+    cells = op("Reshape", op("Div", "places", classes), [-1])
+    best_boxes, *best_values = (op("Gather", tensor, cells, axis=1) for tensor in (boxes, *values))
     class_ids = builder.to_float(op("Unsqueeze", op("Mod", "places", classes), [2]))
-    return op("Concat", best_boxes, op("Unsqueeze", "best", [2]), class_ids, axis=2)
+    return op("Concat", best_boxes, op("Unsqueeze", "best", [2]), class_ids, *best_values, axis=2)
 
 
-def _nms_rows(builder, boxes, scores):
+def nms_rows(builder, boxes, scores, *values):
+    """Return the rows that an NMS keeps, padded with zeros. `values` follow the class id."""
     op = builder.op
     best_scores = builder.reduce("Max", scores, 2)
     kept = op("NonMaxSuppression", boxes, op("Transpose", best_scores, perm=[0, 2, 1]), [_BOX_LIMIT], [0.5], [0.1])
-    rows = op("Concat", boxes, best_scores, builder.to_float(op("ArgMax", scores, axis=2)), axis=2)
-    kept_rows = op("Gather", rows, op("Gather", kept, 2, axis=1), axis=1)
+    cells = op("Gather", kept, 2, axis=1)
+    parts = [op("Gather", part, cells, axis=1) for part in (boxes, best_scores, op("ArgMax", scores, axis=2), *values)]
+    parts[2] = builder.to_float(parts[2])
+    kept_rows = op("Concat", *parts, axis=2)
     return builder.slice(op("Pad", kept_rows, [0, 0, 0, 0, _BOX_LIMIT, 0]), 0, _BOX_LIMIT)
 
 

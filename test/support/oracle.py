@@ -116,3 +116,9 @@ def _errors_of_nearest(row, others, tolerances):
     differences = np.abs(same_class.astype(np.float64) - row)
     errors = np.column_stack([differences[:, :4].max(axis=1), differences[:, SCORE]])
     return errors[(errors / tolerances).max(axis=1).argmin()]
+
+
+def nearest_rows(rows, others):
+    """Return, for each row, the index of the other row that is nearest in its box, score and class."""
+    weights = [1, 1, 1, 1, 100, 1000]
+    return (np.abs(rows[:, None] - others) * weights).max(axis=2).argmin(axis=1)

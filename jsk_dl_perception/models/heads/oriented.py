@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from jsk_dl_perception.graph.ir import Builder
+from jsk_dl_perception.models.extras import ORIENTED_BOX
 from jsk_dl_perception.models.heads.base import Predictions
 from jsk_dl_perception.models.heads.tasks import EndToEndTask, TaskHead, YoloV8Task
 from jsk_dl_perception.models.heads.trial import MisreadError, Values, are_scores
-from jsk_dl_perception.models.model import ORIENTED_BOX, Decoded, ExtraOutput, corner_boxes
+from jsk_dl_perception.models.model import Decoded, ExtraOutput, corner_boxes
 
 
 class _Oriented(TaskHead):

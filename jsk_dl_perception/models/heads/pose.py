@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jsk_dl_perception.graph.ir import Builder
+from jsk_dl_perception.models.extras import KEYPOINTS
 from jsk_dl_perception.models.heads.base import Predictions
 from jsk_dl_perception.models.heads.tasks import EndToEndTask, TaskHead, YoloV8Task
 from jsk_dl_perception.models.heads.trial import MisreadError, Values, are_scores, rise_together
 from jsk_dl_perception.models.heads.yolo import BOX_COLUMNS
-from jsk_dl_perception.models.model import KEYPOINTS, Decoded, ExtraOutput
+from jsk_dl_perception.models.model import Decoded, ExtraOutput
 
 # The values of one keypoint.
 _WITH_SCORE = 3

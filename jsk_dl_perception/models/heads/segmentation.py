@@ -5,11 +5,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from jsk_dl_perception.graph.ir import Builder
+from jsk_dl_perception.models.extras import MASK_WEIGHTS
 from jsk_dl_perception.models.heads.base import Predictions
 from jsk_dl_perception.models.heads.tasks import EndToEndTask, TaskHead, YoloV8Task
 from jsk_dl_perception.models.heads.trial import MisreadError, Values, are_scores, check_scores
 from jsk_dl_perception.models.heads.yolo import BOX_AND_OBJECTNESS_COLUMNS, BOX_COLUMNS, YoloV5
-from jsk_dl_perception.models.model import MASK_WEIGHTS, Decoded, ExtraOutput
+from jsk_dl_perception.models.model import Decoded, ExtraOutput
 
 
 class _Prototypes(NamedTuple):

@@ -15,20 +15,9 @@ from onnx import helper
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.images.preprocess import Scaling
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, parse_input, resolve_input
+from jsk_dl_perception.models.extras import KEYPOINTS, MASK_WEIGHTS, check_extras
 from jsk_dl_perception.models.heads.export import ImageInput, find_image_input, read_class_names, run_on_noise
-from jsk_dl_perception.models.model import (
-    BOXES,
-    KEYPOINTS,
-    MASK_WEIGHTS,
-    PIXELS,
-    PROTOTYPES,
-    SCORES,
-    Model,
-    NmsRules,
-    check_extras,
-    extra_output,
-    make_canvas,
-)
+from jsk_dl_perception.models.model import BOXES, PIXELS, PROTOTYPES, SCORES, Model, NmsRules, extra_output, make_canvas
 
 FORMAT_VERSION = 1
 _METADATA_KEY = "jsk_dl"

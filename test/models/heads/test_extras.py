@@ -13,10 +13,11 @@ from jsk_dl_perception.engines.cpu import CpuRunner
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from jsk_dl_perception.engines.results import result_dtype
 from jsk_dl_perception.models import heads
+from jsk_dl_perception.models.extras import RESERVED_NAMES
 from jsk_dl_perception.models.heads.yolo import YoloV8
 from jsk_dl_perception.models.importers.portable import as_portable
 from jsk_dl_perception.models.loading import aspect_matching_canvas, crop_model
-from jsk_dl_perception.models.model import RESERVED_NAMES, ExtraOutput
+from jsk_dl_perception.models.model import ExtraOutput
 from jsk_dl_perception.models.quantization import quantize_model
 from support.exports import ALL_CANDIDATES, FRAME, load, saved, yolo
 

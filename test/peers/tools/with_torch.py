@@ -59,6 +59,21 @@ def as_tensor(bgr):
     return torch.from_numpy(bgr[..., ::-1].transpose(2, 0, 1) / np.float32(255))
 
 
+def ultralytics_head_statistics(network):
+    """Return the `special` of `standardise` with which one of Ultralytics' networks finds a few sound boxes."""
+    special = {}
+    for name, layer in network.model[-1].named_modules():
+        is_last = isinstance(layer, WEIGHTED) and layer.bias is not None and "proto" not in name
+        if is_last and ("cv3" in name or "dec_score" in name):
+            special[layer] = (FEW, 1.5)
+        elif is_last and "cv2" in name:
+            special[layer] = (3, 0.7)
+        elif "bbox_head" in name or "sampling_offsets" in name:
+            # Each of six layers samples where the last one points, so at full strength rounding errors would grow.
+            special[layer] = (0, 0.1)
+    return special
+
+
 def ultralytics_model(architecture, photos, classes=80, size=(640, 640), rect=False, **export):
     """Export one of Ultralytics' models with the arguments `export`, and return its rows for each photo."""
     import ultralytics
@@ -68,20 +83,8 @@ def ultralytics_model(architecture, photos, classes=80, size=(640, 640), rect=Fa
     network.names = {index: f"thing {index}" for index in range(classes)}
     network.task = tool.task
     network.args = {"task": tool.task}
-    special = {}
-    for name, layer in network.model[-1].named_modules():
-        if isinstance(layer, WEIGHTED) and layer.bias is not None and ("cv3" in name or "dec_score" in name):
-            special[layer] = (FEW, 1.5)
-        elif isinstance(layer, WEIGHTED) and layer.bias is not None and "cv2" in name:
-            special[layer] = (3, 0.7)
-        elif isinstance(layer, WEIGHTED) and layer.bias is not None and "cv4" in name and tool.task == "segment":
-            # The tool drops a box whose mask is empty.
-            special[layer] = (1, 0.1)
-        elif "bbox_head" in name or "sampling_offsets" in name:
-            # Each of six layers samples where the last one points, so at full strength rounding errors would grow.
-            special[layer] = (0, 0.1)
     batch = torch.stack([as_tensor(cv2.resize(photo, size[::-1])) for photo in photos])
-    standardise(network, lambda: network(batch), special)
+    standardise(network, lambda: network(batch), ultralytics_head_statistics(network))
     tool.model = network
     tool.save("model.pt")
     load = partial(type(tool), "model.pt")
@@ -92,7 +95,7 @@ def ultralytics_model(architecture, photos, classes=80, size=(640, 640), rect=Fa
     results = predictor.predict(
         photos, imgsz=size, rect=rect, conf=THRESHOLD, device="cpu", verbose=False, **predict_options
     )
-    return [np.zeros((0, 6)) if result.boxes is None else result.boxes.data.numpy() for result in results]
+    return [result.boxes.data.numpy() for result in results]
 
 
 def torchvision_model(architecture, photos, size=None, dynamic=False, **options):
@@ -194,9 +197,6 @@ CASES = {
     "yolo26-end2end": partial(ultralytics_model, "yolo26n", nms=False),
     "yolo26-end2end-4": partial(ultralytics_model, "yolo26n", classes=4, nms=False, dynamic=True, simplify=False),
     "yolo26-nms": partial(ultralytics_model, "yolo26n", nms=True),
-    "yolo11-pose": partial(ultralytics_model, "yolo11n-pose", classes=1, size=(256, 256)),
-    "yolo11-seg": partial(ultralytics_model, "yolo11n-seg", classes=1, size=(256, 256)),
-    "yolo11-obb": partial(ultralytics_model, "yolo11n-obb", classes=1, size=(256, 256)),
     "rtdetr": partial(ultralytics_model, "rtdetr-l", classes=3),
     "yolov8-rect": partial(ultralytics_model, "yolov8n", rect=True),
     "yolo11-rect": partial(ultralytics_model, "yolo11n", rect=True),
