@@ -21,8 +21,8 @@ HEADS = {
     **dict.fromkeys(("yolov8-obb", "yolo11-obb-rect", "yolo26-obb"), "yolov8_obb"),
     **dict.fromkeys(("yolo11-obb-nms", "yolo26-obb-end2end", "yolo26-obb-end2end-rect"), "finished_obb"),
 }
-# The tools cut the padding off before they enlarge a mask, so within half a cell of the frame's edge theirs differ.
-INNER = np.s_[:, 8:-8, 8:-8]
+# Half a cell of the prototypes, in the photo's pixels.
+MARGIN = 8
 
 
 @pytest.fixture
@@ -48,6 +48,21 @@ def detect(model, case, photos, **settings):
         return [detector.detect(pixels) for pixels in photos]
 
 
+def mask_iou(masks, others, boxes):
+    """Return the IoU over all masks, without the pixels that the tools themselves treat differently.
+
+    Those are the ones that a box's edge runs through, and the frame's margin, where they cut the padding off first.
+    """
+    is_compared = np.zeros(masks.shape, bool)
+    is_compared[:, MARGIN:-MARGIN, MARGIN:-MARGIN] = True
+    for pixels, (left, top, right, bottom) in zip(is_compared, boxes.astype(int), strict=True):
+        pixels[:, left : left + 1] = False
+        pixels[:, right : right + 1] = False
+        pixels[top : top + 1] = False
+        pixels[bottom : bottom + 1] = False
+    return (masks & others)[is_compared].sum() / (masks | others)[is_compared].sum()
+
+
 def assert_same_objects(found, expected, pixels, slack):
     """Compare one photo's detections with the tool's arrays. `slack` widens every tolerance."""
     if "masks" in expected and expected["masks"].any(axis=(1, 2)).all():
@@ -59,11 +74,9 @@ def assert_same_objects(found, expected, pixels, slack):
     expected = {name: array[rows[:, -1].astype(int)] for name, array in expected.items()}
     found = found[nearest_rows(rows[:, :-1], rows_of(found))]
     if "masks" in expected:
-        ours = found.masks[INNER]
-        theirs = expected["masks"][INNER]
-        iou = (ours & theirs).sum() / (ours | theirs).sum()
+        iou = mask_iou(found.masks, expected["masks"], found.boxes)
         print(f"measured: masks at an IoU of {iou:.4f}")
-        assert iou > 1 - 0.02 * min(slack, 3)
+        assert iou > 1 - 0.002 * slack
     elif "keypoints" in expected:
         theirs = expected["keypoints"]
         scores = theirs[..., 2] if theirs.shape[2] == 3 else 1
