@@ -178,7 +178,12 @@ def test_the_head_of_a_detector_gives_the_boxes_alone(tmp_path, case):
 
 @pytest.mark.parametrize(
     ("case", "wrong_head"),
-    [("yolov8_obb", "yolov8"), ("finished_obb", "finished"), ("yolov8_pose", "yolov8_obb"), ("yolov8_seg", "yolov8_obb")],
+    [
+        ("yolov8_obb", "yolov8"),
+        ("finished_obb", "finished"),
+        ("yolov8_pose", "yolov8_obb"),
+        ("yolov8_seg", "yolov8_obb"),
+    ],
 )
 def test_a_head_that_would_misread_it_is_refused(tmp_path, case, wrong_head):
     with pytest.raises(InputError, match=f"not those of the head '{wrong_head}'.* recognised as '{case}'"):
