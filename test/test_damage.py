@@ -14,9 +14,9 @@ from jsk_dl_perception.graph.ir import attributes
 from jsk_dl_perception.graph.sessions import open_session
 from jsk_dl_perception.images.encodings import decode_message, to_colour, to_frame, unpack_image
 from jsk_dl_perception.models.descriptor import Descriptor, read_descriptor
-from jsk_dl_perception.models.importers.chainercv import NpzReader
 from jsk_dl_perception.models.importers.darknet import build_darknet
 from jsk_dl_perception.models.importers.darknet.files import read_cfg
+from jsk_dl_perception.models.importers.npz import NpzReader
 from jsk_dl_perception.models.model import PIXELS
 from jsk_dl_perception.models.names import check_names, read_names
 from support import caffe_files, cameras, darknet_files

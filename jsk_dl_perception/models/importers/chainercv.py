@@ -1,17 +1,12 @@
-"""The importer for ChainerCV's SSD300 and SSD512. A snapshot holds only weights, so the network is written here."""
+"""The importer for Chainer's snapshots, and ChainerCV's SSD. A snapshot holds only weights, not its network."""
 
 import math
-import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.lib import format as npy
-from numpy.typing import NDArray
 
-from jsk_dl_perception.errors import InputError, one_line
+from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, resolve_input
 from jsk_dl_perception.models.importers.building_blocks import (
@@ -25,14 +20,14 @@ from jsk_dl_perception.models.importers.building_blocks import (
     rows_per_anchor,
     squared_norm,
 )
+from jsk_dl_perception.models.importers.chainer_rcnn import RCNNS, import_rcnn
+from jsk_dl_perception.models.importers.npz import NpzReader, check_class_count
 from jsk_dl_perception.models.model import Decoded, Model, build_model, make_canvas
 
 _FIRST_ARRAY = "extractor/conv1_1/W"
 _ASSUMED_INPUT = InputSpec(mean=(123, 117, 104))
 _VARIANCES = np.array([[0.1, 0.1, 0.2, 0.2]])
 _NORM_EPSILON = 1e-5
-# More would not fit into one ONNX graph.
-_MAX_CLASSES = 2499
 
 
 class _Conv(NamedTuple):
@@ -76,93 +71,44 @@ _SSD512 = _Variant(
 
 
 def import_chainercv(descriptor: Descriptor) -> Model:
-    """Build the network around a snapshot's arrays."""
+    """Build the network around a snapshot's arrays. The name of its first layer tells which network it is."""
     with open(descriptor.weights, "rb") as file:
-        builder = Builder()
-        network = _Ssd(builder, NpzReader(file))
-        side = network.variant.input_side
-        provenance = resolve_input(descriptor, "chainercv_ssd", InputSpec(size=(side, side)), _ASSUMED_INPUT)
-        canvas = make_canvas(provenance.input, float_resize=True)
-        if canvas.size != (side, side):
-            raise InputError(f"its input size is fixed at {side}, but input.size is {list(canvas.size)}")
-        features = network.add_extractor(input_feature_map(builder, provenance.input))
-        return build_model(builder, canvas, network.add_multibox(features), provenance)
+        archive = NpzReader(file)
+        for network in RCNNS:
+            if (prefix := archive.prefix_of(network.first_array)) is not None:
+                return import_rcnn(descriptor, network, archive, prefix)
+        if (prefix := archive.prefix_of(_FIRST_ARRAY)) is not None:
+            return _import_ssd(descriptor, archive, prefix)
+    raise InputError(
+        "its arrays are those of no known network; of .npz files only ChainerCV's SSD300 and SSD512, its Faster R-CNN "
+        "with VGG-16, its FPN models and chainer-mask-rcnn's ResNets can be run"
+    )
 
 
-class NpzReader:
-    """Reads float arrays from an .npz file, and raises InputError if it is damaged.
-
-    Each header is checked before its data is read, and nothing is ever unpickled.
-    """
-
-    def __init__(self, file: IO[bytes]) -> None:
-        with _reporting_damage():
-            self._archive = zipfile.ZipFile(file)
-        self.names = {name.removesuffix(".npy") for name in self._archive.namelist() if name.endswith(".npy")}
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        """Return an array's shape."""
-        with self._open(name) as member:
-            shape, _, _ = _read_npy_header(member, name)
-            return shape
-
-    def read(self, name: str, *expected_shape: int) -> NDArray[np.float32]:
-        """Return an array that must have this shape."""
-        with self._open(name) as member:
-            shape, fortran_order, dtype = _read_npy_header(member, name)
-            if shape != expected_shape:
-                raise InputError(f"its array {name} has the shape {list(shape)}, not {list(expected_shape)}")
-            values = np.frombuffer(member.read(math.prod(shape) * dtype.itemsize), dtype)
-            return values.reshape(shape, order="F" if fortran_order else "C").astype(np.float32, copy=False)
-
-    @contextmanager
-    def _open(self, name: str) -> Iterator[IO[bytes]]:
-        if name not in self.names:
-            raise InputError(f"it has no array {name}")
-        with _reporting_damage(), self._archive.open(f"{name}.npy") as member:
-            yield member
-
-
-def _read_npy_header(member: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    if npy.read_magic(member) != (1, 0):
-        raise ValueError(f"{name} is not in version 1 of the format")
-    shape, fortran_order, dtype = npy.read_array_header_1_0(member)
-    if dtype.kind != "f":
-        raise InputError(f"its array {name} holds {dtype}, not floats; pickled objects are never loaded")
-    return shape, fortran_order, dtype
-
-
-@contextmanager
-def _reporting_damage() -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    # zipfile, zlib and NumPy's header reader raise a dozen kinds of error for a damaged archive.
-    except Exception as error:
-        raise InputError(f"it is cut off or no .npz file ({one_line(error)}); copy it again") from None
+def _import_ssd(descriptor: Descriptor, archive: NpzReader, prefix: str) -> Model:
+    builder = Builder()
+    network = _Ssd(builder, archive, prefix)
+    side = network.variant.input_side
+    provenance = resolve_input(descriptor, "chainercv_ssd", InputSpec(size=(side, side)), _ASSUMED_INPUT)
+    canvas = make_canvas(provenance.input, float_resize=True)
+    if canvas.size != (side, side):
+        raise InputError(f"its input size is fixed at {side}, but input.size is {list(canvas.size)}")
+    features = network.add_extractor(input_feature_map(builder, provenance.input))
+    return build_model(builder, canvas, network.add_multibox(features), provenance)
 
 
 class _Ssd:
     """Adds the layers of the SSD in a snapshot to a graph. Raises InputError for a snapshot of another network."""
 
-    def __init__(self, builder: Builder, archive: NpzReader) -> None:
+    def __init__(self, builder: Builder, archive: NpzReader, prefix: str) -> None:
         self._builder = builder
         self._op = builder.op
         self._archive = archive
-        # A whole trainer's snapshot has the same arrays under a longer path.
-        prefixes = [name.removesuffix(_FIRST_ARRAY) for name in archive.names if name.endswith(_FIRST_ARRAY)]
-        if not prefixes:
-            raise InputError(
-                f"it has no array {_FIRST_ARRAY}; of .npz files only ChainerCV's SSD300 and SSD512 can be run"
-            )
-        self._prefix = min(prefixes, key=len)
+        self._prefix = prefix
         self.variant = _SSD512 if f"{self._prefix}extractor/conv12_1/W" in archive.names else _SSD300
         # The first head scores the classes and the background for each prior of a cell.
         first_head_filters = math.prod(archive.shape(f"{self._prefix}multibox/conf/0/b"))
-        self._class_count = first_head_filters // self._priors_per_cell(0) - 1
-        if not 1 <= self._class_count <= _MAX_CLASSES:
-            raise InputError(f"it has {self._class_count} classes, but must have from 1 to {_MAX_CLASSES}")
+        self._class_count = check_class_count(first_head_filters // self._priors_per_cell(0) - 1)
 
     def add_extractor(self, x: FeatureMap) -> list[FeatureMap]:
         """Add VGG-16 and the blocks after it, and return the feature maps that have a head."""

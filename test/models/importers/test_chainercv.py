@@ -40,7 +40,7 @@ def test_nothing_is_unpickled(tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"predictor/W": np.zeros(3)}, "only ChainerCV's SSD300 and SSD512"),
+        ({"predictor/W": np.zeros(3)}, "those of no known network"),
         (FIRST_ARRAYS, "it has no array extractor/conv1_1/b"),
         (
             FIRST_ARRAYS | {"extractor/conv1_1/W": np.zeros((64, 1, 3, 3))},
