@@ -1,6 +1,6 @@
 """Each Mask R-CNN and Faster R-CNN beside its own tool, on the same seeded weights.
 
-With JSK_DL_TEST_EXPORTS, a case's model and the tool's results are kept in rcnn/CASE there. Of Chainer's cases only
+With JSK_DL_TEST_EXPORTS, a case's model and the tool's results are kept in TOOL/CASE there. Of Chainer's cases only
 found.npz is needed to run them on a machine without Chainer.
 """
 
@@ -77,10 +77,10 @@ def write_snapshot_again(found, path):
 @pytest.fixture(scope="session")
 def made(tmp_path_factory):
     """A function that returns a case's descriptor, and the arrays that its tool has saved."""
-    root = Path(os.environ.get("JSK_DL_TEST_EXPORTS") or tmp_path_factory.mktemp("peers")) / "rcnn"
+    root = Path(os.environ.get("JSK_DL_TEST_EXPORTS") or tmp_path_factory.mktemp("peers"))
 
     def make(case):
-        folder = root / case
+        folder = root / ("chainer" if case in CHAINER else "torch") / case
         folder.mkdir(parents=True, exist_ok=True)
         weights = folder / ("model.npz" if case in CHAINER else "model.onnx")
         with (folder / "lock").open("w") as lock:
