@@ -10,7 +10,9 @@ import numpy as np
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.engines.base import DetectionParams
-from jsk_dl_perception.geometry3d.boxes3d import DepthView, locate_boxes
+from jsk_dl_perception.geometry3d.boxes3d import locate_boxes
+from jsk_dl_perception.geometry3d.keypoints3d import locate_keypoints
+from jsk_dl_perception.geometry3d.sampling import DepthView
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.settings import ProcessorSettings
 from jsk_dl_perception.tracking.tracker import MIN_TRACKED_SCORE, Tracker
@@ -59,9 +61,13 @@ class FrameProcessor:
         for found in self.detector.detect_frames(jobs()):
             yield self._track(found, in_flight.popleft())
 
-    def locate(self, found: Detections, view: DepthView) -> Detections:
-        """Add 3D boxes to a frame's detections. It is a step of its own, so that 2D never waits for depth or TF."""
-        return locate_boxes(found, view)
+    def locate(self, found: Detections, view: DepthView, keypoints: bool = True) -> Detections:
+        """Add 3D boxes to a frame's detections and, if `keypoints` is set, place their keypoints in 3D too.
+
+        It is a step of its own, so that 2D never waits for depth or TF.
+        """
+        located = locate_boxes(found, view)
+        return locate_keypoints(located, view) if keypoints else located
 
     def _track(self, found: Detections, timed: TimedFrame) -> Detections:
         if not self.settings.track:

@@ -1,1 +1,1 @@
-"""Camera models, and 3D boxes from depth images."""
+"""Camera models, and 3D boxes and keypoints from depth images."""

@@ -85,7 +85,7 @@ def mask_outlines(masks: PackedMasks, index: int) -> list[NDArray[np.int32]]:
 
 
 def _to_pixels(coordinates: NDArray[Any]) -> NDArray[np.int32]:
-    return np.rint(np.clip(coordinates, -_MAX_COORDINATE, _MAX_COORDINATE)).astype(np.int32)
+    return np.asarray(np.rint(np.clip(coordinates, -_MAX_COORDINATE, _MAX_COORDINATE)), np.int32)
 
 
 def _draw_mask(picture: Pixels, masks: PackedMasks, index: int, colour: Sequence[int], thickness: int) -> None:

@@ -4,20 +4,14 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception import Detections, InputError
-from jsk_dl_perception.geometry3d.boxes3d import DepthImage, DepthView, locate_boxes
-from jsk_dl_perception.geometry3d.camera import Calibration, Pose
+from jsk_dl_perception.geometry3d.boxes3d import locate_boxes
+from jsk_dl_perception.geometry3d.camera import Pose
+from jsk_dl_perception.geometry3d.sampling import DepthImage, DepthView
+from support.calibrations import calibration, camera
 from support.scenes import BARREL, FISHEYE, RATIONAL, Board, Lens, bounding_box, render
 
 PLAIN = Lens()
 BOARD = Board((0.8, -0.5, 2.0))
-
-
-def calibration(lens):
-    return Calibration("/info", lens.size, lens.k, d=lens.d, model=lens.model)
-
-
-def camera(lens):
-    return calibration(lens).camera(lens.size, False)
 
 
 def located(pixels, depth, seen_by):

@@ -59,11 +59,13 @@ def _pixel_rays(lens):
 
 @dataclass(frozen=True)
 class Board:
-    """A rectangle that faces along z, in metres."""
+    """A rectangle that faces along z, in metres. It is turned from x toward y by `turn`, and may have a hole."""
 
     centre: tuple
     size: tuple = (0.3, 0.4)
     colour: str = "red"
+    turn: float = 0.0
+    hole_radius: float = 0.0
 
 
 def _rotation_about_y(angle):
@@ -78,8 +80,10 @@ def render(lens, *boards, place=(0, 0, 0), angle=0.0, wall=5.0):
     depth = (wall - place[2]) / rays[..., 2]
     for board in boards:
         distance = (board.centre[2] - place[2]) / rays[..., 2]
-        from_centre = np.abs(rays[..., :2] * distance[..., None] + place[:2] - board.centre[:2])
-        visible = (from_centre < np.divide(board.size, 2)).all(axis=2) & (distance < depth)
+        x, y = (rays[..., axis] * distance + place[axis] - board.centre[axis] for axis in (0, 1))
+        on_board = (x + 1j * y) * np.exp(-1j * board.turn)
+        inside = (np.abs(on_board.real) < board.size[0] / 2) & (np.abs(on_board.imag) < board.size[1] / 2)
+        visible = inside & (np.abs(on_board) >= board.hole_radius) & (distance < depth)
         pixels[visible] = BGR.get(board.colour, 0)
         depth[visible] = distance[visible]
     return pixels, depth.astype(np.float32)

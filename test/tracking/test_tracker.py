@@ -1,9 +1,15 @@
+from types import SimpleNamespace
+
 import cv2
 import numpy as np
 import pytest
 
 from jsk_dl_perception import Detections, InputError, Tracker
-from jsk_dl_perception.settings import TrackingSettings
+from jsk_dl_perception.engines.base import DetectionParams
+from jsk_dl_perception.images.encodings import Frame
+from jsk_dl_perception.masks import PackedMasks
+from jsk_dl_perception.processor import FrameProcessor, TimedFrame
+from jsk_dl_perception.settings import ProcessorSettings, TrackingSettings
 from jsk_dl_perception.tracking.kalman import KalmanFilter
 from support.spotter import BGR
 
@@ -158,3 +164,26 @@ def test_bad_input_is_refused_and_spares_the_tracks(change, message):
 def test_a_bad_setting_is_refused():
     with pytest.raises(InputError, match=r"track_thresh must be a number from 0\.1 to 1"):
         Tracker(track_thresh=7)
+
+
+def test_masks_keypoints_and_oriented_boxes_stay_with_their_objects():
+    boxes = np.float32([[0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 50, 10]])
+    found = Detections(
+        boxes,
+        np.float32([0.9, 0.15, 0.8]),
+        np.zeros(3, np.int32),
+        ["cup"] * 3,
+        packed_masks=PackedMasks.from_crops(
+            (64, 16), [(20 * index, 0, np.tri(10, k=index, dtype=bool)) for index in range(3)]
+        ),
+        keypoints=np.arange(18, dtype=np.float32).reshape(3, 2, 3),
+        oriented_boxes=np.arange(15, dtype=np.float32).reshape(3, 5),
+    )
+    detector = SimpleNamespace(
+        detection_params=lambda *_: DetectionParams(0.25, 0.5, 100), detect_frame=lambda *_: found
+    )
+    processor = FrameProcessor(detector, ProcessorSettings.parse({"track": True}))
+    tracked = processor.process(TimedFrame(Frame(np.zeros((16, 64, 3), np.uint8), "bgr8")))
+    assert tracked.track_id_list() == [1, 2]
+    for name in ("masks", "keypoints", "oriented_boxes"):
+        assert np.array_equal(getattr(tracked, name), getattr(found, name)[[0, 2]])

@@ -19,8 +19,8 @@ from rclpy.serialization import deserialize_message
 from sensor_msgs.msg import CameraInfo
 
 from jsk_dl_perception.errors import DetectorError, InputError
-from jsk_dl_perception.geometry3d.boxes3d import DepthImage, DepthView
 from jsk_dl_perception.geometry3d.camera import Calibration, Camera, Pose
+from jsk_dl_perception.geometry3d.sampling import DepthImage, DepthView
 from jsk_dl_perception.images.depth import Depth
 from jsk_dl_perception.ros.depth.transforms import StampedFrameId, TransformListener, tf2_name
 from jsk_dl_perception.ros.inputs.subscription import (

@@ -1,0 +1,145 @@
+"""Sampling the depths that lie in a box of the colour image, from depth that is aligned to it or must be registered."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.geometry3d.camera import Camera, Floats, Pose, at_unit_depth, same_aspect
+from jsk_dl_perception.images.depth import Depth
+
+# With fewer valid depths than this, a grid has missed too much.
+_MIN_SAMPLES = 32
+# The points, as fractions of a box's side, at which the side is followed through the lens.
+_ALONG_SIDE = np.linspace(0, 1, 9)
+# No depth camera sees nearer or further, in metres.
+_MIN_DEPTH = 0.02
+_MAX_DEPTH = 1000.0
+
+
+@dataclass(frozen=True)
+class DepthImage:
+    """A depth image. Without `camera` it is aligned to the colours. `pose` takes its points to the colour frame."""
+
+    metres: Depth
+    camera: Camera | None = None
+    pose: Pose = field(default_factory=Pose)
+
+    @cached_property
+    def min_depth(self) -> float:
+        """A lower bound, in practice, of the depths in it."""
+        sparse = self.metres[::4, ::4]
+        return 0.9 * float(sparse[_is_valid(sparse)].min(initial=_MAX_DEPTH))
+
+
+@dataclass(frozen=True)
+class DepthView:
+    """What one frame needs for 3D: its camera, its depth image, and the transform to the frame of the 3D boxes."""
+
+    camera: Camera
+    depth: DepthImage
+    to_target: Pose = field(default_factory=Pose)
+
+
+class Samples(NamedTuple):
+    """Valid depths [N], along the colour camera's z axis, and where each is in the colour image [N, 2]."""
+
+    depths: Floats
+    pixels: Floats
+
+    def are_in(self, box: Floats) -> NDArray[np.bool_]:
+        """Return which of them lie in a box."""
+        return np.asarray(((self.pixels >= box[:2]) & (self.pixels <= box[2:])).all(axis=1))
+
+
+class DepthSampler:
+    """Samples one frame's depth. Raises InputError if depth without its own calibration has another aspect ratio."""
+
+    def __init__(self, view: DepthView) -> None:
+        self._camera = view.camera
+        self._depth, self._scale = _alignment(view.depth, view.camera)
+
+    def in_box(self, box: Floats, per_side: float) -> Samples:
+        """Return the valid depths on a grid over a box, with about `per_side` points along each side."""
+        if not self._scale:
+            return _register(self._depth, self._camera, box, per_side)
+        depths, pixels = _sample_grid(self._depth.metres, box * (*self._scale, *self._scale), per_side)
+        return Samples(depths, pixels / self._scale)
+
+
+def _alignment(depth: DepthImage, camera: Camera) -> tuple[DepthImage, tuple[float, float] | None]:
+    """Return the depth image, and the scale from colour pixels to its own, or None if it must be registered."""
+    if depth.camera not in (None, camera):
+        return depth, None
+    height, width = depth.metres.shape
+    if not same_aspect((width, height), camera.size):
+        raise InputError(
+            f"the depth image is {width}x{height} and the colour image {camera.size[0]}x{camera.size[1]}, "
+            "so it needs its own calibration in depth_camera_info"
+        )
+    if depth.pose.is_identity:
+        return depth, (width / camera.size[0], height / camera.size[1])
+    # A camera that has moved between the two images no longer has them aligned.
+    return replace(depth, camera=camera.resized((width, height))), None
+
+
+def _is_valid(depths: NDArray[Any]) -> NDArray[np.bool_]:
+    return (depths > _MIN_DEPTH) & (depths < _MAX_DEPTH)
+
+
+def _sample_grid(metres: Depth, window: Floats, max_samples: Floats | float) -> tuple[Floats, Floats]:
+    """Return the valid depths on a grid of up to `max_samples` a side in a window, and their pixels' centres."""
+    height, width = metres.shape
+    low = np.clip(np.round(window[:2]), 0, (width - 1, height - 1)).astype(int)
+    high = np.clip(np.round(window[2:]), low + 1, (width, height)).astype(int)
+    # A box that is nearly all hole, or depth projected from a lidar, needs a second pass over every pixel.
+    for step in (np.ceil((high - low) / max_samples).astype(int), np.ones(2, int)):
+        first = low + (high - low - 1) % step // 2
+        grid = metres[first[1] : high[1] : step[1], first[0] : high[0] : step[0]]
+        rows, columns = np.nonzero(_is_valid(grid))
+        if len(rows) >= _MIN_SAMPLES:
+            break
+    return grid[rows, columns].astype(np.float64), np.stack([columns, rows], axis=1) * step + first + 0.5
+
+
+def _outline(box: Floats) -> Floats:
+    """Return points along the left, top, right and bottom side."""
+    left, top, right, bottom = box
+    starts = np.array([(left, top), (left, top), (right, top), (left, bottom)])
+    lengths = np.array([(0, bottom - top), (right - left, 0)] * 2)
+    return np.asarray(starts[:, None] + lengths[:, None] * _ALONG_SIDE[:, None]).reshape(-1, 2)
+
+
+def _register(depth: DepthImage, camera: Camera, box: Floats, per_side: float) -> Samples:
+    """Return the samples of another camera's depth that fall into a box of this camera's image."""
+    assert depth.camera
+    nothing = Samples(np.zeros(0), np.zeros((0, 2)))
+    outline = camera.unproject(_outline(box))
+    outline = outline[np.isfinite(outline[:, 0])]
+    if not len(outline):
+        return nothing
+    # Only the window of the depth image that can fall into the box is registered.
+    corners = at_unit_depth(outline)
+    frustum = depth.pose.apply_inverse(np.concatenate([corners * depth.min_depth, corners * _MAX_DEPTH]))
+    # A distortion model folds back outside its field of view.
+    frustum_rays = np.clip(frustum[:, :2] / np.maximum(frustum[:, 2:], 1e-6), *depth.camera.field_of_view)
+    frustum_pixels = depth.camera.project(frustum_rays)
+    low = frustum_pixels.min(axis=0) - 1
+    high = frustum_pixels.max(axis=0) + 1
+    widening = (high - low) / (np.ptp(frustum_pixels[len(corners) :], axis=0) + 2)
+    depths, pixels = _sample_grid(depth.metres, np.concatenate([low, high]), per_side * np.minimum(widening, 8))
+    if not len(depths):
+        return nothing
+
+    points = depth.pose.apply(at_unit_depth(depth.camera.unproject(pixels)) * depths[:, None])
+    points = points[points[:, 2] > _MIN_DEPTH]
+    rays = points[:, :2] / points[:, 2:]
+    near_box = ((rays >= outline.min(axis=0)) & (rays <= outline.max(axis=0))).all(axis=1)
+    if not near_box.any():
+        return nothing
+    samples = Samples(points[near_box, 2], camera.project(rays[near_box]))
+    inside = samples.are_in(box)
+    return Samples(samples.depths[inside], samples.pixels[inside])
