@@ -2,14 +2,14 @@
 
 import argparse
 import logging
-import os
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import chain, groupby, islice
 from pathlib import Path
 
+from jsk_dl_perception.cli.common.detection_files import AnnotatedWriter, MotWriter, detections_as_json
 from jsk_dl_perception.cli.common.flags import add_detector_flags, add_flags
 from jsk_dl_perception.cli.common.json_stream import json_stream
 from jsk_dl_perception.cli.common.outputs import STDOUT, add_json_flag, check_writable
@@ -17,133 +17,23 @@ from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.errors import DetectorError, InputError, exit_status
 from jsk_dl_perception.files import expand_path
-from jsk_dl_perception.images.drawing import draw_detections
-from jsk_dl_perception.images.encodings import Frame, to_frame
+from jsk_dl_perception.images.encodings import to_frame
 from jsk_dl_perception.images.files import (
-    IMAGE_SUFFIXES,
     Source,
     SourceFrame,
     find_sources,
     read_frames,
-    save_image,
 )
-from jsk_dl_perception.images.video_writer import VIDEO_CODECS, VideoWriter
 from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.processor import FrameProcessor, TimedFrame
 from jsk_dl_perception.settings import TRACKING, ProcessorSettings, Setting, flag_name
 from jsk_dl_perception.signals import defer_stop
-from jsk_dl_perception.writing import naming_write_errors, open_in_place, write_all
-
-# The frame rate of a video that is made of still images.
-_SLIDE_SHOW_RATE = 1.0
 
 FORMAT_VERSION = 1
 _FRAME_RATE = Setting(
     "frame_rate", "float", None, "Frames a second. Unset: a video's own, and 30 for images.", limits=(0.001, 1000)
 )
 _FRAME_RATE_OF_IMAGES = 30.0
-
-
-class AnnotatedWriter:
-    """Draws detections on their frames, and writes those as images or videos.
-
-    `output` is a video for all frames, an image for one image, or else a folder with a file for each source. Nothing
-    is written before the first frame. Raises InputError if the sources do not fit into one image.
-    """
-
-    def __init__(self, output: Path, sources: Sequence[Source]) -> None:
-        #: The file that each source is written to.
-        self.targets = _choose_targets(output, sources)
-        self._video: VideoWriter | None = None
-        self._video_path: Path | None = None
-
-    def write(self, source_frame: SourceFrame, found: Detections) -> None:
-        """Draw and write one frame."""
-        frame = Frame(source_frame.pixels, "bgr8")
-        target = self.targets[source_frame.source]
-        if target.suffix.lower() not in VIDEO_CODECS:
-            save_image(target, draw_detections(frame, found))
-            return
-        if self._video is None or self._video_path != target:
-            self.close()
-            self._video = VideoWriter(target, frame.size, source_frame.rate or _SLIDE_SHOW_RATE)
-            self._video_path = target
-        self._video.add(draw_detections(frame, found))
-
-    def close(self) -> None:
-        """Finish the video that is being written."""
-        if self._video:
-            self._video.close()
-
-
-def _choose_targets(output: Path, sources: Sequence[Source]) -> dict[Source, Path]:
-    suffix = output.suffix.lower()
-    if suffix in VIDEO_CODECS:
-        return dict.fromkeys(sources, output)
-    if suffix not in IMAGE_SUFFIXES:
-        return _targets_in_folder(output, sources)
-    if len(sources) > 1 or not sources[0].is_image:
-        raise InputError(f"{output} can hold one image; give a folder or a video ({', '.join(VIDEO_CODECS)})")
-    return {sources[0]: output}
-
-
-def _targets_in_folder(folder: Path, sources: Sequence[Source]) -> dict[Source, Path]:
-    targets = {}
-    uses = Counter[Path]()
-    for source in dict.fromkeys(sources):
-        name = _writable_name(source)
-        # Sources of one name from different folders must not overwrite each other.
-        while uses[name]:
-            uses[name] += 1
-            name = name.with_stem(f"{name.stem}-{uses[name]}")
-        uses[name] = 1
-        targets[source] = folder / name
-    return targets
-
-
-def _writable_name(source: Source) -> Path:
-    """Return the source's name, with another suffix if colour frames cannot be written in its own format."""
-    suffix = source.name.suffix.lower()
-    if suffix == ".pgm" or not (source.is_image or suffix in VIDEO_CODECS):
-        return source.name.with_suffix(".png" if source.is_image else ".mp4")
-    return source.name
-
-
-class MotWriter:
-    """Writes the tracks of one sequence in MOTChallenge's format. Raises InputError if the file cannot be written."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._descriptor = open_in_place(path)
-        self._length = 0
-
-    def write(self, frame_index: int, found: Detections) -> None:
-        """Add a row for each detection that has a track. `frame_index` counts from 0."""
-        rows = []
-        for track_id, box, score in zip(
-            found.track_id_list(), found.boxes.tolist(), found.scores.tolist(), strict=True
-        ):
-            if track_id is None:
-                continue
-            left, top, right, bottom = box
-            # The format counts frames and pixels from 1.
-            geometry = f"{left + 1:.2f},{top + 1:.2f},{right - left:.2f},{bottom - top:.2f}"
-            rows.append(f"{frame_index + 1},{track_id},{geometry},{score:.5f},-1,-1,-1\n")
-        data = "".join(rows).encode()
-        with naming_write_errors(self._path):
-            try:
-                write_all(self._descriptor, data)
-            except OSError:
-                # A row that is cut off would be read as another box.
-                with suppress(OSError):
-                    os.ftruncate(self._descriptor, self._length)
-                raise
-        self._length += len(data)
-
-    def close(self) -> None:
-        """Close the file."""
-        with naming_write_errors(self._path):
-            os.close(self._descriptor)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -275,7 +165,13 @@ class _Outputs:
         self._prints_lines = options.json != STDOUT
         self._add_json: Callable[[object], None] | None = None
         if options.json:
-            header = {"format_version": FORMAT_VERSION, "model": detector.settings.model, **self._first_backend}
+            header: dict[str, object] = {
+                "format_version": FORMAT_VERSION,
+                "model": detector.settings.model,
+                **self._first_backend,
+            }
+            if detector.keypoint_names is not None:
+                header["keypoint_names"] = detector.keypoint_names
             self._add_json = stack.enter_context(json_stream(options.json, header, "frames"))
         self._annotated = stack.enter_context(closing(annotated)) if annotated else None
         self._mot = stack.enter_context(closing(MotWriter(expand_path(options.mot)))) if options.mot else None
@@ -286,7 +182,7 @@ class _Outputs:
         # So that all the files end on the same frame.
         with defer_stop():
             if self._annotated:
-                self._annotated.write(frame, found)
+                self._annotated.write(frame, found, self._detector.keypoint_names)
             if self._mot:
                 self._mot.write(given.index_of(frame), found)
             if self._add_json:
@@ -309,19 +205,11 @@ def _count_labels(labels: Sequence[str]) -> str:
 
 
 def _frame_as_json(frame: SourceFrame, found: Detections) -> dict[str, object]:
-    rows = zip(found.labels, found.class_ids.tolist(), found.scores.tolist(), found.boxes.tolist(), strict=True)
-    detections = [
-        {"label": label, "class_id": class_id, "score": round(score, 5), "box": [round(edge, 2) for edge in box]}
-        for label, class_id, score, box in rows
-    ]
-    if found.track_ids is not None:
-        for detection, track_id in zip(detections, found.track_id_list(), strict=True):
-            detection["track_id"] = track_id
     height, width = frame.pixels.shape[:2]
     return {
         "source": str(frame.source.path),
         "index": frame.index,
         "width": width,
         "height": height,
-        "detections": detections,
+        "detections": detections_as_json(found),
     }

@@ -3,8 +3,13 @@
 import json
 
 import cv2
+import numpy as np
 import pytest
 
+from jsk_dl_perception import Detections
+from jsk_dl_perception.cli.common.detection_files import detections_as_json
+from jsk_dl_perception.masks import PackedMasks
+from support import outliner
 from support.machine import jsk_dl
 from support.spotter import scene
 from support.videos import frame_count, video
@@ -101,3 +106,28 @@ def test_a_change_of_backend_and_a_lost_frame_show_in_the_json(saboteur, spotter
     result = jsk_dl("detect", clip, "--model", spotter, "--json", "-", "--max-frames", 1)
     (lost,) = json.loads(result.stdout)["frames"]
     assert result.returncode == 1 and "detections" not in lost and "ended by signal 6" in lost["error"]
+
+
+def test_json_has_cocos_masks_and_keypoints_and_the_angle():
+    coco_mask = pytest.importorskip("pycocotools.mask", reason="needs the eval extra")
+    mask = np.tri(30, 40, dtype=np.uint8)
+    found = Detections(
+        *(np.float32([[0, 0, 30, 30]]), np.float32([0.5]), np.int32([1]), ["cup"]),
+        packed_masks=PackedMasks.from_full(mask[None]),
+        keypoints=np.float32([[(1.234, 5, 0.87654), (np.nan, 2, 0.5)]]),
+        oriented_boxes=np.float32([[15, 14, 30.111, 10, 0.12345]]),
+    )
+    (entry,) = json.loads(json.dumps(detections_as_json(found), allow_nan=False))
+    assert np.array_equal(coco_mask.decode(entry["segmentation"]), mask)
+    assert entry["keypoints"] == [1.23, 5, 0.87654, 0, 0, 0]
+    assert entry["oriented_box"] == [15, 14, 30.11, 10, 0.12345]
+
+
+def test_a_pose_model_names_its_keypoints_and_draws_them(detect, tmp_path):
+    model = outliner.write(tmp_path, "pose")
+    result = detect(write_image(tmp_path / "in.png"), "--model", model, "--json", "-", "-o", tmp_path / "out.png")
+    document = json.loads(result.stdout)
+    assert document["keypoint_names"] == outliner.KEYPOINT_NAMES
+    assert document["frames"][0]["detections"][0]["keypoints"] == [100, 140, 0.75, 90, 130, 0.25]
+    drawn = cv2.imread(str(tmp_path / "out.png"))
+    assert (drawn[140, 100].tolist(), drawn[130, 90].tolist()) == ([255, 255, 255], [0, 0, 255])
