@@ -9,6 +9,8 @@ from jsk_dl_perception.ros.launch.actions import (
 )
 from jsk_dl_perception.ros.launch.description import launch_description
 
+PLAYER_INPUTS = ("detections", "label_info", "instance_map", "class_map", "keypoints", "keypoint_info")
+
 
 def player_arguments():
     return [
@@ -18,6 +20,7 @@ def player_arguments():
             "rate", "At most this many times the recorded speed. 0: as fast as the detector answers.", "0"
         ),
         optional_argument("output", "A bag to save the detections in, such as detections.mcap."),
+        optional_argument("save", "More topics to save there: any of instance_map,class_map,keypoints."),
     ]
 
 
@@ -27,7 +30,7 @@ def start(arguments):
         title="replay",
         feeder="player",
         parameters=[argument.name for argument in player_arguments()],
-        outputs={"detections": "detections", "label_info": "label_info"},
+        outputs={topic: topic for topic in PLAYER_INPUTS},
     )
 
 

@@ -17,8 +17,10 @@ from importlib import import_module
 from typing import Any
 
 import cv2
+import numpy as np
+from numpy.typing import NDArray
 from rclpy.serialization import deserialize_message
-from sensor_msgs.msg import CompressedImage, Image
+from sensor_msgs.msg import CompressedImage, Image, PointCloud2, PointField
 from std_msgs.msg import Header
 
 from jsk_dl_perception.detections import Detections
@@ -53,6 +55,7 @@ _NO_COVARIANCE = bytes(36 * _FLOAT64.size)
 
 
 _JPEG_QUALITY = 85
+_KEYPOINT_FIELDS = ("x", "y", "z", "score")
 # By the shape of a pixel. OpenCV's own types, such as 16UC3, have its channel order.
 _OPENCV_CHANNEL_ORDERS = {(3,): "bgr", (4,): "bgra"}
 
@@ -122,12 +125,19 @@ def _find_pixels(data: bytes, byte_order: str) -> tuple[int, int]:
 
 def serialize_detections(found: Detections, header: Header) -> bytes:
     """Return a serialised Detection2DArray."""
-    boxes = []
-    for index, (left, top, right, bottom) in enumerate(found.boxes.tolist()):
-        # The centre, the angle and the size.
-        box = _BOX_2D.pack((left + right) / 2, (top + bottom) / 2, 0, right - left, bottom - top)
-        boxes.append((index, _NO_POSE, box))
+    boxes = [(index, _NO_POSE, _BOX_2D.pack(*box)) for index, box in enumerate(_centred_boxes(found))]
     return _serialize_array(found, boxes, header)
+
+
+def _centred_boxes(found: Detections) -> list[tuple[float, float, float, float, float]]:
+    """Return each box as a BoundingBox2D has it: the centre's x and y, the angle, the width and the height."""
+    if found.oriented_boxes is not None:
+        # vision_msgs' angle runs counter-clockwise on the screen, and ours clockwise.
+        return [(x, y, -angle, width, height) for x, y, width, height, angle in found.oriented_boxes.tolist()]
+    return [
+        ((left + right) / 2, (top + bottom) / 2, 0, right - left, bottom - top)
+        for left, top, right, bottom in found.boxes.tolist()
+    ]
 
 
 def serialize_detections_3d(found: Detections, header: Header) -> bytes:
@@ -194,18 +204,48 @@ def image_to_frame(message: Image, data: memoryview, pixel_range: PixelRange = "
         return _convert_with_cv_bridge(message, unknown, pixel_range)
 
 
-def image_message(pixels: Pixels, header: Header) -> Image:
-    """Return an Image of bgr8 pixels."""
-    height, width, _ = pixels.shape
+def image_message(pixels: NDArray[Any], header: Header, encoding: str = "bgr8") -> Image:
+    """Return an Image of pixels that have this encoding."""
+    height, width = pixels.shape[:2]
+    return Image(
+        header=header, height=height, width=width, encoding=encoding, step=pixels[0].nbytes, data=_byte_array(pixels)
+    )
+
+
+def keypoints_message(positions: NDArray[Any], scores: NDArray[Any], header: Header) -> PointCloud2:
+    """Return an organised cloud of keypoints [N, K, 2 or 3] and their scores [N, K]. In 2D, z is 0."""
+    height, width, dimensions = positions.shape
+    points = np.zeros((height, width, len(_KEYPOINT_FIELDS)), np.float32)
+    points[..., :dimensions] = positions
+    points[..., -1] = scores
+    fields = [
+        PointField(name=name, offset=index * points.itemsize, datatype=PointField.FLOAT32, count=1)
+        for index, name in enumerate(_KEYPOINT_FIELDS)
+    ]
+    point_step = len(fields) * points.itemsize
+    return PointCloud2(
+        header=header,
+        height=height,
+        width=width,
+        fields=fields,
+        point_step=point_step,
+        row_step=width * point_step,
+        data=_byte_array(points),
+        is_dense=bool(np.isfinite(points).all()),
+    )
+
+
+def _byte_array(values: NDArray[Any]) -> "array[int]":
     # Humble checks any other kind of sequence byte by byte, which takes longer than detection.
-    data = array("B", pixels.tobytes())
-    return Image(header=header, height=height, width=width, encoding="bgr8", step=3 * width, data=data)
+    data = array("B")
+    data.frombytes(values.ravel().view(np.uint8).data)
+    return data
 
 
 def jpeg_message(pixels: Pixels, header: Header) -> CompressedImage:
     """Return a CompressedImage of bgr8 pixels, as image_transport compresses them."""
     _, data = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])
-    return CompressedImage(header=header, format="bgr8; jpeg compressed bgr8", data=array("B", data.tobytes()))
+    return CompressedImage(header=header, format="bgr8; jpeg compressed bgr8", data=_byte_array(data))
 
 
 def _convert_with_cv_bridge(message: Image, unknown: UnknownEncodingError, pixel_range: PixelRange) -> Frame:

@@ -6,22 +6,38 @@ docs/nodes.md. It is then advertised, computed only while it has a subscriber, a
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, QoSProfile
-from sensor_msgs.msg import CompressedImage, Image
+from sensor_msgs.msg import CompressedImage, Image, PointCloud2
 from std_msgs.msg import Header
 from vision_msgs.msg import Detection2DArray, LabelInfo, VisionClass, VisionInfo
 
 from jsk_dl_perception.detections import Detections
+from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.images.drawing import draw_detections
 from jsk_dl_perception.images.encodings import Frame, Pixels
-from jsk_dl_perception.ros.messages import image_message, jpeg_message, serialize_detections
+from jsk_dl_perception.images.skeletons import MIN_KEYPOINT_SCORE
+from jsk_dl_perception.ros.messages import image_message, jpeg_message, keypoints_message, serialize_detections
 
 LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+#: The queue of the detections, and of the topics that are read together with them.
+RESULT_QUEUE_DEPTH = 10
 _Result = TypeVar("_Result")
+
+
+class ModelOutput(Enum):
+    """What only some models give. A value is its name in the log."""
+
+    MASKS = "masks"
+    KEYPOINTS = "keypoints"
+
+    def is_given_by(self, detector: Detector) -> bool:
+        """Return whether the detector's model gives it."""
+        return detector.model_info.has_masks if self is ModelOutput.MASKS else detector.keypoint_names is not None
 
 
 @dataclass(frozen=True)
@@ -30,9 +46,11 @@ class OutputTopic(Generic[_Result]):
 
     name: str
     message_type: Any
-    #: Returns the message for a frame's result, as an object or already serialised.
+    #: Returns the message for a frame's result, as an object or already serialised. None if the result lacks what
+    #: it `needs`, since an empty message would look like an empty scene.
     build: Callable[[_Result], Any]
     queue_depth: int = 1
+    needs: ModelOutput | None = None
 
 
 @dataclass(frozen=True)
@@ -42,17 +60,40 @@ class FrameResult:
     frame: Frame
     found: Detections
     header: Header
+    keypoint_names: Sequence[str] | None = None
 
     @cached_property
     def overlay(self) -> Pixels:
         """The frame with the detections drawn on it."""
-        return draw_detections(self.frame, self.found)
+        return draw_detections(self.frame, self.found, keypoint_names=self.keypoint_names)
+
+
+def _instance_map(result: FrameResult) -> Image | None:
+    masks = result.found.packed_masks
+    return None if masks is None else image_message(masks.instance_map(), result.header, "32SC1")
+
+
+def _class_map(result: FrameResult) -> Image | None:
+    masks = result.found.packed_masks
+    class_ids = result.found.class_ids.tolist()
+    return None if masks is None else image_message(masks.instance_map(class_ids), result.header, "32SC1")
+
+
+def _keypoints(result: FrameResult) -> PointCloud2 | None:
+    keypoints = result.found.keypoints
+    return None if keypoints is None else keypoints_message(keypoints[..., :2], keypoints[..., 2], result.header)
 
 
 DETECTIONS_TOPIC: OutputTopic[FrameResult] = OutputTopic(
-    "~/detections", Detection2DArray, lambda result: serialize_detections(result.found, result.header), queue_depth=10
+    "~/detections",
+    Detection2DArray,
+    lambda result: serialize_detections(result.found, result.header),
+    RESULT_QUEUE_DEPTH,
 )
 OPTIONAL_TOPICS: list[OutputTopic[FrameResult]] = [
+    OutputTopic("~/keypoints", PointCloud2, _keypoints, RESULT_QUEUE_DEPTH, ModelOutput.KEYPOINTS),
+    OutputTopic("~/instance_map", Image, _instance_map, RESULT_QUEUE_DEPTH, ModelOutput.MASKS),
+    OutputTopic("~/class_map", Image, _class_map, RESULT_QUEUE_DEPTH, ModelOutput.MASKS),
     OutputTopic("~/image", Image, lambda result: image_message(result.overlay, result.header)),
     OutputTopic("~/image/compressed", CompressedImage, lambda result: jpeg_message(result.overlay, result.header)),
 ]
@@ -69,10 +110,32 @@ class ResultPublishers(Generic[_Result]):
             topic.name: node.create_publisher(topic.message_type, topic.name, topic.queue_depth)
             for topic in (detections, *optional)
         }
+        # By topic: why the model gives nothing for it.
+        self._unserved: dict[str, str] = {}
+
+    def set_detector(self, model: str, detector: Detector) -> None:
+        """Note which topics this model gives nothing for."""
+        self._unserved = {
+            topic.name: f"the model {model} has no {topic.needs.value}"
+            for topic in self._optional
+            if topic.needs and not topic.needs.is_given_by(detector)
+        }
 
     def has_subscribers(self) -> bool:
-        """Return whether any of the topics has a subscriber."""
-        return any(publisher.get_subscription_count() for publisher in self._publishers.values())
+        """Return whether any topic that the model serves has a subscriber."""
+        return any(self.is_subscribed(name) for name in self._publishers if name not in self._unserved)
+
+    def is_subscribed(self, name: str) -> bool:
+        """Return whether this topic has a subscriber."""
+        return bool(self._publishers[name].get_subscription_count())
+
+    def explain_unserved(self) -> list[str]:
+        """Return a warning for each topic whose subscribers wait in vain."""
+        return [
+            f"{self._publishers[name].topic_name} has a subscriber, but nothing is published there: {reason}"
+            for name, reason in self._unserved.items()
+            if self.is_subscribed(name)
+        ]
 
     def publish_detections(self, result: _Result) -> None:
         """Publish a frame's detections."""
@@ -81,9 +144,8 @@ class ResultPublishers(Generic[_Result]):
     def publish_optional(self, result: _Result) -> None:
         """Build and publish a frame's message for each optional topic that has a subscriber."""
         for topic in self._optional:
-            publisher = self._publishers[topic.name]
-            if publisher.get_subscription_count():
-                publisher.publish(topic.build(result))
+            if self.is_subscribed(topic.name) and (message := topic.build(result)) is not None:
+                self._publishers[topic.name].publish(message)
 
     def close(self) -> None:
         """Withdraw the topics."""
@@ -92,26 +154,33 @@ class ResultPublishers(Generic[_Result]):
 
 
 class ModelInfoPublishers:
-    """Publishes the two latched topics that say what the detections mean."""
+    """Publishes the latched topics that say what the detections mean."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
         self._label_info = node.create_publisher(LabelInfo, "~/label_info", LATCHED)
         self._vision_info = node.create_publisher(VisionInfo, "~/vision_info", LATCHED)
-        self._published: tuple[str, Sequence[str], float] | None = None
+        self._keypoint_info = node.create_publisher(LabelInfo, "~/keypoint_info", LATCHED)
+        self._published: object = None
 
-    def publish(self, model: str, label_names: Sequence[str], score_thresh: float) -> None:
-        """Publish both topics, unless nothing has changed."""
-        if self._published == (model, label_names, score_thresh):
+    def publish(self, model: str, detector: Detector, score_thresh: float) -> None:
+        """Publish the topics, unless nothing has changed."""
+        content = (model, detector.label_names, detector.keypoint_names, score_thresh)
+        if content == self._published:
             return
-        self._published = (model, label_names, score_thresh)
+        self._published = content
         header = Header(stamp=self._node.get_clock().now().to_msg())
-        classes = [VisionClass(class_id=index, class_name=name) for index, name in enumerate(label_names)]
-        self._label_info.publish(LabelInfo(header=header, class_map=classes, threshold=score_thresh))
+        self._label_info.publish(_names_message(detector.label_names, score_thresh, header))
+        self._keypoint_info.publish(_names_message(detector.keypoint_names or (), MIN_KEYPOINT_SCORE, header))
         labels_topic = self._label_info.topic_name
         self._vision_info.publish(VisionInfo(header=header, method=model, database_location=labels_topic))
 
     def close(self) -> None:
         """Withdraw the topics."""
-        self._node.destroy_publisher(self._label_info)
-        self._node.destroy_publisher(self._vision_info)
+        for publisher in (self._label_info, self._keypoint_info, self._vision_info):
+            self._node.destroy_publisher(publisher)
+
+
+def _names_message(names: Sequence[str], threshold: float, header: Header) -> LabelInfo:
+    entries = [VisionClass(class_id=index, class_name=name) for index, name in enumerate(names)]
+    return LabelInfo(header=header, class_map=entries, threshold=threshold)

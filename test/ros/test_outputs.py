@@ -46,7 +46,7 @@ def test_each_frame_gets_one_result_with_its_header(peer, spotter):
 def test_the_overlay_is_drawn_only_for_a_subscriber(peer, monkeypatch):
     drawn = []
 
-    def draw(frame, _):
+    def draw(frame, *_, **__):
         drawn.append(frame)
         return RED
 

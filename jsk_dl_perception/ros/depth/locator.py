@@ -11,10 +11,15 @@ from rclpy.node import Node
 from std_msgs.msg import Header
 
 from jsk_dl_perception.detections import Detections
-from jsk_dl_perception.geometry3d.boxes3d import DepthView
+from jsk_dl_perception.geometry3d.sampling import DepthView
 from jsk_dl_perception.processor import FrameProcessor
 from jsk_dl_perception.ros.depth.inputs import DepthInputs, DepthMatch, NoMatchingDepthError
-from jsk_dl_perception.ros.depth.outputs import DETECTIONS_3D_TOPIC, OPTIONAL_3D_TOPICS, LocatedResult
+from jsk_dl_perception.ros.depth.outputs import (
+    DETECTIONS_3D_TOPIC,
+    KEYPOINTS_3D_TOPIC,
+    OPTIONAL_3D_TOPICS,
+    LocatedResult,
+)
 from jsk_dl_perception.ros.diagnostics import DepthDiagnostics, ThrottledLogger, describe_error
 from jsk_dl_perception.ros.inputs.subscription import NotYetAvailableError
 from jsk_dl_perception.ros.inputs.timeline import FrameTime
@@ -47,7 +52,7 @@ class Locator:
     """Queues each frame's detections until their depth and transforms have come, and publishes their 3D boxes."""
 
     def __init__(self, node: Node, settings: DepthSettings, wants_input: WantsInput) -> None:
-        self._publishers = ResultPublishers(node, DETECTIONS_3D_TOPIC, OPTIONAL_3D_TOPICS)
+        self.publishers = ResultPublishers(node, DETECTIONS_3D_TOPIC, OPTIONAL_3D_TOPICS)
         self.diagnostics = DepthDiagnostics()
         self._jobs: deque[_Job] = deque()
         self._lock = threading.Lock()
@@ -60,13 +65,9 @@ class Locator:
         self._thread = threading.Thread(target=self._locate_loop, name="locate", daemon=True)
         self._thread.start()
 
-    def has_subscribers(self) -> bool:
-        """Return whether a 3D topic has a subscriber."""
-        return self._publishers.has_subscribers()
-
     def wants_depth(self) -> bool:
         """Return whether depth should be subscribed to now."""
-        return self._wants_input(self.has_subscribers)
+        return self._wants_input(self.publishers.has_subscribers)
 
     def start_matching(self, frame_time: FrameTime, received_at: float) -> DepthMatch | None:
         """Start looking for the depth of a colour frame that has just arrived. Return None if no 3D is wanted."""
@@ -108,7 +109,7 @@ class Locator:
         self._wake_up.set()
         self._thread.join()
         self.inputs.close()
-        self._publishers.close()
+        self.publishers.close()
 
     def _on_input(self) -> None:
         if self._jobs:
@@ -133,7 +134,8 @@ class Locator:
             if len(jobs) > _MAX_BACKLOG and self._is_ready(jobs[_MAX_BACKLOG]):
                 self._finish(job, self.diagnostics.count_dropped)
                 return True
-            located = job.processor.locate(job.found, self._gather(job))
+            wants_keypoints = self.publishers.is_subscribed(KEYPOINTS_3D_TOPIC.name)
+            located = job.processor.locate(job.found, self._gather(job), keypoints=wants_keypoints)
             header = Header(stamp=job.header.stamp, frame_id=job.settings.target_frame or job.header.frame_id)
             self._finish(job, partial(self._publish, LocatedResult(located, header)))
         # Whatever went wrong with one frame, the next one must be served.
@@ -161,8 +163,8 @@ class Locator:
                 self._jobs.popleft()
 
     def _publish(self, result: LocatedResult) -> None:
-        self._publishers.publish_detections(result)
-        self._publishers.publish_optional(result)
+        self.publishers.publish_detections(result)
+        self.publishers.publish_optional(result)
         self.diagnostics.count_processed(boxes_without_depth=len(result.found) - len(result.found.boxes_3d()))
 
     def _report_failure(self, error: Exception) -> None:

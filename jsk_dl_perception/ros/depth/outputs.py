@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from sensor_msgs.msg import PointCloud2
 from std_msgs.msg import Header
 from vision_msgs.msg import Detection3DArray
 from visualization_msgs.msg import Marker, MarkerArray
@@ -11,8 +12,8 @@ from visualization_msgs.msg import Marker, MarkerArray
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.geometry3d.camera import Pose
 from jsk_dl_perception.images.drawing import caption_words, class_colour
-from jsk_dl_perception.ros.messages import serialize_detections_3d
-from jsk_dl_perception.ros.outputs import OutputTopic
+from jsk_dl_perception.ros.messages import keypoints_message, serialize_detections_3d
+from jsk_dl_perception.ros.outputs import RESULT_QUEUE_DEPTH, ModelOutput, OutputTopic
 
 # Each array replaces the last. This only clears RViz after the node has stopped.
 _LIFETIME_SECONDS = 5
@@ -65,12 +66,23 @@ def _place_marker(marker: Marker, position: Sequence[float], bgr: Sequence[int],
     marker.lifetime.sec = _LIFETIME_SECONDS
 
 
+def _keypoints_message(result: LocatedResult) -> PointCloud2 | None:
+    found, header = result
+    if found.keypoints is None or found.keypoints_3d is None:
+        return None
+    return keypoints_message(found.keypoints_3d, found.keypoints[..., 2], header)
+
+
 DETECTIONS_3D_TOPIC: OutputTopic[LocatedResult] = OutputTopic(
     "~/detections_3d",
     Detection3DArray,
     lambda result: serialize_detections_3d(result.found, result.header),
-    queue_depth=10,
+    RESULT_QUEUE_DEPTH,
+)
+KEYPOINTS_3D_TOPIC: OutputTopic[LocatedResult] = OutputTopic(
+    "~/keypoints_3d", PointCloud2, _keypoints_message, RESULT_QUEUE_DEPTH, ModelOutput.KEYPOINTS
 )
 OPTIONAL_3D_TOPICS: list[OutputTopic[LocatedResult]] = [
+    KEYPOINTS_3D_TOPIC,
     OutputTopic("~/markers", MarkerArray, _markers_message),
 ]

@@ -47,6 +47,7 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
         self._stream: DetectionStream | None = None
         # By topic: why it was silent at the last report.
         self._silence_reasons: dict[str, str | None] = {}
+        self._unserved_warnings: list[str] = []
         declare_settings(self, default_model)
         for warning in unused_input_warnings(self):
             self.get_logger().warning(warning)
@@ -175,6 +176,15 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
         report = DiagnosticArray(status=statuses)
         report.header.stamp = self.get_clock().now().to_msg()
         self._diagnostics.publish(report)
+        self._warn_of_unserved_topics(stream)
+
+    def _warn_of_unserved_topics(self, stream: DetectionStream) -> None:
+        """Log each new warning. The status stays OK, since a recorder of all topics subscribes to these too."""
+        warnings = stream.explain_unserved()
+        for warning in warnings:
+            if warning not in self._unserved_warnings:
+                self.get_logger().warning(warning)
+        self._unserved_warnings = warnings
 
     def _check_silence(self, camera: ImageSubscription) -> str | None:
         """Return why a camera is silent, if it is, and log the reason when it changes."""

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from rclpy.node import Node
 
@@ -129,6 +129,9 @@ class DetectionStream:
 
             self.locator = locator.Locator(node, config.settings, self._wants_input)
         self._publishers = ResultPublishers(node, DETECTIONS_TOPIC, OPTIONAL_TOPICS)
+        self._all_publishers: list[ResultPublishers[Any]] = [self._publishers]
+        if self.locator:
+            self._all_publishers.append(self.locator.publishers)
         self._model_info = ModelInfoPublishers(node)
         self.diagnostics = DetectionDiagnostics()
         self._timeline = Timeline()
@@ -148,12 +151,18 @@ class DetectionStream:
         """Return whether the camera should be subscribed to now."""
         return self._wants_input(self._has_subscribers)
 
+    def explain_unserved(self) -> list[str]:
+        """Return a warning for each topic that has a subscriber, though the model gives nothing for it."""
+        return [warning for publishers in self._all_publishers for warning in publishers.explain_unserved()]
+
     def set_config(self, config: StreamConfig) -> threading.Event:
         """Run the next frames with this config. Return an event that is set once no frame uses the old one."""
         self.config = config
         settings = config.settings
         self.diagnostics.set_detector(settings.model, config.detector)
-        self._model_info.publish(settings.model, config.detector.label_names, settings.score_thresh)
+        self._model_info.publish(settings.model, config.detector, settings.score_thresh)
+        for publishers in self._all_publishers:
+            publishers.set_detector(settings.model, config.detector)
         self._mailbox.set_max_rate(settings.max_rate)
         self._update_subscriptions()
         return self._frame_done
@@ -182,7 +191,7 @@ class DetectionStream:
         return self.active and (not self.config.settings.lazy or has_subscribers())
 
     def _has_subscribers(self) -> bool:
-        return self._publishers.has_subscribers() or bool(self.locator and self.locator.has_subscribers())
+        return any(publishers.has_subscribers() for publishers in self._all_publishers)
 
     def _update_subscriptions(self) -> None:
         if self.locator:
@@ -221,7 +230,7 @@ class DetectionStream:
     def _process(self, waiting: _WaitingFrame, config: StreamConfig) -> None:
         frame, header = read_frame(waiting.message, config.settings.pixel_range)
         found = config.processor.process(TimedFrame(frame, waiting.time.seconds, waiting.time.sequence))
-        result = FrameResult(frame, found, header)
+        result = FrameResult(frame, found, header, config.detector.keypoint_names)
         with self._publish_lock:
             if not self._may_publish(waiting):
                 return
@@ -230,7 +239,7 @@ class DetectionStream:
             self.last_frame = frame
             if self.locator and waiting.depth_match:
                 self.locator.submit(result, waiting.depth_match, config.processor, config.settings)
-            # Last, so that neither the detections nor 3D wait for drawing.
+            # Last, so that neither the detections nor 3D wait for maps and drawing.
             self._publishers.publish_optional(result)
 
     def _report_failure(self, waiting: _WaitingFrame, reason: str) -> None:

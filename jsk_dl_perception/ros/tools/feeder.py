@@ -44,9 +44,7 @@ class Feeder(Node):  # type: ignore[misc]
         """
 
         def is_answered() -> bool:
-            for inbox in inboxes:
-                inbox[:] = [answer for answer in inbox if answer.header == frame.header]
-            return all(inboxes)
+            return all(keep_answers(inbox, frame) for inbox in inboxes)
 
         deadline = time.monotonic() + _ANSWER_TIMEOUT_SECONDS
         for inbox in inboxes:
@@ -58,3 +56,9 @@ class Feeder(Node):  # type: ignore[misc]
             camera.publish(frame)
             self.spin_until(is_answered, _RESEND_SECONDS)
         return [inbox[0] for inbox in inboxes]
+
+
+def keep_answers(inbox: list[Any], frame: Any) -> bool:
+    """Drop the messages that do not have the frame's header, and return whether any is left."""
+    inbox[:] = [answer for answer in inbox if answer.header == frame.header]
+    return bool(inbox)

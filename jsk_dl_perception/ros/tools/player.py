@@ -1,22 +1,25 @@
 """The player of replay.launch.py: it sends a detector node every frame of a recording, and may save the results."""
 
+import re
 import time
 from array import array
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rclpy.publisher import Publisher
 from rclpy.serialization import serialize_message
-from sensor_msgs.msg import CompressedImage, Image
+from sensor_msgs.msg import CompressedImage, Image, PointCloud2
 from std_msgs.msg import Header
 from vision_msgs.msg import Detection2DArray, LabelInfo
 
-from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.errors import DetectorError, InputError
 from jsk_dl_perception.files import expand_path
 from jsk_dl_perception.images.encodings import to_colour
 from jsk_dl_perception.ros.messages import image_message
-from jsk_dl_perception.ros.outputs import LATCHED
+from jsk_dl_perception.ros.outputs import LATCHED, RESULT_QUEUE_DEPTH
 from jsk_dl_perception.ros.process import run_with_ros
-from jsk_dl_perception.ros.tools.feeder import Feeder
+from jsk_dl_perception.ros.tools.feeder import Feeder, keep_answers
 from jsk_dl_perception.settings import PixelRange, Setting
 
 if TYPE_CHECKING:
@@ -24,6 +27,17 @@ if TYPE_CHECKING:
     from jsk_dl_perception.datasets.playback import Playback, RecordedFrame
 
 _RATE = Setting("rate", "float", default=0.0, description="", limits=(0, 1000))
+# The detector's other topics that can be saved, with their types.
+_SAVABLE_TOPICS = {"instance_map": Image, "class_map": Image, "keypoints": PointCloud2}
+# For how long after a frame's detections they are waited for.
+_TOPIC_TIMEOUT_SECONDS = 15.0
+
+
+class _Inbox(NamedTuple):
+    """The messages that have come on one of the detector's topics."""
+
+    topic: str
+    messages: list[Any]
 
 
 class Player(Feeder):
@@ -41,13 +55,13 @@ class Player(Feeder):
         self._skipped = 0
         # When the last frame was sent, on the steady clock, and when it was recorded, in nanoseconds.
         self._last_times: tuple[float, int] | None = None
-        self._results: list[Detection2DArray] = []
-        self._label_infos: list[LabelInfo] = []
-        # Subscriptions are announced in order, so once the second has its message, the detector knows of the first.
-        results = self.create_subscription(Detection2DArray, "detections", self._results.append, 10)
-        label_infos = self.create_subscription(LabelInfo, "label_info", self._label_infos.append, LATCHED)
-        self._results_topic: str = results.topic_name
-        self._label_info_topic: str = label_infos.topic_name
+        also_save = self._topics_to_save()
+        self._saved_too = [self._listen(_SAVABLE_TOPICS[name], name) for name in also_save]
+        self._results = self._listen(Detection2DArray, "detections")
+        # Subscriptions are announced in order, so once these have their messages, the detector knows of the others.
+        self._names = [self._listen(LabelInfo, "label_info", LATCHED)]
+        if "keypoints" in also_save:
+            self._names.append(self._listen(LabelInfo, "keypoint_info", LATCHED))
 
     def run(self) -> int:
         """Play to the end, and return the exit status. After a stop or a failure the output has the results so far."""
@@ -73,11 +87,23 @@ class Player(Feeder):
         print(summary, flush=True)
         return 0
 
+    def _topics_to_save(self) -> list[str]:
+        names = list(dict.fromkeys(re.findall(r"[\w/~]+", self.text_parameter("save"))))
+        if unknown := [name for name in names if name not in _SAVABLE_TOPICS]:
+            raise InputError(f"save takes {', '.join(_SAVABLE_TOPICS)}, and not {unknown[0]!r}")
+        if names and not self._output:
+            raise InputError("save needs output:=PATH, the bag to save in")
+        return names
+
+    def _listen(self, message_type: Any, topic: str, qos: Any = RESULT_QUEUE_DEPTH) -> _Inbox:
+        messages: list[Any] = []
+        return _Inbox(self.create_subscription(message_type, topic, messages.append, qos).topic_name, messages)
+
     def _play(self, playback: "Playback", write: "Write | None") -> None:
         is_compressed = playback.topic and playback.topic.type.endswith("CompressedImage")
         camera = self.create_publisher(CompressedImage if is_compressed else Image, "image", 1)
         # No deadline: a download may take long, and the launch ends if the detector fails.
-        self.spin_until(lambda: self._label_infos and camera.get_subscription_count())
+        self.spin_until(lambda: all(inbox.messages for inbox in self._names) and camera.get_subscription_count())
         for index, recorded in enumerate(playback.frames()):
             try:
                 message = _to_message(recorded, self.pixel_range)
@@ -86,9 +112,9 @@ class Player(Feeder):
                 self._skipped += 1
                 continue
             self._limit_rate(recorded.time)
-            (result,) = self.request(camera, message, [self._results], f"frame {index}")
+            answers = self._answers(camera, message, f"frame {index}")
             if write:
-                self._save(write, result, recorded.time)
+                self._save(write, answers, recorded.time)
             self._played += 1
         if not self._played:
             raise InputError(f"no frame of {playback.recording.path} can be read")
@@ -101,12 +127,25 @@ class Player(Feeder):
             time.sleep(max(0, due_at - time.monotonic()))
         self._last_times = (time.monotonic(), recorded_at)
 
-    def _save(self, write: "Write", result: Detection2DArray, recorded_at: int) -> None:
-        """Write a frame's result to the bag, and the class names before the first."""
-        if not self._played:
-            label_info = serialize_message(self._label_infos[-1])
-            write(self._label_info_topic, "vision_msgs/msg/LabelInfo", recorded_at, label_info)
-        write(self._results_topic, "vision_msgs/msg/Detection2DArray", recorded_at, serialize_message(result))
+    def _answers(self, camera: Publisher, frame: Any, title: str) -> dict[str, Any]:
+        """Send a frame, and return its message on each topic. Raises DetectorError if one does not come."""
+        for inbox in self._saved_too:
+            inbox.messages.clear()
+        (detections,) = self.request(camera, frame, [self._results.messages], title)
+        answers = {self._results.topic: detections}
+        for topic, messages in self._saved_too:
+            self.spin_until(partial(keep_answers, messages, frame), _TOPIC_TIMEOUT_SECONDS)
+            if not messages:
+                raise DetectorError(f"{title} got no message on {topic}; only a model with masks or keypoints has it")
+            answers[topic] = messages[0]
+        return answers
+
+    def _save(self, write: "Write", answers: dict[str, Any], recorded_at: int) -> None:
+        """Write a frame's messages to the bag, and the names of the classes and the keypoints before the first."""
+        names = {} if self._played else {inbox.topic: inbox.messages[-1] for inbox in self._names}
+        for topic, message in (names | answers).items():
+            package = type(message).__module__.partition(".")[0]
+            write(topic, f"{package}/msg/{type(message).__name__}", recorded_at, serialize_message(message))
 
 
 def _to_message(recorded: "RecordedFrame", pixel_range: PixelRange) -> Image | CompressedImage:

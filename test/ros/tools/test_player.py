@@ -2,8 +2,10 @@
 
 import json
 import signal
+from collections import defaultdict
 from itertools import islice
 
+import cv2
 import numpy as np
 import pytest
 from vision_msgs.msg import Detection2DArray
@@ -14,8 +16,10 @@ from support.videos import video
 
 pytest.importorskip("rosbags", reason="needs the eval extra")
 
+from rosbags.highlevel import AnyReader
+
 from jsk_dl_perception.datasets.bags.messages import make_header
-from support import bags, video_bags
+from support import bags, outliner, video_bags
 from support.scoring import result_of
 
 
@@ -71,3 +75,23 @@ def test_a_video_topic_is_played_as_images_with_their_own_stamps(peer, spotter, 
 def test_a_bad_source_ends_the_launch_with_its_reason(peer, spotter):
     launch = peer.launch("replay.launch.py", source="absent.mcap", model=spotter, device="cpu")
     assert launch.process.wait(60) != 0 and "absent.mcap: no such bag" in launch.output
+
+
+@pytest.mark.extended
+def test_a_replay_saves_the_maps_of_every_large_frame(peer, tmp_path):
+    (tmp_path / "frames").mkdir()
+    for number in range(3):
+        pixels = np.zeros((1280, 1920, 3), np.uint8)
+        pixels[400:800, 240 * number : 240 * number + 600, 0] = 255
+        cv2.imwrite(str(tmp_path / f"frames/{number}.png"), pixels)
+    arguments = {"source": tmp_path / "frames", "output": tmp_path / "live", "save": "instance_map,class_map"}
+    launch = peer.launch("replay.launch.py", model=outliner.write(tmp_path, "seg"), device="cpu", **arguments)
+    assert launch.process.wait(120) == 0, launch.output
+    with AnyReader([tmp_path / "live"]) as bag:
+        saved = defaultdict(list)
+        for connection, _, data in bag.messages():
+            saved[connection.topic.rpartition("/")[2]].append(bag.deserialize(data, connection.msgtype))
+    for name, value in [("instance_map", 0), ("class_map", 2)]:
+        assert [each.header for each in saved[name]] == [each.header for each in saved["detections"]]
+        rows = [each.data.view("<i4").reshape(1280, 1920)[600] for each in saved[name]]
+        assert [np.flatnonzero(row == value)[0] for row in rows] == [0, 240, 480]
