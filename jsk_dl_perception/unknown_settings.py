@@ -25,7 +25,7 @@ _OTHER_NAMES = {
 _OUR_NAMES = {other: ours for ours, others in _OTHER_NAMES.items() for other in others.split()}
 # For each page of the manual, the names without a counterpart. A nested name is listed by its first part.
 _NAMES_BY_PAGE = {
-    "from-jsk-perception.md": "classifier_name profiling",
+    "from-jsk-perception.md": "anchor_scales classifier_name max_size min_size profiling",
     "from-darknet-ros.md": "actions image_view latch publishers queue_size subscribers",
     "from-yolo-ros.md": (
         "agnostic_nms augment depth_image_reliability depth_image_units_divisor depth_info_reliability fuse_model "
