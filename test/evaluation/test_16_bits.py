@@ -1,5 +1,7 @@
 """Cameras that fill a part of their 16 bits, through the commands."""
 
+import json
+
 import cv2
 import numpy as np
 import pytest
@@ -37,3 +39,20 @@ def test_the_dog_is_found_by_a_10_bit_a_12_bit_and_a_thermal_camera(tmp_path, mo
         cv2.imwrite(str(tmp_path / f"{name}.png"), pixels)
     printed = command("detect", tmp_path, "--device", "cpu", "--model", shared("models/onnx/yolov8n.onnx")).out
     assert ["1 dog" in line for line in printed.splitlines()] == [True] * 4
+
+
+def test_a_checkpoint_from_before_pixel_range_is_run_again(twelve_bits, tmp_path, model):
+    arguments = "eval", twelve_bits, *model, "--checkpoints", tmp_path / "kept"
+    command(*arguments)
+    (file,) = (tmp_path / "kept").iterdir()
+    assert "run again" not in command(*arguments).log
+    # Such a run saw a nearly black frame.
+    with np.load(file) as stored:
+        texts = json.loads(stored["texts"].tobytes())
+        frames = stored["frames"]
+        detections = stored["detections"][:0]
+    del texts["follows_pixel_range"]
+    frames["end"] = 0
+    np.savez(file, texts=np.frombuffer(json.dumps(texts).encode(), "u1"), frames=frames, detections=detections)
+    outcome = command(*arguments)
+    assert "before 16-bit frames were scaled" in outcome.log and "1 red" in outcome.out

@@ -8,7 +8,7 @@ import pytest
 from support.labels import write
 from support.machine import shared
 from support.real_models import MODELS
-from support.scoring import coco_metrics, command, pycocotools_metrics, read_voc_pairs, result_of
+from support.scoring import coco_metrics, command, pycocotools_metrics, read_voc_pairs, result_of, rotated_metrics
 
 pytestmark = pytest.mark.extended
 
@@ -46,6 +46,40 @@ def test_coco_val_scores_alike_as_a_folder_and_as_each_kind_of_bag(every, on_dev
         command("pack", images, "--labels", labels, "-o", tmp_path / name, *raw)
         assert result_of("eval", tmp_path / name, "--labels", label_source, *model)["metrics"] == expected
     assert expected["AP"] > 0.2
+
+
+@pytest.mark.parametrize("every", [26, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("name", "label_file", "key", "iou_type", "reference"),
+    [
+        ("yolov8n-seg", "coco_val/instances.json", "masks", "segm", 0.306),
+        ("yolov8n-pose", "coco_keypoints.json", "keypoints", "keypoints", 0.451),
+    ],
+)
+def test_masks_and_keypoints_score_as_in_pycocotools(name, label_file, key, iou_type, reference, every, tmp_path):
+    files = sorted(shared("data/coco_val/images").iterdir())[::every]
+    images = tmp_path / "images"
+    images.mkdir()
+    for file in files:
+        (images / file.name).symlink_to(file)
+    labels = shared(f"data/{label_file}")
+    model = "--model", shared(f"models/onnx/{name}.onnx"), "--device", "cpu", "--cpu-threads", 1
+    saved = tmp_path / "found.json"
+    result = result_of("eval", images, "--labels", labels, *model, "--save-coco", saved)
+    expected = pycocotools_metrics(labels, saved, iou_type, imgIds=[int(file.stem) for file in files])
+    assert coco_metrics(result, key) == pytest.approx(expected, abs=1e-9) and expected[0] > 0.1
+    if every == 1:
+        assert result["metrics"][key]["AP"] == pytest.approx(reference, abs=0.01)
+
+
+def test_every_aerial_label_is_matched(tmp_path):
+    folder = shared("data/aerial")
+    model = "--model", shared("models/onnx/yolo26n-obb.onnx"), "--device", "cpu", "--cpu-threads", 1
+    saved = tmp_path / "found.json"
+    result = result_of("eval", folder, "--labels", folder, *model, "--score-thresh", 0.001, "--save-coco", saved)
+    assert coco_metrics(result, "oriented") == pytest.approx(rotated_metrics(folder, saved), abs=1e-9)
+    working = result["metrics"]["oriented"]["working"]
+    assert (working["hits"], working["misses"]) == (64, 0)
 
 
 def test_voc_metrics_are_those_of_the_mean_average_precision_package(tmp_path):

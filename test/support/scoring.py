@@ -4,10 +4,12 @@ import io
 import json
 import logging
 from contextlib import redirect_stdout
+from itertools import product
 from logging.handlers import BufferingHandler
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
+import cv2
 import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -15,6 +17,7 @@ from pycocotools.cocoeval import COCOeval
 from jsk_dl_perception.cli.main import build_parser, parse_and_run
 
 COCO_METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
+KEYPOINT_METRICS = ("AP", "AP50", "AP75", "APm", "APl", "AR", "AR50", "AR75", "ARm", "ARl")
 _VOC_SPELLINGS = {
     "airplane": "aeroplane",
     "motorcycle": "motorbike",
@@ -67,21 +70,73 @@ def tp_fn_fp(result):
     return [result["metrics"]["working"][key] for key in ("hits", "misses", "false_alarms")]
 
 
-def coco_metrics(result):
-    """Return a result's twelve COCO metrics as pycocotools lists them."""
-    return [-1 if result["metrics"][key] is None else result["metrics"][key] for key in COCO_METRICS]
+def coco_metrics(result, shape=None):
+    """Return a result's COCO metrics, of its boxes or of a kind of shape, as pycocotools lists them."""
+    metrics = result["metrics"][shape] if shape else result["metrics"]
+    keys = KEYPOINT_METRICS if shape == "keypoints" else COCO_METRICS
+    return [-1 if metrics[key] is None else metrics[key] for key in keys]
 
 
-def pycocotools_metrics(labels, detections):
-    """Return the twelve metrics that pycocotools computes from a label file and a results file."""
+def pycocotools_metrics(labels, detections, iou_type="bbox", **params):
+    """Return the metrics that pycocotools computes from a label file and a results file."""
     with redirect_stdout(io.StringIO()):
         ground_truth = COCO(str(labels))
         ground_truth.dataset.setdefault("info", {})
-        evaluation = COCOeval(ground_truth, ground_truth.loadRes(str(detections)), "bbox")
-        evaluation.evaluate()
-        evaluation.accumulate()
-        evaluation.summarize()
+        evaluation = COCOeval(ground_truth, ground_truth.loadRes(str(detections)), iou_type)
+        vars(evaluation.params).update(params)
+        return _evaluate(evaluation)
+
+
+def _evaluate(evaluation):
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
     return evaluation.stats.tolist()
+
+
+class _RotatedEvaluation(COCOeval):
+    """pycocotools on OpenCV's overlaps of convex `corners`, with objects that are `difficult` ignored."""
+
+    def _prepare(self):
+        super()._prepare()
+        for entries in self._gts.values():
+            for entry in entries:
+                entry["ignore"] = entry["difficult"]
+
+    def computeIoU(self, image_id, category_id):
+        found = sorted(self._dts[image_id, category_id], key=lambda entry: -entry["score"])[:100]
+        objects = self._gts[image_id, category_id]
+        ious = np.zeros((len(found), len(objects)))
+        for (row, one), (column, other) in product(enumerate(found), enumerate(objects)):
+            shared, _ = cv2.intersectConvexConvex(one["corners"], other["corners"])
+            ious[row, column] = shared / (one["area"] + other["area"] - shared)
+        return ious
+
+
+def rotated_metrics(dota_folder, detections):
+    """Return COCO's twelve metrics for a folder of DOTA's text files and a --save-coco file of oriented boxes."""
+    objects = []
+    for file in sorted(dota_folder.glob("*.txt")):
+        for *numbers, name, difficult in (line.split() for line in file.read_text().splitlines() if ":" not in line):
+            corners = np.array(numbers, np.float32).reshape(4, 2)
+            entry = {"image_id": file.stem, "category_id": name.replace("-", " "), "corners": corners}
+            objects.append(entry | {"area": cv2.contourArea(corners), "difficult": int(difficult), "iscrowd": 0})
+    found = []
+    for entry in json.loads(detections.read_text()):
+        x, y, width, height, angle = entry["oriented_box"]
+        corners = cv2.boxPoints(((x, y), (width, height), np.degrees(angle)))
+        ids = {"image_id": entry["image"].rpartition(".")[0], "category_id": entry["category"]}
+        found.append(ids | {"corners": corners, "area": width * height, "score": entry["score"]})
+    datasets = [COCO(), COCO()]
+    with redirect_stdout(io.StringIO()):
+        for dataset, entries in zip(datasets, (objects, found), strict=True):
+            dataset.dataset = {
+                "images": [{"id": file.stem} for file in dota_folder.glob("*.txt")],
+                "categories": [{"id": entry["category_id"]} for entry in objects],
+                "annotations": [entry | {"id": number} for number, entry in enumerate(entries, 1)],
+            }
+            dataset.createIndex()
+        return _evaluate(_RotatedEvaluation(*datasets, "bbox"))
 
 
 def read_voc_pairs(annotations, detections):

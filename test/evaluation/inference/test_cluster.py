@@ -14,6 +14,7 @@ from jsk_dl_perception import DetectorError
 from jsk_dl_perception.evaluation.inference.detector import DetectorConfig
 from jsk_dl_perception.settings import ProcessorSettings
 from support import bags
+from support import outliner as outliners
 from support.bags import GROUND_TRUTH, frames
 from support.machine import jsk_dl, start_python, wait_for
 from support.scoring import refusal, result_of, without_timing
@@ -113,6 +114,17 @@ def test_two_workers_give_the_result_of_one_process_whatever_dies(dask, on_devic
         "of 5 recordings were finished before" in resumed.stderr
         and without_timing(json.loads(resumed.stdout)) == expected
     )
+
+
+@pytest.mark.extended
+def test_masks_come_back_from_a_cluster(dask, write_fleet, tmp_path):
+    dask.start_worker()
+    arguments = "eval", write_fleet(count=2, length=2), "--model", outliners.write(tmp_path, "seg"), "--device", "cpu"
+    result_of(*arguments, "--save-coco", tmp_path / "alone.json")
+    result_of(*arguments, "--save-coco", tmp_path / "cluster.json", "--scheduler", dask.address)
+    found = json.loads((tmp_path / "cluster.json").read_text())
+    assert found == json.loads((tmp_path / "alone.json").read_text())
+    assert len({entry["segmentation"]["counts"] for entry in found}) == 2
 
 
 def test_a_scheduler_that_is_not_there(cluster, tmp_path, model, monkeypatch):
