@@ -56,7 +56,7 @@ def with_heads():
         return net.op("Add", net.op("Mul", tensor, factor), shift)
 
     hidden = net.op("Relu", fully_connected(net.op("Flatten", regions), 16 * 4 * 4, 20))
-    probabilities = net.op("Softmax", net.op("Gemm", hidden, net.normal(20, 5) / 4))
+    probabilities = net.op("Softmax", net.op("Gemm", net.op("Flatten", hidden), net.normal(20, 5) / 4))
 
     inner = net.op("Relu", frozen_batch_norm(net.conv(regions, 16, 8, strides=[2, 2]), 8))
     inner = frozen_batch_norm(net.conv(inner, 8, 24, (3, 3), pads=[1] * 4), 24)

@@ -65,8 +65,11 @@ class _Rewriter:
             maps, shape = self._maps[node.input[0]]
             self._flatten(self._op(node, "Relu", maps), shape, node)
             return True
-        if node.op_type in ("Flatten", "Reshape") and len(input_shape) == 4 and input_shape[0] == output_shape[0]:
-            self._maps[node.output[0]] = (node.input[0], input_shape)
+        if node.op_type in ("Flatten", "Identity", "Reshape") and input_shape[:1] == output_shape[:1]:
+            if len(input_shape) == 4:
+                self._maps[node.output[0]] = (node.input[0], input_shape)
+            elif node.input[0] in self._maps:
+                self._maps[node.output[0]] = self._maps[node.input[0]]
         return False
 
     def _rewrite_fully_connected(
