@@ -92,8 +92,8 @@ class _ConstantFolder:
 
     def _infer_region_types(self, node: NodeProto) -> None:
         shapes = [shape for shape in map(self.graph.shape, node.input) if shape is not None]
-        if len(shapes) == len(node.input):
-            for name, shape in zip(node.output, output_shapes(node, shapes), strict=True):
+        if shapes and len(shapes) == len(node.input):
+            for name, shape in zip(node.output, output_shapes(node, shapes), strict=False):
                 self.graph.types[name] = helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, shape)
 
     def _unroll(self, loop: NodeProto) -> bool:

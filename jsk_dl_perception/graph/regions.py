@@ -5,12 +5,13 @@ input size and from opset 11 on, while the CUDA engine reads the node's attribut
 """
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
+from onnx import AttributeProto, NodeProto, TensorProto, helper
 
 from jsk_dl_perception.graph.ir import Builder, attributes
 
@@ -19,6 +20,17 @@ SELECT_PROPOSALS = "SelectProposals"
 ROI_ALIGN = "PyramidRoiAlign"
 ROI_MAX_POOL = "RoiMaxPool"
 
+_ATTRIBUTE_TYPES = {
+    SELECT_PROPOSALS: {
+        **dict.fromkeys(("pre_nms_count", "count", "min_size_first"), AttributeProto.INT),
+        **dict.fromkeys(("nms_thresh", "min_score"), AttributeProto.FLOAT),
+    },
+    ROI_ALIGN: {
+        **dict.fromkeys(("size", "sampling_ratio"), AttributeProto.INT),
+        **dict.fromkeys(("scales", "min_areas"), AttributeProto.FLOATS),
+    },
+    ROI_MAX_POOL: {"size": AttributeProto.INT, "scale": AttributeProto.FLOAT},
+}
 _LOWEST = float(np.finfo(np.float32).min)
 #: From this opset on, RoiAlign shifts by half a pixel unless it is told not to.
 HALF_PIXEL_OPSET = 16
@@ -99,16 +111,29 @@ def roi_max_pool(builder: Builder, features: str, scale: float, boxes: str, *, s
 
 def region_operator(node: NodeProto) -> str | None:
     """Return which of this module's operators a node is, or None."""
-    return node.op_type.partition("_")[0] if node.domain == DOMAIN else None
+    operator = node.op_type.partition("_")[0]
+    if node.domain != DOMAIN or operator not in _ATTRIBUTE_TYPES:
+        return None
+    # The node may come from a damaged export, and kernels are written from its attributes.
+    types = {attribute.name: attribute.type for attribute in node.attribute}
+    return operator if types == _ATTRIBUTE_TYPES[operator] else None
 
 
 def output_shapes(node: NodeProto, input_shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
-    """Return the shapes of the outputs of one of this module's nodes. All are float32."""
+    """Return the shapes of the float32 outputs of one of this module's nodes, or none if its inputs do not fit it."""
     settings = attributes(node)
     if region_operator(node) == SELECT_PROPOSALS:
+        counts = [math.prod(shape) for shape in input_shapes[1 + len(input_shapes) // 2 :]]
+        expected = [*((count, 4) for count in counts), *((count,) for count in counts)]
+        if not counts or list(input_shapes[1:]) != expected or min(*counts, settings["pre_nms_count"]) < 1:
+            return []
         return [(settings["count"], 4), (settings["count"],)]
-    boxes, features = input_shapes[:2]
-    return [(boxes[0], features[1], settings["size"], settings["size"])]
+    boxes, *maps = input_shapes
+    level_counts = {len(settings.get(name, [0])) for name in ("scales", "min_areas")}
+    are_alike = all(len(shape) == 4 and shape[:2] == (1, maps[0][1]) for shape in maps)
+    if boxes[1:] != (4,) or level_counts != {len(maps)} or not are_alike:
+        return []
+    return [(boxes[0], maps[0][1], settings["size"], settings["size"])]
 
 
 def _call(

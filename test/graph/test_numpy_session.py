@@ -73,7 +73,7 @@ def test_an_rcnns_proposals_and_pooling():
     proposals = with_proposals(
         [boxes], [random.normal(size=90)], pre_nms_count=50, count=48, nms_thresh=0.5, min_size=2
     )
-    for model in (proposals, with_pooling(3)):
+    for model in (proposals, with_pooling()):
         assert_same_results(model.graph, {PIXELS: noise(*model.canvas.size).pixels[None]})
 
 

@@ -15,7 +15,7 @@ from jsk_dl_perception.engines import cuda
 from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from jsk_dl_perception.engines.cuda.compiler.plan import ALIGNMENT, Activation, Convolution
-from jsk_dl_perception.engines.cuda.compiler.program import Program, read_kernel_file, tile_source
+from jsk_dl_perception.engines.cuda.compiler.program import OPTIONAL_FILES, Program, read_kernel_file, tile_source
 from jsk_dl_perception.engines.cuda.compiler.results import read_results, write_request
 from jsk_dl_perception.engines.cuda.compiler.schedule import assign_streams, plan_memory
 from jsk_dl_perception.engines.cuda.compiler.structs import kernel_call
@@ -32,6 +32,11 @@ GXX_FLAGS = [
 ]
 # For a plan with fewer values than this, optimising its kernels takes longer than it saves.
 MIN_VALUES_TO_OPTIMISE = 5_000_000
+
+
+def hand_written_source(precision):
+    """Return the source of all the kernels that a plan may have, but for the generated ones."""
+    return "\n".join([Program(precision).source(), *map(read_kernel_file, OPTIONAL_FILES)])
 
 
 def without_hand_written_kernels(source):
@@ -132,8 +137,10 @@ class EmulatedRunner:
 
     def _compile(self):
         # The hand-written kernels are the same in every plan, so they are compiled once, on their own.
-        libraries = dict(compile_kernels(Program(self.precision).source()))
+        libraries = dict(compile_kernels(hand_written_source(self.precision)))
         is_large = sum(buffer.count for buffer in self.plan.buffers) >= MIN_VALUES_TO_OPTIMISE
+        launched = {step.kernel for step in self.plan.steps if not isinstance(step, Convolution)}
+        assert all(f" {kernel}(" in self.plan.source for kernel in launched)
         libraries |= compile_kernels(without_hand_written_kernels(self.plan.source), optimise=is_large)
         if self.tile:
             libraries |= compile_kernels(tile_source(self.tile))

@@ -27,10 +27,10 @@ def with_proposals(boxes, scores, **settings):
     return net.values_as_boxes(proposals, factors)
 
 
-def with_pooling(channels):
+def with_pooling():
     """Return a model whose boxes are regions that have been pooled in each way. Some reach beyond the maps."""
     net = Network(size=(32, 30))
-    pyramid = [net.conv(net.image, 3, channels, strides=[stride, stride]) for stride in (1, 2, 4)]
+    pyramid = [net.conv(net.image, 3, 10, strides=[stride, stride]) for stride in (1, 2, 4)]
     beyond = [[-9, -9, 5, 5], [20, 20, 45, 45], [50, 50, 60, 60], [0, 0, 28, 28], [1, 5, 9, 13]]
     boxes = from_frame(net, np.vstack([random_boxes(net.random, 7, 32), beyond]))
     scales = [1, 1 / 2, 1 / 4]

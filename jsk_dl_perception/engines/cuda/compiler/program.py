@@ -1,6 +1,7 @@
 """Code generation: the fused kernels that store lazy tensors, and the CUDA sources that NVRTC compiles."""
 
 import math
+import re
 from collections.abc import Iterable
 from importlib.resources import files
 
@@ -33,8 +34,10 @@ _C_TYPES = {"float16": "half_t", "float32": "float", "uint8": "unsigned char"}
 # The files of kernels/ are concatenated in this order, so each may use those before it.
 _PLAN_FILES = (
     *("store.cuh", "request.cuh", "regions.cuh"),
-    *("preprocess.cu", "conv.cu", "matmul.cu", "proposals.cu", "nms.cu", "oriented_nms.cu", "gather.cu", "masks.cu"),
+    *("preprocess.cu", "conv.cu", "matmul.cu", "nms.cu", "gather.cu"),
 )
+#: These follow only in a plan that launches one of their kernels, so that other models do not wait for them to compile.
+OPTIONAL_FILES = ("oriented_nms.cu", "masks.cu", "proposals.cu")
 _TILE_FILES = ("tensor_cores.cuh", "conv_tile.cuh")
 
 
@@ -51,7 +54,9 @@ class Program:
     def source(self) -> str:
         """Return the CUDA source of the hand-written kernels and the generated ones."""
         generated = [f'extern "C" __global__ void {name}{code}' for code, name in self._kernel_names.items()]
-        return _concatenate(_C_TYPES[self.dtype.name], _PLAN_FILES, generated)
+        launched = {step.kernel for step in self.steps if isinstance(step, Launch)}
+        needed = [name for name in OPTIONAL_FILES if launched.intersection(_kernels_in(name))]
+        return _concatenate(_C_TYPES[self.dtype.name], [*_PLAN_FILES, *needed], generated)
 
     def new_feature_map(self, shape: Shape) -> Buffer:
         """Return a buffer for a feature map [N, C, H, W]."""
@@ -138,6 +143,10 @@ def tile_source(tile: Tile) -> str:
 def read_kernel_file(name: str) -> str:
     """Return the text of a file in kernels/."""
     return (files("jsk_dl_perception.engines.cuda") / "kernels" / name).read_text()
+
+
+def _kernels_in(file_name: str) -> list[str]:
+    return re.findall(r"__global__ void (?:__launch_bounds__\(\d+\)\s+)?(\w+)", read_kernel_file(file_name))
 
 
 def _concatenate(feature_type: str, file_names: Iterable[str], generated: Iterable[str]) -> str:

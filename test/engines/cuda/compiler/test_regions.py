@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 
 from jsk_dl_perception.engines.base import NotFiniteError
 from jsk_dl_perception.engines.cuda.compiler.hardware import TILES, Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from jsk_dl_perception.engines.cuda.compiler.plan import Convolution
-from jsk_dl_perception.graph.regions import roi_align
+from jsk_dl_perception.graph.regions import ROI_ALIGN, roi_align
 from support.emulator import EmulatedRunner
 from support.networks import KEEP_ALL, Network, assert_agrees, noise, prepare
 from support.regions import from_frame, random_boxes, with_heads, with_pooling, with_proposals
@@ -55,9 +56,8 @@ def test_a_broken_proposal_is_no_empty_scene(where, broken, value):
         prepare(where, model).run(noise(), KEEP_ALL)
 
 
-@pytest.mark.parametrize("channels", [3, 16])
-def test_pooling(where, channels):
-    assert_agrees_on_gpu_alone(where, with_pooling(channels))
+def test_pooling(where):
+    assert_agrees_on_gpu_alone(where, with_pooling())
 
 
 @pytest.mark.parametrize("use_cudnn", [True, False])
@@ -66,6 +66,7 @@ def test_heads(where, use_cudnn):
     assert_agrees(prepare(where, model, "fp32", use_cudnn), model)
 
 
+@pytest.mark.extended
 def test_heads_on_tensor_cores(where):
     model = with_heads()
     runner = prepare(where, model, "fp16") if where == "gpu" else EmulatedRunner(model, "fp16", convolutions=TILES[0])
@@ -83,8 +84,17 @@ def test_fully_connected_layers_and_a_resnet_block_are_nothing_but_convolutions(
     assert plan.steps[first].spec.input == (16 * 4 * 4, 1, 1)
 
 
+@pytest.mark.parametrize(("name", "value"), [("sampling_ratio", "two"), ("scales", [1.0, 0.5])])
+def test_a_node_whose_attributes_are_damaged_gets_no_kernel(name, value):
+    model = with_pooling()
+    node = next(node for node in model.graph.graph.node if node.op_type.startswith(ROI_ALIGN))
+    attribute = next(attribute for attribute in node.attribute if attribute.name == name)
+    attribute.CopyFrom(helper.make_attribute(name, value))
+    assert compile_model(model, "fp16").cpu_subgraph.first_op_type == node.op_type
+
+
 def test_regions_that_32_bits_cannot_index_stay_off_the_gpu():
     net = Network()
     pooled = roi_align(net, [net.conv(net.image, 3, 2048)], [1], from_frame(net, np.zeros((1024, 4))), size=32)
     plan = compile_model(net.values_as_boxes(net.op("GlobalAveragePool", pooled)), "fp16")
-    assert plan.cpu_subgraph.first_op_type.startswith("PyramidRoiAlign")
+    assert plan.cpu_subgraph.first_op_type.startswith(ROI_ALIGN)

@@ -7,10 +7,10 @@ import pytest
 
 from jsk_dl_perception.engines.cuda.compiler.hardware import TILES, Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
-from jsk_dl_perception.engines.cuda.compiler.program import NVRTC_OPTIONS, Program, tile_source
+from jsk_dl_perception.engines.cuda.compiler.program import NVRTC_OPTIONS, OPTIONAL_FILES, read_kernel_file, tile_source
 from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.loading import import_model
-from support.emulator import KERNEL_FILES, without_hand_written_kernels
+from support.emulator import KERNEL_FILES, hand_written_source, without_hand_written_kernels
 from support.layers import LAYERS, matmuls, with_layer
 from support.machine import shared
 from support.real_models import MODELS
@@ -52,7 +52,7 @@ def assert_compiles(source, kernels, architectures):
 
 
 def test_every_kernel_file_is_part_of_the_source():
-    sources = Program("fp32").source() + tile_source(TILES[0])
+    sources = hand_written_source("fp32") + tile_source(TILES[0])
     assert KERNEL_FILES
     assert [path.name for path in KERNEL_FILES if path.read_text() not in sources] == []
 
@@ -62,6 +62,9 @@ def test_a_whole_plan(cuda12, precision):
     source = compile_model(with_layer(matmuls), precision, Hardware(use_cudnn=True)).source
     expected = {"preprocess_uint8", "conv_plain", "matmul", "nms_find_candidates", "nms_suppress", "fused_0"}
     assert expected <= set(kernels_in(source))
+    optional = [read_kernel_file(name) for name in OPTIONAL_FILES]
+    assert not any(text in source for text in optional)
+    source = "\n".join([source, *optional])
     assert_compiles(source, kernels_in(source), ARCHITECTURES)
 
 
@@ -77,7 +80,7 @@ def test_each_operators_kernels(cuda12, layer):
 
 
 def test_the_kernels_that_pool_regions(cuda12):
-    assert_generated_kernels_compile(with_pooling(16), "fp16")
+    assert_generated_kernels_compile(with_pooling(), "fp16")
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -51,7 +51,8 @@ def _lower_select_proposals(context: LoweringContext) -> list[Tensor]:
         kept.append(_suppress(context, _rank(context, boxes, scores, min_size, count)))
 
     count = settings["count"]
-    best = _rank(context, *_boxes_and_scores(concatenate(kept, axis=0)), min_size, count)
+    boxes, scores = _boxes_and_scores(concatenate(kept, axis=0))
+    best = _rank(context, boxes, scores, min_size, count)
     proposals = Buffer(_FLOAT32, count * _PROPOSAL_WIDTH)
     blocks = ceil_div(count, BLOCK_SIZE)
     context.program.steps.append(Launch("proposals_gather", (proposals, best.keys, best.boxes), blocks, (count,)))
