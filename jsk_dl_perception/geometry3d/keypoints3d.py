@@ -42,7 +42,8 @@ def locate_keypoints(found: Detections, view: DepthView) -> Detections:
     sampler = DepthSampler(view)
     points = np.full(found.keypoints.shape, np.nan)
     for index, keypoints in enumerate(found.keypoints.astype(np.float64)):
-        in_frame = ((keypoints[:, :2] >= 0) & (keypoints[:, :2] <= view.camera.size)).all(axis=1)
+        # The detector moves a keypoint that is outside the frame onto its edge.
+        in_frame = ((keypoints[:, :2] > 0) & (keypoints[:, :2] < view.camera.size)).all(axis=1)
         if in_frame.any():
             depths = _keypoint_depths(keypoints[in_frame], found.boxes[index].astype(np.float64), sampler, view.camera)
             points[index, in_frame] = at_unit_depth(view.camera.unproject(keypoints[in_frame, :2])) * depths[:, None]

@@ -101,4 +101,7 @@ def test_there_is_no_place_outside_the_frame_or_without_depth():
         np.isnan(placed(replace(found, keypoints=keypoints), metres)).all(axis=1).tolist() == [True] * 3 + [False] * 2
     )
     assert np.isnan(placed(found, metres * 0)).all()
+    keypoints[0, :3, 0] = (0, 640, 639.5)
+    points = placed(replace(found, keypoints=keypoints), np.full_like(metres, 3))
+    assert np.isnan(points[:3, 2]).tolist() == [True, True, False]
     assert locate_keypoints(found[:0], DepthView(camera(PLAIN), DepthImage(metres))).keypoints_3d.shape == (0, 5, 3)
