@@ -38,11 +38,12 @@ def is_seen(keypoints: NDArray[Any]) -> NDArray[np.bool_]:
 def skeleton(keypoints: NDArray[Any], names: Sequence[str] | None) -> Skeleton:
     """Return those of one object's keypoints [K, 3] that are seen. They have limbs if COCO's names are among theirs."""
     seen = is_seen(keypoints)
-    limbs = _limb_indices(names or ())
+    limbs = limb_indices(names or ())
     return Skeleton(keypoints[seen, :2], keypoints[limbs[seen[limbs].all(axis=1)], :2])
 
 
-def _limb_indices(names: Sequence[str]) -> NDArray[np.int64]:
+def limb_indices(names: Sequence[str]) -> NDArray[np.int64]:
+    """Return the two keypoints [limbs, 2] of each of COCO's limbs, or no limb unless all of its names are there."""
     index_of = {name.lower().replace(" ", "_").replace("-", "_"): index for index, name in enumerate(names)}
     if not all(name in index_of for limb in _COCO_LIMBS for name in limb):
         return np.zeros((0, 2), np.int64)
