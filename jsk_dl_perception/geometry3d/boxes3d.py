@@ -14,6 +14,7 @@ from jsk_dl_perception.geometry3d.surfaces import foreground
 # About this many depths are sampled along each side of a box, and up to so many for a thin object across it.
 _SAMPLES_PER_SIDE = 32
 _MAX_SAMPLES_PER_SIDE = 256
+# With fewer than this inside a mask or a rotated box, the finest grid is tried.
 _ENOUGH_SAMPLES = 16
 # A flat surface still gets a box that can be drawn.
 _MIN_THICKNESS = 0.01

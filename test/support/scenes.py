@@ -81,9 +81,10 @@ def render(lens, *boards, place=(0, 0, 0), angle=0.0, wall=5.0):
     for board in boards:
         distance = (board.centre[2] - place[2]) / rays[..., 2]
         x, y = (rays[..., axis] * distance + place[axis] - board.centre[axis] for axis in (0, 1))
-        on_board = (x + 1j * y) * np.exp(-1j * board.turn)
-        inside = (np.abs(on_board.real) < board.size[0] / 2) & (np.abs(on_board.imag) < board.size[1] / 2)
-        visible = inside & (np.abs(on_board) >= board.hole_radius) & (distance < depth)
+        along = x * np.cos(board.turn) + y * np.sin(board.turn)
+        across = y * np.cos(board.turn) - x * np.sin(board.turn)
+        inside = (np.abs(along) < board.size[0] / 2) & (np.abs(across) < board.size[1] / 2)
+        visible = inside & (x * x + y * y >= board.hole_radius**2) & (distance < depth)
         pixels[visible] = BGR.get(board.colour, 0)
         depth[visible] = distance[visible]
     return pixels, depth.astype(np.float32)
