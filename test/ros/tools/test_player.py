@@ -95,3 +95,8 @@ def test_a_replay_saves_the_maps_of_every_large_frame(peer, tmp_path):
         assert [each.header for each in saved[name]] == [each.header for each in saved["detections"]]
         rows = [each.data.view("<i4").reshape(1280, 1920)[600] for each in saved[name]]
         assert [np.flatnonzero(row == value)[0] for row in rows] == [0, 240, 480]
+
+
+def test_a_topic_that_cannot_be_saved_is_refused(peer, tmp_path):
+    player = peer.run("player", source=tmp_path, output=tmp_path / "live", save="keypoints,masks")
+    assert player.process.wait(60) == 2 and "class_map, keypoints, and not 'masks'" in player.output
