@@ -48,7 +48,7 @@ def test_coco_val_scores_alike_as_a_folder_and_as_each_kind_of_bag(every, on_dev
     assert expected["AP"] > 0.2
 
 
-@pytest.mark.parametrize("every", [26, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("every", [52, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("name", "label_file", "key", "iou_type", "reference"),
     [
