@@ -12,7 +12,6 @@ from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.images.preprocess import FRAME_SIZE, Canvas
 from jsk_dl_perception.models.descriptor import DEFAULT_PAD, InputSpec, Provenance
 from jsk_dl_perception.models.extras import KEYPOINTS, MASK_WEIGHTS, check_extras
-from jsk_dl_perception.models.extras import ORIENTED_BOX as ORIENTED_BOX
 
 #: The graph's input: the canvas, [1, height, width, 3].
 PIXELS = "jsk_dl/pixels"

@@ -38,7 +38,11 @@ class _CalibrationFrames:
 
 
 def quantize_model(model: Model, frames: Iterable[Frame]) -> Model:
-    """Return the model in INT8, calibrated on the frames. Box decoding stays in FP32. Raises DetectorError."""
+    """Return the model in INT8, calibrated on the frames. Raises DetectorError.
+
+    Decoding stays in FP32. So do the last convolutions of a model that gives more than boxes: 256 levels are too
+    coarse for its keypoints, angles, mask weights and prototypes.
+    """
     try:
         onnxruntime = import_onnxruntime()
     except OnnxRuntimeError as error:
@@ -49,7 +53,7 @@ def quantize_model(model: Model, frames: Iterable[Frame]) -> Model:
     onnxruntime.set_default_logger_severity(_LOG_ERRORS_ONLY)
     logging.disable(logging.WARNING)
     try:
-        graph = _quantize_graph(model.graph, _CalibrationFrames(frames, model.canvas))
+        graph = _quantize_graph(model.graph, _CalibrationFrames(frames, model.canvas), bool(model.extras))
         open_session(graph)
         return replace(model, graph=graph, padded=None)
     except InputError:
@@ -61,7 +65,7 @@ def quantize_model(model: Model, frames: Iterable[Frame]) -> Model:
         logging.disable(logging.NOTSET)
 
 
-def _quantize_graph(original: onnx.ModelProto, calibration: _CalibrationFrames) -> onnx.ModelProto:
+def _quantize_graph(original: onnx.ModelProto, calibration: _CalibrationFrames, spare_last_layers: bool) -> onnx.ModelProto:
     from onnxruntime.quantization import QuantType, quantize_static
 
     with tempfile.TemporaryDirectory() as folder:
@@ -72,7 +76,7 @@ def _quantize_graph(original: onnx.ModelProto, calibration: _CalibrationFrames) 
             path,
             path,
             calibration,
-            nodes_to_quantize=_nodes_to_quantize(graph),
+            nodes_to_quantize=_nodes_to_quantize(graph, spare_last_layers),
             per_channel=True,
             # Signed ones are slower than FP32 on x86.
             activation_type=QuantType.QUInt8,
@@ -100,8 +104,8 @@ def _prepare(original: onnx.ModelProto, scratch_file: Path) -> onnx.ModelProto:
     return graph
 
 
-def _nodes_to_quantize(graph: onnx.ModelProto) -> list[str]:
-    """Return the names of the nodes from the first convolution to the last ones."""
+def _nodes_to_quantize(graph: onnx.ModelProto, spare_last_layers: bool) -> list[str]:
+    """Return the names of the nodes from the first convolution to the last ones, with or without those."""
     nodes = list(graph.graph.node)
     # A convolution with a single filter is box arithmetic.
     kernels = {tensor.name for tensor in graph.graph.initializer if tensor.dims[:1] != [1]}
@@ -109,7 +113,12 @@ def _nodes_to_quantize(graph: onnx.ModelProto) -> list[str]:
     if not convolutions:
         raise InputError("it has no convolution with fixed weights")
     preprocessing = {node.name for node in ancestors(nodes, convolutions[0].input[:1])}
-    network = ancestors(nodes, (node.output[0] for node in convolutions))
+    if spare_last_layers:
+        # With a bias, a single filter is the last layer for one class or for an angle.
+        with_bias = [node for node in nodes if node.op_type == "Conv" and any(node.input[2:])]
+        network = ancestors(nodes, (node.input[0] for node in (*convolutions, *with_bias)))
+    else:
+        network = ancestors(nodes, (node.output[0] for node in convolutions))
     return [node.name for node in network if node.name not in preprocessing]
 
 
