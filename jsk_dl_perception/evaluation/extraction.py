@@ -1,162 +1,24 @@
-"""Write a recording's frames as image files, with a model's detections as pre-labels for a person to correct.
+"""Write a recording's frames as image files, with a model's detections as pre-labels for a person to correct."""
 
-Every label file is marked as model-labelled, so that nobody takes agreement with that model for accuracy.
-"""
-
-import json
 import logging
-import re
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import closing
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Protocol
-from xml.etree import ElementTree
 
-from jsk_dl_perception.datasets.labels.annotations import MODEL_LABELLED, format_stamp
+from jsk_dl_perception.datasets.labels.annotations import format_stamp
 from jsk_dl_perception.datasets.playback import Playback, RecordedFrame
 from jsk_dl_perception.datasets.recordings import FrameNamer
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.evaluation.inference.detector import DetectorInfo, FixedBackendDetector
+from jsk_dl_perception.evaluation.inference.detector import FixedBackendDetector
+from jsk_dl_perception.evaluation.prelabels import CocoPrelabelWriter, PrelabelWriter, VocPrelabelWriter
 from jsk_dl_perception.progress import with_progress
 from jsk_dl_perception.settings import PixelRange
 from jsk_dl_perception.signals import CLEANUP_CALLBACKS, defer_stop
-from jsk_dl_perception.writing import StagedFile, naming_write_errors, write_all, write_atomically
+from jsk_dl_perception.writing import write_atomically
 
 _LOG = logging.getLogger(__name__)
 _IMAGE_SUFFIXES = {"jpeg": ".jpg", "png": ".png"}
-_INVALID_IN_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
-
-
-class PrelabelWriter(Protocol):
-    """Writes pre-labels in one format."""
-
-    def add(self, image_name: str, size: tuple[int, int], found: Detections, origin: Mapping[str, str]) -> None:
-        """Label an image. `origin` says which frame of a bag it is."""
-
-    def close(self) -> None:
-        """Write what is left. Any thread may call it, more than once."""
-
-
-class CocoPrelabelWriter:
-    """Writes one file, instances.json, when it is closed. Its room is taken as it grows, in case the disk fills."""
-
-    IMAGE_FOLDER = "images"
-
-    def __init__(self, folder: Path, detector: DetectorInfo) -> None:
-        self._path = folder / "instances.json"
-        self._category_ids = {name: number for number, name in enumerate(detector.reported_classes, 1)}
-        self._images: list[dict[str, object]] = []
-        self._annotations: list[dict[str, object]] = []
-        self._content = {
-            "info": {"description": _describe_labeller(detector), "model_labelled": True},
-            "categories": [{"id": number, "name": name} for name, number in self._category_ids.items()],
-            "images": self._images,
-            "annotations": self._annotations,
-        }
-        self._lock = threading.Lock()
-        self._staged = StagedFile(self._path)
-
-    def add(self, image_name: str, size: tuple[int, int], found: Detections, origin: Mapping[str, str]) -> None:
-        """Label an image."""
-        image_id = len(self._images) + 1
-        width, height = size
-        image = {"id": image_id, "file_name": image_name, "width": width, "height": height, **origin}
-        annotations: list[dict[str, object]] = []
-        for box, score, label in zip(found.boxes.tolist(), found.scores.tolist(), found.labels, strict=True):
-            left, top, right, bottom = box
-            box_width = round(right - left, 2)
-            box_height = round(bottom - top, 2)
-            annotations.append(
-                {
-                    "id": len(self._annotations) + len(annotations) + 1,
-                    "image_id": image_id,
-                    "category_id": self._category_ids[label],
-                    "bbox": [round(left, 2), round(top, 2), box_width, box_height],
-                    "area": round(box_width * box_height, 2),
-                    "iscrowd": 0,
-                    "score": round(score, 4),
-                }
-            )
-        added = [image, annotations] if self._images else [self._content, image, annotations]
-        with self._lock, naming_write_errors(self._path):
-            write_all(self._staged.file.fileno(), json.dumps(added).encode())
-            self._images.append(image)
-            self._annotations += annotations
-
-    def close(self) -> None:
-        """Write the file over the room that was taken for it, if there is an image."""
-        file = self._staged.file
-        with self._lock, closing(self._staged), naming_write_errors(self._path):
-            if self._images and not file.closed:
-                file.seek(0)
-                file.write(json.dumps(self._content).encode())
-                file.truncate()
-                self._staged.commit()
-
-
-class VocPrelabelWriter:
-    """Writes a file in Annotations/ for each image, and class_names.txt with the first."""
-
-    IMAGE_FOLDER = "JPEGImages"
-
-    def __init__(self, folder: Path, detector: DetectorInfo) -> None:
-        self._folder = folder
-        self._description = _describe_labeller(detector)
-        self._class_names = detector.reported_classes
-        self._has_written_names = False
-
-    def add(self, image_name: str, size: tuple[int, int], found: Detections, origin: Mapping[str, str]) -> None:
-        """Label an image."""
-        if not self._has_written_names:
-            names = "".join(f"{_xml_text(name)}\n" for name in self._class_names)
-            write_atomically(self._folder / "class_names.txt", names.encode())
-            self._has_written_names = True
-        width, height = size
-        root = ElementTree.Element("annotation")
-        header = {
-            "folder": self.IMAGE_FOLDER,
-            "filename": image_name,
-            "source": {"annotation": self._description, **origin},
-            "size": {"width": width, "height": height, "depth": 3},
-        }
-        _add_elements(root, header)
-        for box, score, label in zip(found.boxes.round().tolist(), found.scores.tolist(), found.labels, strict=True):
-            # Whole pixels counted from 1, since many readers take nothing else.
-            left, top, right, bottom = map(int, box)
-            edges = {"xmin": left + 1, "ymin": top + 1, "xmax": right, "ymax": bottom}
-            if edges["xmin"] < edges["xmax"] and edges["ymin"] < edges["ymax"]:
-                content = {"name": label, "difficult": 0, "score": round(score, 4), "bndbox": edges}
-                _add_elements(root, {"object": content})
-        ElementTree.indent(root)
-        path = (self._folder / "Annotations" / image_name).with_suffix(".xml")
-        write_atomically(path, ElementTree.tostring(root, "unicode").encode() + b"\n")
-
-    def close(self) -> None:
-        """Do nothing, since every file has been written."""
-
-
-def _describe_labeller(detector: DetectorInfo) -> str:
-    """Return the sentence that marks a label file as model-labelled."""
-    identity = detector.identity
-    name = PurePosixPath(detector.model).name
-    return f"{MODEL_LABELLED} by {name} (sha256 {identity.sha256}) above score {identity.score_thresh:g}"
-
-
-def _xml_text(value: object) -> str:
-    return _INVALID_IN_XML.sub("?", str(value))
-
-
-def _add_elements(parent: ElementTree.Element, content: Mapping[str, object]) -> None:
-    """Add a child for each key. A value that is a dict gives that child's children."""
-    for tag, value in content.items():
-        element = ElementTree.SubElement(parent, tag)
-        if isinstance(value, dict):
-            _add_elements(element, value)
-        else:
-            element.text = _xml_text(value)
 
 
 @dataclass
