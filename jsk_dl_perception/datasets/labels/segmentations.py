@@ -120,9 +120,11 @@ def _check_polygon(written: Any, scale: tuple[int, int]) -> NDArray[np.float64]:
 
 def _check_rle(written: dict[str, Any], size: tuple[int, int]) -> Rle:
     width, height = size
-    if written.get("size") != [height, width]:
-        raise ValueError(f"its size is {written.get('size')!r:.40}, but the frame's is [{height}, {width}]")
-    counts = written.get("counts")
+    stated = np.asarray(written["size"], np.float64).ravel().tolist()
+    if stated != [height, width]:
+        quoted = ", ".join(f"{side:g}" for side in stated[:3])
+        raise ValueError(f"its size is [{quoted}], but the frame's is [{height}, {width}]")
+    counts = written["counts"]
     if not isinstance(counts, str):
         return _rle_of_runs(np.asarray(counts), size)
     runs = _decompress_runs(counts)

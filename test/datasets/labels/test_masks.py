@@ -89,6 +89,7 @@ def test_cocos_forms_of_a_mask(tmp_path):
     runs = runs_of(mask.T.ravel())
     with_empty_runs = [*runs[:3], 0, 0, *runs[3:], 0]
     written = [compressed(mask), *({"size": [HEIGHT, WIDTH], "counts": each} for each in (runs, with_empty_runs))]
+    written[1] = json.loads(json.dumps(written[1]), parse_int=str)
     entries = [{"segmentation": each, "iscrowd": 1} for each in written]
     entries += [{"segmentation": each} for each in ([TRIANGLE], TRIANGLE, [], [[]], None, {})]
     labels = read(coco_file(tmp_path, entries))

@@ -105,7 +105,7 @@ def _compact(entry: dict[str, Any]) -> dict[str, Any] | _CompactAnnotation:
 
 def _pack_segmentation(written: Any) -> Any:
     if isinstance(written, dict) and written:
-        return written | {"counts": _pack_numbers(written.get("counts"))}
+        return {"size": written.get("size"), "counts": _pack_numbers(written.get("counts"))}
     if not isinstance(written, list):
         return written or None
     # Some tools leave out the list round a single polygon, and some write [[]] for none.
