@@ -87,10 +87,11 @@ class RecordedDetections:
 
 
 def _oriented_boxes(message: Annotations) -> NDArray[np.float32]:
-    """Return a message's boxes as oriented ones, best first."""
+    """Return a message's boxes as oriented ones, best first. Opposite sides that differ are averaged."""
     corners = corners_of(message.objects[np.argsort(-message.objects["score"], kind="stable")])
-    across = corners[:, 1] - corners[:, 0]
-    down = corners[:, 2] - corners[:, 1]
+    sides = np.roll(corners, -1, axis=1) - corners
+    across = (sides[:, 0] - sides[:, 2]) / 2
+    down = (sides[:, 1] - sides[:, 3]) / 2
     sizes = np.linalg.norm([across, down], axis=2).T
     angles = np.arctan2(across[:, 1], across[:, 0])
     return np.column_stack([corners.mean(axis=1), sizes, angles]).astype(np.float32)
