@@ -1,5 +1,6 @@
 import platform
 
+import cv2
 import numpy as np
 import pytest
 
@@ -41,3 +42,29 @@ def test_the_resize_for_arm_gives_a_pcs_pixels(monkeypatch, layout, channels):
     expected = [preprocess(frame, canvas) for frame in frames]
     monkeypatch.setattr("jsk_dl_perception.images.preprocess._opencv_resizes_portably", lambda: False)
     np.testing.assert_array_equal([preprocess(frame, canvas) for frame in frames], expected)
+
+
+@pytest.mark.parametrize(
+    ("scaling", "size", "scale"),
+    [
+        ("torchvision", (1000, 562), (1000 / 1279, 562 / 720)),
+        ("chainercv_faster_rcnn", (1000, 562), (1000 / 1279, 1000 / 1279)),
+        ("chainercv_fpn", (1000, 562), (1000 / 1279, 1000 / 1279)),
+        ("chainer_mask_rcnn", (1000, 563), (1000 / 1279, 1000 / 1279)),
+    ],
+)
+def test_each_rcnn_tool_rounds_and_scales_in_its_own_way(scaling, size, scale):
+    canvas = Canvas((1000, 600), "rgb", "short_side", 0, float_resize=scaling != "chainer_mask_rcnn", scaling=scaling)
+    transform = fit_to_canvas((1279, 720), canvas)
+    assert transform.canvas == size
+    assert transform.scale == pytest.approx(scale)
+    # A frame that is too thin for a whole row still gets one.
+    assert preprocess(Frame(np.zeros((1, 4000, 3), np.uint8), "rgb8"), canvas).shape == (1, 1000, 3)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="x86's OpenCV is the reference")
+def test_chainer_mask_rcnn_resizes_by_its_scale_and_not_to_the_rounded_size():
+    pixels = np.random.default_rng(0).integers(0, 256, (47, 35, 3), np.uint8)
+    canvas = Canvas((100, 60), "rgb", "short_side", 0, scaling="chainer_mask_rcnn")
+    expected = cv2.resize(pixels, None, fx=60 / 35, fy=60 / 35)
+    np.testing.assert_array_equal(preprocess(Frame(pixels, "rgb8"), canvas), expected)

@@ -121,6 +121,9 @@ class Torchvision(Head):
 
     def _class_count(self) -> int:
         softmaxes = self.export.postprocessing_nodes("Softmax")
+        if later_head_nodes(self.export.proto.graph.node):
+            # The layers of the masks or the keypoints come after it.
+            softmaxes = self.export.nodes("Softmax")[-1:]
         if len(softmaxes) != 1:
             raise unknown_class_count()
         with_background = self.export.run_on_noise(softmaxes[0].output)[0].shape[-1]

@@ -153,14 +153,13 @@ def run_case(make, images):
         fit_when_first_run(dict(model.namedlinks())[f"/{name}"], means, spread)
 
     found = {}
-    # The first run fits the layers.
-    predict(images[0])
     for index, image in enumerate(images):
         boxes, class_ids, scores, *masks = predict(image)
         found[f"rows_{index}"] = np.column_stack([boxes[:, [1, 0, 3, 2]], scores, class_ids])
         if masks:
             found[f"masks_{index}"] = masks[0]
-    chainer.serializers.save_npz("model.npz", model)
+    # Compressing VGG's 550 MB takes longer than all else.
+    chainer.serializers.save_npz("model.npz", model, compression="head/fc6/W" not in arrays)
     found.update({f"fitted/{name}/{key}": arrays[f"{name}/{key}"] for name in last_layers for key in "Wb"})
     shapes = {name: values.shape for name, values in arrays.items()}
     return {**found, "shapes": json.dumps(shapes), "checksum": checksum(arrays_of(model))}

@@ -9,7 +9,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, numpy_helper
 
-from jsk_dl_perception.graph.ir import ancestors, attributes, node_inputs, walk_nodes
+from jsk_dl_perception.graph.ir import ancestors, attributes, node_inputs, subgraphs, walk_nodes
 from jsk_dl_perception.models.rcnn import BoxCoder
 
 _KEEP_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze")
@@ -121,7 +121,8 @@ class _Reader:
 
     def __init__(self, proto: onnx.ModelProto) -> None:
         self._nodes = list(proto.graph.node)
-        self._initializers = {tensor.name: tensor for tensor in proto.graph.initializer}
+        graphs = [proto.graph, *(body for node in walk_nodes(self._nodes) for body in subgraphs(node))]
+        self._initializers = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
         self._producers = {name: node for node in walk_nodes(self._nodes) for name in node.output}
 
     def layout(self) -> Layout:
