@@ -67,9 +67,7 @@ def main():
         for path in options.models:
             detector = opened.enter_context(Detector(path, **settings))
             counts = [len(detector.detect(frame)) for frame in frames]
-            print(
-                f"{path.name}, {detector.rung}: {counts[0]} in the first frame, {np.mean(counts):.1f} on average"
-            )
+            print(f"{path.name}, {detector.rung}: {counts[0]} in the first frame, {np.mean(counts):.1f} on average")
             calls[path.stem, "detect"] = detector.detect
             if detector.model_info.has_masks:
                 calls[path.stem, "detect, and reading `masks`"] = lambda frame, run=detector.detect: run(frame).masks

@@ -65,7 +65,9 @@ def quantize_model(model: Model, frames: Iterable[Frame]) -> Model:
         logging.disable(logging.NOTSET)
 
 
-def _quantize_graph(original: onnx.ModelProto, calibration: _CalibrationFrames, spare_last_layers: bool) -> onnx.ModelProto:
+def _quantize_graph(
+    original: onnx.ModelProto, calibration: _CalibrationFrames, spare_last_layers: bool
+) -> onnx.ModelProto:
     from onnxruntime.quantization import QuantType, quantize_static
 
     with tempfile.TemporaryDirectory() as folder:

@@ -109,7 +109,8 @@ def finish_mask_head(
     indices = op("Expand", op("Reshape", channels, [-1, 1, 1, 1]), op("Concat", [1, 1], sides, axis=0))
     masks = op("Sigmoid", op("GatherElements", logits, indices, axis=1))
     op("Reshape", masks, op("Concat", [-1], sides, axis=0), output=BOX_MASKS)
-    shapes = {KEPT_BOXES: ["kept", 4], KEPT_CLASS_IDS: ["kept"], **dict.fromkeys(features)}
+    shapes: dict[str, list[str | int] | None] = {KEPT_BOXES: ["kept", 4], KEPT_CLASS_IDS: ["kept"]}
+    shapes |= dict.fromkeys(features)
     inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in shapes.items()]
     graph = builder.finish(inputs, [helper.make_tensor_value_info(BOX_MASKS, TensorProto.FLOAT, ["kept", None, None])])
     return MaskHead(graph, tuple(features), covers_far_corner)

@@ -208,7 +208,7 @@ def check_annotations(annotations: Annotations, labels: Labels, size: tuple[int,
     return np.asarray(objects[is_kept])
 
 
-def _check_shapes(row: np.void, size: tuple[int, int], scale: tuple[int, int]) -> list[str]:
+def _check_shapes(row: Any, size: tuple[int, int], scale: tuple[int, int]) -> list[str]:
     """Replace an object's shapes by checked ones in pixels, and return what is wrong with those that are left out."""
     faults: list[str] = []
     if row["segmentation"] is not None:

@@ -19,7 +19,12 @@ Joined = dict[int, FrameRef]
 
 _KNOWN_SUFFIXES = (*IMAGE_SUFFIXES, ".xml", ".txt", ".json")
 #: The folder of images that goes with each folder of labels.
-_IMAGE_FOLDERS = {"Annotations": "JPEGImages", "SegmentationObject": "JPEGImages", "labels": "images", "labelTxt": "images"}
+_IMAGE_FOLDERS = {
+    "Annotations": "JPEGImages",
+    "SegmentationObject": "JPEGImages",
+    "labels": "images",
+    "labelTxt": "images",
+}
 _SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 # Label Studio puts a hash before a name when a file is uploaded, and another when it is exported. A date is no hash.
 _LABEL_STUDIO_HASH = re.compile(r"\A(?!(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d)[0-9a-f]{8}(-|__)")

@@ -106,7 +106,9 @@ def _resolve(descriptor: Descriptor, network: Network) -> Provenance:
             f"its rcnn.roi_size is taken to be {spec.roi_size}, as jsk_perception's node takes it; "
             "that package's training uses 14, which a descriptor can set"
         )
-    origins = provenance.origins | {f"rcnn.{key}": DESCRIPTOR if key in stated else ASSUMPTION for key in keys}
+    origins = dict(provenance.origins)
+    for key in keys:
+        origins[f"rcnn.{key}"] = DESCRIPTOR if key in stated else ASSUMPTION
     return replace(provenance, rcnn=spec, origins=origins, caution=caution)
 
 

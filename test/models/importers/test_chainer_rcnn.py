@@ -55,7 +55,10 @@ def test_a_descriptor_states_what_the_arrays_do_not_show(tmp_path):
     arrays = rcnn_files.snapshot(C4, anchors=4)
     model = load_arrays(arrays, tmp_path, "rcnn: {anchor_scales: [3, 6], anchor_ratios: [1, 2], roi_size: 14}")
     assert model.provenance.rcnn == RcnnSpec((3, 6), (1, 2), roi_size=14, proposals=1000)
-    assert [model.provenance.origins[f"rcnn.{key}"] for key in ("roi_size", "proposals")] == ["descriptor", "assumption"]
+    assert [model.provenance.origins[f"rcnn.{key}"] for key in ("roi_size", "proposals")] == [
+        "descriptor",
+        "assumption",
+    ]
     assert not model.provenance.caution
     assert "roi_size is taken to be 7" in load_arrays(rcnn_files.snapshot(C4), tmp_path).provenance.caution
 
@@ -73,7 +76,9 @@ def test_a_whole_trainers_snapshot_gives_the_same_model(tmp_path, head):
     arrays = rcnn_files.snapshot(head)
     nested = {f"updater/model:main/mask_rcnn/{name}": values for name, values in arrays.items()}
     nested |= {f"updater/optimizer:main/mask_rcnn/{name}/v": values * 0 for name, values in arrays.items()}
-    assert load_arrays(nested | {"extensions/LogReport/_log": np.array(None)}, tmp_path) == load_arrays(arrays, tmp_path)
+    assert load_arrays(nested | {"extensions/LogReport/_log": np.array(None)}, tmp_path) == load_arrays(
+        arrays, tmp_path
+    )
 
 
 @pytest.mark.parametrize("head", HEADS)
