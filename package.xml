@@ -3,7 +3,7 @@
 <package format="3">
   <name>jsk_dl_perception</name>
   <version>0.1.0</version>
-  <description>SSD and YOLO object detection for ROS 2, on one shared GPU worker with a CPU fallback.</description>
+  <description>SSD, YOLO and Mask R-CNN for ROS 2, on one shared GPU worker with a CPU fallback.</description>
   <maintainer email="maintainers@jsk-dl-perception.invalid">jsk_dl_perception maintainers</maintainer>
   <license>Apache-2.0</license>
 

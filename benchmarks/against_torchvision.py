@@ -1,9 +1,9 @@
 """Mask R-CNN with ResNet-50 and FPN beside torchvision's, on the same weights and 720p frames in one run.
 
-    python benchmarks/against_torchvision.py video.avi
+    python benchmarks/against_torchvision.py video.avi [--objects 10]
 
-It needs a GPU, PyTorch and torchvision. The weights are seeded as the tests seed them, and find the full 100 objects in
-every frame. torchvision's masks stay on the GPU, which favours it.
+It needs a GPU, PyTorch and torchvision. The weights are seeded as the tests seed them, and find as many objects in
+every frame as they may. torchvision's masks stay on the GPU, which favours it.
 """
 
 import argparse
@@ -24,10 +24,10 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "test/peers/tools"))
 from rcnn_by_torchvision import as_tensor, ready_made, seed
 
 
-def export_seeded(architecture, frame, path):
+def export_seeded(frame, path):
     """Return the seeded network, and save its export."""
     torch.manual_seed(0)
-    network = ready_made(architecture, num_classes=91).eval()
+    network = ready_made("maskrcnn_resnet50_fpn", num_classes=91).eval()
     images = [as_tensor(frame)]
     seed(network, images)
     torch.onnx.export(network, (images,), path, dynamo=False, opset_version=17)
@@ -46,7 +46,7 @@ def run_torchvision(network, half, frame):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("video")
-    parser.add_argument("--architecture", default="maskrcnn_resnet50_fpn")
+    parser.add_argument("--objects", type=int, default=100, help="the most that either side keeps, up to 100")
     parser.add_argument("--frames", type=int, default=200)
     options = parser.parse_args()
 
@@ -55,11 +55,13 @@ def main():
     frames = frames_720p(options.video)
     with ExitStack() as opened:
         path = Path(opened.enter_context(tempfile.TemporaryDirectory()), "model.onnx")
-        network = export_seeded(options.architecture, frames[0], path).cuda()
+        network = export_seeded(frames[0], path).cuda()
+        network.roi_heads.detections_per_img = options.objects
+        settings = {"score_thresh": 0.05, "max_detections": options.objects, "cpu_fallback": False}
         ours = {}
         theirs = {}
         for precision in ("fp16", "fp32"):
-            detector = Detector(path, precision=precision, score_thresh=0.05, device="cuda", cpu_fallback=False)
+            detector = Detector(path, precision=precision, **settings)
             detect = opened.enter_context(detector).detect
             peer = partial(run_torchvision, network, precision == "fp16")
             counts = np.mean([(len(detect(frame)), len(peer(frame)[0])) for frame in frames[::10]], axis=0)

@@ -1,4 +1,4 @@
-"""SSD and YOLO object detection on one shared GPU worker, with a CPU fallback."""
+"""SSD, YOLO and Mask R-CNN on one shared GPU worker, with a CPU fallback."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -132,7 +132,8 @@ class Detector:
             #: One name for each class id.
             self.label_names = check_names(names or info.names, info.class_count, info.head)
             #: One name for each keypoint. None if the model has none.
-            self.keypoint_names = check_keypoint_names(descriptor.keypoint_names, info.keypoint_names, self.label_names)
+            keypoint_names = check_keypoint_names(descriptor.keypoint_names, info.keypoint_names, self.label_names)
+            self.keypoint_names = tuple(keypoint_names) if keypoint_names else None
             if info.caution:
                 _LOG.warning("%s: %s", settings.model, info.caution)
             self.apply_settings(settings)

@@ -90,10 +90,18 @@ def test_ap_at_the_frames_aspect_ratio(name, on_device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("match_aspect", [False, True])
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("task", "kind", "expected"), [("seg", "segm", 0.306), ("pose", "keypoints", 0.451)])
-def test_ap_of_masks_and_keypoints(task, kind, expected, backend, match_aspect, warned):
+@pytest.mark.parametrize(
+    ("task", "kind", "match_aspect", "expected"),
+    [
+        ("seg", "segm", False, 0.306),
+        # Ultralytics' predictor scores this with `rect`, which pads as little.
+        ("seg", "segm", True, 0.297),
+        ("pose", "keypoints", False, 0.451),
+        ("pose", "keypoints", True, 0.451),
+    ],
+)
+def test_ap_of_masks_and_keypoints(task, kind, match_aspect, expected, backend, warned):
     path = shared(f"models/onnx/yolov8n-{task}.onnx")
     with Detector(path, score_thresh=0.001, match_aspect=match_aspect, **backend) as detector:
         assert detector.precision == backend.get("precision", "fp32")

@@ -78,7 +78,7 @@ def parse_and_run(arguments: Sequence[str], make_parser: ParserFactory) -> int:
 
 def build_parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     """Return the parser of `jsk-dl`, with the flags of the one command that the arguments start with."""
-    parser = argparse.ArgumentParser(prog="jsk-dl", description="SSD and YOLO object detection.")
+    parser = argparse.ArgumentParser(prog="jsk-dl", description="Object detection with SSD, YOLO and Mask R-CNN.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND", parser_class=CommandParser)
     for name, summary in _COMMANDS.items():

@@ -66,6 +66,11 @@ OUTPUTS = {
     "transition_event": "lifecycle_msgs/msg/TransitionEvent",
     "detections_3d": "vision_msgs/msg/Detection3DArray",
     "markers": "visualization_msgs/msg/MarkerArray",
+    "instance_map": "sensor_msgs/msg/Image",
+    "class_map": "sensor_msgs/msg/Image",
+    "keypoints": "sensor_msgs/msg/PointCloud2",
+    "keypoints_3d": "sensor_msgs/msg/PointCloud2",
+    "keypoint_info": "vision_msgs/msg/LabelInfo",
 }
 INPUTS = {
     "color/image_raw": "sensor_msgs/msg/Image",

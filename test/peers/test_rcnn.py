@@ -18,7 +18,7 @@ import pytest
 from jsk_dl_perception import Detector, InputError
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from support.exports import load
-from support.oracle import CLASS_ID, SCORE, assert_same, clipped, rows_of
+from support.oracle import CLASS_ID, SCORE, assert_same, clipped, matched, rows_of
 from support.seeding import photo
 
 pytestmark = pytest.mark.timeout(1800)
@@ -26,6 +26,7 @@ TOOLS = Path(__file__).with_name("tools")
 LANDSCAPE = (640, 480)
 # At no scale of the tools does it come to whole pixels.
 PORTRAIT = (353, 470)
+MAX_MASKS = 100
 SMALL = "input: {size: [400, 250]}\n"
 
 #: The descriptor that each case needs beside `weights`.
@@ -121,13 +122,31 @@ def test_it_finds_what_its_own_tool_finds(made, on_device, case):
         for index, pixels in enumerate(photos_of(case)):
             found = detector.detect(pixels)
             rows = expected[f"rows_{index}"]
+            has_masks = f"masks_{index}" in expected
+            best_scores = np.sort(clipped(rows, pixels)[:, SCORE])[::-1][: MAX_MASKS if has_masks else None]
             # The last may be on the other side of a threshold or a limit.
-            least_score = rows[:, SCORE].min() + 0.002
+            least_score = best_scores[-1] + 0.002
             assert_same(rows_of(found), clipped(rows, pixels), least=least_score, pixels=0.1, score=0.002)
-            assert abs(len(found) - len(clipped(rows, pixels))) <= 1
-            assert (found.masks is not None) == (f"masks_{index}" in expected)
-            if found.masks is not None:
+            assert abs(len(found) - len(best_scores)) <= 1
+            assert (found.masks is not None) == has_masks
+            if has_masks:
                 assert_same_masks(found, rows, expected[f"masks_{index}"], least_score)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("use_cudnn", [True, False])
+@pytest.mark.parametrize("case", ["mask-full-size", "c4", "fpn-mask", "vgg"])
+def test_fp16_finds_most_of_the_same_objects(made, case, use_cudnn):
+    descriptor, expected = made(case)
+    pixels, _ = photos_of(case)
+    with Detector(descriptor, precision="fp16", use_cudnn=use_cudnn, score_thresh=0.2, cpu_fallback=False) as detector:
+        assert detector.precision == "fp16"
+        found = detector.detect(pixels)
+    rows = clipped(expected["rows_0"], pixels)
+    is_found = matched(rows, rows_of(found), least_iou=0.9, least_score=np.median(rows[:, SCORE]))
+    print(f"measured: {sum(is_found)} of the {len(is_found)} best boxes of {case}")
+    # Seeded weights give many proposals of almost one score, whose order any rounding changes.
+    assert np.mean(is_found) >= 0.8
 
 
 @pytest.mark.parametrize("case", CASES)

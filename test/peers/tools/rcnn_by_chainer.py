@@ -72,6 +72,8 @@ def mask_rcnn_c4(n_layers=50, proposals=1000, **options):
     with mock.patch("chainer.serializers.load_npz"):
         model = tool.models.MaskRCNNResNet(n_layers, CLASSES, pretrained_model="seeded", **options)
     model.rpn.proposal_layer.n_test_post_nms = proposals
+    # Its own limit of 100 drops detections by their place in its list, not by their scores.
+    model._detections_per_im = 0
 
     def predict(rgb):
         (boxes,), (masks,), (class_ids,), (scores,) = model.predict([rgb])
