@@ -1,8 +1,10 @@
 """ONNX graphs: `Builder` writes them, `Graph` is their form for rewriting, and the functions traverse their nodes."""
 
+import heapq
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from graphlib import TopologicalSorter
 from itertools import count
 from typing import Any
 
@@ -121,6 +123,26 @@ def node_inputs(node: NodeProto) -> list[str]:
         used += [value.name for value in body.output]
         names += [name for name in used if name not in local]
     return names
+
+
+def sort_nodes(graph: GraphProto) -> None:
+    """Put a graph's nodes into topological order, and keep their order where that allows. Raises CycleError."""
+    nodes = list(graph.node)
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output}
+    sorter: TopologicalSorter[int] = TopologicalSorter()
+    for index, node in enumerate(nodes):
+        sorter.add(index, *(producers[name] for name in node_inputs(node) if name in producers))
+    sorter.prepare()
+    ready: list[int] = []
+    order = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        order.append(heapq.heappop(ready))
+        sorter.done(order[-1])
+    if order != sorted(order):
+        del graph.node[:]
+        graph.node.extend(nodes[index] for index in order)
 
 
 def ancestors(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:

@@ -4,7 +4,6 @@ import logging
 import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
-from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from onnx import version_converter
 
 from jsk_dl_perception.errors import DetectorError, InputError, one_line
-from jsk_dl_perception.graph.ir import ancestors, node_inputs, standard_opset, walk_nodes
+from jsk_dl_perception.graph.ir import ancestors, sort_nodes, standard_opset, walk_nodes
 from jsk_dl_perception.graph.onnx_runtime import OnnxRuntimeError, import_onnxruntime
 from jsk_dl_perception.graph.sessions import is_quantized, open_session, save_simplified
 from jsk_dl_perception.images.encodings import Frame
@@ -86,7 +85,7 @@ def _quantize_graph(
         )
         graph = onnx.load(path)
     # The quantiser sorts nodes without regard to what a Loop's body reads.
-    _sort_nodes(graph)
+    sort_nodes(graph.graph)
     return graph
 
 
@@ -122,14 +121,3 @@ def _nodes_to_quantize(graph: onnx.ModelProto, spare_last_layers: bool) -> list[
     else:
         network = ancestors(nodes, (node.output[0] for node in convolutions))
     return [node.name for node in network if node.name not in preprocessing]
-
-
-def _sort_nodes(graph: onnx.ModelProto) -> None:
-    """Put the graph's nodes into topological order."""
-    nodes = list(graph.graph.node)
-    producers = {name: index for index, node in enumerate(nodes) for name in node.output}
-    predecessors = {}
-    for index, node in enumerate(nodes):
-        predecessors[index] = [producers[name] for name in node_inputs(node) if name in producers]
-    del graph.graph.node[:]
-    graph.graph.node.extend(nodes[index] for index in TopologicalSorter(predecessors).static_order())

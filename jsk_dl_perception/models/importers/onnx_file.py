@@ -1,6 +1,7 @@
 """The importer for ONNX exports. It wraps a file's graph in the nodes that normalise its input and decode its head."""
 
 from dataclasses import replace
+from graphlib import CycleError
 from pathlib import Path
 
 import onnx
@@ -8,7 +9,7 @@ from google.protobuf.message import DecodeError
 from onnx import helper
 
 from jsk_dl_perception.errors import InputError, one_line
-from jsk_dl_perception.graph.ir import STANDARD_DOMAINS, Builder, ancestors
+from jsk_dl_perception.graph.ir import STANDARD_DOMAINS, Builder, ancestors, sort_nodes
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, resolve_input
 from jsk_dl_perception.models.heads import recognise_head
 from jsk_dl_perception.models.heads.detr import SHORT_SIDE_INPUT
@@ -79,6 +80,11 @@ def read_onnx(path: Path) -> onnx.ModelProto:
     is_recent = any(opset.domain in STANDARD_DOMAINS and opset.version >= _MIN_OPSET for opset in proto.opset_import)
     if not proto.graph.output or not is_recent:
         raise InputError(f"it is cut off, or older than ONNX opset {_MIN_OPSET}; download or export it again")
+    try:
+        # ONNX Runtime's converter to FP16, which Ultralytics uses, may append the node that has to run first.
+        sort_nodes(proto.graph)
+    except CycleError:
+        raise InputError("its nodes form a cycle; download or export it again") from None
     try:
         load_external_tensors(proto, path.parent)
     except (OSError, ValueError) as error:

@@ -28,6 +28,16 @@ def test_dynamic_axes_need_a_size_and_a_fixed_size_cannot_be_changed(tmp_path):
     assert rows[:, [0, 1, 2, 3, 5]].tolist() == [[8, 0, 16, 8, 1]]
 
 
+def test_nodes_may_come_in_any_order_but_not_in_a_cycle(tmp_path):
+    proto = spotters.build()
+    expected = detect_on_cpu(load(saved(proto, tmp_path)), GREEN_SPOT, PARAMS)
+    proto.graph.node.reverse()
+    assert detect_on_cpu(load(saved(proto, tmp_path)), GREEN_SPOT, PARAMS).tolist() == expected.tolist() != []
+    proto.graph.node[-1].input[0] = proto.graph.output[0].name
+    with pytest.raises(InputError, match="its nodes form a cycle"):
+        load(saved(proto, tmp_path))
+
+
 def test_missing_external_data_is_named(tmp_path):
     path = tmp_path / "m.onnx"
     data = tmp_path / "m.data"
