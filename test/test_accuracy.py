@@ -13,6 +13,7 @@ from jsk_dl_perception import Detector
 from support.machine import cached_detr, shared
 from support.oracle import matched, rows_of
 from support.real_models import MODELS
+from support.scoring import command
 from support.seeding import photo
 
 pytestmark = pytest.mark.extended
@@ -108,6 +109,17 @@ def test_ap_of_masks_and_keypoints(task, kind, match_aspect, expected, backend, 
         assert not detector.model_info.backend.cpu_part
         assert average_precision(detector, kind) == pytest.approx(expected, abs=0.01)
     assert warned() == []
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("task", "kind", "expected"), [("seg", "segm", 0.306), ("pose", "keypoints", 0.451)])
+def test_ap_of_masks_and_keypoints_in_int8(task, kind, expected, tmp_path):
+    int8 = tmp_path / "int8.onnx"
+    model = shared(f"models/onnx/yolov8n-{task}.onnx")
+    command("quantize", shared("data/voc100"), "--model", model, "-o", int8)
+    with Detector(int8, device="cpu", cpu_threads=1, score_thresh=0.001) as detector:
+        assert average_precision(detector, kind) == pytest.approx(expected, abs=0.02)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -114,10 +114,12 @@ def _nodes_to_quantize(graph: onnx.ModelProto, spare_last_layers: bool) -> list[
     if not convolutions:
         raise InputError("it has no convolution with fixed weights")
     preprocessing = {node.name for node in ancestors(nodes, convolutions[0].input[:1])}
+    network = ancestors(nodes, (node.output[0] for node in convolutions))
     if spare_last_layers:
         # With a bias, a single filter is the last layer for one class or for an angle.
         with_bias = [node for node in nodes if node.op_type == "Conv" and any(node.input[2:])]
-        network = ancestors(nodes, (node.input[0] for node in (*convolutions, *with_bias)))
-    else:
-        network = ancestors(nodes, (node.output[0] for node in convolutions))
+        before_last = ancestors(nodes, (node.input[0] for node in (*convolutions, *with_bias)))
+        # The quantiser takes an empty list for all nodes.
+        if any(node.op_type == "Conv" for node in before_last):
+            network = before_last
     return [node.name for node in network if node.name not in preprocessing]
