@@ -1,6 +1,7 @@
 """Score thresholds and per-class NMS on the CPU. cuda/kernels/nms.cu keeps the same boxes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -34,6 +35,7 @@ def nms(
     # NaN shows in both.
     if not np.isfinite([scores.min(initial=0), scores.max(initial=0)]).all():
         raise NotFiniteError(precision)
+    params = replace(params, nms_thresh=min(params.nms_thresh, rules.max_iou))
     rows, class_ids = _candidates(scores, params, params.multi_label or rules.box_per_class)
     order = np.argsort(-scores[rows, class_ids], kind="stable")
     candidate_boxes = boxes_of(boxes, rows, class_ids, scores.shape[1], rules)

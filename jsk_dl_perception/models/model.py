@@ -39,15 +39,17 @@ _LUMA = np.array([9798, 19235, 3735]) / 32768
 
 @dataclass(frozen=True)
 class NmsRules:
-    """How a model's own tool departs from plain NMS. 0 turns either rule off. The export stores the fields' names."""
+    """How a model's own tool departs from plain NMS, which is the default. The export stores the fields' names."""
 
     #: DIoU-NMS takes the centres' squared distance, over that of the far corners and to this power, off the IoU.
     distance_power: float = 0.0
-    #: Only this many of each class's best candidates take part.
+    #: Only this many of each class's best candidates take part. 0 is all.
     class_limit: int = 0
     #: Whether each class has a box of its own, as in an R-CNN. BOXES is then [N * class_count, 4], in the order of the
     #: scores, and every score is a candidate whatever `multi_label` is.
     box_per_class: bool = False
+    #: The threshold of a file's own NMS that the engine runs in its place. `nms_thresh` can only tighten it.
+    max_iou: float = 1.0
 
 
 @dataclass(frozen=True)

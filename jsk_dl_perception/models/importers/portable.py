@@ -65,6 +65,8 @@ def as_portable(model: Model, names: Sequence[str] | None) -> onnx.ModelProto:
         "scaling": canvas.scaling,
     }
     metadata.update({key: value for key, value in optional.items() if value})
+    if model.nms_rules.max_iou < 1:
+        metadata["max_iou"] = model.nms_rules.max_iou
     properties = {_METADATA_KEY: json.dumps(metadata)}
     if names:
         # As Ultralytics writes them.
@@ -141,7 +143,10 @@ def _read_metadata(proto: onnx.ModelProto) -> _Metadata:
             nms_thresh=float(content["nms_thresh"]),
             box_limit=int(content["box_limit"] or 0) or None,
             nms_rules=NmsRules(
-                float(content["distance_power"]), int(content["class_limit"]), bool(content.get("box_per_class"))
+                distance_power=float(content["distance_power"]),
+                class_limit=int(content["class_limit"]),
+                box_per_class=bool(content.get("box_per_class")),
+                max_iou=float(content.get("max_iou", 1)),
             ),
             extras=extras,
             keypoint_names=_parse_keypoint_names(content.get("keypoint_names"), extras),
@@ -156,7 +161,8 @@ def _read_metadata(proto: onnx.ModelProto) -> _Metadata:
         0 <= value < _INT32_LIMIT for value in (metadata.box_limit or 0, rules.distance_power, rules.class_limit)
     )
     is_scaling_known = metadata.scaling in (None, *get_args(Scaling))
-    if not (in_range and is_scaling_known and metadata.input.size and 0 <= metadata.nms_thresh <= 1):
+    are_ious = all(0 <= value <= 1 for value in (metadata.nms_thresh, rules.max_iou))
+    if not (in_range and is_scaling_known and metadata.input.size and are_ious):
         raise _damaged("a value is out of range")
     return metadata
 

@@ -20,9 +20,9 @@ RGB = np.random.default_rng(1).integers(0, 256, (*rcnn_files.EXPORT_SIZE[::-1], 
 BOXES_ALONE = "head: torchvision"
 
 
-def detect(model):
+def detect(model, nms_thresh=1):
     frame = Frame(RGB, "rgb8")
-    params = DetectionParams(0.01, model.nms_thresh, model.box_limit or 100, multi_label=False)
+    params = DetectionParams(0.01, nms_thresh, model.box_limit or 100, multi_label=False)
     result = CpuRunner(model, 1).run(frame, params)
     return to_detections(result, fit_to_canvas(frame.size, model.canvas), ("a", "b"))
 
@@ -56,7 +56,7 @@ def test_a_mask_rcnn_is_rebuilt_for_the_gpu_with_the_constants_of_its_file(tmp_p
     proto = rcnn_files.export()
     model = load(saved(proto, tmp_path))
     assert (model.provenance.head, model.class_count, model.box_limit) == ("torchvision", 2, 12)
-    assert model.nms_thresh == pytest.approx(0.4)
+    assert (model.nms_thresh, model.nms_rules.max_iou) == (1, pytest.approx(0.4))
     assert compile_model(model, "fp16").cpu_subgraph is None
     rows, (probabilities,) = run_as_it_is(proto, tmp_path)
     assert_same_rows(model, rows)
@@ -70,6 +70,14 @@ def test_a_faster_rcnn_gives_the_same_through_our_own_export(tmp_path):
     model = load(saved(proto, tmp_path))
     assert not model.has_masks
     assert_same_rows(load(saved(as_portable(model, None), tmp_path)), run_as_it_is(proto, tmp_path)[0])
+
+
+def test_the_files_own_nms_can_only_be_tightened(tmp_path):
+    proto = rcnn_files.export(head=None)
+    model = load(saved(proto, tmp_path))
+    rows, _ = run_as_it_is(proto, tmp_path)
+    np.testing.assert_allclose(oracle.rows_of(detect(model, nms_thresh=0.9)), rows, atol=1e-3)
+    assert detect(model, nms_thresh=0).scores.sum() < rows[:, oracle.SCORE].sum() - 0.01
 
 
 def test_a_faster_rcnn_that_fails_the_proof_runs_as_it_is(tmp_path):

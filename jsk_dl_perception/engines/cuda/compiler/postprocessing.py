@@ -118,7 +118,7 @@ def _add_nms(
     if oriented_boxes:
         suppress = Launch("nms_suppress_oriented", (*buffers, oriented_boxes), 1, (max_count, class_count))
     else:
-        scalars = (max_count, class_count, classes_per_box, float(rules.distance_power))
+        scalars = (max_count, class_count, classes_per_box, float(rules.distance_power), float(rules.max_iou))
         suppress = Launch("nms_suppress", buffers, 1, scalars)
     steps.append(replace(suppress, block_size=_SUPPRESS_BLOCK_SIZE))
     return _Selection(request, kept, boxes, class_count, classes_per_box)

@@ -135,9 +135,9 @@ __device__ inline void suppress(int* __restrict__ kept, const Request* __restric
 
 extern "C" __global__ void nms_suppress(Batched<int> kept, Batched<const Request> batch_request,
                                         Batched<const Box> boxes, Batched<Key> keys, int max_count, int class_count,
-                                        int classes_per_box, float distance_power) {
+                                        int classes_per_box, float distance_power, float max_iou) {
   const Request* request = batch_request;
-  const float threshold = request->nms_thresh;
+  const float threshold = fminf(request->nms_thresh, max_iou);
   suppress(kept, request, boxes, keys, max_count, class_count, classes_per_box,
            [=](const Box& a, const Box& b, int, int) { return overlaps(a, b, threshold, distance_power); });
 }

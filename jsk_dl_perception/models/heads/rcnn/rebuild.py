@@ -8,7 +8,7 @@ from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.graph.regions import roi_align, select_proposals
 from jsk_dl_perception.images.preprocess import Canvas
 from jsk_dl_perception.models.heads.rcnn.layout import Layout, Pooling
-from jsk_dl_perception.models.model import KEPT_BOXES, PIXELS, Decoded, MaskHead, NmsRules
+from jsk_dl_perception.models.model import KEPT_BOXES, NO_NMS, PIXELS, Decoded, MaskHead, NmsRules
 from jsk_dl_perception.models.rcnn import (
     class_scores,
     clip_boxes,
@@ -45,10 +45,10 @@ def rebuild(builder: Builder, proto: onnx.ModelProto, layout: Layout, canvas: Ca
         boxes,
         scores,
         layout.class_count,
-        layout.box_selection.nms_thresh,
+        NO_NMS,
         nms_in_file=True,
         box_limit=layout.box_selection.limit,
-        nms_rules=NmsRules(box_per_class=True),
+        nms_rules=NmsRules(box_per_class=True, max_iou=layout.box_selection.nms_thresh),
         mask_head=_mask_head(builder, proto, layout, zoom),
     )
 

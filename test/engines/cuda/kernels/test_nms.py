@@ -27,7 +27,7 @@ def crowded_model(nan_in=None):
     return net.model(net.constant(outputs["boxes"]), net.constant(scores), class_count=7)
 
 
-@pytest.mark.parametrize("rules", [NmsRules(), NmsRules(distance_power=0.6, class_limit=40)])
+@pytest.mark.parametrize("rules", [NmsRules(), NmsRules(distance_power=0.6, class_limit=40), NmsRules(max_iou=0.3)])
 def test_it_keeps_the_same_boxes_as_the_cpu_engine(where, rules):
     model = replace(crowded_model(), nms_rules=rules)
     runner = prepare(where, model)
