@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torchvision
-from frames import frames_720p, take_turns
+from frames import frames_720p, print_beside_peers, take_turns
 
 from jsk_dl_perception import Detector
 
@@ -70,12 +70,7 @@ def main():
             theirs[f"torchvision, {precision}"] = peer
         times = take_turns(ours | theirs, frames, options.frames)
 
-    fastest = min(np.median(times[name]) for name in theirs)
-    for name, measured in times.items():
-        median, p99 = np.percentile(measured, [50, 99])
-        print(
-            f"{name:<22} median {median:6.2f} ms   p99 {p99:6.2f} ms   {fastest / median:5.2f} times the peer's speed"
-        )
+    print_beside_peers(times, theirs)
 
 
 if __name__ == "__main__":

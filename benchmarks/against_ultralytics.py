@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
-from frames import TURN, frames_720p, take_turns
+from frames import TURN, frames_720p, print_beside_peers, take_turns
 
 from jsk_dl_perception import Detector
 
@@ -57,12 +57,7 @@ def main():
         calls |= theirs | {"only copying a frame": partial(np.copyto, frames[0].copy())}
         times = take_turns(calls, frames, options.frames)
 
-    fastest = min(np.median(times[name]) for name in theirs)
-    for name, measured in times.items():
-        median, p99 = np.percentile(measured, [50, 99])
-        print(
-            f"{name:<42} median {median:6.2f} ms   p99 {p99:6.2f} ms   {fastest / median:5.2f} times the peer's speed"
-        )
+    print_beside_peers(times, theirs)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import time
 from itertools import islice
 
 import cv2
+import numpy as np
 
 from jsk_dl_perception.images.files import find_sources, read_frames
 
@@ -34,6 +35,15 @@ def take_turns(calls, frames, count):
             measured = milliseconds(call, frames[start % len(frames) :][:TURN])
             times[name] += measured if start >= 0 else []
     return times
+
+
+def print_beside_peers(times, peer_names):
+    """Print each call's times, and its speed beside the fastest of the peers'."""
+    fastest = min(np.median(times[name]) for name in peer_names)
+    for name, measured in times.items():
+        median, p99 = np.percentile(measured, [50, 99])
+        speed = fastest / median
+        print(f"{name:<42} median {median:6.2f} ms   p99 {p99:6.2f} ms   {speed:5.2f} times the peer's speed")
 
 
 def keep_ros_local():

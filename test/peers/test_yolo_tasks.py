@@ -63,8 +63,8 @@ def mask_iou(masks, others, boxes):
     return (masks & others)[is_compared].sum() / (masks | others)[is_compared].sum()
 
 
-def assert_same_objects(found, expected, pixels, slack):
-    """Compare one photo's detections with the tool's arrays. `slack` widens every tolerance."""
+def assert_same_objects(found, expected, pixels, slack, least_mask_iou):
+    """Compare one photo's detections with the tool's arrays. `slack` widens the tolerances of positions and scores."""
     if "masks" in expected and expected["masks"].any(axis=(1, 2)).all():
         # Ultralytics drops a box whose mask is empty.
         found = found[found.masks.any(axis=(1, 2))]
@@ -76,7 +76,7 @@ def assert_same_objects(found, expected, pixels, slack):
     if "masks" in expected:
         iou = mask_iou(found.masks, expected["masks"], found.boxes)
         print(f"measured: masks at an IoU of {iou:.4f}")
-        assert iou > 1 - 0.002 * slack
+        assert iou > least_mask_iou
     elif "keypoints" in expected:
         theirs = expected["keypoints"]
         scores = theirs[..., 2] if theirs.shape[2] == 3 else 1
@@ -90,8 +90,11 @@ def assert_same_objects(found, expected, pixels, slack):
 @pytest.mark.parametrize("case", HEADS)
 def test_it_finds_what_its_tool_finds(export, case, photos, on_device):
     path, expected = export
+    slack = 20 if "fp16" in case else 1
+    # YOLOv5 interpolates a mask's probabilities, and not their logits.
+    least_mask_iou = 0.99 if case == "yolov5-seg" else 1 - 0.002 * slack
     for found, arrays, pixels in zip(detect(path, case, photos, **on_device), expected, photos, strict=True):
-        assert_same_objects(found, arrays, pixels, slack=20 if "fp16" in case else 1)
+        assert_same_objects(found, arrays, pixels, slack, least_mask_iou)
 
 
 @pytest.mark.parametrize("case", HEADS)
