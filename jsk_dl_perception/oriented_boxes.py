@@ -15,6 +15,14 @@ _CORNER_SIGNS = np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)])
 _MIN_UNION = 1e-30
 
 
+def from_upright(boxes: Array) -> Array:
+    """Return upright boxes [..., 4], which are x1, y1, x2, y2, as oriented ones [..., 5] with an angle of 0."""
+    boxes = np.asarray(boxes, np.float64)
+    starts = boxes[..., :2]
+    ends = boxes[..., 2:]
+    return np.concatenate([(starts + ends) / 2, ends - starts, np.zeros_like(boxes[..., :1])], axis=-1)
+
+
 def corners(boxes: Array) -> Array:
     """Return the corners [..., 4, 2] of boxes [..., 5], in order round the box."""
     boxes = np.asarray(boxes, np.float64)[..., None, :]

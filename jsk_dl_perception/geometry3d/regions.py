@@ -9,7 +9,7 @@ import numpy as np
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.geometry3d.camera import Floats
 from jsk_dl_perception.masks import Mask
-from jsk_dl_perception.oriented_boxes import enclosing_boxes
+from jsk_dl_perception.oriented_boxes import enclosing_boxes, from_upright
 
 # How much less a depth at a box's edge counts than one at its centre.
 _EDGE_DISCOUNT = 0.75
@@ -52,7 +52,7 @@ class _BoxRegion:
 
     def __init__(self, box: Floats) -> None:
         self.bounds = box
-        self.extent = _unrotated(box)
+        self.extent = from_upright(box)
         self.area = float(self.extent[2] * self.extent[3])
 
     def weights(self, pixels: Floats) -> Floats:
@@ -83,7 +83,7 @@ class _MaskRegion:
     def __init__(self, crop: Mask, origin: Floats, rim_width: float) -> None:
         left, top, width, height = cv2.boundingRect(crop.view(np.uint8))
         self.bounds = np.tile(origin, 2) + np.array([left, top, left + width, top + height])
-        self.extent = _unrotated(self.bounds)
+        self.extent = from_upright(self.bounds)
         self.area = float(np.count_nonzero(crop))
         self._step = max(1, math.isqrt(int(self.area) // _MAX_MASK_PIXELS))
         start = self._step // 2
@@ -98,12 +98,6 @@ class _MaskRegion:
         cells = np.floor((pixels - self.bounds[:2]) / self._step).astype(int) + 1
         columns, rows = np.clip(cells, 0, (width - 1, height - 1)).T
         return np.asarray(np.clip(self._insets[rows, columns] / self._rim_width - 1, 0, 1), np.float64)
-
-
-def _unrotated(box: Floats) -> Floats:
-    """Return an upright box as an oriented one."""
-    left, top, right, bottom = box.tolist()
-    return np.array([(left + right) / 2, (top + bottom) / 2, right - left, bottom - top, 0])
 
 
 def _off_centre(box: Floats, pixels: Floats) -> Floats:

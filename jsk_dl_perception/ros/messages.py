@@ -36,6 +36,7 @@ from jsk_dl_perception.images.encodings import (
     to_frame,
     unpack_image,
 )
+from jsk_dl_perception.oriented_boxes import from_upright
 from jsk_dl_perception.settings import PixelRange
 
 _LITTLE_ENDIAN = b"\0\1\0\0"
@@ -131,13 +132,9 @@ def serialize_detections(found: Detections, header: Header) -> bytes:
 
 def _centred_boxes(found: Detections) -> list[tuple[float, float, float, float, float]]:
     """Return each box as a BoundingBox2D has it: the centre's x and y, the angle, the width and the height."""
-    if found.oriented_boxes is not None:
-        # vision_msgs' angle runs counter-clockwise on the screen, and ours clockwise.
-        return [(x, y, -angle, width, height) for x, y, width, height, angle in found.oriented_boxes.tolist()]
-    return [
-        ((left + right) / 2, (top + bottom) / 2, 0, right - left, bottom - top)
-        for left, top, right, bottom in found.boxes.tolist()
-    ]
+    boxes = from_upright(found.boxes) if found.oriented_boxes is None else found.oriented_boxes
+    # vision_msgs' angle runs counter-clockwise on the screen, and ours clockwise. Zero gets no minus sign.
+    return [(x, y, -angle or 0.0, width, height) for x, y, width, height, angle in boxes.tolist()]
 
 
 def serialize_detections_3d(found: Detections, header: Header) -> bytes:

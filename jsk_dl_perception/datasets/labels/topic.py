@@ -170,11 +170,8 @@ def _id_of(detection: Any) -> str:
 
 def message_from_detections(found: Detections, stamp: int, frame_id: str) -> Any:
     """Build a Detection2DArray of a frame's detections."""
-    if found.oriented_boxes is None:
-        boxes = [_as_oriented_box(box) for box in found.boxes.tolist()]
-    else:
-        boxes = found.oriented_boxes.tolist()
-    rows = zip(boxes, found.labels, found.scores.tolist(), [""] * len(found), strict=True)
+    boxes = oriented_boxes.from_upright(found.boxes) if found.oriented_boxes is None else found.oriented_boxes
+    rows = zip(boxes.tolist(), found.labels, found.scores.tolist(), [""] * len(found), strict=True)
     return _make_detection_array(rows, stamp, frame_id)
 
 
@@ -189,7 +186,7 @@ def message_from_ground_truth(
             words.append(_KIND_WORDS[int(row["kind"])])
         if not math.isnan(row["area"]):
             words.append(f"area={float(row['area'])!r}")
-        box = _as_oriented_box(row["box"].tolist())
+        box = oriented_boxes.from_upright(row["box"]).tolist()
         if row["corners"] is not None:
             if rectangle := _as_rotated_rectangle(row["corners"]):
                 box = rectangle
@@ -197,11 +194,6 @@ def message_from_ground_truth(
                 words.append(f"corners={','.join(map(repr, np.ravel(row['corners']).tolist()))}")
         rows.append((box, names[row["class_id"]], float(row["score"]), " ".join(words)))
     return _make_detection_array(rows, stamp, frame_id)
-
-
-def _as_oriented_box(box: list[float]) -> list[float]:
-    left, top, right, bottom = box
-    return [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top, 0.0]
 
 
 def _as_rotated_rectangle(corners: NDArray[np.float64]) -> list[float] | None:

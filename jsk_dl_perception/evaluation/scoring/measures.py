@@ -148,5 +148,4 @@ def _oriented_boxes_of(found: Detections) -> Array:
     if found.oriented_boxes is not None:
         return found.oriented_boxes
     # Among a node's recordings, one may have no rotated box.
-    starts, ends = np.split(found.boxes.astype(np.float64), 2, axis=1)
-    return np.column_stack([(starts + ends) / 2, ends - starts, np.zeros(len(found))])
+    return oriented_boxes.from_upright(found.boxes)
