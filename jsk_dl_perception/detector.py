@@ -131,8 +131,8 @@ class Detector:
             self.model_info = info = self._client.active.model_info
             #: One name for each class id.
             self.label_names = check_names(names or info.names, info.class_count, info.head)
-            #: One name for each keypoint. None if the model has none.
             keypoint_names = check_keypoint_names(descriptor.keypoint_names, info.keypoint_names, self.label_names)
+            #: One name for each keypoint. None if the model has none.
             self.keypoint_names = tuple(keypoint_names) if keypoint_names else None
             if info.caution:
                 _LOG.warning("%s: %s", settings.model, info.caution)
