@@ -45,7 +45,7 @@ def made_by(run_tool, photos):
     """A function that returns a case's model file, and a pair for each photo: its pixels and the tool's own rows."""
 
     def make(tool, case):
-        result = run_tool(tool, f"with_{tool}.py", case, "rows.npz")
+        result = run_tool(tool, f"with_{tool}.py", case, photos, "rows.npz")
         with np.load(result) as rows:
             pairs = [(pixels, clipped(each, pixels)) for pixels, each in zip(photos, rows.values(), strict=True)]
         return result.with_name("model.npz" if tool == "chainer" else "model.onnx"), pairs

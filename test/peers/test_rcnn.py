@@ -4,11 +4,8 @@ With JSK_DL_TEST_EXPORTS, a case's model and the tool's results are kept in TOOL
 found.npz is needed to run them on a machine without Chainer.
 """
 
-import fcntl
 import json
-import os
 import runpy
-import subprocess
 from pathlib import Path
 
 import cv2
@@ -55,17 +52,6 @@ def photos_of(case):
     return [cv2.resize(photo(name), size, interpolation=cv2.INTER_NEAREST) for name, size in sizes.items()]
 
 
-def run_tool(case, folder):
-    variable, script = ("CHAINER", "chainer") if case in CHAINER else ("TORCH", "torchvision")
-    python = os.environ.get(f"JSK_DL_TEST_{variable}")
-    if not python:
-        pytest.skip(f"needs JSK_DL_TEST_{variable}, a Python with that tool: run scripts/test --peers")
-    paths = [str(folder / f"{index}.png") for index in range(2)]
-    assert all(map(cv2.imwrite, paths, photos_of(case)))
-    command = [python, "-I", TOOLS / f"rcnn_by_{script}.py", case, folder, *paths]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-
-
 def write_snapshot_again(found, path):
     """Write the weights that Chainer has run, from their seeds."""
     seeding = runpy.run_path(TOOLS / "seeded_snapshot.py")
@@ -76,23 +62,20 @@ def write_snapshot_again(found, path):
 
 
 @pytest.fixture(scope="session")
-def made(tmp_path_factory):
+def made(run_tool, tmp_path_factory):
     """A function that returns a case's descriptor, and the arrays that its tool has saved."""
-    root = Path(os.environ.get("JSK_DL_TEST_EXPORTS") or tmp_path_factory.mktemp("peers"))
 
     def make(case):
-        folder = root / ("chainer" if case in CHAINER else "torch") / case
-        folder.mkdir(parents=True, exist_ok=True)
-        weights = folder / ("model.npz" if case in CHAINER else "model.onnx")
-        with (folder / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not (folder / "found.npz").exists():
-                run_tool(case, folder)
-            with np.load(folder / "found.npz") as saved:
-                found = dict(saved)
-            if case in CHAINER and not weights.exists():
-                write_snapshot_again(found, weights)
-        descriptor = tmp_path_factory.mktemp(case) / "model.yaml"
+        tool, script = ("chainer", "rcnn_by_chainer.py") if case in CHAINER else ("torch", "rcnn_by_torchvision.py")
+        result = run_tool(tool, script, case, photos_of(case), "found.npz")
+        with np.load(result) as saved:
+            found = dict(saved)
+        folder = tmp_path_factory.mktemp(case)
+        weights = result.with_name("model.npz" if case in CHAINER else "model.onnx")
+        if case in CHAINER and not weights.exists():
+            weights = folder / weights.name
+            write_snapshot_again(found, weights)
+        descriptor = folder / "model.yaml"
         descriptor.write_text(f"weights: {weights}\n{CASES[case]}")
         return descriptor, found
 

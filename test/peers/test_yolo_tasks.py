@@ -30,7 +30,7 @@ def export(run_tool, photos, case):
     """The case's ONNX file, and the tool's own arrays by name for each photo."""
     if case == "yolov5-seg" and not any(os.environ.get(f"JSK_DL_TEST_{name}") for name in ("YOLOV5", "EXPORTS")):
         pytest.skip("needs JSK_DL_TEST_YOLOV5, a clone of the YOLOv5 repository")
-    result = run_tool("torch", "yolo_tasks.py", case, "found.npz")
+    result = run_tool("torch", "yolo_tasks.py", case, photos, "found.npz")
     found = [{} for _ in photos]
     with np.load(result) as arrays:
         for key, array in arrays.items():
