@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 import pytest
 import rclpy
-from ament_index_python.packages import get_package_prefix
+from ament_index_python.packages import get_package_prefix, get_package_share_directory
 from compatibility.released import NAMES, STORED, assert_includes, frame, stored
 from diagnostic_msgs.msg import DiagnosticArray
 from lifecycle_msgs.srv import GetState
@@ -114,7 +114,9 @@ class Client:
         self._stack = stack
         self._log = workspace.folder / "nodes.log"
         context = rclpy.Context()
-        with patch.dict(os.environ, variables):
+        # Fast DDS reads a profile only for a process's first node. Without it, later tests would lose large frames.
+        profile = os.path.join(get_package_share_directory(PACKAGE), "config", "fastdds_localhost.xml")
+        with patch.dict(os.environ, variables, FASTRTPS_DEFAULT_PROFILES_FILE=profile):
             rclpy.init(context=context, signal_handler_options=rclpy.signals.SignalHandlerOptions.NO)
             stack.callback(rclpy.shutdown, context=context)
             self.node = rclpy.create_node("client", namespace=self.namespace, context=context)
