@@ -13,11 +13,13 @@ from typing import Any, Literal, TypeVar
 from jsk_dl_perception.errors import InputError
 
 MAX_DETECTIONS = 10_000
-Kind = Literal["text", "names", "bool", "int", "float", "range"]
+Kind = Literal["text", "names", "bool", "int", "float", "range", "box"]
 #: A list of class names, or one word that stands for them: a name, a file or a built-in set.
 Names = str | list[str]
 #: `auto`, `full`, or the values of black and white.
 PixelRange = str | tuple[int, int]
+#: x1, y1, x2, y2 in a frame's pixels.
+Rectangle = tuple[int, int, int, int]
 _Self = TypeVar("_Self", bound="Settings")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
@@ -77,6 +79,8 @@ class Setting:
             return _parse_names(value)
         if self.kind == "range":
             return _parse_range(value)
+        if self.kind == "box":
+            return _parse_rectangle(value)
         if self.kind == "text":
             if not re.fullmatch(self.pattern or ".+", value):
                 raise ValueError
@@ -107,6 +111,13 @@ def _parse_range(value: Any) -> PixelRange:
     if not (0 <= low < high < 1 << 16 and low.is_integer() and high.is_integer()):
         raise ValueError
     return int(low), int(high)
+
+
+def _parse_rectangle(value: Any) -> Rectangle:
+    left, top, right, bottom = corners = [float(each) for each in _parse_names(value)]
+    if not (0 <= left < right and 0 <= top < bottom and all(each.is_integer() for each in corners)):
+        raise ValueError
+    return int(left), int(top), int(right), int(bottom)
 
 
 def setting(kind: Kind, default: Any, description: str, **details: Any) -> Any:
@@ -180,6 +191,20 @@ class DetectorSettings(Settings):
         expected="auto, full, or [low, high] from 0 to 65535",
         live=True,
     )
+    agnostic_nms: bool = setting("bool", False, "Run NMS across classes, and not within each.", live=True)
+    roi: Rectangle | None = setting(
+        "box",
+        None,
+        "Look only in this rectangle. Unset: the whole frame.",
+        expected="[x1, y1, x2, y2] in whole pixels, with x1 < x2 and y1 < y2",
+        live=True,
+    )
+    ignore_mask: str | None = setting(
+        "text", None, "Drop what lies on the white part of this image.", expected="an image file", live=True
+    )
+    tile_size: int = setting(
+        "int", 0, "Also run overlapping tiles of this many pixels a side. 0: none.", limits=(0, 16384), live=True
+    )
 
 
 @dataclass(frozen=True)
@@ -230,6 +255,17 @@ class DepthSettings(DepthTopics):
     depth_tolerance: float = setting(
         "float", 0.05, "The most seconds between an image and its depth.", limits=(0, 10), live=True
     )
+    min_depth: float | None = setting("float", None, "Ignore depths under so many metres.", limits=(0, 1000), live=True)
+    max_depth: float | None = setting("float", None, "Ignore depths over so many metres.", limits=(0, 1000), live=True)
+    box_3d: str = setting(
+        "text",
+        "surface",
+        "surface: a box on the visible surface. upright: the whole object's, standing on target_frame's z axis.",
+        pattern="surface|upright",
+        expected="surface or upright",
+        live=True,
+    )
+    publish_tf: bool = setting("bool", False, "Publish a TF frame for each track.", live=True)
 
 
 # A dataclass takes its bases' fields from right to left, so these lists are in the reverse of the manual's order.
@@ -247,6 +283,7 @@ class NodeSettings(DepthSettings, ProcessorSettings):
     )
     priority: int = setting("int", 0, "Frames with a higher one go first on the worker.", limits=(-10, 10), live=True)
     lazy: bool = setting("bool", False, "Subscribe to the camera only while a result has a subscriber.", live=True)
+    on_demand: bool = setting("bool", False, "Process a frame only when ~/detect_once is called.", live=True)
     autostart: bool = setting("bool", True, "Configure and activate at once. False leaves that to a lifecycle manager.")
 
 

@@ -42,6 +42,9 @@ class DepthView:
     camera: Camera
     depth: DepthImage
     to_target: Pose = field(default_factory=Pose)
+    #: Depths outside this range, in metres, are ignored.
+    min_depth: float | None = None
+    max_depth: float | None = None
 
 
 class Samples(NamedTuple):

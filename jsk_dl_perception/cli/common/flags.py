@@ -7,7 +7,7 @@ from typing import Any
 from jsk_dl_perception.settings import DETECTOR, Setting, flag_name
 from jsk_dl_perception.unknown_settings import advice
 
-_METAVARS = {"names": "NAMES", "int": "N", "float": "X", "range": "RANGE"}
+_METAVARS = {"names": "NAMES", "int": "N", "float": "X", "range": "RANGE", "box": "X1,Y1,X2,Y2"}
 
 
 class CommandParser(argparse.ArgumentParser):
