@@ -47,7 +47,7 @@ class FrameProcessor:
 
     def process(self, timed: TimedFrame) -> Detections:
         """Detect and track the objects of one frame. Without tracking, any number of threads may call it at once."""
-        return self._track(self.detector.detect_frame(timed.frame, self.params), timed)
+        return self.track(self.detector.detect_frame(timed.frame, self.params), timed)
 
     def process_many(self, frames: Iterable[TimedFrame]) -> Iterator[Detections]:
         """Yield what `process` returns for each frame, reading one frame ahead. The frames' pixels must not change."""
@@ -59,7 +59,7 @@ class FrameProcessor:
                 yield timed.frame, self.params
 
         for found in self.detector.detect_frames(jobs()):
-            yield self._track(found, in_flight.popleft())
+            yield self.track(found, in_flight.popleft())
 
     def locate(self, found: Detections, view: DepthView, keypoints: bool = True) -> Detections:
         """Add 3D boxes to a frame's detections and, if `keypoints` is set, place their keypoints in 3D too.
@@ -69,7 +69,8 @@ class FrameProcessor:
         located = locate_boxes(found, view)
         return locate_keypoints(located, view) if keypoints else located
 
-    def _track(self, found: Detections, timed: TimedFrame) -> Detections:
+    def track(self, found: Detections, timed: TimedFrame) -> Detections:
+        """Track the detections of the next frame, if the settings ask for it, and return those to report."""
         if not self.settings.track:
             return found
         self._tracker.settings = self.settings
