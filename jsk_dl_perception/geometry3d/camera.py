@@ -37,14 +37,15 @@ class Pose:
     def apply(self, points: Floats) -> Floats:
         """Transform points [N, 3]."""
         # Not `@`, for which BLAS may start a thread on every core.
-        return np.asarray(np.einsum("ij,nj->ni", self._matrix, points) + self.translation)
+        return np.asarray(np.einsum("ij,nj->ni", self.matrix, points) + self.translation)
 
     def apply_inverse(self, points: Floats) -> Floats:
         """Transform points [N, 3] back."""
-        return np.asarray(np.einsum("ji,nj->ni", self._matrix, points - self.translation))
+        return np.asarray(np.einsum("ji,nj->ni", self.matrix, points - self.translation))
 
     @cached_property
-    def _matrix(self) -> Floats:
+    def matrix(self) -> Floats:
+        """[3, 3]: the rotation."""
         x, y, z, w = np.divide(self.rotation, np.linalg.norm(self.rotation))
         cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
         return np.asarray(np.eye(3) + 2 * w * cross + 2 * cross @ cross)
