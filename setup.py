@@ -18,8 +18,18 @@ FRONTEND = "nvidia-cudnn-frontend>=1.19,<1.27"
 TORCH_FOR_CUDA_12 = "torch<2.11"
 # An empty package, on which those builds depend. It keeps them out of an install that names both extras at once.
 NO_CUDA_13 = "cuda-toolkit<13"
-# Before 16, PyAV gives smeared H.265 frames after a lost packet, with no error.
-EVALUATION = ["av>=16", "jinja2>=3", "lz4", "mcap>=1.2", "pycocotools>=2.0.7", "rosbags>=0.11,<0.12", "zstandard"]
+EVALUATION = [
+    # Before 16, PyAV gives smeared H.265 frames after a lost packet, with no error.
+    "av>=16",
+    "jinja2>=3",
+    "lz4",
+    "mcap>=1.2",
+    # For HOTA, IDF1 and MOTA. TrackEval itself would bring NumPy 2 and a second OpenCV.
+    "motrics>=0.3,<0.4",
+    "pycocotools>=2.0.7",
+    "rosbags>=0.11,<0.12",
+    "zstandard",
+]
 
 
 def installed(name: str) -> str:

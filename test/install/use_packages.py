@@ -57,6 +57,9 @@ def evaluation():
         import_module(name)
     assert {"h264", "hevc"} <= sys.modules["av"].codecs_available
     import_module("jsk_dl_perception.cli.eval")
+    tracks = import_module("jsk_dl_perception.metrics.tracks")
+    rows = tracks.TrackRows(np.arange(2), np.ones(2, int), np.float64([[0, 0, 9, 9]] * 2))
+    assert tracks.score_tracks(rows, rows).hota == 1
 
 
 def cluster():

@@ -7,6 +7,8 @@ is 0 for an object to ignore. Frames and pixels count from 1.
 import numpy as np
 from pycocotools.mask import iou
 
+from jsk_dl_perception.metrics.tracks import TrackRows
+
 FRAME = 0
 TRACK_ID = 1
 BOX = slice(2, 6)
@@ -26,6 +28,14 @@ def rows_of(frame, boxes, track_ids):
         for (left, top, right, bottom), track_id in zip(boxes, track_ids, strict=True)
         if track_id > 0
     ]
+
+
+def track_rows(rows):
+    """Return MOT rows as the package's own metrics take them, without those whose flag is 0."""
+    rows = rows[rows[:, FLAG] != 0]
+    corners, sizes = np.hsplit(rows[:, BOX], 2)
+    boxes = np.hstack([corners, corners + sizes]) - 1
+    return TrackRows(rows[:, FRAME].astype(int), rows[:, TRACK_ID].astype(int), boxes)
 
 
 def score(ground_truth, tracks, frames):
