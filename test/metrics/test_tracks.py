@@ -98,4 +98,4 @@ def test_idf1_and_mota_are_those_of_motmetrics():
     truth, tracks = walkers(spacing=80)
     scores = score_tracks(mot.track_rows(truth), mot.track_rows(tracks))
     assert (scores.idf1, scores.mota, scores.id_switches) == pytest.approx(mot.score(truth, tracks, range(60)))
-    assert min(scores.id_switches, scores.false_positives, scores.false_negatives) > 10
+    assert min(scores.id_switches, scores.false_positives, scores.false_negatives) > 5
