@@ -11,10 +11,21 @@ from typing import Literal
 from jsk_dl_perception.datasets.bags.bag import METADATA, bag_files, bag_name, is_bag_file, storage_files
 from jsk_dl_perception.datasets.labels.annotations import format_stamp
 from jsk_dl_perception.errors import InputError
-from jsk_dl_perception.files import expand_path, walk
+from jsk_dl_perception.files import expand_path, read_text, walk
 from jsk_dl_perception.images.files import IMAGE_SUFFIXES, Source, find_sources, natural_sort_key
+from jsk_dl_perception.settings import Setting
 
 _MAX_PREFIX_LENGTH = 80
+_SEQUENCE_INFO = "seqinfo.ini"
+_MAX_SEQUENCE_INFO_BYTES = 1 << 20
+_STATED_FRAME_RATE = re.compile(r"^[^\S\n]*frameRate[^\S\n]*[=:]([^;#\n]*)", re.IGNORECASE | re.MULTILINE)
+FRAME_RATE = Setting(
+    "frame_rate",
+    "float",
+    None,
+    f"Frames a second. Unset: a bag's stamps, a video's own, and for images that of {_SEQUENCE_INFO}, or else 30.",
+    limits=(0.001, 1000),
+)
 
 
 @dataclass(frozen=True)
@@ -33,12 +44,34 @@ class Recording:
     @property
     def files(self) -> list[Path]:
         """Every file that is read."""
-        return bag_files(self.path) if self.kind == "bag" else self.frame_files
+        return bag_files(self.path) if self.kind == "bag" else [*self.frame_files, *self.sequence_files]
+
+    @property
+    def sequence_files(self) -> list[Path]:
+        """The files that state the frame rates of its folders of images."""
+        folders = dict.fromkeys(image.path.parent for image in self.images)
+        return list(dict.fromkeys(filter(None, map(_find_sequence_info, folders))))
 
     @property
     def frame_files(self) -> list[Path]:
         """The files that hold its frames, without a bag's metadata and logs."""
         return [image.path for image in self.images] or storage_files(self.path)
+
+
+def _find_sequence_info(folder: Path) -> Path | None:
+    """Return the file that describes a folder of images. MOTChallenge has it beside the folder."""
+    return next(filter(os.path.isfile, (folder / _SEQUENCE_INFO, folder.parent / _SEQUENCE_INFO)), None)
+
+
+def stated_frame_rate(folder: Path) -> float | None:
+    """Return the frame rate that a seqinfo.ini states for a folder of images. Raises InputError for a bad one."""
+    path = _find_sequence_info(folder)
+    stated = _STATED_FRAME_RATE.search(read_text(path, _MAX_SEQUENCE_INFO_BYTES)) if path else None
+    try:
+        rate: float | None = FRAME_RATE.parse(stated[1].strip().strip("\"'") if stated else None)
+    except InputError as error:
+        raise InputError(f"{path}: {error}; correct its frameRate, or give --frame-rate") from None
+    return rate
 
 
 def find_recordings(given: Sequence[str]) -> list[Recording]:

@@ -15,7 +15,7 @@ from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.evaluate import Plan, Result
 from jsk_dl_perception.evaluation.inference.executor import Executor
 from jsk_dl_perception.evaluation.inference.run import Run
-from jsk_dl_perception.evaluation.scoring.ground_truth import class_names, gather_ground_truth
+from jsk_dl_perception.evaluation.scoring.ground_truth import class_names
 from jsk_dl_perception.evaluation.scoring.scores import Scores
 from jsk_dl_perception.evaluation.sources import DetectionSource
 from jsk_dl_perception.evaluation.summary import Summary, summarise
@@ -163,16 +163,15 @@ def _skip_unshared_frames(run_a: Run, run_b: Run) -> None:
 
 
 def _score_on_shared_classes(plan: Plan, labels: Sequence[Labels], results: Sequence[Result]) -> None:
-    """Score the results against one ground truth, on the labelled classes that all of them have."""
+    """Score the results on the labelled classes that all of them have."""
     scored_classes = [result.source.map_classes(labels, plan.class_map).of_labels for result in results]
     shared = [name for name in class_names(labels) if all(name in scored for scored in scored_classes)]
     if all(scored_classes) and not shared:
         raise InputError("the two detectors have no labelled class in common")
-    ground_truth = gather_ground_truth(results[0].source.runs, labels, plan.unlabelled_is_empty)
     for result in results:
         classes = result.source.map_classes(labels, plan.class_map, only=shared)
-        classes.only_in_labels.extend(name for name in ground_truth.names if name not in shared)
-        result.score(ground_truth, classes)
+        classes.only_in_labels.extend(name for name in class_names(labels) if name not in shared)
+        result.score_against(labels, classes)
 
 
 def _difference(a: Result, b: Result) -> Difference | None:

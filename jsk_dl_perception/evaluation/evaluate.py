@@ -2,28 +2,32 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jsk_dl_perception.datasets.bags.bag import Bag
-from jsk_dl_perception.datasets.labels.annotations import Labels
+from jsk_dl_perception.datasets.labels.annotations import Labels, check_track_ids
 from jsk_dl_perception.datasets.labels.classes import ClassMapping
 from jsk_dl_perception.datasets.labels.reading import LabelSource, read_labels
 from jsk_dl_perception.datasets.recordings import Recording
-from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.errors import InputError, require_extra
 from jsk_dl_perception.evaluation.inference.executor import Executor
 from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth, gather_ground_truth, why_nothing_is_labelled
 from jsk_dl_perception.evaluation.scoring.matching import FrameMatcher, match_frames
 from jsk_dl_perception.evaluation.scoring.measures import BOX_MEASURE, Measure
 from jsk_dl_perception.evaluation.scoring.scores import Scores, compute_scores
 from jsk_dl_perception.evaluation.scoring.shape_choice import ShapeChoice, choose_shapes
+from jsk_dl_perception.evaluation.scoring.tracks import compute_track_metrics, count_untracked
 from jsk_dl_perception.evaluation.sources import DetectionSource
 
 _MAX_ERRORS_SHOWN = 5
+_FORMATS_WITH_TRACKS = "give MOT's rows, CVAT for video, COCO with `track_id`, or a topic whose detections have an `id`"
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,14 @@ class Plan:
     unlabelled_is_empty: bool = False
     #: The IoU of a true positive, for all metrics but COCO's.
     iou_threshold: float = 0.5
+    #: Whether tracks are scored too.
+    scores_tracks: bool = False
 
     def __post_init__(self) -> None:
+        if self.scores_tracks:
+            if not self.labels:
+                raise InputError("--track needs --labels to score against; `jsk-dl detect --track` needs none")
+            require_extra("eval", "motrics")
         if len(self.labels) not in (0, 1, len(self.recordings)):
             raise InputError(
                 f"--labels is given {len(self.labels)} times for {len(self.recordings)} recordings; "
@@ -65,29 +75,31 @@ class Plan:
         for recording, source in zip(self.recordings, cycle(self.labels)):
             recordings_by_source.setdefault(source, []).append(recording)
         # The files come first, so that a bad one is found before any bag is read.
-        in_files = {
-            source: read_labels(source, self.ground_truth_names) for source in recordings_by_source if source.path
-        }
+        read = partial(_read_labels, self.ground_truth_names, self.scores_tracks)
+        in_files = {source: read(source, None) for source in recordings_by_source if source.path}
         labels: dict[Recording, Labels | InputError] = {}
         for source, recordings in recordings_by_source.items():
             if source in in_files:
                 labels.update(dict.fromkeys(recordings, in_files[source]))
             else:
-                labels.update(executor.map(partial(_read_own_topic, source, self.ground_truth_names), recordings))
+                labels.update(executor.map(partial(read, source), recordings))
         return labels
 
 
-def _read_own_topic(source: LabelSource, names: Sequence[str] | None, recording: Recording) -> Labels:
-    """Read labels from a topic of the recording itself. Raises InputError if it is no bag or has no such topic."""
-    if recording.kind != "bag":
-        return read_labels(source, names)
-    with Bag(recording.path) as bag:
-        return read_labels(source, names, bag)
+def _read_labels(
+    names: Sequence[str] | None, needs_track_ids: bool, source: LabelSource, recording: Recording | None
+) -> Labels:
+    """Read labels from files, or from a topic of the recording itself. Raises InputError."""
+    with Bag(recording.path) if recording and recording.kind == "bag" else nullcontext() as bag:
+        labels = read_labels(source, names, bag)
+    if needs_track_ids:
+        check_track_ids(labels, _FORMATS_WITH_TRACKS)
+    return labels
 
 
 @dataclass
 class Result:
-    """One detection source's runs over a plan's recordings, with their scores once `score` has been called."""
+    """One detection source's runs over a plan's recordings, with their scores once `score_against` has been called."""
 
     plan: Plan
     source: DetectionSource
@@ -102,9 +114,23 @@ class Result:
     #: Which kinds of shape are scored, and their scores by their keys in the JSON.
     shape_choice: ShapeChoice = field(default_factory=ShapeChoice)
     shape_scores: dict[str, Scores] = field(default_factory=dict)
+    #: As the JSON has them, if the plan scores tracks.
+    track_metrics: dict[str, Any] | None = None
+
+    def score_against(self, labels: Sequence[Labels], classes: ClassMapping) -> None:
+        """Join the labels, of which each run has one entry, and compute all the metrics that the plan asks for."""
+        runs = self.source.runs
+        ground_truth = gather_ground_truth(runs, labels, self.plan.unlabelled_is_empty)
+        self.score(ground_truth, classes)
+        if self.plan.scores_tracks and self.scores:
+            # MOTChallenge's figures are for the boxes as they were labelled.
+            unclipped = gather_ground_truth(runs, labels, self.plan.unlabelled_is_empty, clip=False)
+            self.track_metrics = compute_track_metrics(runs, unclipped, classes, self.source.operating_threshold)
+            if count := count_untracked(ground_truth):
+                ground_truth.problems.insert(0, f"{count} objects have no track id, and are ignored in scoring tracks")
 
     def score(self, ground_truth: GroundTruth, classes: ClassMapping) -> None:
-        """Match the detections to the ground truth, and compute the metrics."""
+        """Match the detections to the ground truth, and compute their metrics."""
         self.ground_truth = ground_truth
         self.classes = classes
         runs = self.source.runs
@@ -141,9 +167,7 @@ def evaluate(plan: Plan, source: DetectionSource, checkpoint_folder: Path | None
 
     if plan.labels:
         labels_of_runs = [labels[run.recording] for run in source.runs]
-        # This comes first, since it may name the labels' classes.
-        classes = source.map_classes(labels_of_runs, plan.class_map)
-        result.score(gather_ground_truth(source.runs, labels_of_runs, plan.unlabelled_is_empty), classes)
+        result.score_against(labels_of_runs, source.map_classes(labels_of_runs, plan.class_map))
     return result
 
 

@@ -122,6 +122,9 @@ def save_csv(path: Path, summary: Summary) -> None:
     for key in [key for key in SHAPE_TITLES if key in metrics]:
         for row, each in zip(rows, metrics[key]["per_class"], strict=True):
             row.update({f"{key}_{column}": value for column, value in _class_columns(each).items()})
+    if "tracks" in metrics:
+        for row, each in zip(rows, metrics["tracks"]["per_class"], strict=True):
+            row.update({f"tracks_{column}": value for column, value in each.items() if column != "name"})
     if not rows:
         rows = [{"name": _escape_formula(name), "detections": count} for name, count in summary["counts"].items()]
     text = io.StringIO()

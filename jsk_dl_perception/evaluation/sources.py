@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.datasets.labels.annotations import Annotations, Labels
+from jsk_dl_perception.datasets.labels.annotations import Annotations, Labels, check_track_ids
 from jsk_dl_perception.datasets.labels.classes import ClassMapping, match_classes, normalise_name, warn_of_unused
 from jsk_dl_perception.datasets.labels.reading import LabelSource, read_labels
 from jsk_dl_perception.datasets.playback import open_playback
@@ -35,6 +35,8 @@ class RecordedDetections:
     unanswered_is_empty: bool = False
     #: The classes to keep. None keeps all.
     classes: Sequence[str] | None = None
+    #: Whether their ids are to be scored as tracks.
+    are_tracked: bool = False
 
     @property
     def title(self) -> str:
@@ -46,6 +48,8 @@ class RecordedDetections:
         own_topic = None if self.location.path else self.location.topic
         with open_playback(recording, topic, detections_topic=own_topic) as playback:
             messages = read_labels(self.location, self.names, playback.bag)
+            if self.are_tracked:
+                check_track_ids(messages, "record a node that tracks, or score a --model")
             run = run_playback(playback, None, show_progress)
         run.add_losses(messages.losses)
         joined = join_to_frames(messages, [run], messages.problems)

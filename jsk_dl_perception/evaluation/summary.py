@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any, TypedDict
 
@@ -42,6 +43,8 @@ class ProtocolSummary(TypedDict):
     iou_thresh: float
     unlabelled_is_empty: bool
     class_map: dict[str, str]
+    #: If tracks were scored: the `evaluator`, and for a model the settings with which they were made.
+    tracking: dict[str, Any] | None
 
 
 class TimingSummary(TypedDict):
@@ -89,7 +92,7 @@ class Summary(TypedDict):
     rung: str | None
     protocol: ProtocolSummary
     frames: dict[str, int]
-    #: The boxes' `Scores.metrics`, with those of each kind of shape under its key. Without labels it is empty.
+    #: The boxes' `Scores.metrics`, with those of tracks and shapes under their keys. Without labels it is empty.
     metrics: dict[str, Any]
     counts: dict[str, int]
     timing: TimingSummary
@@ -103,7 +106,9 @@ def summarise(result: Result) -> Summary:
     model = source.detector if isinstance(source.detector, DetectorInfo) else None
     labelled_count = len(result.ground_truth.frames) if result.ground_truth else 0
     runs = {run.recording: run for run in source.runs}
-    shape_metrics = {key: scores.metrics for key, scores in result.shape_scores.items()}
+    other_metrics = {key: scores.metrics for key, scores in result.shape_scores.items()}
+    if result.track_metrics:
+        other_metrics["tracks"] = result.track_metrics
     return Summary(
         format_version=FORMAT_VERSION,
         partial=bool(result.failures) or any(run.losses for run in source.runs),
@@ -115,7 +120,7 @@ def summarise(result: Result) -> Summary:
         rung=model.identity.rung if model else None,
         protocol=_summarise_protocol(result, model.identity if model else None),
         frames=_count_frames(source.runs) | {"labelled": labelled_count},
-        metrics=result.scores.metrics | shape_metrics if result.scores else {},
+        metrics=result.scores.metrics | other_metrics if result.scores else {},
         counts=_count_detections(source),
         timing=TimingSummary(latency_ms=_latency(source.runs), seconds=round(result.seconds, 3)),
         labels=_summarise_labels(result),
@@ -146,7 +151,13 @@ def _summarise_protocol(result: Result, identity: DetectorIdentity | None) -> Pr
         iou_thresh=result.plan.iou_threshold,
         unlabelled_is_empty=result.plan.unlabelled_is_empty,
         class_map=dict(result.plan.class_map),
+        tracking=_summarise_tracking(identity) if result.plan.scores_tracks else None,
     )
+
+
+def _summarise_tracking(identity: DetectorIdentity | None) -> dict[str, Any]:
+    settings = asdict(identity.tracking) if identity and identity.tracking else {}
+    return {"evaluator": f"motrics {version('motrics')}", **settings}
 
 
 def _count_frames(runs: Sequence[Run]) -> dict[str, int]:

@@ -5,7 +5,6 @@ from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
 import lap
-import motrics
 import numpy as np
 
 from jsk_dl_perception.boxes import Array, pairwise_iou
@@ -76,24 +75,35 @@ class TrackScores:
 
 
 def score_tracks(
-    truth: TrackRows, tracks: TrackRows, is_ignored: Array | None = None, is_crowd: Array | None = None
+    truth: TrackRows,
+    tracks: TrackRows,
+    is_ignored: Array | None = None,
+    is_crowd: Array | None = None,
+    is_dropped: Array | None = None,
 ) -> TrackScores:
     """Score the tracks of one sequence against its ground truth.
 
     An object that `is_ignored` marks need not be found, and the box that matches it is no error, as with MOTChallenge's
-    distractors. One that `is_crowd` marks excuses every unmatched box that lies mostly inside it.
+    distractors. One that `is_crowd` marks excuses every unmatched box that lies mostly inside it. One that
+    `is_dropped` marks need not be found either, but excuses nothing.
     """
-    is_crowd = np.zeros(len(truth.frames), bool) if is_crowd is None else is_crowd
-    is_left_out = is_crowd if is_ignored is None else is_ignored | is_crowd
+    # Here, so that an install from before it was in the `eval` extra still scores detections.
+    import motrics
+
+    unmarked = np.zeros(len(truth.frames), bool)
+    is_ignored, is_crowd, is_dropped = (
+        unmarked if each is None else each for each in (is_ignored, is_crowd, is_dropped)
+    )
+    excuses = (is_ignored | is_crowd) & ~is_dropped
     object_ids = []
     track_ids = []
     object_boxes = []
     track_boxes = []
     for objects, found in _rows_by_frame(truth.frames, tracks.frames):
-        if len(found) and is_left_out[objects].any():
-            excused = _excused(truth.boxes[objects], is_left_out[objects], is_crowd[objects], tracks.boxes[found])
+        if len(found) and excuses[objects].any():
+            excused = _excused(truth.boxes[objects], excuses[objects], is_crowd[objects], tracks.boxes[found])
             found = found[~excused]
-        objects = objects[~is_left_out[objects]]
+        objects = objects[~(excuses[objects] | is_dropped[objects])]
         object_ids.append(truth.track_ids[objects].astype(np.int64).tolist())
         track_ids.append(tracks.track_ids[found].astype(np.int64).tolist())
         object_boxes.append(truth.boxes[objects].astype(np.float64))
@@ -133,12 +143,12 @@ def _rows_by_frame(first: Array, second: Array) -> Iterator[tuple[Array, Array]]
     yield from zip(split(first), split(second), strict=True)
 
 
-def _excused(objects: Array, is_left_out: Array, is_crowd: Array, boxes: Array) -> Array:
-    """Return which of a frame's boxes belong to an object that is left out, or to a crowd."""
+def _excused(objects: Array, excuses: Array, is_crowd: Array, boxes: Array) -> Array:
+    """Return which of a frame's boxes belong to an object that excuses them, or to a crowd."""
     shares_inside = pairwise_iou(boxes, objects[is_crowd], is_crowd[is_crowd])
     excused = np.asarray((shares_inside > MIN_IOU).any(axis=1))
     rows, columns = _assign(pairwise_iou(objects[~is_crowd], boxes))
-    excused[columns] = is_left_out[~is_crowd][rows]
+    excused[columns] = excuses[~is_crowd][rows]
     return excused
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 # First, since it names the missing extra where the readers of bags would only fail to import.
 import jsk_dl_perception.evaluation  # noqa: F401
-from jsk_dl_perception.cli.common.flags import add_detector_flags
+from jsk_dl_perception.cli.common.flags import add_detector_flags, add_flags
 from jsk_dl_perception.cli.common.outputs import add_json_flag
 from jsk_dl_perception.datasets.labels.classes import parse_class_map
 from jsk_dl_perception.datasets.labels.reading import LabelSource
-from jsk_dl_perception.datasets.recordings import find_recordings
+from jsk_dl_perception.datasets.recordings import FRAME_RATE, Recording, find_recordings
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.evaluate import Plan
 from jsk_dl_perception.evaluation.inference.detector import DetectorConfig
@@ -21,10 +21,11 @@ from jsk_dl_perception.evaluation.summary import Summary
 from jsk_dl_perception.images.preprocess import RESIZE_MODES
 from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.models.names import names_files, read_names
-from jsk_dl_perception.settings import DETECTOR, ProcessorSettings, Setting
+from jsk_dl_perception.settings import DETECTOR, TRACKING, ProcessorSettings, Setting, flag_name
 
+_TRACKER_OPTIONS = {name: each for name, each in TRACKING.items() if name != "track"} | {FRAME_RATE.name: FRAME_RATE}
 #: The options that describe one detection source, and so may differ between A and B of a comparison.
-DETECTION_SOURCE_OPTIONS = (*DETECTOR, "resize", "detections")
+DETECTION_SOURCE_OPTIONS = (*DETECTOR, *_TRACKER_OPTIONS, "resize", "detections")
 _IOU_THRESH = Setting(
     "iou_thresh", "float", 0.5, "The IoU of a true positive, for every figure but COCO's.", limits=(0.01, 1)
 )
@@ -81,25 +82,47 @@ def add_scoring_flags(parser: argparse.ArgumentParser, repeatable: bool = False)
     detector.add_argument(
         "--unanswered-is-empty", action="store_true", help="A frame without a message had no detections."
     )
+    tracking = parser.add_argument_group(
+        "tracking", "Each bag or video is a sequence, and so is each folder of images."
+    )
+    tracking.add_argument(
+        "--track", action=argparse.BooleanOptionalAction, help="Also score tracks, by HOTA, IDF1 and MOTA."
+    )
+    add_flags(tracking, _TRACKER_OPTIONS.values(), repeatable)
     return outputs
 
 
 def parse_plan(options: argparse.Namespace) -> Plan:
-    """Return the plan that the flags describe. The command need not have `--class-map` and `--iou-thresh`."""
+    """Return the plan that the flags describe. The command need not have those of scoring."""
+    scores_tracks = bool(getattr(options, "track", None))
+    for name in _TRACKER_OPTIONS:
+        if getattr(options, name, None) and not scores_tracks:
+            raise InputError(f"{flag_name(name)} needs --track")
+    recordings = find_recordings(options.sources)
+    labels = [LabelSource.parse(text) for text in options.labels]
     return Plan(
-        recordings=find_recordings(options.sources),
+        recordings=recordings,
         topic=options.topic,
-        labels=[LabelSource.parse(text) for text in options.labels],
+        labels=_labels_by_sequence(labels[0], recordings) if len(labels) == 1 else labels,
         ground_truth_names=_parse_names(options.truth_names, "--truth-names"),
         class_map=parse_class_map(getattr(options, "class_map", ())),
         unlabelled_is_empty=options.unlabelled_is_empty,
         iou_threshold=_IOU_THRESH.parse(getattr(options, "iou_thresh", None)),
+        scores_tracks=scores_tracks,
     )
+
+
+def _labels_by_sequence(labels: LabelSource, recordings: Sequence[Recording]) -> list[LabelSource]:
+    """Return each recording's own labels if these are MOT sequences that are named as the recordings are."""
+    by_name = labels.by_sequence()
+    own = [by_name.get(recording.name) or by_name.get(recording.path.parent.name) for recording in recordings]
+    return list(filter(None, own)) if all(own) else [labels]
 
 
 def parse_detector_config(options: argparse.Namespace, for_ap: bool = False) -> DetectorConfig:
     """Return the model and the settings that the flags describe."""
-    return DetectorConfig(ProcessorSettings.parse(vars(options)), options.resize, for_ap)
+    frame_rate = FRAME_RATE.parse(getattr(options, FRAME_RATE.name, None))
+    return DetectorConfig(ProcessorSettings.parse(vars(options)), options.resize, for_ap, frame_rate)
 
 
 def parse_detector(options: argparse.Namespace, for_ap: bool) -> DetectorConfig | RecordedDetections:
@@ -115,6 +138,7 @@ def parse_detector(options: argparse.Namespace, for_ap: bool) -> DetectorConfig 
         names=_parse_names(options.label_names, "--label-names"),
         unanswered_is_empty=options.unanswered_is_empty,
         classes=[classes] if isinstance(classes, str) else classes,
+        are_tracked=bool(options.track),
     )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jsk_dl_perception.datasets.labels.segmentations import check_segmentation, in_pixels
-from jsk_dl_perception.detections import Detections
+from jsk_dl_perception.detections import NO_TRACK, Detections
 from jsk_dl_perception.errors import InputError, one_line
 
 #: The kinds of object. A difficult one need not be found. Any number of detections may lie inside a crowd.
@@ -23,6 +23,8 @@ NORMAL, DIFFICULT, CROWD = range(3)
 MODEL_LABELLED = "model-labelled"
 # How many pixels a box may reach outside its frame. Tools round, and differ in whether they count from 0 or 1.
 _EDGE_TOLERANCE = 1.0
+# Above it, a float cannot tell neighbouring numbers apart.
+_MAX_TRACK_ID = 2**53
 
 #: A NumPy structured array.
 Table = NDArray[Any]
@@ -50,13 +52,27 @@ class Annotation(NamedTuple):
     keypoints: object = None
     #: [4, 2]: those of an oriented box or of DOTA's quadrilateral, in order round it. An upright box has none.
     corners: object = None
+    #: The same for one object of a class in all frames of a sequence.
+    track_id: int = NO_TRACK
+    #: A difficult object that tracks are not scored on at all, so that a box on it is false. MOT's flag 0 means that.
+    is_dropped: bool = False
 
 
 SHAPE_COLUMNS = ("segmentation", "keypoints", "corners")
 ANNOTATION_DTYPE = np.dtype(
     [("box", "f8", 4), ("class_id", "u4"), ("kind", "u1"), ("area", "f8"), ("score", "f4")]
     + [(column, "O") for column in SHAPE_COLUMNS]
+    + [("track_id", "i8"), ("is_dropped", "?")]
 )
+
+
+def parse_track_id(value: Any) -> int:
+    """Return a track's id as a number. What is no whole number from 0 up, such as MOT's -1, gives NO_TRACK."""
+    try:
+        number = float(value)
+    except (OverflowError, TypeError, ValueError):
+        return NO_TRACK
+    return int(number) if number.is_integer() and 0 <= number <= _MAX_TRACK_ID else NO_TRACK
 
 
 def annotation_table(rows: Sequence[Annotation]) -> Table:
@@ -94,7 +110,8 @@ class Annotations:
         with np.errstate(over="ignore"):
             boxes = objects["box"].astype(np.float32)
         class_ids = objects["class_id"].astype(np.int32)
-        return Detections(boxes, objects["score"], class_ids, [names[class_id] for class_id in class_ids.tolist()])
+        labels = [names[class_id] for class_id in class_ids.tolist()]
+        return Detections(boxes, objects["score"], class_ids, labels, track_ids=objects["track_id"])
 
 
 @dataclass
@@ -171,7 +188,28 @@ def format_stamp(stamp: int) -> str:
     return f"{seconds}.{nanoseconds:09d}"
 
 
-def check_annotations(annotations: Annotations, labels: Labels, size: tuple[int, int], problems: list[str]) -> Table:
+def check_track_ids(labels: Labels, advice: str) -> None:
+    """Raise InputError if there are objects and none has a track id, or two in a frame share their class and id."""
+    has_objects = False
+    has_ids = False
+    for frame in labels.frames:
+        objects = frame.objects[frame.objects["kind"] == NORMAL]
+        tracked = objects[objects["track_id"] != NO_TRACK]
+        has_objects = has_objects or len(objects) > 0
+        has_ids = has_ids or len(tracked) > 0
+        for (class_id, _), count in Counter(tracked[["class_id", "track_id"]].tolist()).items():
+            if count > 1:
+                raise InputError(
+                    f"{labels.origin}, {frame.title}: {count} objects of class {labels.names[class_id]} share a "
+                    "track id, so --track cannot tell them apart; give each object an id of its own"
+                )
+    if has_objects and not has_ids:
+        raise InputError(f"--track needs track ids, and {labels.origin} has none that can be read; {advice}")
+
+
+def check_annotations(
+    annotations: Annotations, labels: Labels, size: tuple[int, int], problems: list[str], clip: bool = True
+) -> Table:
     """Return a frame's objects in its pixels. Bad boxes are clipped or left out, and added to `problems`.
 
     An object with a bad mask, bad keypoints or bad corners keeps its box. A `size` of 0 x 0 is unknown, and leaves no
@@ -204,7 +242,8 @@ def check_annotations(annotations: Annotations, labels: Labels, size: tuple[int,
     for row in np.flatnonzero(is_kept).tolist():
         for fault in _check_shapes(objects[row], size, scale=size if labels.relative else (1, 1)):
             report(row, f"{fault}; that shape is left out")
-    boxes[needs_clipping] = clipped[needs_clipping]
+    if clip:
+        boxes[needs_clipping] = clipped[needs_clipping]
     return np.asarray(objects[is_kept])
 
 

@@ -57,6 +57,14 @@ class LabelSource:
             return cls(None, given)
         raise InputError(f"{expand_path(bag or given)}: no such file or folder; write a topic as /TOPIC or BAG:/TOPIC")
 
+    def by_sequence(self) -> dict[str, "LabelSource"]:
+        """For a folder of several MOT sequences, return the labels of each by the name of its folder."""
+        found = find_label_files(self.path) if self.path and self.path.is_dir() and not self.is_topic else None
+        if not found or found.format != "mot":
+            return {}
+        sources = {file.parent.parent.name: LabelSource(file) for file in found.annotations}
+        return sources if len(sources) == len(found.annotations) > 1 else {}
+
     @property
     def is_topic(self) -> bool:
         """Whether the labels are in a bag."""

@@ -33,11 +33,14 @@ from jsk_dl_perception.datasets.labels.annotations import (
     Table,
     annotation_table,
 )
-from jsk_dl_perception.detections import Detections
+from jsk_dl_perception.detections import NO_TRACK, Detections
 from jsk_dl_perception.errors import InputError, one_line
 
 # The message has no fields for a kind, an area or a quadrilateral, so ground truth has them as words in the id.
+# What is left of the id is the track's.
 _KIND_WORDS = {DIFFICULT: "difficult", CROWD: "crowd"}
+_DROPPED_WORD = "dropped"
+_FLAG_WORDS = (*_KIND_WORDS.values(), _DROPPED_WORD, MODEL_LABELLED)
 _AREA_WORD = re.compile(r"\barea=(\d+\.?\d*(e[-+]?\d+)?)")
 _CORNERS_WORD = re.compile(r"\bcorners=(\S+)")
 # In pixels: how far corners may be from a rectangle's to be written as that.
@@ -45,6 +48,20 @@ _RECTANGLE_TOLERANCE = 0.01
 
 #: Returns the class id for what a message calls a class.
 _ClassIdOf = Callable[[str], int]
+
+
+class _TrackIds:
+    """Gives numbers to a topic's track ids, which are text of any form."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+
+    def find(self, words: str) -> int:
+        """Return the number of the track that a detection's id names, or NO_TRACK."""
+        name = " ".join(
+            word for word in words.split() if word not in _FLAG_WORDS and not word.startswith(("area=", "corners="))
+        )
+        return NO_TRACK if name in ("", "-1") else self._numbers.setdefault(name, len(self._numbers) + 1)
 
 
 def label_info_topic(detections_topic: str) -> str:
@@ -68,12 +85,13 @@ def read_topic(bag: Bag, topic_name: str | None, names: Sequence[str] | None) ->
     def class_id_of(name_or_number: str) -> int:
         return labels.add_class(known_names.get(name_or_number, name_or_number))
 
+    track_ids = _TrackIds()
     errors = []
     for _, data in bag.records(topic):
         try:
             message = deserialize(topic, data)
             stamp, frame_id = stamp_and_frame_id(message)
-            objects = annotation_table(_parse_objects(topic, message, class_id_of))
+            objects = annotation_table(_parse_objects(topic, message, class_id_of, track_ids))
         except (AttributeError, TypeError, ValueError) as error:
             errors.append(one_line(error))
             continue
@@ -99,10 +117,10 @@ def _read_label_info(bag: Bag, detections_topic: Topic) -> dict[str, str]:
     return {}
 
 
-def _parse_objects(topic: Topic, message: Any, class_id_of: _ClassIdOf) -> list[Annotation]:
+def _parse_objects(topic: Topic, message: Any, class_id_of: _ClassIdOf, track_ids: _TrackIds) -> list[Annotation]:
     if topic.type == DARKNET_BOXES:
         return [_parse_darknet_box(box, class_id_of) for box in message.bounding_boxes]
-    return [_parse_detection(detection, class_id_of) for detection in message.detections]
+    return [_parse_detection(detection, class_id_of, track_ids) for detection in message.detections]
 
 
 def _parse_darknet_box(box: Any, class_id_of: _ClassIdOf) -> Annotation:
@@ -113,7 +131,7 @@ def _parse_darknet_box(box: Any, class_id_of: _ClassIdOf) -> Annotation:
     return Annotation(corners, class_id_of(name), score=score)
 
 
-def _parse_detection(detection: Any, class_id_of: _ClassIdOf) -> Annotation:
+def _parse_detection(detection: Any, class_id_of: _ClassIdOf, track_ids: _TrackIds) -> Annotation:
     """Parse a detection of yolo_ros, or of any version of vision_msgs."""
     box = detection.bbox
     if hasattr(detection, "class_name"):
@@ -138,6 +156,8 @@ def _parse_detection(detection: Any, class_id_of: _ClassIdOf) -> Annotation:
         area=float(area[1]) if area else math.nan,
         score=score,
         corners=_parse_corners(oriented, words),
+        track_id=track_ids.find(words),
+        is_dropped=kind == DIFFICULT and _DROPPED_WORD in words.split(),
     )
 
 
@@ -165,7 +185,8 @@ def _parse_corners(oriented: tuple[float, ...], words: str) -> NDArray[np.float6
 
 
 def _id_of(detection: Any) -> str:
-    return str(getattr(detection, "id", ""))
+    # Older releases of vision_msgs call it `tracking_id`.
+    return str(getattr(detection, "id", getattr(detection, "tracking_id", "")))
 
 
 def message_from_detections(found: Detections, stamp: int, frame_id: str) -> Any:
@@ -181,9 +202,13 @@ def message_from_ground_truth(
     """Build a Detection2DArray of a frame's labelled objects, from which `read_topic` reads the same boxes again."""
     rows = []
     for row in objects:
-        words = [MODEL_LABELLED] if model_labelled else []
+        words = [] if row["track_id"] == NO_TRACK else [str(row["track_id"])]
+        if model_labelled:
+            words.append(MODEL_LABELLED)
         if row["kind"] != NORMAL:
             words.append(_KIND_WORDS[int(row["kind"])])
+        if row["is_dropped"]:
+            words.append(_DROPPED_WORD)
         if not math.isnan(row["area"]):
             words.append(f"area={float(row['area'])!r}")
         box = oriented_boxes.from_upright(row["box"]).tolist()

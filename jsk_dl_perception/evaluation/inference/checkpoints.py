@@ -16,7 +16,7 @@ from jsk_dl_perception.datasets.playback import open_playback
 from jsk_dl_perception.datasets.recordings import Recording
 from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.evaluation.inference.detector import DetectorIdentity
-from jsk_dl_perception.evaluation.inference.run import DETECTION_DTYPE, FRAME_DTYPE, Run
+from jsk_dl_perception.evaluation.inference.run import DETECTION_DTYPE, FRAME_DTYPE, TRACK_DTYPE, Run
 from jsk_dl_perception.evaluation.inference.spool import Spool
 from jsk_dl_perception.writing import atomic_file
 
@@ -75,7 +75,8 @@ class Checkpoints:
                 path.unlink()
 
     def _path_for(self, recording: Recording) -> Path:
-        fingerprints = [_fingerprint(file) for file in recording.frame_files]
+        files = recording.frame_files + (recording.sequence_files if self._identity.tracking else [])
+        fingerprints = [_fingerprint(file) for file in files]
         key = json.dumps([[self._identity.to_json(), self._topic], fingerprints], sort_keys=True)
         name = hashlib.sha256(key.encode()).hexdigest()[:_NAME_LENGTH]
         return self._folder / f"{name}.npz"
@@ -104,6 +105,7 @@ def _write(path: Path, run: Run) -> None:
         "texts": np.frombuffer(json.dumps(texts).encode(), np.uint8),
         "frames": run.frames,
         "detections": run.detections,
+        "tracks": run.tracks,
     }
     if run.shapes:
         arrays["shape_sizes"] = np.array(run.shape_records.sizes, np.int64)
@@ -142,6 +144,7 @@ def _read(path: Path, recording: Recording, identity: DetectorIdentity) -> Run:
             losses=texts["losses"],
             shapes=identity.shapes,
             shape_records=_read_shapes(stored.zip, stored["shape_sizes"].tolist()) if identity.shapes else Spool(),
+            tracks=stored["tracks"].astype(TRACK_DTYPE) if identity.tracking else np.zeros(0, TRACK_DTYPE),
         )
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.engines.backends import Backend, backend_named
+from jsk_dl_perception.engines.base import DetectionParams
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.evaluation.inference.shapes import NO_SHAPES, ShapeKinds
 from jsk_dl_perception.files import checksum
@@ -14,7 +15,7 @@ from jsk_dl_perception.images.preprocess import fit_to_canvas
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, RcnnSpec
 from jsk_dl_perception.models.extras import ORIENTED_BOX
 from jsk_dl_perception.models.model_files import external_data_of
-from jsk_dl_perception.processor import FrameProcessor, TimedFrame
+from jsk_dl_perception.processor import FrameProcessor
 from jsk_dl_perception.settings import PixelRange, ProcessorSettings
 
 # COCO's protocol: precision is followed down to scores that no robot would act on.
@@ -31,18 +32,33 @@ class DetectorConfig:
     resize: str | None = None
     #: Whether AP is to be computed, to whose protocol the settings then give way.
     for_ap: bool = False
+    #: Frames a second for the tracker, in place of the recordings' own times.
+    frame_rate: float | None = None
 
     @property
     def effective_settings(self) -> ProcessorSettings:
-        """The settings with which the detector runs."""
+        """The settings with which a run's detections are made. Its tracks are made with `settings` themselves."""
+        untracked = replace(self.settings, track=False)
         if not self.for_ap:
-            return self.settings
+            return untracked
         return replace(
-            self.settings,
+            untracked,
             score_thresh=min(AP_SCORE_THRESH, self.settings.score_thresh),
             max_detections=max(AP_MAX_DETECTIONS, self.settings.max_detections),
             multi_label=True,
         )
+
+
+@dataclass(frozen=True)
+class TrackingIdentity:
+    """What decides the tracks, beside the detector. The first three are the user's, where AP has its own."""
+
+    score_thresh: float
+    max_detections: int
+    multi_label: bool
+    track_thresh: float | None
+    track_timeout: float
+    frame_rate: float | None
 
 
 @dataclass(frozen=True)
@@ -70,6 +86,7 @@ class DetectorIdentity:
     pixel_range: PixelRange = "auto"
     shapes: ShapeKinds = NO_SHAPES
     rcnn: RcnnSpec = field(default_factory=RcnnSpec)
+    tracking: TrackingIdentity | None = None
 
     def to_json(self) -> dict[str, object]:
         """Return the fields by name, ready for `json.dumps`."""
@@ -83,6 +100,9 @@ class DetectorIdentity:
             del fields["shapes"]
         if self.rcnn == RcnnSpec():
             del fields["rcnn"]
+        for name in ("tracking",):
+            if not fields[name]:
+                del fields[name]
         return fields
 
 
@@ -122,12 +142,14 @@ class FixedBackendDetector:
         settings = config.effective_settings
         self._detector = Detector.from_settings(settings, resize=config.resize, fixed_backend=True)
         self._processor = FrameProcessor(self._detector, settings)
+        self._tracking_settings = config.settings
+        self._tracking_params = self.new_tracking_processor().params
         self._warm_canvas_size: tuple[int, int] | None = None
         self.info = DetectorInfo(
             model=settings.model,
             device=self._detector.device,
             precision=self._detector.precision,
-            identity=_identify(self._processor),
+            identity=_identify(self._processor, config),
         )
 
     def detect(self, frame: Frame) -> Detections:
@@ -135,8 +157,22 @@ class FixedBackendDetector:
 
         Raises DetectorError. A failure is never the recording's fault, so it is no InputError.
         """
+        return self._detect(frame, self._processor.params)
+
+    def detect_for_tracking(self, frame: Frame) -> Detections:
+        """Like `detect`, but return the boxes that a node would hand to its tracker.
+
+        They cannot be picked from those for AP, where a box's other classes take part in NMS.
+        """
+        return self._detect(frame, self._tracking_params)
+
+    def new_tracking_processor(self) -> FrameProcessor:
+        """Return a processor with a tracker of its own, whose `track` takes what `detect_for_tracking` returns."""
+        return FrameProcessor(self._detector, self._tracking_settings)
+
+    def _detect(self, frame: Frame, params: DetectionParams) -> Detections:
         try:
-            return self._processor.process(TimedFrame(to_frame(frame.pixels, frame.layout)))
+            return self._detector.detect_frame(to_frame(frame.pixels, frame.layout), params)
         except DetectorError as error:
             message = f"{error}. A run keeps one device and precision, so it ends here"
             if not self.info.backend.is_last_resort:
@@ -162,7 +198,7 @@ class FixedBackendDetector:
         self.close()
 
 
-def _identify(processor: FrameProcessor) -> DetectorIdentity:
+def _identify(processor: FrameProcessor, config: DetectorConfig) -> DetectorIdentity:
     detector = processor.detector
     descriptor = detector.descriptor
     canvas = detector.model_info.canvas
@@ -188,6 +224,19 @@ def _identify(processor: FrameProcessor) -> DetectorIdentity:
             oriented=ORIENTED_BOX in detector.model_info.extras,
         ),
         rcnn=descriptor.rcnn,
+        tracking=_identify_tracking(config) if config.settings.track else None,
+    )
+
+
+def _identify_tracking(config: DetectorConfig) -> TrackingIdentity:
+    settings = config.settings
+    return TrackingIdentity(
+        score_thresh=settings.score_thresh,
+        max_detections=settings.max_detections,
+        multi_label=settings.multi_label,
+        track_thresh=settings.track_thresh,
+        track_timeout=settings.track_timeout,
+        frame_rate=config.frame_rate,
     )
 
 

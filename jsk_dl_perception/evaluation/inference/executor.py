@@ -21,6 +21,8 @@ from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.inference.detector import DetectorConfig, DetectorInfo, FixedBackendDetector
 from jsk_dl_perception.evaluation.inference.run import Run, RunBuilder
 from jsk_dl_perception.evaluation.inference.shapes import NO_SHAPES
+from jsk_dl_perception.evaluation.inference.tracking import RecordingTracker
+from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.progress import with_progress
 
 # The first frames are timed, and then one after each interval.
@@ -49,6 +51,8 @@ class FrameResult(NamedTuple):
     latency_ms: float = math.nan
     #: Why the frame cannot be decoded.
     error: str | None = None
+    #: If the run is tracked, the frame's pixels and the detections for the tracker.
+    to_track: tuple[Frame, Detections] | None = None
 
 
 def run_recording(
@@ -71,6 +75,7 @@ def run_playback(playback: Playback, detector: FixedBackendDetector | None, show
         names=detector.info.identity.names if detector else (),
         shapes=detector.info.identity.shapes if detector else NO_SHAPES,
     )
+    tracker = RecordingTracker(detector) if detector and detector.info.identity.tracking else None
     with closing(process_frames(frames, detector)) as results:
         for result in results:
             builder.append(
@@ -81,6 +86,7 @@ def run_playback(playback: Playback, detector: FixedBackendDetector | None, show
                 time=result.recorded.time,
                 ms=result.latency_ms,
                 skip_reason=result.error,
+                tracked=tracker.track(result.recorded, result.to_track) if tracker else None,
             )
     run = builder.build()
     run.add_losses(playback.losses)
@@ -150,12 +156,13 @@ def _process(recorded: RecordedFrame, detector: FixedBackendDetector | None, tim
         return FrameResult(recorded, error=str(error))
     if detector is None:
         return FrameResult(recorded, frame.size)
+    to_track = (frame, detector.detect_for_tracking(frame)) if detector.info.identity.tracking else None
     if not timed:
-        return FrameResult(recorded, frame.size, detector.detect(frame))
+        return FrameResult(recorded, frame.size, detector.detect(frame), to_track=to_track)
     detector.warm_up(frame)
     start = time.perf_counter()
     found = detector.detect(frame)
-    return FrameResult(recorded, frame.size, found, latency_ms=1000 * (time.perf_counter() - start))
+    return FrameResult(recorded, frame.size, found, latency_ms=1000 * (time.perf_counter() - start), to_track=to_track)
 
 
 class Executor(Protocol):

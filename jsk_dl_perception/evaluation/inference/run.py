@@ -1,7 +1,7 @@
 """`Run`: the frames and detections of one pass over one recording.
 
-A run is two compact tables, and a record of shapes for each frame if the detections have any. Checkpoints store the
-tables as they are, so their dtypes and field names must not change.
+A run is two compact tables, a third if it is tracked, and a record of shapes for each frame if the detections have any.
+Checkpoints store the tables as they are, so their dtypes and field names must not change.
 """
 
 import math
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from jsk_dl_perception.datasets.labels.annotations import Table, format_stamp
 from jsk_dl_perception.datasets.playback import NO_STAMP
 from jsk_dl_perception.datasets.recordings import Recording
-from jsk_dl_perception.detections import Detections
+from jsk_dl_perception.detections import NO_TRACK, Detections
 from jsk_dl_perception.evaluation.inference.shapes import NO_SHAPES, ShapeKinds
 from jsk_dl_perception.evaluation.inference.spool import Spool
 
@@ -31,6 +31,8 @@ FRAME_DTYPE = np.dtype(
 )
 #: `name` is the class id: an index into `Run.names`.
 DETECTION_DTYPE = np.dtype([("box", "f4", 4), ("score", "f4"), ("name", "u4")])
+#: A box that has a track id. `frame` is an index into `Run.frames`.
+TRACK_DTYPE = np.dtype([("frame", "i8"), ("track_id", "i8"), ("box", "f4", 4), ("score", "f4"), ("name", "u4")])
 _MAX_SKIP_REASONS = 100
 
 
@@ -59,6 +61,8 @@ class Run:
     #: What the detections have beside their boxes. If that is anything, each frame has a record of it.
     shapes: ShapeKinds = NO_SHAPES
     shape_records: Spool = field(default_factory=Spool)
+    #: Of TRACK_DTYPE: what a node that tracks reports. These are other boxes than the `detections` that AP asks for.
+    tracks: Table = field(default_factory=lambda: np.zeros(0, TRACK_DTYPE))
 
     def detections_in(self, index: int) -> Detections:
         """Return one frame's detections, with their shapes. Their boxes and scores are views of the table."""
@@ -82,13 +86,16 @@ class Run:
     def set_detections(self, by_frame: Iterable[Detections | None], shapes: ShapeKinds = NO_SHAPES) -> None:
         """Replace all detections by ones that have these shapes. `by_frame` has one item for each frame."""
         packed = bytearray()
+        tracks = bytearray()
         self.shapes = shapes
         self.shape_records = Spool()
         for index, found in enumerate(by_frame):
             self.frames["end"][index] = _pack(found, packed)
+            _pack_tracks(found, index, tracks)
             if shapes:
                 self.shape_records.append(shapes.encode(found))
         self.detections = np.frombuffer(packed, DETECTION_DTYPE)
+        self.tracks = np.frombuffer(tracks, TRACK_DTYPE)
 
     def tag(self, index: int) -> str:
         """Return a frame's frame_id, or its image's path below the recording's folder."""
@@ -128,6 +135,7 @@ class RunBuilder:
         self._shape_records = Spool()
         self._frames = bytearray()
         self._detections = bytearray()
+        self._tracks = bytearray()
         self._tag_indices: dict[str, int] = {}
         self._skip_reasons: dict[int, str] = {}
 
@@ -141,10 +149,12 @@ class RunBuilder:
         time: int = 0,
         ms: float = math.nan,
         skip_reason: str | None = None,
+        tracked: Detections | None = None,
     ) -> None:
-        """Add the next frame, with its detections if it has any. The keywords are as in FRAME_DTYPE."""
+        """Add the next frame, with its detections if it has any. Most keywords are as in FRAME_DTYPE."""
+        index = len(self._frames) // FRAME_DTYPE.itemsize
+        _pack_tracks(tracked, index, self._tracks)
         if skip_reason and len(self._skip_reasons) < _MAX_SKIP_REASONS:
-            index = len(self._frames) // FRAME_DTYPE.itemsize
             self._skip_reasons[index] = skip_reason
         tag_index = self._tag_indices.setdefault(tag, len(self._tag_indices))
         end = _pack(found, self._detections)
@@ -164,6 +174,7 @@ class RunBuilder:
             detections=np.frombuffer(self._detections, DETECTION_DTYPE),
             shapes=self._shapes,
             shape_records=self._shape_records,
+            tracks=np.frombuffer(self._tracks, TRACK_DTYPE),
         )
         for index, reason in self._skip_reasons.items():
             run.skip(index, reason)
@@ -179,3 +190,15 @@ def _pack(found: Detections | None, packed: bytearray) -> int:
         rows["name"] = found.class_ids
         packed += rows.tobytes()
     return len(packed) // DETECTION_DTYPE.itemsize
+
+
+def _pack_tracks(found: Detections | None, frame_index: int, packed: bytearray) -> None:
+    """Append the detections that have a track id as rows of TRACK_DTYPE."""
+    if found and found.track_ids is not None:
+        rows = np.empty(len(found), TRACK_DTYPE)
+        rows["frame"] = frame_index
+        rows["track_id"] = found.track_ids
+        rows["box"] = found.boxes
+        rows["score"] = found.scores
+        rows["name"] = found.class_ids
+        packed += rows[found.track_ids != NO_TRACK].tobytes()

@@ -7,6 +7,9 @@ from jsk_dl_perception.evaluation.comparison import ComparisonSummary, Gain, Gai
 from jsk_dl_perception.evaluation.scoring.shape_choice import SHAPE_TITLES
 from jsk_dl_perception.evaluation.summary import Summary
 
+#: The metrics of tracks that are shown first.
+TRACK_KEYS = ("HOTA", "IDF1", "MOTA")
+
 
 class Caution(NamedTuple):
     """Something that a reader should know before trusting the metrics, and the cases of it."""
@@ -99,13 +102,16 @@ def summary_lines(summary: Summary) -> list[str]:
 
 
 def _all_metric_lines(summary: Summary) -> list[str]:
-    """Return the boxes' metrics, and below them those of each kind of shape."""
+    """Return the boxes' metrics, and below them those of each kind of shape and of tracks."""
     metrics = summary["metrics"]
     iou_threshold = summary["protocol"]["iou_thresh"]
     lines = _metric_lines(metrics, iou_threshold)
     for key, title in SHAPE_TITLES.items():
         if key in metrics:
             lines += [f"{title}: {line}" for line in _metric_lines(metrics[key], iou_threshold)]
+    if tracks := metrics.get("tracks"):
+        shares = "  ".join(f"{key} {format_metric(tracks[key])}" for key in (*TRACK_KEYS, "DetA", "AssA"))
+        lines.append(f"tracks: {shares}  id switches {tracks['id_switches']}")
     return lines + not_scored_lines(summary)
 
 
@@ -137,12 +143,22 @@ def conclusions(summary: ComparisonSummary) -> list[str]:
         for prefix, gains in gains_by_prefix.items():
             lines.append(_gain_line(f"{prefix}AP", gains["AP"], difference["confidence"]))
             lines.append(_gain_line(f"{prefix}AP50", gains["AP50"], difference["confidence"]))
+    lines += _track_gain_lines(summary["a"], summary["b"])
     latency_a = summary["a"]["timing"]["latency_ms"]
     latency_b = summary["b"]["timing"]["latency_ms"]
     if latency_a and latency_b:
         lines.append(f"B's median latency is {latency_b['median'] / latency_a['median']:.2f} times A's")
     lines.append(f"they disagree on {len(summary['disagreements'])} of {summary['a']['frames']['processed']} frames")
     return lines
+
+
+def _track_gain_lines(a: Summary, b: Summary) -> list[str]:
+    tracks_a = a["metrics"].get("tracks")
+    tracks_b = b["metrics"].get("tracks")
+    if not (tracks_a and tracks_b and tracks_a["objects"] and tracks_b["objects"]):
+        return []
+    gains = ", ".join(f"{key} {tracks_b[key] - tracks_a[key]:+.4f}" for key in TRACK_KEYS)
+    return [f"tracks of B less A: {gains}; these have no interval"]
 
 
 def _gain_line(metric: str, gain: Gain, confidence: float) -> str:

@@ -115,11 +115,13 @@ def gather_ground_truth(
     labels: Sequence[Labels],
     unlabelled_is_empty: bool = False,
     if_unusable: str = "the frame is not scored",
+    clip: bool = True,
 ) -> GroundTruth:
     """Join labels to the runs' frames, and check their objects. Skipped frames are left out.
 
     `labels` has one entry for each run, and several runs may share one. What is missing from a bag of labels is added
     to its runs' losses. `if_unusable` ends the problem that is reported for a frame whose annotations do not fit it.
+    Without `clip`, a box that reaches outside its frame stays as it was labelled.
     """
     sources = _distinct(labels)
     problems: list[str] = []
@@ -149,7 +151,7 @@ def gather_ground_truth(
             annotations, source = labelled[frame]
             run_index, index = frame
             try:
-                objects = check_annotations(annotations, source, runs[run_index].frame_size(index), problems)
+                objects = check_annotations(annotations, source, runs[run_index].frame_size(index), problems, clip)
             except InputError as error:
                 problems.append(f"{error}; {if_unusable}")
                 continue

@@ -76,8 +76,8 @@ class FrameMatcher:
         self.operating_threshold = operating_threshold
         self.iou_threshold = iou_threshold
         self.measure = measure
-        self._labelled_to_scored = _scored_class_ids(ground_truth.names, classes.of_labels)
-        self._detected_to_scored = [_scored_class_ids(run.names, classes.of_detector) for run in runs]
+        self._labelled_to_scored = scored_class_ids(ground_truth.names, classes.of_labels)
+        self._detected_to_scored = [scored_class_ids(run.names, classes.of_detector) for run in runs]
 
     def frame_size(self, number: int) -> tuple[int, int]:
         """Return a frame's width and height."""
@@ -216,7 +216,8 @@ def match_frames(matcher: FrameMatcher, frames: Array) -> Matches:
     )
 
 
-def _scored_class_ids(names: Sequence[str], scored: Mapping[str, int]) -> Array:
+def scored_class_ids(names: Sequence[str], scored: Mapping[str, int]) -> Array:
+    """Return, for each of one side's classes, the id of the scored class that it belongs to, or -1."""
     return np.array([scored.get(name, _NOT_SCORED) for name in names], np.int32)
 
 

@@ -34,6 +34,17 @@ def test_every_frame_keeps_its_place_and_only_those_that_ran_alone_are_timed(sab
     assert np.flatnonzero(np.isfinite(run.frames["ms"])).tolist() == [*range(20), 276]
 
 
+def test_frames_that_are_in_flight_together_are_tracked_in_order(saboteur, spotter, tmp_path):
+    numbers = [*range(30), *range(100, 130)]
+    records = [(bags.CAMERA, bags.stamp(n), bags.compressed(bags.picture(0), bags.stamp(n))) for n in numbers]
+    recording = find_recording(str(bags.mcap_file(tmp_path / "run", records)))
+    with open_detector(spotter, cpu_fallback=False, track=True) as detector:
+        runs = [run_recording(recording, detector, topic=None) for _ in range(2)]
+    for run in runs:
+        assert run.tracks["frame"].tolist() == list(range(60))
+        assert run.tracks["track_id"].tolist() == [1] * 30 + [2] * 30
+
+
 def test_the_load_for_a_new_shape_is_not_timed(saboteur, tmp_path):
     model = saved(queries(dynamic=True), tmp_path, "input: {size: [100, 60], resize: short_side}")
     frames = [RecordedFrame(0, 0, "", bags.image(noise(60, 60).pixels, 0))]

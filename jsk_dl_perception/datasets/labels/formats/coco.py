@@ -16,6 +16,7 @@ from jsk_dl_perception.datasets.labels.annotations import (
     Annotations,
     Labels,
     annotation_table,
+    parse_track_id,
 )
 from jsk_dl_perception.datasets.labels.formats.outlines import Box, Point, enclosing_box, pair_up, rotated_corners
 from jsk_dl_perception.datasets.labels.formats.parsing import (
@@ -46,6 +47,7 @@ class _CompactAnnotation(NamedTuple):
     keypoints: Any
     #: Whether it is a crowd only because CVAT flags every mask so.
     is_cvat_mask: bool
+    track_id: int
 
 
 def read_coco(path: Path) -> Labels:
@@ -100,6 +102,7 @@ def _compact(entry: dict[str, Any]) -> dict[str, Any] | _CompactAnnotation:
         segmentation=_pack_segmentation(segmentation),
         keypoints=_pack_numbers(entry.get("keypoints") or None),
         is_cvat_mask=kind == CROWD and "occluded" in attributes and "is_crowd" not in attributes,
+        track_id=parse_track_id(entry.get("track_id", attributes.get("track_id"))),
     )
 
 
@@ -131,6 +134,7 @@ def _parse_object(entry: _CompactAnnotation, class_id: int) -> Annotation:
         segmentation=entry.segmentation,
         keypoints=entry.keypoints,
         corners=corners,
+        track_id=entry.track_id,
     )
 
 

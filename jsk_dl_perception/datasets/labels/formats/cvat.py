@@ -72,7 +72,7 @@ def _read_tracks(document: Element, path: Path, labels: Labels, skeletons_are_ob
             by_frame = _shapes_by_frame(track)
         visible = {index for index, shape in by_frame.items() if shape.get("outside") != "1"}
         for index in visible:
-            shapes.setdefault(index, []).append(Shape(by_frame[index], track))
+            shapes.setdefault(index, []).append(Shape(by_frame[index], track, track_id=number))
         gaps += [(index, following) for index, following in pairwise(sorted(by_frame)) if index in visible]
     indices = _outside_of_gaps(sorted(shapes), gaps)
     if left_out := len(shapes) - len(indices):

@@ -23,6 +23,7 @@ from jsk_dl_perception.datasets.labels.formats.parts import (
     rectangle_part,
 )
 from jsk_dl_perception.datasets.labels.segmentations import MaskWindow
+from jsk_dl_perception.detections import NO_TRACK
 from jsk_dl_perception.images.encodings import check_size
 from jsk_dl_perception.masks import Mask
 
@@ -36,6 +37,7 @@ class Shape(NamedTuple):
     element: Element
     #: The element that has its label and group: the shape itself, or its track.
     owner: Element
+    track_id: int = NO_TRACK
 
     @property
     def group(self) -> str:
@@ -60,7 +62,8 @@ def parse_objects(shapes: Iterable[Shape], labels: Labels, skeletons_are_objects
             labels.problems.append(f"{labels.origin} has a {shape.element.tag} without a label; left out")
         elif shape.element.tag == "box" or shape.group == _NO_GROUP:
             groups[shape.group].append(len(objects))
-            objects.append(join_parts([_parse_part(shape.element)], labels.add_class(shape.owner.attrib["label"])))
+            whole = join_parts([_parse_part(shape.element)], labels.add_class(shape.owner.attrib["label"]))
+            objects.append(whole._replace(track_id=shape.track_id))
         else:
             outlines[labels.add_class(shape.owner.attrib["label"]), shape.group].append(_parse_part(shape.element))
     for (class_id, group), parts in outlines.items():
@@ -89,7 +92,8 @@ def _skeleton_as_objects(shape: Shape, keypoints: NamedKeypoints, labels: Labels
     points = [(x, y) for x, y, visibility in keypoints.values() if visibility != NOT_LABELLED]
     if not points:
         return []
-    return [Annotation(enclosing_box(points), labels.add_class(shape.owner.attrib["label"]), keypoints=keypoints)]
+    class_id = labels.add_class(shape.owner.attrib["label"])
+    return [Annotation(enclosing_box(points), class_id, keypoints=keypoints, track_id=shape.track_id)]
 
 
 def _parse_keypoints(shape: Shape) -> NamedKeypoints:

@@ -17,6 +17,7 @@ from jsk_dl_perception.datasets.labels.annotations import (
     Annotations,
     Labels,
     annotation_table,
+    parse_track_id,
 )
 from jsk_dl_perception.datasets.labels.formats.parsing import EXPORT_ADVICE, MAX_FILE_BYTES, class_name, first_file
 from jsk_dl_perception.errors import InputError
@@ -29,7 +30,9 @@ _CELL_PADDING = '",; \t'
 
 _PEDESTRIAN = 1
 # A person on a vehicle, a static person, a distractor and a reflection: MOT16 neither asks for them nor punishes them.
-_PERSON_LIKE = (2, 7, 8, 12)
+_DISTRACTORS = (2, 7, 8, 12)
+# MOT20 adds vehicles without a motor, such as prams.
+_DISTRACTORS_OF_MOT20 = (*_DISTRACTORS, 6)
 
 
 def read_lines(path: Path) -> dict[int, str]:
@@ -73,6 +76,7 @@ class _Row(NamedTuple):
     """One line, with frames and pixels counted from 0."""
 
     frame_index: int
+    track_id: int
     box: tuple[float, float, float, float]
     class_number: int
     is_ignored: bool
@@ -84,22 +88,30 @@ def read_mot(path: Path, names: Sequence[str] | None) -> Labels:
     if not names and (name_files := find_mot_names(path)):
         names = read_names(str(name_files[0]))
     labels.declare_classes(names or ["person"])
+    # Only the name tells, as in MOT20-01/gt/gt.txt.
+    is_mot20 = any(part.upper().startswith("MOT20-") for part in path.parts[-3:])
+    distractors = _DISTRACTORS_OF_MOT20 if is_mot20 else _DISTRACTORS
     by_frame = defaultdict[int, list[Annotation]](list)
     for number, line in without_titles(read_lines(path)).items():
         where = f"{path}, line {number}"
         row = _parse_row(line, where)
         # The frame counts as labelled even if its only object is left out.
         objects = by_frame[row.frame_index]
-        name = _class_of(row, names, where)
+        is_distractor = not names and row.is_ignored and row.class_number in distractors
+        name = "person" if is_distractor else _class_of(row, names, where)
         if name is not None:
-            objects.append(Annotation(row.box, labels.add_class(name), DIFFICULT if row.is_ignored else NORMAL))
+            kind = DIFFICULT if row.is_ignored else NORMAL
+            is_dropped = row.is_ignored and not is_distractor
+            objects.append(
+                Annotation(row.box, labels.add_class(name), kind, track_id=row.track_id, is_dropped=is_dropped)
+            )
     labels.frames = [Annotations(annotation_table(by_frame[index]), index=index) for index in sorted(by_frame)]
     return labels
 
 
 def _parse_row(line: str, where: str) -> _Row:
     try:
-        frame, _, left, top, width, height, *rest = map(float, split_cells(line))
+        frame, track, left, top, width, height, *rest = map(float, split_cells(line))
         if not frame.is_integer():
             raise ValueError
     except ValueError:
@@ -113,6 +125,7 @@ def _parse_row(line: str, where: str) -> _Row:
     top -= 1
     return _Row(
         frame_index=int(frame) - 1,
+        track_id=parse_track_id(track),
         box=(left, top, left + width, top + height),
         class_number=int(rest[1]) if has_class else _PEDESTRIAN,
         is_ignored=bool(rest) and rest[0] == 0,
@@ -125,5 +138,5 @@ def _class_of(row: _Row, names: Sequence[str] | None, where: str) -> str | None:
         if row.class_number == _PEDESTRIAN:
             return "person"
         if row.is_ignored:
-            return "person" if row.class_number in _PERSON_LIKE else None
+            return None
     return class_name(row.class_number, names, where, first=1)
