@@ -1,23 +1,19 @@
-"""3D boxes from a frame's detections and a depth image."""
+"""3D boxes on the visible surfaces of a frame's detections, from a depth image."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
 
 from jsk_dl_perception.detections import Detections
-from jsk_dl_perception.geometry3d.camera import Camera, Floats
-from jsk_dl_perception.geometry3d.regions import Region, region_of
+from jsk_dl_perception.geometry3d.camera import Camera, Floats, at_unit_depth
+from jsk_dl_perception.geometry3d.regions import Regions
 from jsk_dl_perception.geometry3d.sampling import DepthSampler, DepthView
-from jsk_dl_perception.geometry3d.surfaces import foreground
+from jsk_dl_perception.geometry3d.segmentation import segment_objects
+from jsk_dl_perception.geometry3d.surfaces import quantiles
 
-# About this many depths are sampled along each side of a box, and up to so many for a thin object across it.
-_SAMPLES_PER_SIDE = 32
-_MAX_SAMPLES_PER_SIDE = 256
-# With fewer than this inside a mask or a rotated box, the finest grid is tried.
-_ENOUGH_SAMPLES = 16
-# A flat surface still gets a box that can be drawn.
-_MIN_THICKNESS = 0.01
+_SAMPLES_PER_SIDE = 20
+#: A flat surface still gets a box that can be drawn.
+MIN_THICKNESS = 0.01
 
 
 def locate_boxes(found: Detections, view: DepthView) -> Detections:
@@ -31,46 +27,34 @@ def locate_boxes(found: Detections, view: DepthView) -> Detections:
     centres = np.full((len(found), 3), np.nan)
     sizes = np.full((len(found), 3), np.nan)
     rotations = np.full((len(found), 4), np.nan)
-    for index in range(len(found)):
-        region = region_of(found, index)
-        centre, size = _extent_at_unit_depth(region.extent, view.camera)
-        if (size > 0).all() and (surface := _visible_surface(region, sampler)):
-            z, thickness = surface
-            centres[index] = (*(z * centre), z)
-            sizes[index] = (*(z * size), max(thickness, _MIN_THICKNESS))
-            rotations[index] = _turn_about_z(view.to_target.rotation, float(region.extent[4]))
+    with np.errstate(all="ignore"):
+        for segments in segment_objects(Regions.of(found), sampler, _SAMPLES_PER_SIDE):
+            grids = segments.grids
+            front, median, back = quantiles(grids.depths, segments.is_object & (grids.weights > 0), (0.05, 0.5, 0.95))
+            rays, extents = _extents_at_unit_depth(grids.regions.extents, view.camera)
+            centres[grids.rows] = at_unit_depth(rays) * median[:, None]
+            sizes[grids.rows, :2] = extents * median[:, None]
+            sizes[grids.rows, 2] = np.maximum(back - front, MIN_THICKNESS, dtype=np.float64)
+            rotations[grids.rows] = _turn_about_z(view.to_target.rotation, grids.regions.extents[:, 4])
+        is_missing = ~(sizes > 0).all(axis=1)
+    centres[is_missing] = sizes[is_missing] = rotations[is_missing] = np.nan
     return replace(found, centres_3d=view.to_target.apply(centres), sizes_3d=sizes, rotations_3d=rotations)
 
 
-def _extent_at_unit_depth(box: Floats, camera: Camera) -> tuple[Floats, Floats]:
-    """Return the centre's ray, and the width and the height at z = 1, of an oriented box. NaN if the lens has none."""
-    cos = math.cos(box[4])
-    sin = math.sin(box[4])
-    axes = np.array([(cos, sin), (-sin, cos)])
+def _extents_at_unit_depth(boxes: Floats, camera: Camera) -> tuple[Floats, Floats]:
+    """Return the centres' rays, and the widths and heights at z = 1, of oriented boxes. NaN if the lens has none."""
+    cos = np.cos(boxes[:, 4])
+    sin = np.sin(boxes[:, 4])
+    axes = np.array([(cos, sin), (-sin, cos)]).transpose(2, 0, 1)
     # The middle of each side is where an object touches its box. A distortion model may fail in the very corners.
-    to_sides = axes * box[2:4, None] / 2
-    middles = camera.unproject(box[:2] + np.concatenate([-to_sides, to_sides]))
-    low, high = (middles.reshape(2, 2, 2) * axes).sum(axis=2)
-    return (low + high) / 2 @ axes, high - low
+    to_sides = axes * boxes[:, 2:4, None] / 2
+    middles = camera.unproject((boxes[:, None, :2] + np.array([-to_sides, to_sides])).reshape(-1, 2))
+    low, high = (middles.reshape(2, -1, 2, 2) * axes).sum(axis=3)
+    return np.einsum("na,nak->nk", (low + high) / 2, axes), high - low
 
 
-def _visible_surface(region: Region, sampler: DepthSampler) -> tuple[float, float] | None:
-    """Return the depth and the thickness of the object in a region, or None if it has no valid depth."""
-    left, top, right, bottom = region.bounds
-    per_side = round(_SAMPLES_PER_SIDE * math.sqrt((right - left) * (bottom - top) / region.area))
-    # The first grid can pass between the thin parts of an object, or find only its holes and what is round it.
-    for density in (min(per_side, _MAX_SAMPLES_PER_SIDE), _MAX_SAMPLES_PER_SIDE):
-        depths, pixels = sampler.in_box(region.bounds, density)
-        weights = region.weights(pixels)
-        inside = weights > 0
-        if inside.all() or np.count_nonzero(inside) >= _ENOUGH_SAMPLES:
-            break
-    return foreground(depths[inside], weights[inside], at_gaps_only=region.is_tight) if inside.any() else None
-
-
-def _turn_about_z(quaternion: tuple[float, float, float, float], angle: float) -> tuple[float, float, float, float]:
-    """Return a rotation that is turned about its own z axis, from x toward y."""
+def _turn_about_z(quaternion: tuple[float, float, float, float], angles: Floats) -> Floats:
+    """Return [N, 4]: a rotation that is turned about its own z axis by each angle, from x toward y."""
     x, y, z, w = quaternion
-    cos = math.cos(angle / 2)
-    sin = math.sin(angle / 2)
-    return x * cos + y * sin, y * cos - x * sin, z * cos + w * sin, w * cos - z * sin
+    halves = angles[:, None] / 2
+    return np.asarray(np.cos(halves) * (x, y, z, w) + np.sin(halves) * (y, -x, w, -z))

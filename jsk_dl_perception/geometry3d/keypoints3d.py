@@ -34,8 +34,9 @@ _NEIGHBOURS = 5
 def locate_keypoints(found: Detections, view: DepthView) -> Detections:
     """Return the detections with `keypoints_3d`, if they have keypoints.
 
-    Each is on its ray, on the object's visible surface. It is NaN outside the frame, and where the object has no depth
-    near it. Raises InputError if depth without its own calibration has another aspect ratio.
+    Each is on its ray, on the object's visible surface. It is NaN outside the frame or the view's range of depths, and
+    where the object has no depth near it. Raises InputError if depth without its own calibration has another aspect
+    ratio.
     """
     if found.keypoints is None:
         return found
@@ -46,6 +47,7 @@ def locate_keypoints(found: Detections, view: DepthView) -> Detections:
         in_frame = ((keypoints[:, :2] > 0) & (keypoints[:, :2] < view.camera.size)).all(axis=1)
         if in_frame.any():
             depths = _keypoint_depths(keypoints[in_frame], found.boxes[index].astype(np.float64), sampler, view.camera)
+            depths[~view.is_in_range(depths)] = np.nan
             points[index, in_frame] = at_unit_depth(view.camera.unproject(keypoints[in_frame, :2])) * depths[:, None]
     return replace(found, keypoints_3d=view.to_target.apply(points.reshape(-1, 3)).reshape(points.shape))
 
@@ -89,7 +91,7 @@ def _front(depths: Floats) -> float:
 
 def _is_background(samples: Samples, box: Floats, body_depth: float) -> NDArray[np.bool_]:
     """Return which samples lie on or beyond a surface that is behind the object and goes on outside its box."""
-    surfaces = label_surfaces(samples.depths, at_gaps_only=True)
+    surfaces = label_surfaces(samples.depths[None])[0]
     body_surface = surfaces[np.abs(samples.depths - body_depth).argmin()]
     counts = np.bincount(surfaces[~samples.are_in(box)])
     large = np.flatnonzero(counts >= _MIN_BACKGROUND_SHARE * counts.sum())

@@ -1,110 +1,102 @@
 """The part of the image that gives an object its depth: its mask, or else its oriented box, or else its box."""
 
 import math
-from typing import Protocol
+from typing import NamedTuple
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.geometry3d.camera import Floats
-from jsk_dl_perception.masks import Mask
-from jsk_dl_perception.oriented_boxes import enclosing_boxes, from_upright
+from jsk_dl_perception.geometry3d.lens_tables import Floats32
+from jsk_dl_perception.geometry3d.surfaces import Bools
+from jsk_dl_perception.masks import PackedMasks, packed_sizes
+from jsk_dl_perception.oriented_boxes import from_upright
 
-# How much less a depth at a box's edge counts than one at its centre.
-_EDGE_DISCOUNT = 0.75
 # A mask's edge is taken to be this uncertain, as a share of the frame's longer side: one cell of YOLO's masks.
-_MASK_EDGE_SHARE = 1 / 160
+_RIM_SHARE = 1 / 160
+# A small mask's rim is at most this share of its shorter side.
+_MAX_RIM_SHARE = 0.2
 # A large mask is thinned out to about this many pixels.
 _MAX_MASK_PIXELS = 128 * 128
 
 
-class Region(Protocol):
-    """Where an object is in the colour image."""
+class Regions(NamedTuple):
+    """Where the objects are in the colour image."""
 
-    #: [4]: the upright box round it.
-    bounds: Floats
-    #: In pixels.
-    area: float
-    #: The oriented box [5] whose sides the object touches.
-    extent: Floats
-    #: Whether nearly all of it is the object.
-    is_tight: bool
+    #: [N, 5]: the oriented boxes whose sides they touch.
+    extents: Floats
+    #: [N]. A mask without a pixel says nothing, so the box takes its place.
+    has_mask: Bools
+    masks: PackedMasks | None
 
-    def weights(self, pixels: Floats) -> Floats:
-        """Return how much the depth at each of these points [N, 2] in `bounds` counts, from 0 to 1."""
+    @classmethod
+    def of(cls, found: Detections) -> "Regions":
+        """Return the regions of these detections."""
+        extents = from_upright(found.boxes) if found.oriented_boxes is None else found.oriented_boxes.astype(np.float64)
+        if found.packed_masks is None:
+            return cls(extents, np.zeros(len(found), np.bool_), None)
+        mask_extents = from_upright(_mask_bounds(found.packed_masks))
+        has_mask = mask_extents[:, 2] > 0
+        return cls(np.where(has_mask[:, None], mask_extents, extents), has_mask, found.packed_masks)
 
+    def select(self, rows: NDArray[np.intp]) -> "Regions":
+        """Return some of them."""
+        return Regions(self.extents[rows], self.has_mask[rows], None if self.masks is None else self.masks[rows])
 
-def region_of(found: Detections, index: int) -> Region:
-    """Return one detection's region. A mask without a pixel says nothing, so the box takes its place."""
-    masks = found.packed_masks
-    if masks is not None and (crop := masks.crop(index)).any():
-        return _MaskRegion(crop, masks.windows[index, :2].astype(np.float64), max(masks.frame_size) * _MASK_EDGE_SHARE)
-    if found.oriented_boxes is not None:
-        return _OrientedRegion(found.oriented_boxes[index].astype(np.float64))
-    return _BoxRegion(found.boxes[index].astype(np.float64))
+    def are_in_masks(self, x: Floats32, y: Floats32) -> Bools:
+        """Return which of each object's points [N, G, G] lie in its mask."""
+        assert self.masks is not None
+        left, top, right, bottom = self.masks.windows.T[..., None, None]
+        inside = (
+            (x >= left.astype("f4")) & (x < right.astype("f4")) & (y >= top.astype("f4")) & (y < bottom.astype("f4"))
+        )
+        columns = x.astype(np.int32) - left
+        offsets = (y.astype(np.int32) - top) * _row_bytes(self.masks).astype(np.int32)[:, None, None] + (columns >> 3)
+        octets = self.masks.bits.take(offsets + self.masks.starts[:, None, None], mode="clip")
+        return np.asarray(inside & (octets >> (columns & 7).astype(np.uint8) & 1).view(np.bool_))
 
+    def rim_widths(self) -> Floats:
+        """Return [N]: how far each mask may bleed onto what is round it, in pixels."""
+        assert self.masks is not None
+        widest = max(self.masks.frame_size) * _RIM_SHARE
+        return np.asarray(np.minimum(_MAX_RIM_SHARE * self.extents[:, 2:4].min(axis=1), widest))
 
-class _BoxRegion:
-    """An upright box, whose middle counts most."""
+    def mask_insets(self, index: int, pixels: Floats) -> Floats:
+        """Return how far points [M, 2] are inside one mask, in widths of its rim, or 0 outside it.
 
-    is_tight = False
-
-    def __init__(self, box: Floats) -> None:
-        self.bounds = box
-        self.extent = from_upright(box)
-        self.area = float(self.extent[2] * self.extent[3])
-
-    def weights(self, pixels: Floats) -> Floats:
-        # A pixel of a smaller depth image may have its centre just outside a small box.
-        return np.asarray(1 - _EDGE_DISCOUNT * np.minimum(_off_centre(self.extent, pixels), 1) ** 2)
-
-
-class _OrientedRegion:
-    """A rotated box, whose middle counts most."""
-
-    is_tight = False
-
-    def __init__(self, box: Floats) -> None:
-        self.bounds = enclosing_boxes(box)
-        self.extent = box
-        self.area = float(box[2] * box[3])
-
-    def weights(self, pixels: Floats) -> Floats:
-        off_centre = _off_centre(self.extent, pixels)
-        return np.where(off_centre <= 1, 1 - _EDGE_DISCOUNT * off_centre**2, 0)
-
-
-class _MaskRegion:
-    """A mask whose top left corner is at `origin`. Its rim, which bleeds onto what is round it, does not count."""
-
-    is_tight = True
-
-    def __init__(self, crop: Mask, origin: Floats, rim_width: float) -> None:
-        left, top, width, height = cv2.boundingRect(crop.view(np.uint8))
-        self.bounds = np.tile(origin, 2) + np.array([left, top, left + width, top + height])
-        self.extent = from_upright(self.bounds)
-        self.area = float(np.count_nonzero(crop))
-        self._step = max(1, math.isqrt(int(self.area) // _MAX_MASK_PIXELS))
-        start = self._step // 2
-        thinned = crop[top + start : top + height : self._step, left + start : left + width : self._step]
-        #: Each pixel's distance from the edge, with a border of one pixel.
-        self._insets = self._step * cv2.distanceTransform(np.pad(thinned, 1).view(np.uint8), cv2.DIST_L2, 3)
-        # A thin object keeps its middle.
-        self._rim_width = min(rim_width, max(1, float(self._insets.max())) / 2)
-
-    def weights(self, pixels: Floats) -> Floats:
-        height, width = self._insets.shape
-        cells = np.floor((pixels - self.bounds[:2]) / self._step).astype(int) + 1
-        columns, rows = np.clip(cells, 0, (width - 1, height - 1)).T
-        return np.asarray(np.clip(self._insets[rows, columns] / self._rim_width - 1, 0, 1), np.float64)
+        The rim of a thin object is its outer half.
+        """
+        assert self.masks is not None
+        crop = self.masks.crop(index)
+        step = max(1, math.isqrt(np.count_nonzero(crop) // _MAX_MASK_PIXELS))
+        thinned = np.pad(crop[step // 2 :: step, step // 2 :: step], 1)
+        insets = step * cv2.distanceTransform(thinned.view(np.uint8), cv2.DIST_L2, 3)
+        rim_width = min(max(self.masks.frame_size) * _RIM_SHARE, max(1, float(insets.max())) / 2)
+        columns, rows = np.floor(pixels - self.masks.windows[index, :2]).astype(np.intp).T
+        inside = (columns >= 0) & (columns < crop.shape[1]) & (rows >= 0) & (rows < crop.shape[0])
+        columns *= inside
+        rows *= inside
+        thinned_insets = np.maximum(insets[rows // step + 1, columns // step + 1], 1)
+        return np.asarray(thinned_insets * (inside & crop[rows, columns]) / rim_width, np.float64)
 
 
-def _off_centre(box: Floats, pixels: Floats) -> Floats:
-    """Return how far points are from an oriented box's centre: 0 there, and 1 on its edge."""
-    centre_x, centre_y, width, height, angle = box.tolist()
-    x = pixels[:, 0] - centre_x
-    y = pixels[:, 1] - centre_y
-    along_width = x * math.cos(angle) + y * math.sin(angle)
-    along_height = y * math.cos(angle) - x * math.sin(angle)
-    return np.asarray(2 * np.maximum(np.abs(along_width / width), np.abs(along_height / height)))
+def _row_bytes(masks: PackedMasks) -> NDArray[np.int64]:
+    return np.asarray(packed_sizes(masks.windows) // np.maximum(masks.windows[:, 3] - masks.windows[:, 1], 1))
+
+
+def _mask_bounds(masks: PackedMasks) -> Floats:
+    """Return the box [N, 4] round each mask's pixels, without unpacking it. It is all zero for an empty one."""
+    bounds = np.zeros((len(masks), 4))
+    layouts = zip(masks.windows.tolist(), masks.starts.tolist(), _row_bytes(masks).tolist(), strict=True)
+    for index, ((left, top, right, bottom), start, row_bytes) in enumerate(layouts):
+        rows = masks.bits[start : start + (bottom - top) * row_bytes].reshape(bottom - top, row_bytes)
+        # One bit for each column that has a pixel, the leftmost lowest.
+        columns = int.from_bytes(np.bitwise_or.reduce(rows.view(np.uint32)).tobytes(), "little")
+        columns &= (1 << (right - left)) - 1
+        if columns:
+            _, first_row, _, height = cv2.boundingRect(rows)
+            first_column = (columns & -columns).bit_length() - 1
+            bounds[index] = left + first_column, top + first_row, left + columns.bit_length(), top + first_row + height
+    return bounds

@@ -1,4 +1,4 @@
-"""Sampling the depths that lie in a box of the colour image, from depth that is aligned to it or must be registered."""
+"""Reading the depths at points or in a box of the colour image, from depth that is aligned to it or is registered."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,15 +9,14 @@ from numpy.typing import NDArray
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.geometry3d.camera import Camera, Floats, Pose, at_unit_depth, same_aspect
-from jsk_dl_perception.images.depth import Depth
+from jsk_dl_perception.geometry3d.lens_tables import Floats32, pixels_at, rays_at
+from jsk_dl_perception.geometry3d.registration import Registration
+from jsk_dl_perception.images.depth import MAX_DEPTH, MIN_DEPTH, Depth, is_measured, read_pixels
 
 # With fewer valid depths than this, a grid has missed too much.
 _MIN_SAMPLES = 32
 # The points, as fractions of a box's side, at which the side is followed through the lens.
 _ALONG_SIDE = np.linspace(0, 1, 9)
-# No depth camera sees nearer or further, in metres.
-_MIN_DEPTH = 0.02
-_MAX_DEPTH = 1000.0
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class DepthImage:
     def min_depth(self) -> float:
         """A lower bound, in practice, of the depths in it."""
         sparse = self.metres[::4, ::4]
-        return 0.9 * float(sparse[_is_valid(sparse)].min(initial=_MAX_DEPTH))
+        return 0.9 * float(sparse[is_measured(sparse)].min(initial=MAX_DEPTH))
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,10 @@ class DepthView:
     min_depth: float | None = None
     max_depth: float | None = None
 
+    def is_in_range(self, depths: NDArray[Any]) -> NDArray[np.bool_]:
+        """Return which depths lie from `min_depth` to `max_depth`."""
+        return (depths >= np.float32(self.min_depth or 0)) & (depths <= np.float32(self.max_depth or np.inf))
+
 
 class Samples(NamedTuple):
     """Valid depths [N], along the colour camera's z axis, and where each is in the colour image [N, 2]."""
@@ -55,15 +58,33 @@ class Samples(NamedTuple):
 
     def are_in(self, box: Floats) -> NDArray[np.bool_]:
         """Return which of them lie in a box."""
-        return np.asarray(((self.pixels >= box[:2]) & (self.pixels <= box[2:])).all(axis=1))
+        x, y = self.pixels.T
+        return np.asarray((x >= box[0]) & (y >= box[1]) & (x <= box[2]) & (y <= box[3]))
 
 
 class DepthSampler:
     """Samples one frame's depth. Raises InputError if depth without its own calibration has another aspect ratio."""
 
     def __init__(self, view: DepthView) -> None:
+        self.view = view
         self._camera = view.camera
         self._depth, self._scale = _alignment(view.depth, view.camera)
+        #: The side of a depth pixel at z = 1.
+        self.pixel_size = 1 / min((self._depth.camera or view.camera.resized(self._size)).focal_length)
+
+    def at_pixels(self, x: Floats32, y: Floats32) -> tuple[Floats32, Floats32, Floats32]:
+        """Return the x and y of the rays through these points of the colour image, and the depths on them, or NaN."""
+        if self._scale:
+            scale_x, scale_y = self._scale
+            # A depth belongs to the ray through the middle of its pixel.
+            columns = np.floor(x * scale_x) + 0.5
+            rows = np.floor(y * scale_y) + 0.5
+            ray_x, ray_y = rays_at(self._camera, columns / scale_x, rows / scale_y)
+            depths = read_pixels(self._depth.metres, columns, rows)
+            depths[np.isnan(ray_x)] = np.nan
+            return ray_x, ray_y, depths
+        ray_x, ray_y = rays_at(self._camera, x, y)
+        return ray_x, ray_y, self._registration.depths_on(ray_x, ray_y)
 
     def in_box(self, box: Floats, per_side: float) -> Samples:
         """Return the valid depths on a grid over a box, with about `per_side` points along each side."""
@@ -71,6 +92,16 @@ class DepthSampler:
             return _register(self._depth, self._camera, box, per_side)
         depths, pixels = _sample_grid(self._depth.metres, box * (*self._scale, *self._scale), per_side)
         return Samples(depths, pixels / self._scale)
+
+    @property
+    def _size(self) -> tuple[int, int]:
+        height, width = self._depth.metres.shape
+        return width, height
+
+    @cached_property
+    def _registration(self) -> Registration:
+        assert self._depth.camera
+        return Registration(self._depth.metres, self._depth.camera, self._depth.pose, self._camera)
 
 
 def _alignment(depth: DepthImage, camera: Camera) -> tuple[DepthImage, tuple[float, float] | None]:
@@ -89,10 +120,6 @@ def _alignment(depth: DepthImage, camera: Camera) -> tuple[DepthImage, tuple[flo
     return replace(depth, camera=camera.resized((width, height))), None
 
 
-def _is_valid(depths: NDArray[Any]) -> NDArray[np.bool_]:
-    return (depths > _MIN_DEPTH) & (depths < _MAX_DEPTH)
-
-
 def _sample_grid(metres: Depth, window: Floats, max_samples: Floats | float) -> tuple[Floats, Floats]:
     """Return the valid depths on a grid of up to `max_samples` a side in a window, and their pixels' centres."""
     height, width = metres.shape
@@ -102,7 +129,7 @@ def _sample_grid(metres: Depth, window: Floats, max_samples: Floats | float) -> 
     for step in (np.ceil((high - low) / max_samples).astype(int), np.ones(2, int)):
         first = low + (high - low - 1) % step // 2
         grid = metres[first[1] : high[1] : step[1], first[0] : high[0] : step[0]]
-        rows, columns = np.nonzero(_is_valid(grid))
+        rows, columns = np.nonzero(is_measured(grid))
         if len(rows) >= _MIN_SAMPLES:
             break
     return grid[rows, columns].astype(np.float64), np.stack([columns, rows], axis=1) * step + first + 0.5
@@ -126,7 +153,7 @@ def _register(depth: DepthImage, camera: Camera, box: Floats, per_side: float) -
         return nothing
     # Only the window of the depth image that can fall into the box is registered.
     corners = at_unit_depth(outline)
-    frustum = depth.pose.apply_inverse(np.concatenate([corners * depth.min_depth, corners * _MAX_DEPTH]))
+    frustum = depth.pose.apply_inverse(np.concatenate([corners * depth.min_depth, corners * MAX_DEPTH]))
     # A distortion model folds back outside its field of view.
     frustum_rays = np.clip(frustum[:, :2] / np.maximum(frustum[:, 2:], 1e-6), *depth.camera.field_of_view)
     frustum_pixels = depth.camera.project(frustum_rays)
@@ -137,12 +164,13 @@ def _register(depth: DepthImage, camera: Camera, box: Floats, per_side: float) -
     if not len(depths):
         return nothing
 
-    points = depth.pose.apply(at_unit_depth(depth.camera.unproject(pixels)) * depths[:, None])
-    points = points[points[:, 2] > _MIN_DEPTH]
-    rays = points[:, :2] / points[:, 2:]
-    near_box = ((rays >= outline.min(axis=0)) & (rays <= outline.max(axis=0))).all(axis=1)
-    if not near_box.any():
-        return nothing
-    samples = Samples(points[near_box, 2], camera.project(rays[near_box]))
+    rays = np.stack(rays_at(depth.camera, *pixels.T.astype(np.float32)), axis=1)
+    points = depth.pose.apply(at_unit_depth(rays.astype(np.float64)) * depths[:, None])
+    points = points[points[:, 2] > MIN_DEPTH]
+    x, y = (points[:, :2] / points[:, 2:]).T
+    (left, top), (right, bottom) = outline.min(axis=0), outline.max(axis=0)
+    near_box = (x >= left) & (x <= right) & (y >= top) & (y <= bottom)
+    colour_pixels = pixels_at(camera, x[near_box].astype(np.float32), y[near_box].astype(np.float32))
+    samples = Samples(points[near_box, 2], np.stack(colour_pixels, axis=1).astype(np.float64))
     inside = samples.are_in(box)
     return Samples(samples.depths[inside], samples.pixels[inside])

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.images.encodings import check_size, decode_values, view_rows
 
-#: [height, width], in metres. A value that is not finite and above 0 is no measurement.
-Depth = NDArray[np.float32]
-
+# No depth camera sees nearer or further, in metres.
+MIN_DEPTH = 0.02
+MAX_DEPTH = 1000.0
 # The NumPy type of each encoding. Integers are millimetres, and floats are metres.
 _DTYPES = {"16UC1": "u2", "mono16": "u2", "32FC1": "f4", "64FC1": "f8"}
 # Some drivers write the largest value for "out of range".
@@ -30,6 +30,50 @@ _RVL_MORE = 0b1000
 _RVL_DAMAGED = "the RVL depth image is cut off or damaged"
 
 
+class MillimetreImage:
+    """A 16-bit depth image that is read like an array of metres. Only the pixels that are read are converted."""
+
+    def __init__(self, values: NDArray[Any]) -> None:
+        self._values = np.ascontiguousarray(values)
+        self.shape = values.shape
+
+    def __getitem__(self, window: tuple[slice, slice]) -> NDArray[np.float32]:
+        return _to_metres(self._values[window])
+
+    def take(self, indices: NDArray[Any]) -> NDArray[np.float32]:
+        """Return the pixels with these flat indices."""
+        return _to_metres(self._values.take(indices))
+
+    def tolist(self) -> Any:
+        """Return all rows."""
+        return self[:, :].tolist()
+
+
+#: [height, width], in metres. `is_measured` says which values count.
+Depth = NDArray[np.float32] | MillimetreImage
+
+
+def is_measured(depths: NDArray[Any]) -> NDArray[np.bool_]:
+    """Return which depths are measurements."""
+    return (depths > MIN_DEPTH) & (depths < MAX_DEPTH)
+
+
+def read_metres(metres: Depth, indices: NDArray[Any]) -> NDArray[np.float32]:
+    """Return the depths of the pixels with these flat indices, or NaN for no measurement."""
+    depths = metres.take(indices).astype(np.float32, copy=False)
+    depths[~is_measured(depths)] = np.nan
+    return depths
+
+
+def read_pixels(metres: Depth, x: NDArray[np.float32], y: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Return the depths at these points of the image, or NaN for no measurement and outside it."""
+    height, width = metres.shape
+    inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
+    depths = read_metres(metres, (y.astype(np.int32) * width + x.astype(np.int32)) * inside)
+    depths[~inside] = np.nan
+    return depths
+
+
 def unpack_depth(data: Any, encoding: str, width: int, height: int, step: int, big_endian: bool) -> Depth:
     """Return the depth in a sensor_msgs/Image. Raises InputError for another encoding, or if the data is short."""
     if encoding not in _DTYPES:
@@ -37,7 +81,7 @@ def unpack_depth(data: Any, encoding: str, width: int, height: int, step: int, b
     dtype = np.dtype(f"{'>' if big_endian else '<'}{_DTYPES[encoding]}")
     check_size(width, height)
     values = view_rows(data, (height, width, 1), dtype, step, encoding=encoding, height=height)
-    return _to_metres(values[:, :, 0])
+    return MillimetreImage(values[:, :, 0]) if dtype.kind == "u" else _to_metres(values[:, :, 0])
 
 
 def decode_depth(data: Any, image_format: str) -> Depth:
@@ -129,10 +173,11 @@ def _decode_png(data: Any, origin: str) -> NDArray[Any]:
     return values
 
 
-def _to_metres(values: NDArray[Any]) -> Depth:
-    with np.errstate(all="ignore"):
-        metres = values.astype(np.float32)
-    if values.dtype.kind == "u":
-        metres[metres == _OUT_OF_RANGE] = 0
-        metres /= 1000
+def _to_metres(values: NDArray[Any]) -> NDArray[np.float32]:
+    if values.dtype.kind == "f":
+        with np.errstate(all="ignore"):
+            return np.ascontiguousarray(values, np.float32)
+    metres = values.astype(np.float32)
+    metres[values == _OUT_OF_RANGE] = 0
+    metres /= 1000
     return metres

@@ -45,7 +45,8 @@ def test_the_position_is_the_masks(scene, depth_kind):
         located = locate_boxes(found, view)
         assert located.centres_3d[0] == pytest.approx(PLACE, abs=0.005)
         assert located.sizes_3d[0, 2] == pytest.approx(0.01)
-        assert abs(locate_boxes(replace(found, packed_masks=None), view).centres_3d[0, 2] - 2) > 0.9
+        if scene == "occluded":
+            assert locate_boxes(replace(found, packed_masks=None), view).centres_3d[0, 2] == pytest.approx(1, abs=0.005)
 
 
 def test_the_size_is_the_masks_whatever_its_box_and_lens():

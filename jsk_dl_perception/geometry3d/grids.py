@@ -1,0 +1,171 @@
+"""Grids of depth samples over each object and a margin round it. All have one size, so they are processed together."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from jsk_dl_perception.geometry3d.camera import Floats
+from jsk_dl_perception.geometry3d.lens_tables import Floats32, rays_at
+from jsk_dl_perception.geometry3d.regions import Regions
+from jsk_dl_perception.geometry3d.sampling import DepthSampler
+from jsk_dl_perception.geometry3d.surfaces import Bools, Labels
+from jsk_dl_perception.oriented_boxes import enclosing_boxes
+
+#: The rows and columns of a grid that lie outside the object's box, on each side.
+MARGIN_CELLS = 2
+# The margin is this share of the box's side. A box may be a few pixels off, so it is also this share of the frame's.
+_MARGIN_SHARE = 0.12
+_MIN_MARGIN_SHARE = 1 / 100
+# How much less a depth at a box's edge counts than one at its centre.
+_EDGE_DISCOUNT = 0.75
+# So many samples are processed at once. That bounds the memory, and lets 16 bits number their components.
+_BATCH_SAMPLES = 1 << 15
+# A grid with less than this share of depths that count has missed too much, and is filled from so many along a side.
+_MIN_COUNTING_SHARE = 0.08
+_DENSE_SIDE = 256
+# No box is this large, in pixels.
+_MAX_COORDINATE = 1e6
+
+
+@dataclass(frozen=True)
+class Grids:
+    """The samples of N objects. Every array is [N, G, G], unless it says otherwise."""
+
+    #: [N]: the objects' rows in the detections.
+    rows: NDArray[np.intp]
+    regions: Regions
+    #: [N, 3, G, G]: each sample's ray at z = 1.
+    rays: Floats32
+    #: Along the colour camera's z axis. NaN for no measurement.
+    depths: Floats32
+    #: Whether a sample is in the object's box or mask.
+    inside: Bools
+    #: How much it counts in finding the object, from 0 to 1. The middle of a box counts most, and a mask's rim not.
+    weights: Floats32
+    #: [N, 2]: the margin's width along the box's two sides, in pixels.
+    margins: Floats
+
+    @property
+    def side(self) -> int:
+        """G, the number of samples along a side."""
+        return int(self.depths.shape[1])
+
+    def cells_at(self, index: int | slice, pixels: Floats) -> tuple[Labels, Labels]:
+        """Return the row and the column of one object's grid at points [M, 2], or of each object's at its own point.
+
+        They lie outside the grid for a point that does.
+        """
+        centre_x, centre_y, width, height, angle = self.regions.extents[index].T
+        x = pixels[:, 0] - centre_x
+        y = pixels[:, 1] - centre_y
+        margin_x, margin_y = self.margins[index].T
+        columns = self._cells_along(x * np.cos(angle) + y * np.sin(angle), width, margin_x)
+        return self._cells_along(y * np.cos(angle) - x * np.sin(angle), height, margin_y), columns
+
+    def _cells_along(self, offsets: Floats, length: Floats, margin: Floats) -> Labels:
+        in_box = np.clip(offsets, -length / 2, length / 2)
+        cells = in_box / length * (self.side - 2 * MARGIN_CELLS) + (offsets - in_box) / margin * MARGIN_CELLS
+        return np.asarray(np.floor(cells + self.side / 2).astype(np.intp))
+
+
+def sample_grids(regions: Regions, sampler: DepthSampler, box_side: int) -> Iterator[Grids]:
+    """Yield, in batches, the grids of all regions that have an area. `box_side` samples lie along a box's side."""
+    is_usable = (np.abs(regions.extents) < _MAX_COORDINATE).all(axis=1) & (regions.extents[:, 2:4] > 0).all(axis=1)
+    usable = np.flatnonzero(is_usable)
+    batch_size = _BATCH_SAMPLES // (box_side + 2 * MARGIN_CELLS) ** 2
+    for start in range(0, len(usable), batch_size):
+        rows = usable[start : start + batch_size]
+        yield _sample(rows, regions.select(rows), sampler, box_side)
+
+
+@cache
+def ring_of(side: int) -> NDArray[np.intp]:
+    """Return the flat indices of a grid's outermost samples, in order round it from the top left."""
+    cells = np.arange(side * side).reshape(side, side)
+    return np.concatenate([np.rot90(cells, turns)[0, :-1] for turns in range(4)])
+
+
+@cache
+def _layout(box_side: int) -> tuple[Floats32, Bools, Floats32]:
+    """Return where the samples are, whether they are in the box [G, G], and their weights [G, G].
+
+    The places [5, G * G] are the multiples of the box's width, the margin beside it, the box's height, the margin above
+    and below it, and the centre.
+    """
+    side = box_side + 2 * MARGIN_CELLS
+    rows, columns = np.indices((side, side)) + 0.5 - side / 2
+    # The grid is sheared by most of a cell, so that some samples lie close to an edge that runs along it.
+    cells = np.array([columns + 0.9 * rows / side, rows - 0.9 * columns / side])
+    in_box = np.clip(cells, -box_side / 2, box_side / 2)
+    in_margin = (cells - in_box) / MARGIN_CELLS
+    places = np.array([in_box[0] / box_side, in_margin[0], in_box[1] / box_side, in_margin[1], np.ones_like(rows)])
+    off_centre = 2 * np.maximum(np.abs(rows), np.abs(columns)) / box_side
+    inside = off_centre < 1
+    weights = inside * (1 - _EDGE_DISCOUNT * off_centre**2)
+    return places.reshape(5, -1).astype(np.float32), inside, weights.astype(np.float32)
+
+
+def _sample(rows: NDArray[np.intp], regions: Regions, sampler: DepthSampler, box_side: int) -> Grids:
+    places, in_box, box_weights = _layout(box_side)
+    centre_x, centre_y, width, height, angle = regions.extents.T
+    margins = np.maximum(_MARGIN_SHARE * regions.extents[:, 2:4], _MIN_MARGIN_SHARE * max(sampler.view.camera.size))
+    margin_x, margin_y = margins.T
+    cos = np.cos(angle)
+    sin = np.sin(angle)
+    to_x = [width * cos, margin_x * cos, -height * sin, -margin_y * sin, centre_x]
+    to_y = [width * sin, margin_x * sin, height * cos, margin_y * cos, centre_y]
+    x, y = np.einsum("akn,ks->ans", np.array([to_x, to_y], np.float32), places).reshape(2, len(rows), *in_box.shape)
+
+    rays = np.ones((len(rows), 3, *in_box.shape), np.float32)
+    rays[:, 0], rays[:, 1], depths = sampler.at_pixels(x, y)
+    inside = np.repeat(in_box[None], len(rows), axis=0)
+    weights = np.repeat(box_weights[None], len(rows), axis=0)
+    grids = Grids(rows, regions, rays, depths, inside, weights, margins)
+    if regions.has_mask.any():
+        _apply_masks(grids, regions.are_in_masks(x, y))
+    counting = ((weights > 0) & (depths > 0)).sum(axis=(1, 2))
+    for index in np.flatnonzero(counting < _MIN_COUNTING_SHARE * box_side**2).tolist():
+        _refill(grids, index, sampler)
+    return grids
+
+
+def _apply_masks(grids: Grids, in_mask: Bools) -> None:
+    """Let the masks take the place of the boxes."""
+    cell_sizes = grids.regions.extents[:, 2:4] / (grids.side - 2 * MARGIN_CELLS)
+    rim_cells = np.maximum(np.round(grids.regions.rim_widths()[:, None] / cell_sizes), 1).astype(int).tolist()
+    for index in np.flatnonzero(grids.regions.has_mask).tolist():
+        across, down = rim_cells[index]
+        kernel = np.ones((2 * down + 1, 2 * across + 1), np.uint8)
+        grids.inside[index] = in_mask[index]
+        grids.weights[index] = cv2.erode(in_mask[index].view(np.uint8), kernel)
+
+
+def _refill(grids: Grids, index: int, sampler: DepthSampler) -> None:
+    """Give each cell of one grid the best depth anywhere in it. Sparse depth and a wiry mask need this."""
+    camera = sampler.view.camera
+    extent = grids.regions.extents[index].copy()
+    extent[2:4] += 2 * grids.margins[index]
+    frame = np.tile(camera.size, 2)
+    window = np.clip(enclosing_boxes(extent), 0, frame)
+    if (window[2:] <= window[:2]).any():
+        return
+    depths, pixels = sampler.in_box(window, _DENSE_SIDE)
+    rows, columns = grids.cells_at(index, pixels)
+    chosen = np.flatnonzero((np.minimum(rows, columns) >= 0) & (np.maximum(rows, columns) < grids.side))
+    if grids.regions.has_mask[index]:
+        insets = grids.regions.mask_insets(index, pixels)
+        # The last that is written to a cell stays.
+        chosen = chosen[np.argsort(insets[chosen].astype(np.float32))]
+        grids.inside[index, rows[chosen], columns[chosen]] = insets[chosen] > 0
+        grids.weights[index, rows[chosen], columns[chosen]] = np.clip(insets[chosen] - 1, 0, 1)
+    sources = np.full((grids.side, grids.side), -1)
+    sources[rows[chosen], columns[chosen]] = chosen
+    filled = sources >= 0
+    ray_x, ray_y = rays_at(camera, *pixels[sources[filled]].T.astype(np.float32))
+    grids.rays[index, 0][filled] = ray_x
+    grids.rays[index, 1][filled] = ray_y
+    grids.depths[index][filled] = np.where(np.isnan(ray_x), np.nan, depths[sources[filled]])
