@@ -145,6 +145,11 @@ class _Parser:
         if name == "label_names" and isinstance(value, str):
             path = expand_path(value, self._folder)
             return str(path) if os.path.exists(path) else value
+        if name == "ignore_mask" and value:
+            path = expand_path(value, self._folder)
+            if not os.path.isfile(path):
+                raise InputError(f"{path} does not exist{did_you_mean(path.name, glob('*', root_dir=path.parent))}")
+            return str(path)
         return value
 
     def _resolve_model(self, model: str) -> str:

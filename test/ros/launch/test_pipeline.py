@@ -9,11 +9,13 @@ from itertools import count
 import pytest
 import yaml
 from rcl_interfaces.srv import GetParameters
+from rclpy.parameter import parameter_value_to_python
 from sensor_msgs.msg import Image
 from vision_msgs.msg import Detection2DArray
 
 from jsk_dl_perception import InputError
 from jsk_dl_perception.ros.launch.pipeline import read_pipeline
+from jsk_dl_perception.settings import NODE
 from support import spotter as spotters
 from support.machine import ROOT, processes
 from support.ros import boxes, image_at, labels, track_ids
@@ -101,7 +103,7 @@ def test_a_mistake_starts_nothing(peer, tmp_path):
     for config, message in [
         (tmp_path / "robot.yaml", "cameras.b.max_rat: unknown key (did you mean 'max_rate'?)"),
         ("realsens", "not 'realsens' (did you mean 'realsense'?)"),
-        (None, "config must be a file or one of cpu_board, realsense, usb_camera, zed"),
+        (None, "config must be a file or one of cpu_board, realsense, tabletop, usb_camera, zed"),
     ]:
         launch = peer.launch("pipeline.launch.py", config=config)
         assert launch.process.wait(60) == 1 and message in launch.output and "process started" not in launch.output
@@ -125,6 +127,8 @@ def read(tmp_path, text):
         ("cameras: {a: }", ["cameras.a.image: it is missing"]),
         ("cameras: {front-left: {image: /a}}", ["cameras.front-left: a ROS name has letters, digits and _"]),
         ("cameras: {a: {image: a b}}", ["cameras.a.image: image must be a topic's name, not 'a b'"]),
+        ("cameras: {a: {image: /a, roi: [9, 0, 4, 4]}}", ["cameras.a.roi: roi must be [x1, y1, x2, y2]"]),
+        ("cameras: {a: {image: /a, ignore_mask: arm.png}}", ["arm.png does not exist"]),
         ("cameras: {a: {image: /a, detector: {}}}", ["cameras.a.detector: unknown key (did you mean 'detectors'?)"]),
         ("cameras: {a: {image: /a, detectors: }}", ["cameras.a.detectors: there are none"]),
         ("cameras: {a: {image: /a, model: yolox-nanu}}", ["not in the catalog (did you mean 'yolox-nano'?)"]),
@@ -162,6 +166,29 @@ def test_the_nearer_setting_wins_and_paths_start_at_the_file(tmp_path):
     ]
 
 
+def test_each_kind_of_value_reaches_the_node(peer, tmp_path):
+    (tmp_path / "arm.png").touch()
+    given = "roi: [8, 16, 320, 240], ignore_mask: arm.png, max_depth: 2, agnostic_nms: yes, publish_tf: true"
+    (tmp_path / "robot.yaml").write_text(
+        f"defaults: {{min_depth: 0.2}}\ncameras: {{a: {{image: /a, min_depth: ~, box_3d: upright, {given}}}}}"
+    )
+    peer.launch("pipeline.launch.py", config=tmp_path / "robot.yaml", autostart="false", tile_size=640, on_demand="on")
+    expected = {
+        "roi": [8, 16, 320, 240],
+        "ignore_mask": str(tmp_path / "arm.png"),
+        "min_depth": "",
+        "max_depth": 2.0,
+        "agnostic_nms": True,
+        "publish_tf": True,
+        "box_3d": "upright",
+        "tile_size": 640,
+        "on_demand": True,
+        "track_thresh": NODE["track_thresh"].default or "",
+    }
+    values = peer.call(GetParameters, "a/detector/get_parameters", names=list(expected)).values
+    assert dict(zip(expected, map(parameter_value_to_python, values), strict=True)) == expected
+
+
 def test_the_shipped_files_and_the_manuals_are_read_without_the_pip_packages(tmp_path):
     example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/pipelines.md").read_text(), re.DOTALL)[1]
     (tmp_path / "models").mkdir()
@@ -173,12 +200,12 @@ def test_the_shipped_files_and_the_manuals_are_read_without_the_pip_packages(tmp
         "print([len(read_pipeline(pathlib.Path(name))) for name in sys.argv[1:]])"
     )
     files = [*(ROOT / "config/pipelines").iterdir(), tmp_path / "robot.yaml"]
-    assert subprocess.check_output([sys.executable, "-c", script, *files], text=True) == "[1, 1, 1, 1, 3]\n"
+    assert subprocess.check_output([sys.executable, "-c", script, *files], text=True) == "[1, 1, 1, 1, 1, 3]\n"
 
 
 def test_the_rviz_file_shows_the_realsense_pipeline():
     (node,) = read_pipeline(ROOT / "config/pipelines/realsense.yaml")
     view = yaml.safe_load((ROOT / "config/detections.rviz").read_text())["Visualization Manager"]
     topics = [display["Topic"]["Value"] for display in view["Displays"] if "Topic" in display]
-    assert topics == [f"/{node.camera}/detector/{topic}" for topic in ("image", "markers")]
+    assert topics == [f"/{node.camera}/detector/{topic}" for topic in ("image", "markers", "points")]
     assert view["Global Options"]["Fixed Frame"] == node.values["target_frame"]
