@@ -8,6 +8,7 @@ from jsk_dl_perception.ros.launch.actions import (
     optional_argument,
 )
 from jsk_dl_perception.ros.launch.description import launch_description
+from jsk_dl_perception.settings import DEPTH
 
 
 def camera_arguments():
@@ -29,5 +30,5 @@ def start(arguments):
 
 
 def generate_launch_description():
-    arguments = [*camera_arguments(), *detector_arguments(without=NOT_WITH_FEEDER)]
+    arguments = [*camera_arguments(), *detector_arguments(without=(*NOT_WITH_FEEDER, *DEPTH))]
     return launch_description(arguments, start, WHY_NOT_WITH_FEEDER)

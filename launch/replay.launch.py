@@ -1,4 +1,7 @@
-"""A detector, and a player that shows it every frame of a bag, a video or a folder. It ends with the last frame."""
+"""A detector, and a player that shows it every frame of a bag, a video or a folder. It ends with the last frame.
+
+With `depth` or `target_frame`, a bag's depth, calibration and TF are played too.
+"""
 
 from jsk_dl_perception.ros.launch.actions import (
     NOT_WITH_FEEDER,
@@ -8,8 +11,10 @@ from jsk_dl_perception.ros.launch.actions import (
     optional_argument,
 )
 from jsk_dl_perception.ros.launch.description import launch_description
+from jsk_dl_perception.settings import TOPICS
 
 PLAYER_INPUTS = ("detections", "label_info", "instance_map", "class_map", "keypoints", "keypoint_info")
+PLAYER_3D_INPUTS = ("detections_3d", "keypoints_3d", "points")
 
 
 def player_arguments():
@@ -20,7 +25,9 @@ def player_arguments():
             "rate", "At most this many times the recorded speed. 0: as fast as the detector answers.", "0"
         ),
         optional_argument("output", "A bag to save the detections in, such as detections.mcap."),
-        optional_argument("save", "More topics to save there: any of instance_map,class_map,keypoints."),
+        optional_argument(
+            "save", "More topics to save there: any of instance_map,class_map,keypoints,keypoints_3d,points."
+        ),
     ]
 
 
@@ -29,8 +36,9 @@ def start(arguments):
         arguments,
         title="replay",
         feeder="player",
-        parameters=[argument.name for argument in player_arguments()],
-        outputs={topic: topic for topic in PLAYER_INPUTS},
+        parameters=[*(argument.name for argument in player_arguments()), *TOPICS, "target_frame"],
+        outputs={topic: topic for topic in (*PLAYER_INPUTS, *PLAYER_3D_INPUTS)},
+        announces_topics=bool(arguments["depth"] or arguments["target_frame"]),
     )
 
 

@@ -147,31 +147,34 @@ class Playback:
 
 @contextmanager
 def open_playback(
-    recording: Recording, topic: str | None = None, detections_topic: str | None = None
+    recording: Recording, topic: str | None = None, detections_topic: str | None = None, depth_topic: str | None = None
 ) -> Iterator[Playback]:
     """Open a recording. Raises InputError if a bag cannot be read, or it is not clear which topic to play.
 
-    In a bag without images, the messages of `detections_topic` stand for the frames.
+    In a bag without images, the messages of `detections_topic` stand for the frames. `depth_topic` is never chosen.
     """
     if recording.kind != "bag":
         yield Playback(recording)
         return
     with Bag(recording.path) as bag:
-        yield Playback(recording, bag, _choose_topic(bag, topic, detections_topic), bag.losses)
+        yield Playback(recording, bag, _choose_topic(bag, topic, detections_topic, depth_topic), bag.losses)
 
 
-def _choose_topic(bag: Bag, name: str | None, detections_topic: str | None) -> Topic:
+def _choose_topic(bag: Bag, name: str | None, detections_topic: str | None, depth_topic: str | None) -> Topic:
     candidates = bag.topics([*IMAGE_TYPES, *VIDEO_TYPES])
     if detections_topic and not candidates and not name:
         return bag.choose_topic(bag.topics(DETECTION_TYPES), detections_topic, kind="Detection2DArray", option="")
     if not name and len(candidates) > 1:
-        candidates = [topic for topic in candidates if not _is_depth(bag, topic)] or candidates
+        candidates = [topic for topic in candidates if not _is_depth(bag, topic, depth_topic)] or candidates
         # Beside images, a video is mostly a lossy copy of them.
         candidates = [topic for topic in candidates if topic.type in IMAGE_TYPES] or candidates
     return bag.choose_topic(candidates, name, kind="image", option="--topic NAME")
 
 
-def _is_depth(bag: Bag, topic: Topic) -> bool:
+def _is_depth(bag: Bag, topic: Topic, depth_topic: str | None) -> bool:
+    # Its encoding does not tell mono16 depth from a grey image.
+    if depth_topic and topic.name.strip("/") == depth_topic.strip("/"):
+        return True
     image = bag.first_image(topic)
     if isinstance(image, VideoPacket):
         encoding = image.pixel_encoding

@@ -13,7 +13,7 @@ from typing import Any
 import zstandard
 
 from jsk_dl_perception.datasets.bags import mcap_file, ros1_file, sqlite_file
-from jsk_dl_perception.datasets.bags.messages import IMAGE_TYPES, deserialize
+from jsk_dl_perception.datasets.bags.messages import IMAGE_TYPES, deserialize, deserialize_as_ros2
 from jsk_dl_perception.datasets.bags.storage import ZSTD_MAGIC, Record, ReportLoss, Storage, Topic, decompress
 from jsk_dl_perception.datasets.bags.video_messages import VIDEO_TYPES, VideoPacket, read_packet
 from jsk_dl_perception.errors import InputError, did_you_mean, one_line
@@ -130,6 +130,22 @@ class Bag:
                     with suppress(zstandard.ZstdError):
                         data = decompress("zstd", data)
                 yield time, data
+
+    def messages(self, topic: Topic, convert: Callable[[Any, bytes], Any] | None = None) -> Iterator[tuple[int, Any]]:
+        """Yield the time of recording and the ROS 2 form of each message of a topic with a standard type.
+
+        `convert` gets each message and its record, and returns what is yielded. Bad ones are left out, as a loss.
+        """
+        loss = f"{topic.name} has messages that cannot be read"
+        for time, data in self.records(topic):
+            try:
+                message = deserialize_as_ros2(topic, data)
+                converted = convert(message, data) if convert else message
+            except InputError:
+                if loss not in self.losses:
+                    self.losses.append(loss)
+            else:
+                yield time, converted
 
     def first_image(self, topic: Topic) -> Any:
         """Return the first message of an image or a video topic. None if that cannot be read, or for another type."""

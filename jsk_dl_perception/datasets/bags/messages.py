@@ -26,6 +26,10 @@ from jsk_dl_perception.writing import (
 IMAGE = "sensor_msgs/msg/Image"
 COMPRESSED_IMAGE = "sensor_msgs/msg/CompressedImage"
 IMAGE_TYPES = (IMAGE, COMPRESSED_IMAGE)
+CAMERA_INFO = "sensor_msgs/msg/CameraInfo"
+_TF = "tf2_msgs/msg/TFMessage"
+#: The second is that of ROS 1's first tf, and has the same fields.
+TF_TYPES = (_TF, "tf/msg/tfMessage")
 DETECTIONS = "vision_msgs/msg/Detection2DArray"
 LABEL_INFO = "vision_msgs/msg/LabelInfo"
 DARKNET_BOXES = "darknet_ros_msgs/msg/BoundingBoxes"
@@ -34,6 +38,10 @@ DETECTION_TYPES = (DETECTIONS, "yolo_msgs/msg/DetectionArray", "yolov8_msgs/msg/
 
 _TIME = "builtin_interfaces/msg/Time"
 _NS_PER_SECOND = 10**9
+# librealsense marks the images that end with a float32 by the frame_id "1", here with its length in front.
+_REALSENSE_FRAME_ID = b"\x01\0\0\x001"
+_ROS1_FRAME_ID_OFFSET = 12
+_DEPTH_UNIT_BYTES = 4
 # The fields of vision_msgs 4, which Humble and Jazzy have. rosbags does not know it, and Humble's bags do not say.
 _VISION_MSGS = {
     "Point2D": "float64 x; float64 y",
@@ -43,6 +51,9 @@ _VISION_MSGS = {
     "ObjectHypothesisWithPose": "ObjectHypothesis hypothesis; geometry_msgs/PoseWithCovariance pose",
     "Detection2D": "std_msgs/Header header; ObjectHypothesisWithPose[] results; BoundingBox2D bbox; string id",
     "Detection2DArray": "std_msgs/Header header; Detection2D[] detections",
+    "BoundingBox3D": "geometry_msgs/Pose center; geometry_msgs/Vector3 size",
+    "Detection3D": "std_msgs/Header header; ObjectHypothesisWithPose[] results; BoundingBox3D bbox; string id",
+    "Detection3DArray": "std_msgs/Header header; Detection3D[] detections",
     "VisionClass": "uint16 class_id; string class_name",
     "LabelInfo": "std_msgs/Header header; VisionClass[] class_map; float32 threshold",
 }
@@ -62,6 +73,8 @@ def typestore(ros1: bool = False) -> Any:
     types = {}
     for name, fields in _VISION_MSGS.items():
         types.update(get_types_from_msg(fields.replace("; ", "\n"), f"vision_msgs/msg/{name}"))
+    if _TF not in store.fielddefs:
+        types.update(get_types_from_msg("geometry_msgs/TransformStamped[] transforms", _TF))
     store.register(types)
     return store
 
@@ -86,8 +99,34 @@ def deserialize(topic: Topic, data: bytes) -> Any:
     if topic.type not in store.fielddefs:
         raise InputError(f"the bag does not say what a {topic.type} is; record it as MCAP, which keeps the definitions")
     read = store.deserialize_ros1 if topic.ros1 else store.deserialize_cdr
+    with _naming_bad_message(topic):
+        return read(_without_depth_unit(topic, data), topic.type)
+
+
+def deserialize_as_ros2(topic: Topic, data: bytes) -> Any:
+    """Return a message of a standard type with ROS 2's fields, also from ROS 1. Raises InputError if it is bad."""
+    message_type = _TF if topic.type in TF_TYPES else topic.type
+    store = typestore()
+    with _naming_bad_message(topic):
+        cdr = store.ros1_to_cdr(_without_depth_unit(topic, data), message_type) if topic.ros1 else memoryview(data)
+        return store.deserialize_cdr(cdr, message_type)
+
+
+def _without_depth_unit(topic: Topic, data: bytes) -> memoryview:
+    """Return a record without the number that librealsense has added to the end of ROS 1's Image."""
+    record = memoryview(data)
+    if topic.ros1 and topic.type == IMAGE and data.startswith(_REALSENSE_FRAME_ID, _ROS1_FRAME_ID_OFFSET):
+        # Any other camera may have this frame_id too.
+        with suppress(Exception):
+            typestore(ros1=True).deserialize_ros1(record[:-_DEPTH_UNIT_BYTES], IMAGE)
+            return record[:-_DEPTH_UNIT_BYTES]
+    return record
+
+
+@contextmanager
+def _naming_bad_message(topic: Topic) -> Iterator[None]:
     try:
-        return read(memoryview(data), topic.type)
+        yield
     # rosbags' generated code raises whatever it meets.
     except Exception as error:
         raise InputError(f"a message on {topic.name} is no {topic.type} ({one_line(error)})") from None

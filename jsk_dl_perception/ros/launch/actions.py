@@ -1,25 +1,27 @@
 """The launch files' arguments, and the nodes that they start."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ament_index_python.packages import get_package_share_directory
-from launch.actions import DeclareLaunchArgument, Shutdown
+from launch.actions import DeclareLaunchArgument, RegisterEventHandler, Shutdown
+from launch.event_handlers import OnProcessIO
 from launch_ros.actions import Node
 from launch_ros.parameter_descriptions import ParameterValue
 
 from jsk_dl_perception.errors import InputError, did_you_mean
 from jsk_dl_perception.files import expand_path
+from jsk_dl_perception.ros.launch.announcement import read_announcement
 from jsk_dl_perception.ros.launch.environment import PACKAGE, node_environment
 from jsk_dl_perception.ros.launch.pipeline import read_pipeline
-from jsk_dl_perception.settings import DEPTH, LAUNCHED
+from jsk_dl_perception.settings import LAUNCHED, TOPICS
 
-#: The detector's arguments that have no use beside a feeder, which sends only colour frames.
-NOT_WITH_FEEDER = ("image", "autostart", *DEPTH)
-WHY_NOT_WITH_FEEDER = "this file sends the colour frames itself; for a camera and 3D, use detect.launch.py"
+#: The detector's arguments that have no use beside a feeder, which sends the frames and waits for each answer.
+NOT_WITH_FEEDER = ("image", "autostart", "on_demand")
+WHY_NOT_WITH_FEEDER = "this file sends the frames itself; for a camera, use detect.launch.py"
 
 
 def optional_argument(name: str, description: str, default: str = "") -> DeclareLaunchArgument:
@@ -102,12 +104,19 @@ def _find_pipeline(config: str) -> Path:
 
 
 def detector_with_feeder(
-    arguments: Mapping[str, str], *, title: str, feeder: str, parameters: Iterable[str], outputs: Mapping[str, str]
-) -> list[Node]:
+    arguments: Mapping[str, str],
+    *,
+    title: str,
+    feeder: str,
+    parameters: Iterable[str],
+    outputs: Mapping[str, str],
+    announces_topics: bool = False,
+) -> list[Any]:
     """Return a detector node, and the node `feeder` that sends it frames. The launch ends with either of them.
 
     `title` names the launch in messages and in the image's topic. `parameters` are the arguments that go to the feeder,
-    and `outputs` maps each topic that it subscribes to to the detector's own name for it.
+    and `outputs` maps each topic that it subscribes to to the detector's own name for it. If it `announces_topics`,
+    the detector starts on those that it prints.
     """
     image_topic = f"{title}/image"
     detector_name = arguments["name"] or "detector"
@@ -123,8 +132,29 @@ def detector_with_feeder(
         output="screen",
         on_exit=on_exit,
     )
-    detector = detector_node("detector", {**arguments, "image": image_topic, "autostart": "true"}, on_exit=on_exit)
+
+    def detector_on(topics: Mapping[str, str]) -> Node:
+        fixed = {"autostart": "true", "on_demand": "false"}
+        return detector_node("detector", {**arguments, **dict.fromkeys(TOPICS, ""), **topics, **fixed}, on_exit=on_exit)
+
+    # It is made in either case, so that a bad argument starts nothing.
+    detector = detector_on({"image": image_topic})
+    if announces_topics:
+        return [_on_announcement(feeder_node, detector_on), feeder_node]
     return [detector, feeder_node]
+
+
+def _on_announcement(feeder: Node, start: Callable[[Mapping[str, str]], Node]) -> RegisterEventHandler:
+    """Return the action that starts a node on the topics that the feeder prints."""
+    output = bytearray()
+
+    def on_stdout(event: Any) -> Node | None:
+        was_announced = read_announcement(output) is not None
+        output.extend(event.text)
+        topics = read_announcement(output)
+        return start(topics) if topics and not was_announced else None
+
+    return RegisterEventHandler(OnProcessIO(target_action=feeder, on_stdout=on_stdout))
 
 
 def _end_launch(title: str, event: Any, context: Any) -> Shutdown | None:

@@ -17,6 +17,7 @@ from jsk_dl_perception.settings import DETECTOR, PixelRange
 # Generous, since the model may be DETR on a small board.
 _ANSWER_TIMEOUT_SECONDS = 180.0
 _RESEND_SECONDS = 15.0
+_POLL_SECONDS = 0.05
 
 
 class Feeder(Node):  # type: ignore[misc]
@@ -33,9 +34,11 @@ class Feeder(Node):  # type: ignore[misc]
 
     def spin_until(self, condition: Callable[[], object], timeout: float = math.inf) -> None:
         """Spin until the condition holds, or for `timeout` seconds."""
-        deadline = time.monotonic() + timeout
-        while not condition() and time.monotonic() < deadline:
-            rclpy.spin_once(self, timeout_sec=SPIN_SECONDS)
+        self._spin(condition, timeout, SPIN_SECONDS)
+
+    def poll_until(self, condition: Callable[[], object], timeout: float = math.inf) -> None:
+        """Do as `spin_until` does, for a condition that may come to hold without a message, such as a discovery."""
+        self._spin(condition, timeout, _POLL_SECONDS)
 
     def request(self, camera: Publisher, frame: Any, inboxes: Sequence[list[Any]], title: str) -> list[Any]:
         """Publish a frame, and return the message with its header from each list that a subscription fills.
@@ -44,7 +47,7 @@ class Feeder(Node):  # type: ignore[misc]
         """
 
         def is_answered() -> bool:
-            return all(keep_answers(inbox, frame) for inbox in inboxes)
+            return all(_keep_answers(inbox, frame) for inbox in inboxes)
 
         deadline = time.monotonic() + _ANSWER_TIMEOUT_SECONDS
         for inbox in inboxes:
@@ -57,8 +60,18 @@ class Feeder(Node):  # type: ignore[misc]
             self.spin_until(is_answered, _RESEND_SECONDS)
         return [inbox[0] for inbox in inboxes]
 
+    def _spin(self, condition: Callable[[], object], timeout: float, interval: float) -> None:
+        deadline = time.monotonic() + timeout
+        while not condition() and time.monotonic() < deadline:
+            rclpy.spin_once(self, timeout_sec=interval)
 
-def keep_answers(inbox: list[Any], frame: Any) -> bool:
+
+def find_answer(inbox: list[Any], frame: Any) -> Any:
+    """Return the latest message with the frame's stamp, or None. A 3D one has a frame_id of its own."""
+    return next((answer for answer in reversed(inbox) if answer.header.stamp == frame.header.stamp), None)
+
+
+def _keep_answers(inbox: list[Any], frame: Any) -> bool:
     """Drop the messages that do not have the frame's header, and return whether any is left."""
     inbox[:] = [answer for answer in inbox if answer.header == frame.header]
     return bool(inbox)
