@@ -15,6 +15,7 @@ Array = NDArray[Any]
 Boxes = TypeVar("Boxes", bound=Any)
 # Two boxes without area have an IoU of 0, not NaN. float32 can hold this number.
 _MIN_UNION = 1e-30
+_BOXES_PER_BLOCK = 256
 
 
 def area(boxes: Boxes) -> Boxes:
@@ -56,6 +57,26 @@ def pairwise_iou(rows: Array, columns: Array, is_crowd: Array | None = None) -> 
     if is_crowd is not None:
         union = np.where(is_crowd, area(first), union)
     return np.asarray(shared / union.clip(min=_MIN_UNION))
+
+
+def overlapping_pairs(boxes: Array, class_ids: Array | None = None) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Return the lower and the higher index of each two boxes that overlap and, with `class_ids`, are of one class."""
+    order = np.argsort(boxes[:, 0])
+    left, top, right, bottom = np.ascontiguousarray(boxes[order].T)
+    classes = None if class_ids is None else class_ids[order]
+    pairs = [np.zeros((2, 0), np.intp)]
+    # A block is compared only with the boxes that start before it ends, so there is no matrix of all pairs.
+    for start in range(0, len(boxes), _BOXES_PER_BLOCK):
+        rows = slice(start, start + _BOXES_PER_BLOCK)
+        columns = slice(start, int(np.searchsorted(left, right[rows].max())))
+        overlap = (left[columns] < right[rows, None]) & (top[columns] < bottom[rows, None])
+        overlap &= bottom[columns] > top[rows, None]
+        if classes is not None:
+            overlap &= classes[columns] == classes[rows, None]
+        found = np.array(np.divmod(np.flatnonzero(overlap), max(overlap.shape[1], 1)))
+        pairs.append(order[found[:, found[0] < found[1]] + start])
+    first, second = np.concatenate(pairs, axis=1)
+    return np.minimum(first, second), np.maximum(first, second)
 
 
 def greedy_match(ious: Array, min_iou: float) -> list[tuple[int, int]]:

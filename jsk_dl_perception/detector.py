@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -11,15 +12,16 @@ from numpy.typing import NDArray
 
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.engines.backends import fallback_order
-from jsk_dl_perception.engines.base import DetectionParams
-from jsk_dl_perception.engines.results import Result, to_detections
+from jsk_dl_perception.engines.base import DetectionParams, Job
+from jsk_dl_perception.engines.results import Result
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.images.encodings import Frame, to_frame
-from jsk_dl_perception.images.preprocess import fit_to_canvas
+from jsk_dl_perception.images.ignore_mask import IgnoreMask, read_ignore_mask
 from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.models.names import check_keypoint_names, check_names, class_ids, read_names
-from jsk_dl_perception.settings import DETECTOR, DetectorSettings, Names, PixelRange, device_name
+from jsk_dl_perception.regions import FrameRegions
+from jsk_dl_perception.settings import DETECTOR, DetectorSettings, Names, PixelRange, Rectangle, device_name
 from jsk_dl_perception.worker.client.calls import Calls
 from jsk_dl_perception.worker.client.fallback import FallbackClient
 from jsk_dl_perception.worker.file_stamp import FileStamp
@@ -28,10 +30,14 @@ from jsk_dl_perception.worker.messages import LoadRequest
 _LOG = logging.getLogger(__name__)
 NamesArgument = str | os.PathLike[str] | Sequence[str | int] | None
 RangeArgument = str | Sequence[int] | None
+RectangleArgument = str | Sequence[int] | NDArray[Any] | None
+PathArgument = str | os.PathLike[str] | None
 _Value = TypeVar("_Value")
 _Self = TypeVar("_Self", bound="Detector")
 _LOAD_TRIES = 5
 _MAX_DEFAULT_THREADS = 4
+# With `agnostic_nms`, for a model that needs no NMS or does its own, and so has no threshold. It is YOLOv8's.
+_AGNOSTIC_NMS_THRESH = 0.7
 
 
 class _LiveSetting(Generic[_Value]):
@@ -46,7 +52,7 @@ class _LiveSetting(Generic[_Value]):
         return result
 
     def __set__(self, detector: "Detector", value: object) -> None:
-        detector.apply_settings(_with_values(detector.settings, {self._name: value}))
+        detector.change_settings({self._name: value})
 
 
 class Detector:
@@ -61,6 +67,10 @@ class Detector:
     max_detections = _LiveSetting[int]()
     classes = _LiveSetting[Names | None]()
     pixel_range = _LiveSetting[PixelRange]()
+    agnostic_nms = _LiveSetting[bool]()
+    roi = _LiveSetting[Rectangle | None]()
+    ignore_mask = _LiveSetting[str | None]()
+    tile_size = _LiveSetting[int]()
 
     def __init__(
         self,
@@ -79,6 +89,10 @@ class Detector:
         classes: NamesArgument = None,
         match_aspect: bool | None = False,
         pixel_range: RangeArgument = "auto",
+        agnostic_nms: bool | None = False,
+        roi: RectangleArgument = None,
+        ignore_mask: PathArgument = None,
+        tile_size: int | None = 0,
     ) -> None:
         self._load(DetectorSettings.parse(locals()))
 
@@ -136,7 +150,7 @@ class Detector:
             self.keypoint_names = tuple(keypoint_names) if keypoint_names else None
             if info.caution:
                 _LOG.warning("%s: %s", settings.model, info.caution)
-            self.apply_settings(settings)
+            self._apply_settings(settings, self.detection_params(settings))
         except BaseException:
             self.close()
             raise
@@ -187,14 +201,16 @@ class Detector:
         max_detections: int | None = None,
         classes: NamesArgument = None,
         pixel_range: RangeArgument = None,
+        agnostic_nms: bool | None = None,
+        roi: RectangleArgument = None,
+        ignore_mask: PathArgument = None,
+        tile_size: int | None = None,
     ) -> Detections:
         """Find the objects in one frame. Any number of threads may call it at once.
 
-        A setting that is given holds for this call alone. `classes=[]` asks for all classes.
+        A setting that is given holds for this call alone. An empty `classes`, `roi` or `ignore_mask` asks for none.
         """
-        params = self._call_params(
-            score_thresh=score_thresh, nms_thresh=nms_thresh, max_detections=max_detections, classes=classes
-        )
+        params = self._call_params(_given_settings(locals()))
         return self.detect_frame(self._to_frame(pixels, encoding, pixel_range), params)
 
     def detect_many(
@@ -207,43 +223,54 @@ class Detector:
         max_detections: int | None = None,
         classes: NamesArgument = None,
         pixel_range: RangeArgument = None,
+        agnostic_nms: bool | None = None,
+        roi: RectangleArgument = None,
+        ignore_mask: PathArgument = None,
+        tile_size: int | None = None,
     ) -> Iterator[Detections]:
         """Yield each frame's detections in order, reading one frame ahead. The settings are those of `detect`."""
-        given = {"score_thresh": score_thresh, "nms_thresh": nms_thresh, "max_detections": max_detections}
-        # Made for each frame, so that a setting that is assigned meanwhile holds from the next frame on.
-        jobs = (
-            (self._to_frame(pixels, encoding, pixel_range), self._call_params(**given, classes=classes))
-            for pixels in frames
-        )
-        return self.detect_frames(jobs)
+        given = _given_settings(locals())
+
+        def job_of(pixels: NDArray[Any]) -> Job:
+            # Made for each frame, so that a setting that is assigned meanwhile holds from the next frame on.
+            params = self._call_params(given)
+            frame = self._to_frame(pixels, encoding, pixel_range)
+            # Such a frame may have to run again, when the source has already reused its buffer.
+            return Frame(frame.pixels.copy(), frame.layout) if params.ignore_mask else frame, params
+
+        return self.detect_frames(map(job_of, frames))
 
     def detect_frame(self, frame: Frame, params: DetectionParams) -> Detections:
         """Find the objects in a frame that has been checked and converted."""
-        return self._to_detections(frame.size, self._calls.run(frame, params))
+        regions = FrameRegions(frame, params, self.model_info)
+        return self._to_detections(regions, self._calls.run(*regions.job))
 
-    def detect_frames(self, jobs: Iterable[tuple[Frame, DetectionParams]]) -> Iterator[Detections]:
-        """Yield each job's detections in order. The next frame is fetched and handed over while one runs."""
-        with closing(self._calls.run_stream(jobs)) as results:
-            for frame_size, result in results:
-                yield self._to_detections(frame_size, result)
+    def detect_frames(self, jobs: Iterable[Job]) -> Iterator[Detections]:
+        """Yield each job's detections in order. The next frame is fetched and handed over while one runs.
+
+        With `ignore_mask`, a frame's pixels must stay as they are until its detections come.
+        """
+        in_flight: deque[FrameRegions] = deque()
+
+        def worker_jobs() -> Iterator[Job]:
+            for frame, params in jobs:
+                in_flight.append(FrameRegions(frame, params, self.model_info))
+                yield in_flight[-1].job
+
+        with closing(self._calls.run_stream(worker_jobs())) as results:
+            for result in results:
+                yield self._to_detections(in_flight.popleft(), result)
 
     def detection_params(self, settings: DetectorSettings, priority: int = 0) -> DetectionParams:
-        """Turn settings into the parameters of a frame for this model. Raises InputError for an unknown class."""
-        info = self.model_info
-        return DetectionParams(
-            score_thresh=settings.score_thresh,
-            nms_thresh=info.nms_thresh if settings.nms_thresh is None else settings.nms_thresh,
-            max_detections=min(settings.max_detections, info.box_limit or settings.max_detections),
-            multi_label=settings.multi_label,
-            classes=None if settings.classes is None else class_ids(settings.classes, self.label_names),
-            priority=priority,
-        )
+        """Turn settings into the parameters of a frame for this model.
 
-    def apply_settings(self, settings: DetectorSettings) -> None:
-        """Run the next calls of `detect` with these settings, of which only the live ones may differ."""
-        self._params = self.detection_params(settings)
-        #: The settings in force, with the model's own `nms_thresh` where none was given.
-        self.settings = replace(settings, nms_thresh=self._params.nms_thresh)
+        Raises InputError for an unknown class, or an `ignore_mask` that cannot be read.
+        """
+        return self._params_of(settings, _read_mask(settings), priority)
+
+    def change_settings(self, values: Mapping[str, object]) -> None:
+        """Run the next calls of `detect` with these values of live settings. Raises InputError for a bad one."""
+        self._apply_settings(*self._with_values(values))
 
     def close(self) -> None:
         """Release the model. The worker ends soon after its last detector closes."""
@@ -259,18 +286,64 @@ class Detector:
         chosen = self.settings.pixel_range if pixel_range is None else DETECTOR["pixel_range"].parse(pixel_range)
         return to_frame(pixels, encoding, chosen)
 
-    def _call_params(self, **values: object) -> DetectionParams:
-        given = {name: value for name, value in values.items() if value is not None}
-        return self.detection_params(_with_values(self.settings, given)) if given else self._params
+    def _apply_settings(self, settings: DetectorSettings, params: DetectionParams) -> None:
+        self._given_settings = settings
+        self._params = params
+        #: The settings in force, with the model's own `nms_thresh` where none was given.
+        self.settings = replace(settings, nms_thresh=params.nms_thresh)
 
-    def _to_detections(self, frame_size: tuple[int, int], result: Result) -> Detections:
-        transform = fit_to_canvas(frame_size, self.model_info.canvas)
-        return to_detections(result, transform, self.label_names)
+    def _call_params(self, values: Mapping[str, object]) -> DetectionParams:
+        return self._with_values(values)[1] if values else self._params
+
+    def _with_values(self, values: Mapping[str, object]) -> tuple[DetectorSettings, DetectionParams]:
+        """Return the detector's settings with these values, which are parsed first, and their parameters."""
+        parsed = {name: DETECTOR[name].parse(value) for name, value in values.items()}
+        settings = replace(self._given_settings, **parsed)
+        # The detector keeps the mask that it has read, whatever has become of the file.
+        ignore_mask = _read_mask(settings) if "ignore_mask" in values else self._params.ignore_mask
+        return settings, self._params_of(settings, ignore_mask)
+
+    def _params_of(
+        self, settings: DetectorSettings, ignore_mask: IgnoreMask | None, priority: int = 0
+    ) -> DetectionParams:
+        info = self.model_info
+        nms_thresh = settings.nms_thresh
+        if nms_thresh is None:
+            nms_thresh = _AGNOSTIC_NMS_THRESH if settings.agnostic_nms and info.nms_thresh >= 1 else info.nms_thresh
+        # A model's own limit holds for each tile, and not for their sum.
+        box_limit = None if settings.tile_size else info.box_limit
+        return DetectionParams(
+            score_thresh=settings.score_thresh,
+            nms_thresh=nms_thresh,
+            max_detections=min(settings.max_detections, box_limit or settings.max_detections),
+            multi_label=settings.multi_label,
+            classes=None if settings.classes is None else class_ids(settings.classes, self.label_names),
+            priority=priority,
+            agnostic_nms=settings.agnostic_nms,
+            tile_size=settings.tile_size,
+            roi=settings.roi,
+            ignore_mask=ignore_mask,
+        )
+
+    def _to_detections(self, regions: FrameRegions, result: Result) -> Detections:
+        found = regions.detections(result, self.label_names)
+        while regions.widen(result, found):
+            result = self._calls.run(*regions.job)
+            found = regions.detections(result, self.label_names)
+        return found
 
 
-def _with_values(settings: DetectorSettings, values: dict[str, object]) -> DetectorSettings:
-    """Return the settings with these values, which are parsed first."""
-    return replace(settings, **{name: DETECTOR[name].parse(value) for name, value in values.items()})
+def _given_settings(arguments: Mapping[str, object]) -> dict[str, object]:
+    """Return those of a call's arguments that change its parameters."""
+    return {
+        name: value
+        for name, value in arguments.items()
+        if value is not None and name in DETECTOR and name != "pixel_range"
+    }
+
+
+def _read_mask(settings: DetectorSettings) -> IgnoreMask | None:
+    return read_ignore_mask(settings.ignore_mask) if settings.ignore_mask else None
 
 
 def _first_backend_reason(settings: DetectorSettings) -> str:

@@ -91,12 +91,22 @@ class PackedMasks:
 
     def crop(self, index: int) -> Mask:
         """Return one mask's pixels inside its window."""
-        left, top, right, bottom = self.windows[index].tolist()
-        height = bottom - top
-        row_bytes = _row_bytes(right - left)
-        start = int(self.starts[index])
-        packed = self.bits[start : start + height * row_bytes].reshape(height, row_bytes)
-        return np.unpackbits(packed, axis=1, count=right - left, bitorder="little").view(np.bool_)
+        left, _, right, _ = self.windows[index].tolist()
+        return np.unpackbits(self._packed(index), axis=1, count=right - left, bitorder="little").view(np.bool_)
+
+    def region(self, index: int, rectangle: Sequence[int]) -> Mask:
+        """Return one mask's pixels inside any rectangle of the frame. Only that part of its window is unpacked."""
+        left, top, right, bottom = rectangle
+        window_left, window_top, window_right, window_bottom = self.windows[index].tolist()
+        pixels = np.zeros((bottom - top, right - left), np.bool_)
+        x1, x2 = max(left, window_left), min(right, window_right)
+        y1, y2 = max(top, window_top), min(bottom, window_bottom)
+        if x1 < x2 and y1 < y2:
+            first_byte, first_bit = divmod(x1 - window_left, 8)
+            packed = self._packed(index)[y1 - window_top : y2 - window_top, first_byte:]
+            unpacked = np.unpackbits(packed, axis=1, count=first_bit + x2 - x1, bitorder="little").view(np.bool_)
+            pixels[y1 - top : y2 - top, x1 - left : x2 - left] = unpacked[:, first_bit:]
+        return pixels
 
     def to_full(self) -> Mask:
         """Return the masks as [N, H, W], at one byte a pixel."""
@@ -125,6 +135,14 @@ class PackedMasks:
         # A run that ends at the frame's bottom and one that starts at the top of the next column are one run.
         edges = edges[(repeats == 1) & (edges < width * height)]
         return {"size": [height, width], "counts": _compress_runs(np.diff(edges, prepend=0, append=width * height))}
+
+    def _packed(self, index: int) -> NDArray[np.uint8]:
+        """Return the bytes of each row of one mask's window."""
+        left, top, right, bottom = self.windows[index].tolist()
+        height = bottom - top
+        row_bytes = _row_bytes(right - left)
+        start = int(self.starts[index])
+        return self.bits[start : start + height * row_bytes].reshape(height, row_bytes)
 
 
 def packed_sizes(windows: NDArray[np.int32]) -> NDArray[np.int64]:

@@ -29,17 +29,33 @@ def corners(boxes: Array) -> Array:
     return np.asarray(boxes[..., :2] + _rotate(_CORNER_SIGNS * boxes[..., 2:4] / 2, boxes[..., 4]))
 
 
+def points_inside(boxes: Array, count: int) -> Array:
+    """Return the centres [..., count * count, 2] of the cells of an even grid on boxes [..., 5]."""
+    boxes = np.asarray(boxes, np.float64)[..., None, :]
+    grid = (np.indices((count, count)).reshape(2, -1).T + 0.5) / count - 0.5
+    return np.asarray(boxes[..., :2] + _rotate(grid * boxes[..., 2:4], boxes[..., 4]))
+
+
 def enclosing_boxes(boxes: Array) -> Array:
     """Return the smallest upright boxes [..., 4] round oriented boxes [..., 5]."""
     points = corners(boxes)
     return np.concatenate([points.min(axis=-2), points.max(axis=-2)], axis=-1)
 
 
+def enclosing_oriented_box(boxes: Array) -> Array:
+    """Return the smallest box round boxes [N, 5] that has the angle of the longest one."""
+    angle = np.float64(boxes[boxes[:, 2:4].max(axis=1).argmax(), 4])
+    points = _rotate(corners(boxes).reshape(-1, 2), np.asarray(-angle))
+    start = points.min(axis=0)
+    end = points.max(axis=0)
+    return np.concatenate([_rotate((start + end) / 2, np.asarray(angle)), end - start, [angle]])
+
+
 def oriented_iou(boxes: Array, polygons: Array) -> Array:
     """Return the IoU of boxes [..., 5] with polygons [..., points, 2], such as the `corners` of other boxes."""
     boxes = np.asarray(boxes, np.float64)
     polygons = np.asarray(polygons, np.float64)
-    shared = _intersection(boxes, polygons)
+    shared = oriented_intersection(boxes, polygons)
     union = boxes[..., 2] * boxes[..., 3] + polygon_area(polygons) - shared
     return np.asarray(shared / np.maximum(union, _MIN_UNION))
 
@@ -50,7 +66,7 @@ def polygon_area(points: Array) -> Array:
     return np.asarray(np.abs((points[..., 0] * following[..., 1] - points[..., 1] * following[..., 0]).sum(-1)) / 2)
 
 
-def _intersection(boxes: Array, polygons: Array) -> Array:
+def oriented_intersection(boxes: Array, polygons: Array) -> Array:
     """Return the area that a box and a polygon share. engines/cuda/kernels/oriented_nms.cu does the same.
 
     In the box's own axes, moving each point of the polygon's outline to the nearest point of the box gives the outline

@@ -114,7 +114,10 @@ def _parse_range(value: Any) -> PixelRange:
 
 
 def _parse_rectangle(value: Any) -> Rectangle:
-    left, top, right, bottom = corners = [float(each) for each in _parse_names(value)]
+    words = _parse_names(value)
+    if isinstance(words, str):
+        raise ValueError
+    left, top, right, bottom = corners = [float(each) for each in words]
     if not (0 <= left < right and 0 <= top < bottom and all(each.is_integer() for each in corners)):
         raise ValueError
     return int(left), int(top), int(right), int(bottom)
@@ -196,7 +199,7 @@ class DetectorSettings(Settings):
         "box",
         None,
         "Look only in this rectangle. Unset: the whole frame.",
-        expected="[x1, y1, x2, y2] in whole pixels, with x1 < x2 and y1 < y2",
+        expected="[x1, y1, x2, y2] in whole pixels, with 0 <= x1 < x2 and 0 <= y1 < y2",
         live=True,
     )
     ignore_mask: str | None = setting(

@@ -28,7 +28,7 @@ _NAMES_BY_PAGE = {
     "from-jsk-perception.md": "anchor_scales classifier_name max_size min_size profiling",
     "from-darknet-ros.md": "actions image_view latch publishers queue_size subscribers",
     "from-yolo-ros.md": (
-        "agnostic_nms augment depth_image_reliability depth_image_units_divisor depth_info_reliability fuse_model "
+        "augment depth_image_reliability depth_image_units_divisor depth_info_reliability fuse_model "
         "image_reliability imgsz_height imgsz_width maximum_detection_threshold retina_masks use_debug yolo_encoding"
     ),
 }

@@ -18,6 +18,7 @@ from jsk_dl_perception.engines.base import MAX_BATCH_SIZE, sample_job
 from jsk_dl_perception.errors import DetectorError, InputError
 from jsk_dl_perception.images.encodings import Pixels, check_size
 from jsk_dl_perception.images.files import Source, find_sources, read_frames
+from jsk_dl_perception.images.ignore_mask import ignore_mask_files
 from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.settings import DetectorSettings, PixelRange, Setting
 
@@ -63,9 +64,8 @@ def run(options: argparse.Namespace) -> int:
     seconds = _SECONDS.parse(options.seconds)
     settings = DetectorSettings.parse(vars(options))
     sources = find_sources(options.inputs)
-    check_writable(
-        [options.json], [*(source.path for source in sources), *model_files(settings.model, settings.label_names)]
-    )
+    detector_files = [*model_files(settings.model, settings.label_names), *ignore_mask_files(settings.ignore_mask)]
+    check_writable([options.json], [*(source.path for source in sources), *detector_files])
     frames = _load_frames(sources, _parse_size(options.size) if options.size else None, settings.pixel_range)
 
     start = time.perf_counter()

@@ -24,6 +24,7 @@ from jsk_dl_perception.images.files import (
     find_sources,
     read_frames,
 )
+from jsk_dl_perception.images.ignore_mask import ignore_mask_files
 from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.processor import FrameProcessor, TimedFrame
 from jsk_dl_perception.settings import TRACKING, ProcessorSettings, Setting, flag_name
@@ -60,7 +61,8 @@ def run(options: argparse.Namespace) -> int:
     _check_mot(options.mot, inputs)
     targets = [options.json, options.mot, *dict.fromkeys(annotated.targets.values() if annotated else ())]
     source_files = (source.path for source in sources)
-    check_writable(targets, chain(source_files, model_files(settings.model, settings.label_names)))
+    detector_files = [*model_files(settings.model, settings.label_names), *ignore_mask_files(settings.ignore_mask)]
+    check_writable(targets, chain(source_files, detector_files))
 
     status = 0
     with Detector.from_settings(settings) as detector, ExitStack() as stack:

@@ -11,6 +11,8 @@ from jsk_dl_perception.engines.backends import Backend
 from jsk_dl_perception.engines.results import Result
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.images.encodings import Frame
+from jsk_dl_perception.images.ignore_mask import IgnoreMask
+from jsk_dl_perception.settings import Rectangle
 
 if TYPE_CHECKING:
     from jsk_dl_perception.models.model import Model
@@ -37,6 +39,11 @@ class DetectionParams:
     #: The ids of the classes to keep. None keeps all.
     classes: Sequence[int] | None = None
     priority: int = 0
+    agnostic_nms: bool = False
+    #: Engines do not read these three. The worker cuts the tiles, and the detector does the rest.
+    tile_size: int = 0
+    roi: Rectangle | None = None
+    ignore_mask: IgnoreMask | None = None
 
     def class_mask(self, class_count: int) -> NDArray[np.bool_]:
         """Return, for each class, whether it is kept."""

@@ -1,4 +1,4 @@
-"""Score thresholds and per-class NMS on the CPU. cuda/kernels/nms.cu keeps the same boxes."""
+"""Score thresholds and NMS on the CPU. cuda/kernels/nms.cu keeps the same boxes."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -112,5 +112,6 @@ def _suppress(overlaps: Callable[[int, Indices], Indices], class_ids: Indices, p
         kept.append(best)
         alive[best] = False
         if params.nms_thresh < 1:
-            alive[overlaps(best, np.flatnonzero(alive & (class_ids == class_ids[best])))] = False
+            rivals = alive if params.agnostic_nms else alive & (class_ids == class_ids[best])
+            alive[overlaps(best, np.flatnonzero(rivals))] = False
     return kept

@@ -13,6 +13,7 @@ from jsk_dl_perception.images.preprocess import ResizeTransform
 from jsk_dl_perception.masks import PackedMasks, packed_sizes
 from jsk_dl_perception.models.extras import KEYPOINTS, MASK_WEIGHTS, ORIENTED_BOX
 from jsk_dl_perception.oriented_boxes import enclosing_boxes
+from jsk_dl_perception.settings import MAX_DETECTIONS
 
 Floats = NDArray[np.float32]
 #: The field of a result's row that holds its mask's window in the frame.
@@ -31,6 +32,33 @@ class Result:
     rows: NDArray[np.void]
     #: The masks in the rows' windows, one after the other, as `PackedMasks` holds them. None if the model has none.
     mask_bits: NDArray[np.uint8] | None = None
+    #: For a tiled frame, how many rows each of its views has. Each view is best first, on a canvas of its own.
+    counts: Sequence[int] = ()
+
+    @classmethod
+    def of_views(cls, views: Sequence["Result"]) -> "Result":
+        """Join the results of a tiled frame's views, and keep the best MAX_DETECTIONS rows.
+
+        Raises InputError if their masks are above the limit.
+        """
+        counts = [len(view) for view in views]
+        if sum(counts) > MAX_DETECTIONS:
+            best = np.argsort(-np.concatenate([view["score"] for view in views]), kind="stable")[:MAX_DETECTIONS]
+            counts = np.bincount(np.repeat(np.arange(len(views)), counts)[best], minlength=len(views)).tolist()
+            views = [view.split(count)[0] for view, count in zip(views, counts, strict=True)]
+        # As bytes, since NumPy would compare the fields of every part.
+        rows = np.frombuffer(b"".join(view.rows.tobytes() for view in views), views[0].rows.dtype)
+        bits = [view.mask_bits for view in views if view.mask_bits is not None]
+        if bits:
+            mask_byte_count(rows[MASK_WINDOW])
+        return cls(rows, np.concatenate(bits) if bits else None, counts)
+
+    def split(self, count: int) -> tuple["Result", "Result"]:
+        """Return the first `count` rows and the others, each with their masks."""
+        if self.mask_bits is None:
+            return Result(self.rows[:count]), Result(self.rows[count:])
+        size = int(packed_sizes(self.rows[MASK_WINDOW][:count]).sum())
+        return Result(self.rows[:count], self.mask_bits[:size]), Result(self.rows[count:], self.mask_bits[size:])
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -67,6 +95,19 @@ def mask_byte_count(windows: NDArray[np.int32]) -> int:
 
 def to_detections(result: Result, transform: ResizeTransform, label_names: Sequence[str]) -> Detections:
     """Return an engine's result as detections in the frame's pixels."""
+    found = to_source(result, transform, label_names)
+    visible = has_area(found)
+    return found if all(visible) else found[np.array(visible)]
+
+
+def has_area(found: Detections) -> list[bool]:
+    """Return whether each box has an area. One that lay wholly in the letterbox's padding has none left."""
+    # On a few boxes Python is faster than NumPy.
+    return [left < right and top < bottom for left, top, right, bottom in found.boxes.tolist()]
+
+
+def to_source(result: Result, transform: ResizeTransform, label_names: Sequence[str]) -> Detections:
+    """Return every row of a result in the frame's pixels, also those that lie outside it."""
     class_ids = result["class_id"].copy()
     labels = [label_names[class_id] for class_id in class_ids.tolist()]
     extras = {name: result[name].copy() for name in (result.rows.dtype.names or ())[len(_DETECTION_FIELDS) :]}
@@ -82,7 +123,7 @@ def to_detections(result: Result, transform: ResizeTransform, label_names: Seque
         boxes = enclosing_boxes(oriented_boxes).clip(0, transform.source * 2).astype(np.float32)
     else:
         boxes = transform.to_source(result["box"])
-    found = Detections(
+    return Detections(
         boxes,
         result["score"].copy(),
         class_ids,
@@ -92,9 +133,6 @@ def to_detections(result: Result, transform: ResizeTransform, label_names: Seque
         oriented_boxes=oriented_boxes,
         packed_masks=masks,
     )
-    # A box that lay wholly in the letterbox's padding has no area left. On a few boxes Python is faster than NumPy.
-    inside = [left < right and top < bottom for left, top, right, bottom in boxes.tolist()]
-    return found if all(inside) else found[np.array(inside)]
 
 
 def _keypoints_to_source(keypoints: Floats, transform: ResizeTransform) -> Floats:

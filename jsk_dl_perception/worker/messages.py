@@ -108,7 +108,8 @@ class FrameRequest(NamedTuple):
 
     def encode(self) -> bytes:
         """Return the packet."""
-        return json.dumps({"size": self.size, "layout": self.layout, "params": vars(self.params)}).encode()
+        params = {name: value for name, value in vars(self.params).items() if name not in ("roi", "ignore_mask")}
+        return json.dumps({"size": self.size, "layout": self.layout, "params": params}).encode()
 
     @classmethod
     def decode(cls, packet: bytes) -> "FrameRequest":
@@ -124,6 +125,8 @@ class FrameRequest(NamedTuple):
             multi_label=bool(given["multi_label"]),
             classes=None if given["classes"] is None else np.array(given["classes"], np.int32).ravel().tolist(),
             priority=NODE["priority"].parse(given["priority"]),
+            agnostic_nms=bool(given["agnostic_nms"]),
+            tile_size=NODE["tile_size"].parse(given["tile_size"]),
         )
         if not (0 <= params.score_thresh <= 1 and 0 <= params.nms_thresh <= 1):
             raise ValueError("a threshold is out of range")

@@ -217,10 +217,14 @@ class SuccessReply:
 
     #: The answer's length: the bytes of a `ModelInfo`, or the number of a frame's detections.
     count: int
+    #: For a tiled frame, how many of them each view has.
+    view_counts: tuple[int, ...] = ()
 
 
-def encode_success(count: int) -> bytes:
-    """Return the packet of a `SuccessReply`. It is written by hand, since there is one for every frame."""
+def encode_success(count: int, view_counts: Sequence[int] = ()) -> bytes:
+    """Return the packet of a `SuccessReply`. The usual one is written by hand, since there is one for every frame."""
+    if view_counts:
+        return json.dumps({"count": count, "view_counts": view_counts}).encode()
     return b'{"count": %d}' % count
 
 
@@ -296,8 +300,12 @@ def decode_reply(packet: bytes) -> SuccessReply | ErrorReply:
                 permanent=bool(fields["permanent"]),
             )
         count = fields["count"]
-        if not isinstance(count, int) or count < 0:
-            raise ValueError(f"{count!r} is no count")
-        return SuccessReply(count)
+        view_counts = tuple(fields.get("view_counts", ()))
+        for each in (count, *view_counts):
+            if not isinstance(each, int) or each < 0:
+                raise ValueError(f"{each!r} is no count")
+        if view_counts and sum(view_counts) != count:
+            raise ValueError(f"the views' counts do not add up to {count}")
+        return SuccessReply(count, view_counts)
     except DECODING_ERRORS as error:
         raise UnreadableReplyError(error) from None

@@ -20,9 +20,6 @@ _MAX_SINGLE_FRAMES = 2 * MAX_BATCH_SIZE
 _FRAMES_PER_STREAM = 2
 _MAX_STREAMS = _MAX_SINGLE_FRAMES // _FRAMES_PER_STREAM
 
-#: A frame's width and height, and its detections.
-SizedResult = tuple[tuple[int, int], Result]
-
 
 class Calls:
     """Runs frames on a client for any number of threads, with a limited number in flight.
@@ -47,7 +44,7 @@ class Calls:
                 self._client.release(owner)
                 raise
 
-    def run_stream(self, jobs: Iterable[Job]) -> Generator[SizedResult, None, None]:
+    def run_stream(self, jobs: Iterable[Job]) -> Generator[Result, None, None]:
         """Yield each job's result in order. Unless too many streams do so, the next is handed over while one runs."""
         owner = object()
         remaining = iter(jobs)
@@ -59,7 +56,7 @@ class Calls:
                 return
             self._streams.discard(owner)
             for frame, params in remaining:
-                yield frame.size, self.run(frame, params)
+                yield self.run(frame, params)
         except BaseException:
             self._client.release(owner)
             raise
@@ -73,7 +70,7 @@ class Calls:
         self._streams: set[object] = set()
         self._process_id = os.getpid()
 
-    def _read_ahead(self, jobs: Iterator[Job], owner: object) -> Iterator[SizedResult]:
+    def _read_ahead(self, jobs: Iterator[Job], owner: object) -> Iterator[Result]:
         pending: deque[PendingRequest] = deque()
         try:
             while True:
@@ -82,21 +79,18 @@ class Calls:
                 except Exception as error:
                     # The frames before the end, or before a bad one, still get their results.
                     while pending:
-                        yield self._collect(pending.popleft())
+                        yield self._client.collect(pending.popleft())
                     if isinstance(error, StopIteration):
                         return
                     raise
                 if len(pending) == _FRAMES_PER_STREAM:
-                    yield self._collect(pending.popleft())
+                    yield self._client.collect(pending.popleft())
         except (GeneratorExit, DetectorError):
             # A connection whose answer has been read can be used again, and keeps the model loaded.
             while pending:
                 with suppress(DetectorError):
-                    self._collect(pending.popleft())
+                    self._client.collect(pending.popleft())
             raise
         finally:
             # A traceback that someone keeps must not keep the frames' buffers.
             pending.clear()
-
-    def _collect(self, request: PendingRequest) -> SizedResult:
-        return request.frame.size, self._client.collect(request)

@@ -97,7 +97,7 @@ class Connection:
             assert self._buffer
             self._buffer.progress = f"waiting for the {self._device} worker"
             self._send(packet, [file.fileno(), *(copy.descriptors if copy else [])])
-        answer, files = self._receive_answer()
+        answer, _, files = self._receive_answer()
         self._buffer = None
         try:
             workers_copy = ModelCopy(files) if files else None
@@ -124,10 +124,11 @@ class Connection:
         if self._low_latency and self._last_wait_seconds < _SPIN_SECONDS:
             while time.monotonic() < started + _SPIN_SECONDS and not self._poll.poll(0):
                 pass
-        answer, files = self._receive_answer()
+        answer, view_counts, files = self._receive_answer()
         self._last_wait_seconds = time.monotonic() - started
         rows = answer.copy()
-        return Result(rows, self._read_mask_bits(rows[MASK_WINDOW], files) if self._answer_format.mask_bytes else None)
+        mask_bits = self._read_mask_bits(rows[MASK_WINDOW], files) if self._answer_format.mask_bytes else None
+        return Result(rows, mask_bits, view_counts)
 
     def interrupt(self) -> None:
         """Make a thread that waits on this connection fail."""
@@ -178,8 +179,8 @@ class Connection:
             # Reading then gives the supervisor's account of the fault, or else the end of the connection.
             self.interrupt()
 
-    def _receive_answer(self) -> tuple[NDArray[Any], list[FileIO]]:
-        """Wait for the reply. Return a view of the answer in the shared buffer and any files, or raise the error."""
+    def _receive_answer(self) -> tuple[NDArray[Any], Sequence[int], list[FileIO]]:
+        """Wait for the reply. Return the answer in the shared buffer, its views' counts and any files, or raise."""
         assert self._buffer
         packet, files = self._wait_for_packet(self._buffer)
         reply = decode_reply(packet)
@@ -193,7 +194,7 @@ class Connection:
         if reply.count > len(self._buffer.answer):
             raise UnreadableReplyError(ValueError(f"an answer of length {reply.count} does not fit"))
         self.busy = False
-        return self._buffer.answer[: reply.count], files
+        return self._buffer.answer[: reply.count], reply.view_counts, files
 
     def _read_mask_bits(self, windows: NDArray[np.int32], files: Sequence[FileIO]) -> NDArray[np.uint8]:
         """Return a copy of the masks in these windows: from the file that came with the reply, or from the buffer."""

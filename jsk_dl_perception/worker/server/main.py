@@ -22,7 +22,7 @@ from jsk_dl_perception.processes import die_with_parent, timeout_scale
 from jsk_dl_perception.worker.faults import LOADING_THREAD, SERVING_THREAD, Block, Blocklist, Heartbeat
 from jsk_dl_perception.worker.protocol import DECODING_ERRORS, FilesDroppedError, receive_descriptors, send
 from jsk_dl_perception.worker.server.model_cache import ModelCache
-from jsk_dl_perception.worker.server.session import Session
+from jsk_dl_perception.worker.server.session import QueuedJob, Session
 
 _Job = TypeVar("_Job")
 
@@ -98,7 +98,7 @@ class Server:
         self._heartbeat = Heartbeat(watchdog_page, SERVING_THREAD)
         self._heartbeat.idle()
         self._models = ModelCache(device, Heartbeat(watchdog_page, LOADING_THREAD), blocklist)
-        self._waiting: Scheduler[Session] = Scheduler()
+        self._waiting: Scheduler[QueuedJob] = Scheduler()
         self._selector = selectors.DefaultSelector()
         self._selector.register(control, selectors.EVENT_READ, self._accept)
         self._selector.register(self._models.event_pipe, selectors.EVENT_READ, self._models.deliver_event)
@@ -114,16 +114,15 @@ class Server:
             self._heartbeat.idle()
 
     def _serve_batch(self) -> None:
-        """Run the frame whose turn it is, together with those that wait for the same model. None waits for another."""
+        """Run the job whose turn it is, together with those that wait for the same model. None waits for another."""
         first = self._waiting.take()
-        model = first.frame_model
+        model = first.model
         if model is None:
-            # Its connection has been closed.
+            # Its connection has been closed, or another tile of its frame has failed.
             return
         runner = model.runner
-        others = self._waiting.take_matching(lambda session: session.frame_model is model, runner.capacity - 1)
-        sessions = [first, *others]
-        jobs = [session.take_job() for session in sessions]
+        batch = [first, *self._waiting.take_matching(lambda queued: queued.model is model, runner.capacity - 1)]
+        jobs = [queued.job for queued in batch if queued.job]
 
         limit_seconds = _BATCH_SECONDS
         for _, params in jobs:
@@ -131,8 +130,8 @@ class Server:
         self._heartbeat.begin(model.task, limit_seconds)
 
         outcomes = runner.run_each(jobs)
-        for session, outcome in zip(sessions, outcomes, strict=True):
-            session.answer(outcome)
+        for queued, outcome in zip(batch, outcomes, strict=True):
+            queued.session.finish(queued, outcome)
         if not any(isinstance(outcome, Exception) for outcome in outcomes):
             runner.recheck_if_due()
 
@@ -146,8 +145,8 @@ class Server:
         session = Session(socket.socket(fileno=descriptor), self._models, self._enqueue)
         self._selector.register(session.connection, selectors.EVENT_READ, partial(self._read, session))
 
-    def _enqueue(self, session: Session) -> None:
-        self._waiting.add(session.client_id, session, session.priority)
+    def _enqueue(self, queued: QueuedJob, priority: int) -> None:
+        self._waiting.add(queued.session.client_id, queued, priority)
 
     def _read(self, session: Session) -> None:
         try:

@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -11,10 +12,12 @@ from numpy.typing import NDArray
 
 from jsk_dl_perception.engines.base import Job
 from jsk_dl_perception.engines.results import Result
-from jsk_dl_perception.errors import DetectorError
+from jsk_dl_perception.errors import DetectorError, InputError
 from jsk_dl_perception.images.encodings import Frame
-from jsk_dl_perception.images.preprocess import fit_to_canvas
+from jsk_dl_perception.images.preprocess import Canvas, fit_to_canvas
+from jsk_dl_perception.images.tiles import Crop, tile_views
 from jsk_dl_perception.processes import open_memory_file
+from jsk_dl_perception.settings import Rectangle
 from jsk_dl_perception.worker.messages import FrameRequest, LoadMessage, LoadRequest
 from jsk_dl_perception.worker.model_copy import ModelCopy
 from jsk_dl_perception.worker.protocol import CODE_CHECKSUM, encode_error, encode_success, receive, resource_error, send
@@ -30,17 +33,32 @@ class _LastFrame(NamedTuple):
 
     packet: bytes
     job: Job
-    canvas_size: tuple[int, int]
+    views: Sequence[Rectangle]
+    #: One for each view.
+    canvas_sizes: Sequence[tuple[int, int]]
+
+
+@dataclass(eq=False)
+class QueuedJob:
+    """A frame, or one view of a tiled frame. Each has its own place in the queue, so tiles hold up no other client."""
+
+    session: "Session"
+    #: Which of the frame's views it is.
+    index: int
+    #: Both are None once it has been given up, so that the queue keeps neither a buffer nor a model.
+    job: Job | None
+    #: The model, or its variant for the view's size.
+    model: LoadedModel | None = None
 
 
 class Session:
     """A connection with its shared buffer, its model and the frame that waits to be served."""
 
-    def __init__(self, connection: socket.socket, models: ModelCache, enqueue: Callable[["Session"], None]) -> None:
+    def __init__(
+        self, connection: socket.socket, models: ModelCache, enqueue: Callable[[QueuedJob, int], None]
+    ) -> None:
         self.connection = connection
         self.client_id = ""
-        #: What the waiting frame runs on: the model, or its variant for the frame's size.
-        self.frame_model: LoadedModel | None = None
         self._models = models
         self._enqueue = enqueue
         self._recent_sizes = _RecentSizes(models)
@@ -48,11 +66,13 @@ class Session:
         self._model: LoadedModel | None = None
         self._buffer: SharedBuffer | None = None
         self._clients_copy_inode: int | None = None
-        self._waiting_job: Job | None = None
+        # The jobs of the frame that is still to be answered, and the results that they have so far, by index.
+        self._jobs: list[QueuedJob] = []
+        self._results: dict[int, Result] = {}
         self._last_frame: _LastFrame | None = None
 
     def read_request(self) -> None:
-        """Read the next request and act on it. For a frame, the session is put in the queue.
+        """Read the next request and act on it. A frame's jobs are put in the queue.
 
         Raises OSError if the connection has ended, and one of `DECODING_ERRORS` if the client breaks the protocol.
         """
@@ -73,40 +93,28 @@ class Session:
         else:
             self._start_frame(packet)
 
-    @property
-    def priority(self) -> int:
-        """The priority of the waiting frame."""
-        return self._waiting_job[1].priority if self._waiting_job else 0
-
-    def take_job(self) -> Job:
-        """Return the waiting frame, which must then be answered."""
-        assert self._waiting_job
-        job = self._waiting_job
-        self._waiting_job = None
-        self.frame_model = None
-        return job
-
-    def answer(self, outcome: Result | DetectorError) -> None:
-        """Send a frame's detections, or its error."""
-        assert self._buffer
+    def finish(self, queued: QueuedJob, outcome: Result | DetectorError) -> None:
+        """Take the outcome of a job. The frame is answered after its last job, or its first error."""
+        if queued.job is None:
+            return
         if isinstance(outcome, DetectorError):
-            self._reply(encode_error(outcome))
+            self._fail(outcome)
             return
-        self._buffer.answer[: len(outcome)] = outcome.rows
-        bits = outcome.mask_bits
-        if bits is not None and len(bits) > len(self._buffer.mask_bits):
-            self._reply_with_file(encode_success(len(outcome)), bits)
+        self._results[queued.index] = outcome
+        if len(self._results) < len(self._jobs):
             return
-        if bits is not None:
-            self._buffer.mask_bits[: len(bits)] = bits
-        self._reply(encode_success(len(outcome)))
+        results = [self._results[index] for index in range(len(self._jobs))]
+        self._end_frame()
+        try:
+            self._answer(Result.of_views(results) if len(results) > 1 else outcome)
+        except InputError as error:
+            self._fail(error)
 
     def close(self) -> None:
         """Let go of the connection, the shared buffer and the model."""
         self._drop_buffer()
-        self._waiting_job = None
+        self._end_frame()
         self._model = None
-        self.frame_model = None
         self._recent_sizes.keep_latest(0)
         if self._request:
             self._models.release(self._request, self._on_load_event)
@@ -117,7 +125,7 @@ class Session:
     @property
     def _is_busy(self) -> bool:
         """Whether a request is still to be answered."""
-        return bool(self._waiting_job or (self._request and not self._model))
+        return bool(self._jobs or (self._request and not self._model))
 
     def _receive(self) -> tuple[bytes, ModelCopy | None]:
         """Return the next packet and the copy of a model that came with it. A buffer that came with it is mapped."""
@@ -166,30 +174,66 @@ class Session:
         assert self._request and self._model and self._buffer
         info = self._model.info
         if self._last_frame is None or self._last_frame.packet != packet:
-            request = FrameRequest.decode(packet)
-            frame = Frame(self._buffer.pixels(request.shape), request.layout)
-            canvas_size = fit_to_canvas(frame.size, info.canvas).canvas
-            self._last_frame = _LastFrame(packet, (frame, request.params), canvas_size)
-        _, self._waiting_job, canvas_size = self._last_frame
-        if info.backend.only_size in (None, canvas_size):
-            self.frame_model = self._model
-            self._enqueue(self)
-        else:
-            self._recent_sizes.acquire(self._request.at_size(info.canvas, canvas_size), self._on_size_event)
+            self._last_frame = _decode_frame(packet, self._buffer, info.canvas)
+        _, job, views, canvas_sizes = self._last_frame
+        jobs = [job] if len(views) == 1 else _view_jobs(job, views)
+        self._jobs = [
+            QueuedJob(self, index, jobs[index], self._model if info.backend.only_size in (None, size) else None)
+            for index, size in enumerate(canvas_sizes)
+        ]
+        self._enqueue_once_loaded()
 
-    def _on_size_event(self, event: LoadEvent) -> None:
-        """Follow the load of the model's variant for the size of the waiting frame."""
-        assert self._buffer
+    def _enqueue_once_loaded(self) -> None:
+        """Queue the frame's jobs if each has its model. Otherwise acquire the next one that is missing."""
+        assert self._request and self._model and self._last_frame
+        for queued in self._jobs:
+            if queued.model is None:
+                size = self._last_frame.canvas_sizes[queued.index]
+                request = self._request.at_size(self._model.info.canvas, size)
+                self._recent_sizes.acquire(request, partial(self._on_size_event, size))
+                return
+        _, params = self._last_frame.job
+        for queued in self._jobs:
+            self._enqueue(queued, params.priority)
+
+    def _on_size_event(self, size: tuple[int, int], event: LoadEvent) -> None:
+        """Follow the load of the model's variant for one canvas size of the waiting frame."""
+        assert self._buffer and self._last_frame
         if isinstance(event, Progress):
             self._buffer.progress = f"{event.text}, for a new shape of frame"
             return
         self._buffer.progress = ""
         if isinstance(event, DetectorError):
-            self._waiting_job = None
-            self._reply(encode_error(event))
-        else:
-            self.frame_model = event
-            self._enqueue(self)
+            self._fail(event)
+            return
+        for queued, canvas_size in zip(self._jobs, self._last_frame.canvas_sizes, strict=True):
+            if canvas_size == size:
+                queued.model = event
+        self._enqueue_once_loaded()
+
+    def _end_frame(self) -> None:
+        """Forget the frame, and give up those of its jobs that are still in the queue."""
+        for queued in self._jobs:
+            queued.job = None
+            queued.model = None
+        self._jobs = []
+        self._results = {}
+
+    def _fail(self, error: DetectorError) -> None:
+        self._end_frame()
+        self._reply(encode_error(error))
+
+    def _answer(self, result: Result) -> None:
+        assert self._buffer
+        self._buffer.answer[: len(result)] = result.rows
+        packet = encode_success(len(result), result.counts)
+        bits = result.mask_bits
+        if bits is not None and len(bits) > len(self._buffer.mask_bits):
+            self._reply_with_file(packet, bits)
+            return
+        if bits is not None:
+            self._buffer.mask_bits[: len(bits)] = bits
+        self._reply(packet)
 
     def _map_buffer(self, descriptor: int) -> None:
         """Replace the shared buffer. Once there is a model, it is one for frames, and is pinned."""
@@ -224,6 +268,22 @@ class Session:
             # Any other error is of a client that has gone, which is noticed when its connection is next read.
             if descriptors and (shortage := resource_error(error, "the worker")):
                 self._reply(encode_error(shortage))
+
+
+def _decode_frame(packet: bytes, buffer: SharedBuffer, canvas: Canvas) -> _LastFrame:
+    request = FrameRequest.decode(packet)
+    frame = Frame(buffer.pixels(request.shape), request.layout)
+    views = tile_views(frame.size, request.params.tile_size)
+    canvas_sizes = [fit_to_canvas(Crop.of(frame, view).size, canvas).canvas for view in views]
+    return _LastFrame(packet, (frame, request.params), views, canvas_sizes)
+
+
+def _view_jobs(job: Job, views: Sequence[Rectangle]) -> list[Job]:
+    """Return a job for each view of a frame. None copies a pixel."""
+    frame, params = job
+    # A new object, by which an engine tells these pixels from the last frame's in the same buffer.
+    whole = Frame(frame.pixels, frame.layout)
+    return [(Crop.of(whole, view), params) for view in views]
 
 
 class _RecentSizes:

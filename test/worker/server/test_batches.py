@@ -2,6 +2,7 @@
 
 from jsk_dl_perception import Detector
 from jsk_dl_perception.images.encodings import to_frame
+from jsk_dl_perception.regions import FrameRegions
 from support import spotter as spotters
 from support.spotter import scene
 
@@ -18,7 +19,9 @@ def test_waiting_frames_are_batched_by_model_and_a_lone_one_is_not(saboteur, spo
                 for each, frame in zip(detectors, frames, strict=True)
             ]
             return [
-                each._to_detections(request.frame.size, each._client.collect(request))
+                each._to_detections(
+                    FrameRegions(request.frame, request.params, each.model_info), each._client.collect(request)
+                )
                 for each, request in zip(detectors, pending, strict=True)
             ]
 

@@ -15,6 +15,7 @@ from jsk_dl_perception.engines.cuda.compiler.plan import (
 from jsk_dl_perception.engines.results import MASK_WINDOW, Result, mask_byte_count, result_dtype
 from jsk_dl_perception.images.encodings import LAYOUTS, Frame
 from jsk_dl_perception.images.preprocess import Canvas, fit_to_canvas
+from jsk_dl_perception.images.tiles import Crop
 from jsk_dl_perception.settings import MAX_DETECTIONS
 
 Bytes = NDArray[np.uint8]
@@ -22,7 +23,7 @@ Bytes = NDArray[np.uint8]
 HostMemory = Mapping[Buffer, Bytes]
 
 # kernels/request.cuh
-_REQUEST = struct.Struct("=Q4d11i2f2i8xi")
+_REQUEST = struct.Struct("=Q4d12i2f3i8xi")
 _MASK_PAGE = struct.Struct("=i")
 _RESULT = struct.Struct("=2i")
 _DETECTION = result_dtype({})
@@ -42,21 +43,29 @@ def mask_windows_bytes(max_count: int) -> int:
     return _MASK_WINDOWS.size + max_count * _WINDOW.itemsize
 
 
-def write_request(target: Bytes, pixels_address: int, frame: Frame, canvas: Canvas, params: DetectionParams) -> None:
-    """Write the request for a frame whose contiguous pixels are at `pixels_address` on the device."""
+def whole_of(frame: Frame) -> Frame:
+    """Return the frame that has to be on the device for this one to run."""
+    return frame.whole if isinstance(frame, Crop) else frame
+
+
+def write_request(target: Bytes, whole_address: int, frame: Frame, canvas: Canvas, params: DetectionParams) -> None:
+    """Write the request for a frame. `whole_of(frame)` lies at `whole_address` on the device, without gaps."""
     transform = fit_to_canvas(frame.size, canvas)
     # Through the reciprocal, as OpenCV does it.
     scales = [1 / factor for factor in transform.resize_factors]
     channels, rgb_order = LAYOUTS[frame.layout]
     channel_order = rgb_order if canvas.channels == "rgb" else rgb_order[::-1]
+    row_bytes = whole_of(frame).size[0] * channels
+    offset = frame.top * row_bytes + frame.left * channels if isinstance(frame, Crop) else 0
     _REQUEST.pack_into(
         target.data,
         0,
-        pixels_address,
+        whole_address + offset,
         *scales,
         *transform.scale,
         *frame.size,
         channels,
+        row_bytes,
         *channel_order,
         *transform.offset,
         *transform.size,
@@ -65,6 +74,7 @@ def write_request(target: Bytes, pixels_address: int, frame: Frame, canvas: Canv
         params.nms_thresh,
         min(params.max_detections, MAX_DETECTIONS),
         params.multi_label,
+        params.agnostic_nms,
         0,
     )
     target[_REQUEST.size :] = params.class_mask(len(target) - _REQUEST.size)

@@ -1,4 +1,4 @@
-// Score thresholds and exact greedy per-class NMS. engines/nms.py keeps the same boxes.
+// Score thresholds and exact greedy NMS, within each class or across them. engines/nms.py keeps the same boxes.
 // A score index is a position in the score matrix: row * class_count + class id. Divided by `classes_per_box`, which
 // is 1 where each class has a box of its own, it is the row of its box.
 
@@ -99,6 +99,7 @@ __device__ inline void suppress(int* __restrict__ kept, const Request* __restric
                                 int classes_per_box, Suppresses suppresses) {
   __shared__ Key best_of_warp[32];
   const int candidate_count = request->candidate_count;
+  const bool agnostic = request->agnostic_nms;
   const int lane = threadIdx.x % WARP_SIZE;
   Key kept_key = 0;
   Box kept_box = {};
@@ -112,8 +113,8 @@ __device__ inline void suppress(int* __restrict__ kept, const Request* __restric
       if (key == 0) continue;
       const int score_index = score_index_of(key);
       const int row = score_index / classes_per_box;
-      if (key == kept_key ||
-          (score_index % class_count == kept_class_id && suppresses(boxes[row], kept_box, row, kept_row))) {
+      const bool is_rival = agnostic ? count > 0 : score_index % class_count == kept_class_id;
+      if (key == kept_key || (is_rival && suppresses(boxes[row], kept_box, row, kept_row))) {
         keys[index] = 0;
       } else if (key > best) {
         best = key;

@@ -32,7 +32,7 @@ __device__ inline void preprocess(const Request* __restrict__ request, T* __rest
   const Neighbours rows = neighbours_of(y, request->scale_y, request->height, false);
   for (int channel = 0; channel < 3; ++channel) {
     const auto at = [&](int row, int column) {
-      return request->pixels[(row * request->width + column) * request->channels + request->channel_order[channel]];
+      return request->pixels[row * request->row_bytes + column * request->channels + request->channel_order[channel]];
     };
     target[channel] = interpolate(at(rows.first, columns.first), at(rows.first, columns.second),
                                   at(rows.second, columns.first), at(rows.second, columns.second),

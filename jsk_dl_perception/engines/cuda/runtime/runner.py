@@ -1,6 +1,7 @@
 """`CudaRunner`: a plan on the GPU, with its memory and a CUDA graph for each batch size."""
 
 import time
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -14,13 +15,14 @@ from jsk_dl_perception.engines.base import MAX_BATCH_SIZE, BackendInfo, Detectio
 from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import fixed_canvas_size
 from jsk_dl_perception.engines.cuda.compiler.plan import ALIGNMENT, Buffer, CpuSubgraph, GpuOutputs, Plan
-from jsk_dl_perception.engines.cuda.compiler.results import read_results, write_request
+from jsk_dl_perception.engines.cuda.compiler.results import read_results, whole_of, write_request
 from jsk_dl_perception.engines.cuda.compiler.schedule import Arena, StreamAssignment, assign_streams, plan_memory
 from jsk_dl_perception.engines.cuda.runtime.cpu_subgraph import CpuSubgraphRunner
 from jsk_dl_perception.engines.cuda.runtime.gpu import Cudnn, Gpu, allocate, allocate_pinned, upload
 from jsk_dl_perception.engines.cuda.runtime.graphs import GraphBuilder
 from jsk_dl_perception.engines.results import Result
 from jsk_dl_perception.images.encodings import Frame
+from jsk_dl_perception.images.tiles import Crop
 from jsk_dl_perception.models.model import Model
 
 # The memory for a batch's feature maps. A model that needs more fills the GPU with fewer frames.
@@ -57,6 +59,8 @@ class CudaRunner:
         self._addresses = self._place_buffers(arena)
         # The raw pixels of a batch. It grows with the frames.
         self._pixel_memory = allocate(ALIGNMENT)
+        # The frame at its start, if that was uploaded for its tiles, of which the next batch may have more.
+        self._tiled_frame: weakref.ref[Frame] | None = None
         # What each request was last written from. A camera's is the same from frame to frame.
         self._request_keys: dict[int, object] = {}
         self._outputs: GpuOutputs | CpuSubgraphRunner
@@ -91,20 +95,36 @@ class CudaRunner:
         self._gpu.serving_stream.synchronize()
 
     def _upload_frames(self, jobs: Sequence[Job], stream: Any) -> None:
-        """Start to upload each frame's pixels, and write its request, which the graph uploads."""
-        needed = sum(frame.pixels.nbytes for frame, _ in jobs)
-        if self._pixel_memory.mem.size < needed:
-            with self._gpu.capture_lock:
-                self._pixel_memory = allocate(needed)
-                cupy.get_default_memory_pool().free_all_blocks()
-        address = self._pixel_memory.ptr
-        for index, (frame, params) in enumerate(jobs):
-            upload(address, np.ascontiguousarray(frame.pixels), stream)
-            key = (address, frame.pixels.shape, frame.layout, params)
+        """Start to upload the frames' pixels, and write their requests, which the graph uploads."""
+        addresses = self._upload_pixels([frame for frame, _ in jobs], stream)
+        for index, ((frame, params), address) in enumerate(zip(jobs, addresses, strict=True)):
+            place = (frame.left, frame.top, frame.whole.size) if isinstance(frame, Crop) else None
+            key = (address, frame.pixels.shape, place, frame.layout, params)
             if self._request_keys.get(index) != key:
                 write_request(self._request_rows[index], address, frame, self._canvas, params)
                 self._request_keys[index] = key
-            address += frame.pixels.nbytes
+
+    def _upload_pixels(self, frames: Sequence[Frame], stream: Any) -> list[int]:
+        """Return the address of each frame's whole. Tiles are read in place, so their frame is uploaded once."""
+        wholes = {id(whole): whole for whole in map(whole_of, frames)}
+        on_device = self._tiled_frame() if self._tiled_frame else None
+        self._tiled_frame = None
+        needed = sum(whole.pixels.nbytes for whole in wholes.values())
+        if self._pixel_memory.mem.size < needed:
+            on_device = None
+            with self._gpu.capture_lock:
+                self._pixel_memory = allocate(needed)
+                cupy.get_default_memory_pool().free_all_blocks()
+        addresses: dict[int, int] = {}
+        address = self._pixel_memory.ptr
+        for key, whole in wholes.items():
+            if whole is not on_device or address != self._pixel_memory.ptr:
+                upload(address, np.ascontiguousarray(whole.pixels), stream)
+            addresses[key] = address
+            address += whole.pixels.nbytes
+        if isinstance(frames[0], Crop):
+            self._tiled_frame = weakref.ref(frames[0].whole)
+        return [addresses[id(whole_of(frame))] for frame in frames]
 
     def _upload_requests(self, batch_size: int) -> None:
         upload(self._addresses[self._plan.request], self._requests[:batch_size], self._gpu.loading_stream)
