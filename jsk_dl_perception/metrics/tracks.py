@@ -1,7 +1,9 @@
 """HOTA, IDF1 and MOTA of tracks, computed by the motrics library under MOTChallenge's rules."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass
+from itertools import compress
 from typing import Any, NamedTuple
 
 import lap
@@ -110,13 +112,17 @@ def score_tracks(
         track_boxes.append(tracks.boxes[found].astype(np.float64))
 
     hota = motrics.compute_hota(object_ids, object_boxes, track_ids, track_boxes)
-    identity = motrics.compute_identity(object_ids, object_boxes, track_ids, track_boxes, MIN_IOU)
+    candidates = _identity_candidates(object_ids, track_ids, map(pairwise_iou, object_boxes, track_boxes))
+    is_candidate = [[track in candidates for track in of_frame] for of_frame in track_ids]
+    candidate_ids = [list(compress(ids, kept)) for ids, kept in zip(track_ids, is_candidate, strict=True)]
+    candidate_boxes = [boxes[np.array(kept, bool)] for boxes, kept in zip(track_boxes, is_candidate, strict=True)]
+    identity = motrics.compute_identity(object_ids, object_boxes, candidate_ids, candidate_boxes, MIN_IOU)
     matches = list(_clear_matches(object_ids, track_ids, map(pairwise_iou, object_boxes, track_boxes)))
     clear = motrics.compute_clear_from_similarity(object_ids, track_ids, matches, MIN_IOU)
     true_positives = np.array(hota.hota_tp_alphas)
     return TrackScores(
-        objects=identity.num_gt,
-        boxes=identity.num_pred,
+        objects=hota.num_gt,
+        boxes=hota.num_pred,
         false_positives=clear.num_false_positives,
         false_negatives=clear.num_misses,
         id_switches=clear.num_switches,
@@ -150,6 +156,22 @@ def _excused(objects: Array, excuses: Array, is_crowd: Array, boxes: Array) -> A
     rows, columns = _assign(pairwise_iou(objects[~is_crowd], boxes))
     excused[columns] = excuses[~is_crowd][rows]
     return excused
+
+
+def _identity_candidates(object_ids: list[list[int]], track_ids: list[list[int]], ious: Iterable[Array]) -> set[int]:
+    """Return the tracks that IDF1 may give to an object: those that fit several, and the longest of each one's others.
+
+    motrics takes memory by the square of the number of tracks, and a long recording has tens of thousands.
+    """
+    frame_counts = Counter[tuple[int, int]]()
+    for objects, tracks, frame_ious in zip(object_ids, track_ids, ious, strict=True):
+        frame_counts.update((objects[row], tracks[column]) for row, column in np.argwhere(frame_ious >= MIN_IOU))
+    object_counts = Counter(track for _, track in frame_counts)
+    longest: dict[int, int] = {}
+    for (each, track), _ in frame_counts.most_common():
+        if object_counts[track] == 1:
+            longest.setdefault(each, track)
+    return {track for track, count in object_counts.items() if count > 1} | set(longest.values())
 
 
 def _clear_matches(

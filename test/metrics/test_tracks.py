@@ -1,5 +1,6 @@
 """HOTA against cases worked out on paper, and IDF1 and MOTA against py-motmetrics."""
 
+import motrics
 import numpy as np
 import pytest
 
@@ -52,6 +53,20 @@ def test_sequences_are_combined_by_their_counts_and_share_no_ids():
     whole = score_tracks(table(*track(1, range(30))), table(*track(7, range(30))))
     split = score_tracks(table(*track(1, range(10))), table(*track(7, range(5)), *track(8, range(5, 10))))
     assert figures(combine_scores([whole, split])) == ((35 / 40) ** 0.5, 35 / 40, 39 / 40)
+
+
+def test_thousands_of_short_tracks_take_no_matrix_of_their_own(monkeypatch):
+    compute_identity = motrics.compute_identity
+    given = set()
+
+    def spy(object_ids, object_boxes, track_ids, *others):
+        given.update(*track_ids)
+        return compute_identity(object_ids, object_boxes, track_ids, *others)
+
+    monkeypatch.setattr(motrics, "compute_identity", spy)
+    flicker = [(frame, frame, BOX) for frame in range(3, 2000)]
+    scores = score_tracks(table(*track(1, range(2000))), table(*flicker, *track(0, range(3))))
+    assert scores.idf1 == 3 / 2000 and given == {0}
 
 
 def test_a_match_lasts_across_a_frame_without_boxes():
