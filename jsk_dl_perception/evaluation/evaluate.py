@@ -17,10 +17,12 @@ from jsk_dl_perception.datasets.labels.classes import ClassMapping
 from jsk_dl_perception.datasets.labels.reading import LabelSource, read_labels
 from jsk_dl_perception.datasets.recordings import Recording
 from jsk_dl_perception.errors import InputError, require_extra
+from jsk_dl_perception.evaluation.inference.detector import DetectorInfo
 from jsk_dl_perception.evaluation.inference.executor import Executor
 from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth, gather_ground_truth, why_nothing_is_labelled
 from jsk_dl_perception.evaluation.scoring.matching import FrameMatcher, match_frames
 from jsk_dl_perception.evaluation.scoring.measures import BOX_MEASURE, Measure
+from jsk_dl_perception.evaluation.scoring.regions import ignore_out_of_view
 from jsk_dl_perception.evaluation.scoring.scores import Scores, compute_scores
 from jsk_dl_perception.evaluation.scoring.shape_choice import ShapeChoice, choose_shapes
 from jsk_dl_perception.evaluation.scoring.tracks import compute_track_metrics, count_untracked
@@ -120,11 +122,17 @@ class Result:
     def score_against(self, labels: Sequence[Labels], classes: ClassMapping) -> None:
         """Join the labels, of which each run has one entry, and compute all the metrics that the plan asks for."""
         runs = self.source.runs
-        ground_truth = gather_ground_truth(runs, labels, self.plan.unlabelled_is_empty)
+        detector = self.source.detector
+
+        def gather(clip: bool) -> GroundTruth:
+            gathered = gather_ground_truth(runs, labels, self.plan.unlabelled_is_empty, clip=clip)
+            return ignore_out_of_view(gathered, runs, detector) if isinstance(detector, DetectorInfo) else gathered
+
+        ground_truth = gather(clip=True)
         self.score(ground_truth, classes)
         if self.plan.scores_tracks and self.scores:
             # MOTChallenge's figures are for the boxes as they were labelled.
-            unclipped = gather_ground_truth(runs, labels, self.plan.unlabelled_is_empty, clip=False)
+            unclipped = gather(clip=False)
             self.track_metrics = compute_track_metrics(runs, unclipped, classes, self.source.operating_threshold)
             if count := count_untracked(ground_truth):
                 ground_truth.problems.insert(0, f"{count} objects have no track id, and are ignored in scoring tracks")

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jsk_dl_perception.datasets.labels.annotations import Annotations, Labels, check_track_ids
 from jsk_dl_perception.datasets.labels.classes import ClassMapping, match_classes, normalise_name, warn_of_unused
@@ -21,7 +20,7 @@ from jsk_dl_perception.evaluation.inference.executor import Executor, run_playba
 from jsk_dl_perception.evaluation.inference.run import Run
 from jsk_dl_perception.evaluation.inference.shapes import ShapeKinds
 from jsk_dl_perception.evaluation.scoring.ground_truth import class_names, join_to_frames
-from jsk_dl_perception.evaluation.scoring.measures import corners_of, has_shape
+from jsk_dl_perception.evaluation.scoring.measures import as_oriented_boxes, has_shape
 
 
 @dataclass(frozen=True)
@@ -86,19 +85,10 @@ class RecordedDetections:
                 if not is_finite:
                     run.skip(index, "a box or score of its detections is not finite")
                 elif is_oriented:
-                    found = replace(found, oriented_boxes=_oriented_boxes(by_frame[index]))
+                    objects = by_frame[index].objects
+                    best_first = objects[np.argsort(-objects["score"], kind="stable")]
+                    found = replace(found, oriented_boxes=as_oriented_boxes(best_first))
                 yield found if is_finite else None
-
-
-def _oriented_boxes(message: Annotations) -> NDArray[np.float32]:
-    """Return a message's boxes as oriented ones, best first. Opposite sides that differ are averaged."""
-    corners = corners_of(message.objects[np.argsort(-message.objects["score"], kind="stable")])
-    sides = np.roll(corners, -1, axis=1) - corners
-    across = (sides[:, 0] - sides[:, 2]) / 2
-    down = (sides[:, 1] - sides[:, 3]) / 2
-    sizes = np.linalg.norm([across, down], axis=2).T
-    angles = np.arctan2(across[:, 1], across[:, 0])
-    return np.column_stack([corners.mean(axis=1), sizes, angles]).astype(np.float32)
 
 
 @dataclass

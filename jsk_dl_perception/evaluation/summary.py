@@ -39,6 +39,11 @@ class ProtocolSummary(TypedDict):
     nms_thresh: float | None
     max_detections: int | None
     multi_label: bool | None
+    agnostic_nms: bool | None
+    roi: list[int] | None
+    ignore_mask: str | None
+    ignore_mask_sha256: str | None
+    tile_size: int | None
     working_thresh: float
     iou_thresh: float
     unlabelled_is_empty: bool
@@ -58,6 +63,8 @@ class LabelsSummary(TypedDict):
     """How many objects were scored, and what in the labels was not."""
 
     objects: int
+    #: Those of all classes that are ignored because they lie outside `roi` or on `ignore_mask`.
+    objects_out_of_view: int
     model_labelled_frames: int
     classes_only_in_labels: list[str]
     classes_only_in_detector: list[str]
@@ -118,7 +125,7 @@ def summarise(result: Result) -> Summary:
         device=model.device if model else None,
         precision=model.precision if model else None,
         rung=model.identity.rung if model else None,
-        protocol=_summarise_protocol(result, model.identity if model else None),
+        protocol=_summarise_protocol(result, model),
         frames=_count_frames(source.runs) | {"labelled": labelled_count},
         metrics=result.scores.metrics | other_metrics if result.scores else {},
         counts=_count_detections(source),
@@ -137,7 +144,8 @@ def _summarise_model(model: DetectorInfo) -> ModelSummary:
     )
 
 
-def _summarise_protocol(result: Result, identity: DetectorIdentity | None) -> ProtocolSummary:
+def _summarise_protocol(result: Result, model: DetectorInfo | None) -> ProtocolSummary:
+    identity = model.identity if model else None
     return ProtocolSummary(
         evaluator=f"pycocotools {version('pycocotools')}" if result.scores else None,
         resize=identity.input.resize if identity else None,
@@ -147,6 +155,11 @@ def _summarise_protocol(result: Result, identity: DetectorIdentity | None) -> Pr
         nms_thresh=identity.nms_thresh if identity else None,
         max_detections=identity.max_detections if identity else None,
         multi_label=identity.multi_label if identity else None,
+        agnostic_nms=identity.agnostic_nms if identity else None,
+        roi=list(identity.roi) if identity and identity.roi else None,
+        ignore_mask=str(model.ignore_mask.path) if model and model.ignore_mask else None,
+        ignore_mask_sha256=identity.ignore_mask_sha256 if identity else None,
+        tile_size=identity.tile_size if identity else None,
         working_thresh=result.source.operating_threshold,
         iou_thresh=result.plan.iou_threshold,
         unlabelled_is_empty=result.plan.unlabelled_is_empty,
@@ -194,6 +207,7 @@ def _summarise_labels(result: Result) -> LabelsSummary | None:
         return None
     return LabelsSummary(
         objects=int(result.scores.matches.object_counts.sum()) if result.scores else 0,
+        objects_out_of_view=result.ground_truth.out_of_view,
         model_labelled_frames=result.ground_truth.model_labelled,
         classes_only_in_labels=result.classes.only_in_labels,
         classes_only_in_detector=result.classes.only_in_detector,

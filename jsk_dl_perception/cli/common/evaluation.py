@@ -18,6 +18,7 @@ from jsk_dl_perception.evaluation.inference.detector import DetectorConfig
 from jsk_dl_perception.evaluation.report.text import cautions
 from jsk_dl_perception.evaluation.sources import RecordedDetections
 from jsk_dl_perception.evaluation.summary import Summary
+from jsk_dl_perception.images.ignore_mask import ignore_mask_files
 from jsk_dl_perception.images.preprocess import RESIZE_MODES
 from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.models.names import names_files, read_names
@@ -161,6 +162,7 @@ def input_files(
     for detector in detectors:
         if isinstance(detector, DetectorConfig):
             yield from model_files(detector.settings.model, detector.settings.label_names)
+            yield from ignore_mask_files(detector.settings.ignore_mask)
         else:
             yield from detector.location.files
             yield from names_files(DETECTOR["label_names"].parse(options.label_names))

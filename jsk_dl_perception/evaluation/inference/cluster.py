@@ -130,6 +130,7 @@ def _with_absolute_paths(settings: ProcessorSettings) -> ProcessorSettings:
         settings,
         model=_absolute_if_file(settings.model, CATALOG),
         label_names=_absolute_if_file(names, BUILT_IN_NAMES) if isinstance(names, str) else names,
+        ignore_mask=settings.ignore_mask and str(expand_path(settings.ignore_mask)),
     )
 
 

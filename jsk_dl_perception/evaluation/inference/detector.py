@@ -11,12 +11,14 @@ from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.evaluation.inference.shapes import NO_SHAPES, ShapeKinds
 from jsk_dl_perception.files import checksum
 from jsk_dl_perception.images.encodings import Frame, to_frame
+from jsk_dl_perception.images.ignore_mask import IgnoreMask
 from jsk_dl_perception.images.preprocess import fit_to_canvas
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, RcnnSpec
 from jsk_dl_perception.models.extras import ORIENTED_BOX
 from jsk_dl_perception.models.model_files import external_data_of
 from jsk_dl_perception.processor import FrameProcessor
-from jsk_dl_perception.settings import PixelRange, ProcessorSettings
+from jsk_dl_perception.regions import FrameRegions
+from jsk_dl_perception.settings import PixelRange, ProcessorSettings, Rectangle
 
 # COCO's protocol: precision is followed down to scores that no robot would act on.
 AP_SCORE_THRESH = 0.001
@@ -87,20 +89,22 @@ class DetectorIdentity:
     shapes: ShapeKinds = NO_SHAPES
     rcnn: RcnnSpec = field(default_factory=RcnnSpec)
     tracking: TrackingIdentity | None = None
+    agnostic_nms: bool = False
+    roi: Rectangle | None = None
+    ignore_mask_sha256: str | None = None
+    tile_size: int = 0
 
     def to_json(self) -> dict[str, object]:
         """Return the fields by name, ready for `json.dumps`."""
         fields = asdict(self)
         # These are left out at their defaults, so that checkpoints without the keys are found.
-        if not self.match_aspect:
-            del fields["match_aspect"]
         if self.pixel_range == "auto":
             del fields["pixel_range"]
         if not self.shapes:
             del fields["shapes"]
         if self.rcnn == RcnnSpec():
             del fields["rcnn"]
-        for name in ("tracking",):
+        for name in ("match_aspect", "tracking", "agnostic_nms", "roi", "ignore_mask_sha256", "tile_size"):
             if not fields[name]:
                 del fields[name]
         return fields
@@ -115,6 +119,7 @@ class DetectorInfo:
     device: str
     precision: str
     identity: DetectorIdentity
+    ignore_mask: IgnoreMask | None = None
 
     @property
     def backend(self) -> Backend:
@@ -144,18 +149,21 @@ class FixedBackendDetector:
         self._processor = FrameProcessor(self._detector, settings)
         self._tracking_settings = config.settings
         self._tracking_params = self.new_tracking_processor().params
+        self._checked_size: tuple[int, int] | None = None
         self._warm_canvas_size: tuple[int, int] | None = None
         self.info = DetectorInfo(
             model=settings.model,
             device=self._detector.device,
             precision=self._detector.precision,
             identity=_identify(self._processor, config),
+            ignore_mask=self._processor.params.ignore_mask,
         )
 
     def detect(self, frame: Frame) -> Detections:
         """Find the objects in a frame. Any number of threads may call it at once.
 
-        Raises DetectorError. A failure is never the recording's fault, so it is no InputError.
+        Raises InputError if `roi`, `ignore_mask` or `tile_size` does not suit the frame. Any other failure is not the
+        recording's fault, and is a plain DetectorError.
         """
         return self._detect(frame, self._processor.params)
 
@@ -171,6 +179,10 @@ class FixedBackendDetector:
         return FrameProcessor(self._detector, self._tracking_settings)
 
     def _detect(self, frame: Frame, params: DetectionParams) -> Detections:
+        if frame.size != self._checked_size:
+            # Outside the `try`, so that its error stays an InputError.
+            FrameRegions(frame, params, self._detector.model_info)
+            self._checked_size = frame.size
         try:
             return self._detector.detect_frame(to_frame(frame.pixels, frame.layout), params)
         except DetectorError as error:
@@ -225,6 +237,10 @@ def _identify(processor: FrameProcessor, config: DetectorConfig) -> DetectorIden
         ),
         rcnn=descriptor.rcnn,
         tracking=_identify_tracking(config) if config.settings.track else None,
+        agnostic_nms=params.agnostic_nms,
+        roi=params.roi,
+        ignore_mask_sha256=checksum(params.ignore_mask.path) if params.ignore_mask else None,
+        tile_size=params.tile_size,
     )
 
 

@@ -9,6 +9,7 @@ from jsk_dl_perception.evaluation.summary import Summary
 
 #: The metrics of tracks that are shown first.
 TRACK_KEYS = ("HOTA", "IDF1", "MOTA")
+_SETTINGS_IN_TITLE = ("match_aspect", "agnostic_nms", "roi", "ignore_mask", "tile_size")
 
 
 class Caution(NamedTuple):
@@ -47,7 +48,9 @@ def detector_title(summary: Summary) -> str:
         return f"the detections recorded on {summary['detections']}"
     protocol = summary["protocol"]
     title = f"{summary['model']['name']} on {summary['device']}, {summary['precision']}, {protocol['resize']}"
-    return f"{title} with match_aspect" if protocol["match_aspect"] else title
+    values = {key: protocol.get(key) for key in _SETTINGS_IN_TITLE}
+    settings = [key if value is True else f"{key} {value}" for key, value in values.items() if value]
+    return f"{title} with {', '.join(settings)}" if settings else title
 
 
 def cautions(*summaries: Summary) -> list[Caution]:
@@ -77,7 +80,10 @@ def _possible_cautions(summary: Summary) -> list[Caution]:
     if labels := summary["labels"]:
         marked_count = labels["model_labelled_frames"]
         marked = [f"{marked_count} frames carry the mark"] if marked_count else []
+        hidden_count = labels["objects_out_of_view"]
+        hidden = [f"{hidden_count} objects"] if hidden_count else []
         found += [
+            Caution("labelled, but outside roi or on ignore_mask, and so ignored", hidden),
             Caution("labelled, but no such frame was found", labels["unmatched"]),
             Caution("odd in the labels", labels["problems"]),
             Caution("classes that only the labels have", labels["classes_only_in_labels"]),
@@ -143,6 +149,12 @@ def conclusions(summary: ComparisonSummary) -> list[str]:
         for prefix, gains in gains_by_prefix.items():
             lines.append(_gain_line(f"{prefix}AP", gains["AP"], difference["confidence"]))
             lines.append(_gain_line(f"{prefix}AP50", gains["AP50"], difference["confidence"]))
+    labels_a = summary["a"]["labels"]
+    labels_b = summary["b"]["labels"]
+    if labels_a and labels_b and (labels_a["objects_out_of_view"] or labels_b["objects_out_of_view"]):
+        lines.append(
+            f"each is scored on the objects in its view: A on {labels_a['objects']}, B on {labels_b['objects']}"
+        )
     lines += _track_gain_lines(summary["a"], summary["b"])
     latency_a = summary["a"]["timing"]["latency_ms"]
     latency_b = summary["b"]["timing"]["latency_ms"]

@@ -95,6 +95,8 @@ class GroundTruth:
     problems: list[str] = field(default_factory=list)
     #: How many frames' labels a model made, and nobody has reviewed.
     model_labelled: int = 0
+    #: How many objects were made difficult because they lie outside `roi` or on `ignore_mask`.
+    out_of_view: int = 0
     #: The different lists of keypoints' names, and of their sigmas, that the label sources give.
     keypoint_names: list[tuple[str, ...]] = field(default_factory=list)
     keypoint_sigmas: list[tuple[float, ...]] = field(default_factory=list)

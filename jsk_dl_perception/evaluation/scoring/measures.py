@@ -55,7 +55,7 @@ class MaskMeasure(Measure):
     def prepare(self, objects: Table, frame_size: tuple[int, int]) -> None:
         """Also turn polygons into RLEs."""
         for row in np.flatnonzero(~self.lacks_shape(objects)):
-            objects["segmentation"][row] = _to_rle(objects["segmentation"][row], frame_size)
+            objects["segmentation"][row] = to_rle(objects["segmentation"][row], frame_size)
         super().prepare(objects, frame_size)
 
     def lacks_shape(self, objects: Table) -> Array:
@@ -127,7 +127,7 @@ def has_keypoints(objects: Table) -> Array:
     return np.array([each is not None and each[:, 2].any() for each in objects["keypoints"]], bool)
 
 
-def _to_rle(segmentation: Segmentation, frame_size: tuple[int, int]) -> Rle:
+def to_rle(segmentation: Segmentation, frame_size: tuple[int, int]) -> Rle:
     """Return a labelled mask as an RLE, with polygons filled as pycocotools fills them."""
     if isinstance(segmentation, dict):
         return segmentation
@@ -142,6 +142,17 @@ def corners_of(objects: Table) -> Array:
     for row in np.flatnonzero(has_shape(objects, "corners")):
         corners[row] = objects["corners"][row]
     return np.asarray(corners)
+
+
+def as_oriented_boxes(objects: Table) -> Array:
+    """Return the objects as oriented boxes [N, 5]. Opposite sides that differ are averaged."""
+    corners = corners_of(objects)
+    sides = np.roll(corners, -1, axis=1) - corners
+    across = (sides[:, 0] - sides[:, 2]) / 2
+    down = (sides[:, 1] - sides[:, 3]) / 2
+    sizes = np.linalg.norm([across, down], axis=2).T
+    angles = np.arctan2(across[:, 1], across[:, 0])
+    return np.column_stack([corners.mean(axis=1), sizes, angles]).astype(np.float32)
 
 
 def _oriented_boxes_of(found: Detections) -> Array:

@@ -8,6 +8,8 @@ import subprocess
 from contextlib import ExitStack
 from dataclasses import replace
 
+import cv2
+import numpy as np
 import pytest
 
 from jsk_dl_perception import DetectorError
@@ -16,8 +18,10 @@ from jsk_dl_perception.settings import ProcessorSettings
 from support import bags
 from support import outliner as outliners
 from support.bags import GROUND_TRUTH, frames
+from support.labels import write
 from support.machine import jsk_dl, start_python, wait_for
 from support.scoring import refusal, result_of, without_timing
+from support.sequences import LEFT, RIGHT, rows, write_images
 
 LOOPBACK = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
 
@@ -125,6 +129,32 @@ def test_masks_come_back_from_a_cluster(dask, write_fleet, tmp_path):
     found = json.loads((tmp_path / "cluster.json").read_text())
     assert found == json.loads((tmp_path / "alone.json").read_text())
     assert len({entry["segmentation"]["counts"] for entry in found}) == 2
+
+
+@pytest.mark.extended
+def test_a_cluster_tracks_with_a_mask_that_is_named_by_a_relative_path(dask, model, tmp_path, monkeypatch):
+    dask.start_worker()
+    monkeypatch.chdir(tmp_path)
+    cv2.imwrite("mask.png", np.uint8([[0, 0], [0, 255]]))
+    for name in "ab":
+        write_images(tmp_path / name / "img1", [[LEFT, RIGHT]] * 3)
+        write(tmp_path / name / "gt/gt.txt", rows(1, [1, 2]) + rows(2, [3]) + rows(3, [1, 2, 3], RIGHT))
+    arguments = (
+        "eval",
+        "a",
+        "b",
+        "--labels",
+        ".",
+        "--class-map",
+        "person=red",
+        *model,
+        "--track",
+        "--ignore-mask",
+        "mask.png",
+    )
+    result = result_of(*arguments, "--scheduler", dask.address)
+    assert without_timing(result) == without_timing(result_of(*arguments))
+    assert (result["metrics"]["tracks"]["IDF1"], result["labels"]["objects_out_of_view"]) == (pytest.approx(2 / 3), 6)
 
 
 def test_a_scheduler_that_is_not_there(cluster, tmp_path, model, monkeypatch):
