@@ -72,7 +72,7 @@ def test_the_metrics_are_in_every_output_and_ap_stays_as_it_is(two_squares, tmp_
 
 @pytest.mark.parametrize("flags", [(), ("--max-detections", 2, "--track-timeout", 0.1), ("--multi-label",)], ids=str)
 def test_the_tracks_are_those_of_detect(flags, tmp_path, model):
-    """Yellow is red, and also green for AP. So AP's boxes would give other tracks."""
+    """AP has more boxes than these settings keep, and has yellow as both red and green."""
     clip = tmp_path / "clip.avi"
     writer = cv2.VideoWriter(str(clip), cv2.VideoWriter.fourcc(*"MJPG"), 12, (320, 320))
     random = np.random.default_rng(0)
