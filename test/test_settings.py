@@ -31,6 +31,9 @@ from support.machine import ROOT
         ("pixel_range", "0,4095", (0, 4095)),
         ("pixel_range", "[7500, 8300]", (7500, 8300)),
         ("pixel_range", np.array([0.0, 1023.0]), (0, 1023)),
+        ("roi", "[0, 10, 640, 480]", (0, 10, 640, 480)),
+        ("roi", np.float32([1, 2, 3, 4]), (1, 2, 3, 4)),
+        ("roi", [], None),
     ],
 )
 def test_values_are_read_as_meant(name, given, meant):
@@ -54,6 +57,10 @@ def test_values_are_read_as_meant(name, given, meant):
         *(
             ("pixel_range", given, "auto, full, or [low, high] from 0 to 65535")
             for given in ("12", 4095, [9, 9], [-1, 9], [0, 65536], [0, 0.5], [1, 2, 3], "0,nan", "wide")
+        ),
+        *(
+            ("roi", given, "[x1, y1, x2, y2] in whole pixels")
+            for given in ("1234", 1234, [0, 0, 9], [9, 0, 9, 9], [0, 9, 9, 1], [-1, 0, 9, 9], [0.1, 0.1, 0.9, 0.9])
         ),
     ],
 )

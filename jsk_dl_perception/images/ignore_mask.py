@@ -30,6 +30,8 @@ _MAX_SHARE = 0.5
 # Cameras round their sizes: 848x480 passes for 16:9.
 _ASPECT_TOLERANCE = 0.01
 _SAMPLES_PER_SIDE = 16
+# A box without area has no white share. This is far above the rounding errors of the largest sums.
+_MIN_AREA = 1e-4
 
 
 class IgnoreMask:
@@ -58,7 +60,7 @@ class IgnoreMask:
     def covers(self, found: Detections, frame_size: tuple[int, int]) -> NDArray[np.bool_]:
         """Return which detections lie mostly on white: by their masks or oriented boxes, or else by their boxes."""
         scale = np.divide(self._size, frame_size)
-        shares = self._box_shares(found.boxes * np.tile(scale, 2))
+        shares = self._box_shares((found.boxes * np.tile(scale, 2)).clip(0, self._size * 2))
         if found.packed_masks is not None:
             for index in np.flatnonzero(shares > 0).tolist():
                 shares[index] = self._mask_share(found.packed_masks, index, shares[index])
@@ -78,7 +80,7 @@ class IgnoreMask:
             for row in (rows, rows + 1)
         )
         sums = upper * (rows + 1 - y) + lower * (y - rows)
-        shares = (sums[:, 0] - sums[:, 1] - sums[:, 2] + sums[:, 3]) / area(boxes)
+        shares = (sums[:, 0] - sums[:, 1] - sums[:, 2] + sums[:, 3]) / np.maximum(area(boxes), _MIN_AREA)
         # So that rounding errors neither make a black box grey nor tip one that is exactly half white.
         return np.asarray(shares.round(5))
 

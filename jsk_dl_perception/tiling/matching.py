@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from jsk_dl_perception.boxes import intersection, overlapping_pairs
 from jsk_dl_perception.detections import Detections
+from jsk_dl_perception.masks import PackedMasks
 from jsk_dl_perception.oriented_boxes import corners, from_upright, oriented_intersection
 
 Indices = NDArray[np.intp]
@@ -81,7 +82,15 @@ def match_views(found: Detections, view_ids: Indices, views: Views, across_class
     may_match = (view_ids[first] != view_ids[second]) & (
         has_fragment | (found.class_ids[first] == found.class_ids[second])
     )
-    pairs = _compare(found, rectangles, first[may_match], second[may_match])
+    first = first[may_match]
+    second = second[may_match]
+    by_masks = has_fragment[may_match] & (found.packed_masks is not None)
+    if by_masks.any():
+        # Masks take long to compare. They count where boxes leave a choice, and no tile shows the pair whole.
+        by_masks &= _have_rivals(first, second, view_ids)
+        both = found.boxes[np.array([first[by_masks], second[by_masks]])]
+        by_masks[by_masks] = ~views.fit_in_a_tile(np.hstack([both[..., :2].min(axis=0), both[..., 2:].max(axis=0)]))
+    pairs = _compare(found, rectangles, first, second, by_masks)
     same_class = found.class_ids[pairs.first] == found.class_ids[pairs.second]
 
     groups = _Groups(view_ids)
@@ -93,8 +102,15 @@ def match_views(found: Detections, view_ids: Indices, views: Views, across_class
     return Matches(group_ids, is_fragment, _continued_by(group_ids, pairs, cut_sides, rectangles))
 
 
-def _compare(found: Detections, rectangles: Indices, first: Indices, second: Indices) -> _Pairs:
-    """Compare each pair by its oriented boxes or its boxes."""
+def _have_rivals(first: Indices, second: Indices, view_ids: Indices) -> Flags:
+    """Return the pairs of which one detection is also paired with another of its partner's view."""
+    choices = np.concatenate([first, second]) * (view_ids.max() + 1) + view_ids[np.concatenate([second, first])]
+    _, inverse, counts = np.unique(choices, return_inverse=True, return_counts=True)
+    return np.asarray((counts[inverse] > 1).reshape(2, -1).any(axis=0))
+
+
+def _compare(found: Detections, rectangles: Indices, first: Indices, second: Indices, by_masks: Flags) -> _Pairs:
+    """Compare each pair by its oriented boxes or its boxes, or by its masks where that is asked for."""
     starts = np.maximum(rectangles[first, :2], rectangles[second, :2])
     ends = np.minimum(rectangles[first, 2:], rectangles[second, 2:])
     in_both = np.hstack([starts, ends])
@@ -104,6 +120,11 @@ def _compare(found: Detections, rectangles: Indices, first: Indices, second: Ind
         areas = np.array([intersection(boxes[first], in_both), intersection(boxes[second], in_both), shared])
     else:
         areas = _oriented_areas(found.oriented_boxes[first], found.oriented_boxes[second], in_both)
+    if found.packed_masks is not None:
+        for pair in np.flatnonzero(by_masks).tolist():
+            mask_areas = _mask_areas(found.packed_masks, first[pair], second[pair], in_both[pair].tolist())
+            if all(mask_areas[:2]):
+                areas[:, pair] = mask_areas
     first_area, second_area, shared = areas
     iou = shared / (first_area + second_area - shared)
     return _Pairs(first, second, iou, shared / first_area, shared / second_area)
@@ -117,6 +138,17 @@ def _oriented_areas(first: NDArray[np.float32], second: NDArray[np.float32], reg
     areas[2] = areas.min(axis=0)
     areas[:2] = np.maximum(areas[:2], np.finfo(np.float32).tiny)
     return areas
+
+
+def _mask_areas(masks: PackedMasks, first: int, second: int, region: list[int]) -> list[int]:
+    """Return the pixels of two masks inside a region, and how many they share."""
+    lefts, tops, rights, bottoms = masks.windows[[first, second]].T.tolist()
+    left = max(min(lefts), region[0])
+    top = max(min(tops), region[1])
+    right = max(min(max(rights), region[2]), left)
+    bottom = max(min(max(bottoms), region[3]), top)
+    one, other = (masks.region(index, (left, top, right, bottom)) for index in (first, second))
+    return [int(np.count_nonzero(pixels)) for pixels in (one, other, one & other)]
 
 
 def _continue_each_other(pairs: _Pairs, left_over: Flags) -> Flags:

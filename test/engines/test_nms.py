@@ -29,6 +29,9 @@ def test_nms_agrees_with_opencv(nms_thresh):
     )
     assert 20 < len(rows) < 390
     np.testing.assert_array_equal(scores[rows, class_ids], scores.max(1)[list(kept)])
+    rows, _ = nms(boxes, scores, DetectionParams(0.6, nms_thresh, 1000, multi_label=True, agnostic_nms=True))
+    kept = cv2.dnn.NMSBoxes(np.hstack([corners, sizes]).tolist(), scores.max(1).tolist(), 0.6, nms_thresh)
+    assert rows.tolist() == list(kept)
 
 
 def test_boxes_of_different_classes_do_not_suppress_each_other():

@@ -100,6 +100,7 @@ def test_a_nonsensical_frame_ends_only_its_own_connection(bystander, spotter):
         {"params": {**vars(PARAMS), "score_thresh": float("nan")}},
         {"params": {**vars(PARAMS), "max_detections": 10**9}},
         {"params": {**vars(PARAMS), "classes": [10**30]}},
+        {"params": {**vars(PARAMS), "tile_size": 1}},
     ]:
         with open_connection() as connection:
             connection.load(request_for(spotter), "")

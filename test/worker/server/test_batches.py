@@ -1,9 +1,16 @@
 """Frames that wait for one model run together."""
 
-from jsk_dl_perception import Detector
+import numpy as np
+import pytest
+
+from jsk_dl_perception import Detector, DetectorError
 from jsk_dl_perception.images.encodings import to_frame
+from jsk_dl_perception.images.tiles import tile_views
 from jsk_dl_perception.regions import FrameRegions
 from support import spotter as spotters
+from support.exports import queries, saved
+from support.networks import noise
+from support.oracle import rows_of
 from support.spotter import scene
 
 
@@ -38,3 +45,33 @@ def test_waiting_frames_are_batched_by_model_and_a_lone_one_is_not(saboteur, spo
     # The slow batch takes those that came in time. One more for each model takes the rest.
     sizes = sorted(size for size in saboteur.batches()[before:] if size > 1)
     assert sizes in ([2, 4], [2, 5], [2, 2, 3])
+
+
+def test_tiles_fill_batches_and_outlast_faults(saboteur, spotter):
+    # Five columns and three rows of tiles.
+    pixels = np.zeros((166, 268, 3), np.uint8)
+    pixels[8:16, 8:16] = pixels[150:158, 252:260] = (0, 255, 0)
+    expected = [[8, 8, 16, 16], [252, 150, 260, 158]]
+    with Detector(spotter, tile_size=64, cpu_fallback=False) as detector:
+        assert detector.detect(pixels).boxes.tolist() == expected
+        assert saboteur.batches()[:2] == [8, 8]
+        saboteur.inject("memory")
+        with pytest.raises(DetectorError, match="memory"):
+            detector.detect(pixels)
+        saboteur.inject("crash", once=True)
+        assert (detector.detect(pixels).boxes.tolist(), detector.worker_faults) == (expected, 1)
+        saboteur.inject("nan", backends="cudnn-fp16")
+        assert (detector.detect(pixels).boxes.tolist(), detector.rung) == (expected, "cudnn-fp32")
+
+
+def test_a_model_whose_size_follows_the_frame_gets_a_plan_for_the_whole_and_one_for_the_tiles(saboteur, tmp_path):
+    model = saved(queries(dynamic=True), tmp_path, "input: {size: [100, 60], resize: short_side}")
+    pixels = noise(150, 100).pixels
+    settings = {"precision": "fp32", "score_thresh": 0.2, "tile_size": 60}
+    with Detector(model, cpu_fallback=False, **settings) as detector:
+        found = [rows_of(detector.detect(pixels)) for _ in range(2)]
+        assert saboteur.prepared()[-2:] == [(90, 60), (60, 60)]
+        assert 6 in saboteur.batches()
+        views = [rows_of(detector.detect(pixels, tile_size=0, roi=view)) for view in tile_views((150, 100), 60)]
+    assert len(found[0]) > len(views[0]) and np.array_equal(*found)
+    assert set(found[0][:, 4]) <= set(np.vstack(views)[:, 4])

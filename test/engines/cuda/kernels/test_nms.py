@@ -39,6 +39,8 @@ def test_it_keeps_the_same_boxes_as_the_cpu_engine(where, rules):
         DetectionParams(0.5, 1.0, 3),
         DetectionParams(0.5, 0.6, 100, classes=[0, 6]),
         DetectionParams(0.5, 0.6, 100, multi_label=True, classes=[3]),
+        DetectionParams(0.25, 0.45, 100, agnostic_nms=True),
+        DetectionParams(0.5, 0.2, 100, multi_label=True, classes=[2, 3], agnostic_nms=True),
     ]:
         assert_agrees(runner, model, params=params, tolerance=0)
     assert table_of(runner.run(noise(), DetectionParams(1, 0.5, 100))).shape == (0, 6)
@@ -67,6 +69,7 @@ def test_a_box_for_each_class_is_kept_as_on_the_cpu(where):
     model = replace(model, nms_rules=NmsRules(box_per_class=True))
     runner = prepare(where, model)
     assert_agrees(runner, model, params=DetectionParams(0.3, 0.4, 300), tolerance=0)
+    assert_agrees(runner, model, params=DetectionParams(0.3, 0.4, 300, agnostic_nms=True), tolerance=0)
     assert sorted(runner.run(noise(), KEEP_ALL)["box"].tolist()) == sorted(np.float32(boxes).tolist())
 
 
@@ -83,17 +86,20 @@ def test_oriented_boxes_are_suppressed_by_their_rotated_overlap_as_in_opencv(whe
     oriented[:20, 4] = np.float32([0, np.pi / 2]).repeat(10)
     oriented[20:40] = oriented[:20]
     scores = net.random.random((200, 1), "f4")
+    class_ids = np.arange(200) % 3
+    class_scores = net.constant(scores * np.eye(3)[class_ids])
     extras = {ORIENTED_BOX: ExtraOutput(net.constant(oriented), (5,))}
-    graph = finish_graph(net, net.canvas, net.constant(enclosing_boxes(oriented)), net.constant(scores), extras)
-    model = Model(graph, net.canvas, class_count=1, nms_thresh=0.5, extras={ORIENTED_BOX: (5,)})
+    graph = finish_graph(net, net.canvas, net.constant(enclosing_boxes(oriented)), class_scores, extras)
+    model = Model(graph, net.canvas, class_count=3, nms_thresh=0.5, extras={ORIENTED_BOX: (5,)})
     rectangles = [((x, y), (width, height), np.degrees(angle)) for x, y, width, height, angle in oriented.tolist()]
     for runner in (prepare(where, model), CpuRunner(model, 1)):
-        for nms_thresh in (0, 0.2, 0.5):
+        for nms_thresh, agnostic in [(0, True), (0.2, True), (0.5, True), (0.2, False)]:
             # Not OpenCV's NMSBoxesRotated, to which a box inside another has an IoU of 1.
             kept = []
             for row in np.argsort(-scores[:, 0]):
-                if all(iou_by_opencv(rectangles[row], rectangles[other]) <= nms_thresh for other in kept):
+                rivals = [other for other in kept if agnostic or class_ids[other] == class_ids[row]]
+                if all(iou_by_opencv(rectangles[row], rectangles[other]) <= nms_thresh for other in rivals):
                     kept.append(row)
-            result = runner.run(noise(), DetectionParams(0, nms_thresh, 200))
+            result = runner.run(noise(), DetectionParams(0, nms_thresh, 200, agnostic_nms=agnostic))
             np.testing.assert_array_equal(result[ORIENTED_BOX], oriented[kept])
         assert len(runner.run(noise(), KEEP_ALL)) == 200

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from jsk_dl_perception.images.encodings import LAYOUTS
+from jsk_dl_perception.images.encodings import LAYOUTS, Frame
 from jsk_dl_perception.images.preprocess import preprocess
+from jsk_dl_perception.images.tiles import Crop
 from jsk_dl_perception.models.model import PIXELS
 from support.networks import KEEP_ALL, Network, noise, prepare
 from support.oracle import table_of
@@ -32,6 +33,22 @@ def test_the_uint8_kernel_gives_opencvs_pixels(where, resize, channels):
         # OpenCV itself differs by one level between processors.
         assert difference.max() <= 1, (size, layout)
         assert difference.mean() < 0.01, (size, layout)
+
+
+def test_a_crop_is_read_in_place_and_gives_the_pixels_of_its_copy(where):
+    net = Network(size=(WIDTH, HEIGHT), resize="letterbox")
+    runner = prepare(where, net.values_as_boxes(net.to_float(PIXELS)))
+    for layout in ("bgr8", "mono8", "rgba8"):
+        pixels = noise(61, 47, layout, LAYOUTS[layout].channels).pixels
+        # The same memory holds one frame after another, as a shared buffer does.
+        for _ in range(2):
+            pixels[:] = 255 - pixels
+            whole = Frame(pixels, layout)
+            crops = [Crop.of(whole, box) for box in [(0, 0, 61, 47), (3, 5, 16, 12), (48, 40, 61, 47)]]
+            in_place = [canvas_of(runner, crop) for crop in crops]
+            copied = [canvas_of(runner, Frame(crop.pixels.copy(), layout)) for crop in crops]
+            np.testing.assert_array_equal(in_place, copied)
+            np.testing.assert_array_equal(canvas_of(runner, crops[1]), copied[1])
 
 
 def test_the_float_kernel_gives_opencvs_floats(where):
