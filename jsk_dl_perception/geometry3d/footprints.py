@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jsk_dl_perception.geometry3d.lens_tables import Floats32
-from jsk_dl_perception.geometry3d.surfaces import Bools, quantiles
+from jsk_dl_perception.geometry3d.surfaces import Bools, count_true, quantiles
 
 # The shapes are fitted to so many of an object's points.
 _FIT_POINTS = 192
@@ -18,8 +18,10 @@ _FIT_POINTS = 192
 _SLICES = 12
 # A point that is further from a shape than this share of the object's size, as on a handle, counts no worse.
 _OUTLIER_SHARE = 0.06
-# A round object is seen over most of its diameter. A flat face fits a much larger circle.
-_MAX_RADIUS_SHARE = 0.75
+# Nearly all points reach to within this share of a circle's radius from its edge, as the camera sees it.
+_EDGE_SHARE = 0.14
+# A circle that is wider than the points on both sides is shrunk, but by no more than this factor.
+_MAX_SHRINKING = 1.6
 # The yaws that are tried first, and then those round the best so far.
 _YAW_STEP = np.pi / 2 / 10
 _YAW_SEARCH = (np.arange(10) * _YAW_STEP, np.linspace(-0.6, 0.6, 7) * _YAW_STEP)
@@ -36,16 +38,17 @@ class Footprints(NamedTuple):
 
 
 def fit_footprints(points: Floats32, members: Bools, on_outline: Bools) -> Footprints:
-    """Return the footprints of the members [N, S] of points [3, N, S]. Every object must have some `on_outline`.
+    """Return the footprints of the members [N, S] of points [3, N, S]. The camera is at the origin.
 
-    Those are the points on its sides, and on the edge of its top.
+    The shapes are fitted to those `on_outline`: on the object's sides, and on the edge of its top.
     """
     x, y, z = points.reshape(3, -1).take(_spread_evenly(on_outline), axis=1)
     width = np.hypot(np.ptp(x, axis=1), np.ptp(y, axis=1))[:, None]
     outlier_distance = _OUTLIER_SHARE * width
     yaws, rectangle_errors = _fit_rectangles(x, y, outlier_distance)
     axes, radii, round_errors = _fit_revolutions(x, y, z, outlier_distance)
-    is_round = (round_errors < rectangle_errors) & (radii < _MAX_RADIUS_SHARE * width[:, 0])
+    axes, radii, is_plausible = _narrow_to_silhouettes(x, y, axes, radii)
+    is_round = (round_errors < rectangle_errors) & is_plausible
     yaws[is_round] = 0
 
     cos = np.cos(yaws)
@@ -56,16 +59,45 @@ def fit_footprints(points: Floats32, members: Bools, on_outline: Bools) -> Footp
     low[is_round] = np.minimum(low, axes - radii[:, None])[is_round]
     high[is_round] = np.maximum(high, axes + radii[:, None])[is_round]
     along, across = (low + high).T / 2
-    return Footprints(np.stack([along * cos - across * sin, along * sin + across * cos], axis=1), high - low, yaws)
+    centres = np.stack([along * cos - across * sin, along * sin + across * cos], axis=1)
+    sizes = high - low
+    is_crosswise = (sizes[:, 1] > sizes[:, 0]) & ~is_round
+    sizes[is_crosswise] = sizes[is_crosswise, ::-1]
+    yaws[is_crosswise] += np.pi / 2
+    return Footprints(centres, sizes, np.where(yaws > np.pi / 2, yaws - np.pi, yaws))
+
+
+def _narrow_to_silhouettes(
+    x: Floats32, y: Floats32, axes: Floats32, radii: Floats32
+) -> tuple[Floats32, Floats32, Bools]:
+    """Return circles that are no wider than the objects look, and whether the objects can be round at all.
+
+    The front of an oval bottle or of a person fits too large a circle, and a flat face a huge one.
+    """
+    middles = np.stack([x.mean(axis=1), y.mean(axis=1)], axis=1)
+    distances = np.hypot(*middles.T)
+    forward = middles / distances[:, None]
+    sideways = (y - axes[:, 1:]) * forward[:, :1] - (x - axes[:, :1]) * forward[:, 1:]
+    # One side may be hidden.
+    (reach,) = quantiles(np.abs(sideways), np.isfinite(sideways), [0.97])
+    narrowed = np.minimum(radii, reach / (1 - _EDGE_SHARE))
+    is_convex = (axes * forward).sum(axis=1) > distances
+    is_seen = np.ptp(sideways, axis=1) > narrowed
+    is_plausible = is_seen & (radii <= narrowed * np.where(is_convex, _MAX_SHRINKING, 1 + _EDGE_SHARE))
+    # The side that was seen stays where it is.
+    shifts = np.where(is_convex, narrowed - radii, radii - narrowed)
+    return axes + forward * shifts[:, None], narrowed, is_plausible
 
 
 def _spread_evenly(members: Bools) -> NDArray[np.intp]:
     """Return the flat indices [N, _FIT_POINTS] of members from all over each row. Few are taken several times."""
-    counts = members.sum(axis=1)
+    # A row without members takes any other point, and gets no footprint later.
+    indices = np.append(np.flatnonzero(members), 0)
+    counts = count_true(members)
     # Steps by the golden ratio do not fall into line with the grid's columns.
     shares = np.arange(_FIT_POINTS) * (np.sqrt(5) - 1) / 2 % 1
     ranks = (shares * counts[:, None]).astype(np.intp) + (counts.cumsum() - counts)[:, None]
-    return np.asarray(np.flatnonzero(members).take(ranks))
+    return np.asarray(indices.take(ranks))
 
 
 def _fit_rectangles(x: Floats32, y: Floats32, outlier_distance: Floats32) -> tuple[Floats32, Floats32]:
@@ -108,7 +140,7 @@ def _fit_revolutions(
         centred = np.stack([each - slice_means(each) for each in (x, y, (x * x + y * y) / 2)], axis=1)
         products = (centred[:, :2] * weights[:, None]) @ centred.swapaxes(1, 2)
         axes = np.linalg.solve(products[..., :2] + 1e-9 * np.eye(2), products[..., 2:])[..., 0]
-        distances = np.hypot(x - axes[:, :1], y - axes[:, 1:])
+        distances = np.sqrt((x - axes[:, :1]) ** 2 + (y - axes[:, 1:]) ** 2)
         radii = slice_means(distances)
         errors = np.abs(distances - radii)
         weights = 1 / (1 + (2 * errors / (outlier_distance + 1e-6)) ** 2) ** 2

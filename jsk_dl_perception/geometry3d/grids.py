@@ -12,7 +12,7 @@ from jsk_dl_perception.geometry3d.camera import Floats
 from jsk_dl_perception.geometry3d.lens_tables import Floats32, rays_at
 from jsk_dl_perception.geometry3d.regions import Regions
 from jsk_dl_perception.geometry3d.sampling import DepthSampler
-from jsk_dl_perception.geometry3d.surfaces import Bools, Labels
+from jsk_dl_perception.geometry3d.surfaces import Bools, Labels, count_true
 from jsk_dl_perception.oriented_boxes import enclosing_boxes
 
 #: The rows and columns of a grid that lie outside the object's box, on each side.
@@ -20,6 +20,10 @@ MARGIN_CELLS = 2
 # The margin is this share of the box's side. A box may be a few pixels off, so it is also this share of the frame's.
 _MARGIN_SHARE = 0.12
 _MIN_MARGIN_SHARE = 1 / 100
+#: Planes are looked for on two loops round the box, of so many samples each. The first is the grid's outermost.
+LOOP_SAMPLES = 56
+# The second is so many margins from the box.
+_FAR_LOOP_MARGINS = 3.5
 # How much less a depth at a box's edge counts than one at its centre.
 _EDGE_DISCOUNT = 0.75
 # So many samples are processed at once. That bounds the memory, and lets 16 bits number their components.
@@ -33,12 +37,14 @@ _MAX_COORDINATE = 1e6
 
 @dataclass(frozen=True)
 class Grids:
-    """The samples of N objects. Every array is [N, G, G], unless it says otherwise."""
+    """The samples of N objects. Every array is [N, G * G], row by row, unless it says otherwise."""
 
     #: [N]: the objects' rows in the detections.
     rows: NDArray[np.intp]
     regions: Regions
-    #: [N, 3, G, G]: each sample's ray at z = 1.
+    #: G, the number of samples along a side.
+    side: int
+    #: [N, 3, G * G]: each sample's ray at z = 1.
     rays: Floats32
     #: Along the colour camera's z axis. NaN for no measurement.
     depths: Floats32
@@ -48,11 +54,11 @@ class Grids:
     weights: Floats32
     #: [N, 2]: the margin's width along the box's two sides, in pixels.
     margins: Floats
-
-    @property
-    def side(self) -> int:
-        """G, the number of samples along a side."""
-        return int(self.depths.shape[1])
+    #: [N, 2]: how far apart the columns and the rows are at z = 1, but at least one pixel of the depth image.
+    cell_sizes: Floats32
+    #: [N, 3, 2 * LOOP_SAMPLES] and [N, 2 * LOOP_SAMPLES]: the samples on the two loops, each from the top left.
+    loop_rays: Floats32
+    loop_depths: Floats32
 
     def cells_at(self, index: int | slice, pixels: Floats) -> tuple[Labels, Labels]:
         """Return the row and the column of one object's grid at points [M, 2], or of each object's at its own point.
@@ -90,11 +96,17 @@ def ring_of(side: int) -> NDArray[np.intp]:
 
 
 @cache
-def _layout(box_side: int) -> tuple[Floats32, Bools, Floats32]:
-    """Return where the samples are, whether they are in the box [G, G], and their weights [G, G].
+def _near_loop(side: int) -> NDArray[np.intp]:
+    ring = ring_of(side)
+    return np.asarray(ring[np.arange(LOOP_SAMPLES) * len(ring) // LOOP_SAMPLES])
 
-    The places [5, G * G] are the multiples of the box's width, the margin beside it, the box's height, the margin above
-    and below it, and the centre.
+
+@cache
+def _layout(box_side: int) -> tuple[Floats32, Bools, Floats32]:
+    """Return where the samples are, whether they are in the box, and their weights.
+
+    The places [5, G * G + LOOP_SAMPLES] end with the far loop. They are the multiples of the box's width, the margin
+    beside it, the box's height, the margin above and below it, and the centre.
     """
     side = box_side + 2 * MARGIN_CELLS
     rows, columns = np.indices((side, side)) + 0.5 - side / 2
@@ -103,10 +115,12 @@ def _layout(box_side: int) -> tuple[Floats32, Bools, Floats32]:
     in_box = np.clip(cells, -box_side / 2, box_side / 2)
     in_margin = (cells - in_box) / MARGIN_CELLS
     places = np.array([in_box[0] / box_side, in_margin[0], in_box[1] / box_side, in_margin[1], np.ones_like(rows)])
-    off_centre = 2 * np.maximum(np.abs(rows), np.abs(columns)) / box_side
+    places = places.reshape(5, -1)
+    far_loop = places[:, _near_loop(side)] * np.array([1, _FAR_LOOP_MARGINS, 1, _FAR_LOOP_MARGINS, 1])[:, None]
+    off_centre = 2 * np.maximum(np.abs(rows), np.abs(columns)).ravel() / box_side
     inside = off_centre < 1
     weights = inside * (1 - _EDGE_DISCOUNT * off_centre**2)
-    return places.reshape(5, -1).astype(np.float32), inside, weights.astype(np.float32)
+    return np.hstack([places, far_loop]).astype(np.float32), inside, weights.astype(np.float32)
 
 
 def _sample(rows: NDArray[np.intp], regions: Regions, sampler: DepthSampler, box_side: int) -> Grids:
@@ -118,16 +132,30 @@ def _sample(rows: NDArray[np.intp], regions: Regions, sampler: DepthSampler, box
     sin = np.sin(angle)
     to_x = [width * cos, margin_x * cos, -height * sin, -margin_y * sin, centre_x]
     to_y = [width * sin, margin_x * sin, height * cos, margin_y * cos, centre_y]
-    x, y = np.einsum("akn,ks->ans", np.array([to_x, to_y], np.float32), places).reshape(2, len(rows), *in_box.shape)
+    x, y = np.einsum("akn,ks->ans", np.array([to_x, to_y], np.float32), places)
+    samples = np.ones((len(rows), 4, x.shape[1]), np.float32)
+    samples[:, 0], samples[:, 1], samples[:, 3] = sampler.at_pixels(x, y)
 
-    rays = np.ones((len(rows), 3, *in_box.shape), np.float32)
-    rays[:, 0], rays[:, 1], depths = sampler.at_pixels(x, y)
-    inside = np.repeat(in_box[None], len(rows), axis=0)
-    weights = np.repeat(box_weights[None], len(rows), axis=0)
-    grids = Grids(rows, regions, rays, depths, inside, weights, margins)
+    side = box_side + 2 * MARGIN_CELLS
+    on_grid = samples[..., : in_box.size]
+    loops = np.concatenate([on_grid.take(_near_loop(side), axis=2), samples[..., in_box.size :]], axis=2)
+    cell_sizes = regions.extents[:, 2:4] / box_side / sampler.view.camera.focal_length
+    grids = Grids(
+        rows=rows,
+        regions=regions,
+        side=side,
+        rays=on_grid[:, :3],
+        depths=on_grid[:, 3].copy(),
+        inside=np.repeat(in_box[None], len(rows), axis=0),
+        weights=np.repeat(box_weights[None], len(rows), axis=0),
+        margins=margins,
+        cell_sizes=np.maximum(cell_sizes, sampler.pixel_size).astype(np.float32),
+        loop_rays=loops[:, :3],
+        loop_depths=loops[:, 3],
+    )
     if regions.has_mask.any():
-        _apply_masks(grids, regions.are_in_masks(x, y))
-    counting = ((weights > 0) & (depths > 0)).sum(axis=(1, 2))
+        _apply_masks(grids, regions.are_in_masks(x, y)[:, : in_box.size])
+    counting = count_true(grids.weights * grids.depths > 0)
     for index in np.flatnonzero(counting < _MIN_COUNTING_SHARE * box_side**2).tolist():
         _refill(grids, index, sampler)
     return grids
@@ -141,7 +169,7 @@ def _apply_masks(grids: Grids, in_mask: Bools) -> None:
         across, down = rim_cells[index]
         kernel = np.ones((2 * down + 1, 2 * across + 1), np.uint8)
         grids.inside[index] = in_mask[index]
-        grids.weights[index] = cv2.erode(in_mask[index].view(np.uint8), kernel)
+        grids.weights[index] = cv2.erode(in_mask[index].view(np.uint8).reshape(grids.side, -1), kernel).ravel()
 
 
 def _refill(grids: Grids, index: int, sampler: DepthSampler) -> None:
@@ -156,16 +184,20 @@ def _refill(grids: Grids, index: int, sampler: DepthSampler) -> None:
     depths, pixels = sampler.in_box(window, _DENSE_SIDE)
     rows, columns = grids.cells_at(index, pixels)
     chosen = np.flatnonzero((np.minimum(rows, columns) >= 0) & (np.maximum(rows, columns) < grids.side))
+    cells = rows * grids.side + columns
     if grids.regions.has_mask[index]:
         insets = grids.regions.mask_insets(index, pixels)
         # The last that is written to a cell stays.
         chosen = chosen[np.argsort(insets[chosen].astype(np.float32))]
-        grids.inside[index, rows[chosen], columns[chosen]] = insets[chosen] > 0
-        grids.weights[index, rows[chosen], columns[chosen]] = np.clip(insets[chosen] - 1, 0, 1)
-    sources = np.full((grids.side, grids.side), -1)
-    sources[rows[chosen], columns[chosen]] = chosen
+        grids.inside[index, cells[chosen]] = insets[chosen] > 0
+        grids.weights[index, cells[chosen]] = np.clip(insets[chosen] - 1, 0, 1)
+    sources = np.full(grids.side**2, -1)
+    sources[cells[chosen]] = chosen
     filled = sources >= 0
     ray_x, ray_y = rays_at(camera, *pixels[sources[filled]].T.astype(np.float32))
     grids.rays[index, 0][filled] = ray_x
     grids.rays[index, 1][filled] = ray_y
     grids.depths[index][filled] = np.where(np.isnan(ray_x), np.nan, depths[sources[filled]])
+    near_loop = _near_loop(grids.side)
+    grids.loop_rays[index, :, :LOOP_SAMPLES] = grids.rays[index][:, near_loop]
+    grids.loop_depths[index, :LOOP_SAMPLES] = grids.depths[index].take(near_loop)

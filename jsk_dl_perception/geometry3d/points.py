@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.geometry3d.camera import Floats, at_unit_depth
-from jsk_dl_perception.geometry3d.grids import MARGIN_CELLS
 from jsk_dl_perception.geometry3d.lens_tables import Floats32, rays_at
 from jsk_dl_perception.geometry3d.planes import Planes
 from jsk_dl_perception.geometry3d.regions import Regions
@@ -52,7 +51,7 @@ def object_points(found: Detections, view: DepthView) -> ObjectPoints:
         sides = (bounds[:, 2:] - bounds[:, :2]) / view.camera.focal_length / sampler.pixel_size
         thinning = math.sqrt(np.nansum(np.abs(sides.prod(axis=1))) / _MAX_PIXELS)
         for segments in segment_objects(regions, sampler, _SAMPLES_PER_SIDE):
-            for index in np.flatnonzero(segments.is_object.any(axis=(1, 2))).tolist():
+            for index in np.flatnonzero(segments.is_object.any(axis=1)).tolist():
                 row = segments.grids.rows[index]
                 per_side = math.sqrt(sides[row].prod()) / thinning + 1 if thinning > 1 else max(view.depth.metres.shape)
                 parts.append(_points_of(segments, index, *sampler.in_box(bounds[row], per_side), view))
@@ -66,7 +65,7 @@ def _points_of(segments: Segments, index: int, depths: Floats, pixels: Floats, v
     rows, columns = grids.cells_at(index, pixels)
     cells = np.clip(rows, 0, grids.side - 1) * grids.side + np.clip(columns, 0, grids.side - 1)
     planes = Planes(*(array[index : index + 1] for array in segments.planes))
-    on_plane = (np.abs(planes.offsets(rays.T[None].astype("f4"), depths[None].astype("f4"))[0]) < 1).any(axis=0)
+    on_plane = (planes.distances(rays.T[None].astype("f4"), depths[None].astype("f4"))[0] < planes.tolerances).any(axis=0)
     if grids.regions.has_mask[index]:
         insets = grids.regions.mask_insets(index, pixels)
         inside = insets > 0
@@ -75,16 +74,14 @@ def _points_of(segments: Segments, index: int, depths: Floats, pixels: Floats, v
         inside = grids.inside[index].take(cells)
         is_sure = np.zeros(len(depths), np.bool_)
 
-    samples = grids.depths[index]
-    own = segments.is_object[index]
-    cell_size = (
-        grids.regions.extents[index, 2:4].max() / (grids.side - 2 * MARGIN_CELLS) / min(view.camera.focal_length)
-    )
-    slack = 1 + _SLACK_CELLS * cell_size + float(planes.tolerances[0]) / 2
+    samples = grids.depths[index].reshape(grids.side, -1)
+    own = segments.is_object[index].reshape(samples.shape)
+    slack = float(1 + _SLACK_CELLS * grids.cell_sizes[index].max() + planes.tolerances[0] / 2)
     is_near_own = _is_like_neighbours(depths, cells, samples, own, slack)
     # A thin part may have no sample. It is the object's if it is at the object's depth, and is nothing else's.
-    others = (samples > 0) & ~segments.is_attached[index] & ~segments.on_plane[index]
-    is_thin_part = (depths > samples[own].min() / slack) & (depths < samples[own].max() * slack)
+    others = (samples > 0) & ~(segments.is_attached[index] | segments.on_plane[index]).reshape(samples.shape)
+    front, back = np.quantile(samples[own], (0.02, 0.98))
+    is_thin_part = (depths > front / slack) & (depths < back * slack)
     is_thin_part &= ~_is_like_neighbours(depths, cells, samples, others, slack)
     is_own = (is_near_own | is_thin_part) & (~on_plane | is_sure | segments.is_flat[index])
     chosen = np.flatnonzero(inside & is_own & view.is_in_range(depths) & ~np.isnan(rays[:, 0]))

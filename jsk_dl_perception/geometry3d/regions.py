@@ -46,15 +46,15 @@ class Regions(NamedTuple):
         return Regions(self.extents[rows], self.has_mask[rows], None if self.masks is None else self.masks[rows])
 
     def are_in_masks(self, x: Floats32, y: Floats32) -> Bools:
-        """Return which of each object's points [N, G, G] lie in its mask."""
+        """Return which of each object's points [N, S] lie in its mask."""
         assert self.masks is not None
-        left, top, right, bottom = self.masks.windows.T[..., None, None]
+        left, top, right, bottom = self.masks.windows.T[..., None]
         inside = (
             (x >= left.astype("f4")) & (x < right.astype("f4")) & (y >= top.astype("f4")) & (y < bottom.astype("f4"))
         )
         columns = x.astype(np.int32) - left
-        offsets = (y.astype(np.int32) - top) * _row_bytes(self.masks).astype(np.int32)[:, None, None] + (columns >> 3)
-        octets = self.masks.bits.take(offsets + self.masks.starts[:, None, None], mode="clip")
+        offsets = (y.astype(np.int32) - top) * _row_bytes(self.masks).astype(np.int32)[:, None] + (columns >> 3)
+        octets = self.masks.bits.take(offsets + self.masks.starts[:, None], mode="clip")
         return np.asarray(inside & (octets >> (columns & 7).astype(np.uint8) & 1).view(np.bool_))
 
     def rim_widths(self) -> Floats:

@@ -1,5 +1,6 @@
 """Grouping the depths of several objects at once: by the gaps in their histograms, and into connected components."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,14 +25,14 @@ def label_surfaces(depths: NDArray[Any], weights: NDArray[Any] | None = None) ->
     Surfaces are the peaks of a histogram of the depths' logarithms. A slanted or bumpy object stays whole.
     """
     positions = np.log(depths) / _BIN_WIDTH
-    is_valid = ~np.isnan(positions)
     # Bin 0 takes the NaNs.
     first = np.floor(np.fmin.reduce(positions, axis=None, initial=np.inf)) - 2
     bins = np.fmax(positions - first, 0).astype(np.intp)
     bin_count = int(bins.max()) + 2
     bins += np.arange(len(bins))[:, None] * bin_count
-    weights = is_valid if weights is None else weights * is_valid
+    weights = np.ones(depths.shape) if weights is None else weights
     counts = np.bincount(bins.ravel(), weights.ravel(), len(bins) * bin_count).reshape(len(bins), bin_count)
+    counts[:, 0] = 0
     heights = cv2.filter2D(counts, -1, _BLUR, borderType=cv2.BORDER_CONSTANT)
 
     peak_before = np.maximum.accumulate(heights, axis=1)
@@ -45,28 +46,30 @@ def label_surfaces(depths: NDArray[Any], weights: NDArray[Any] | None = None) ->
 
 
 def label_components(members: Bools, joins_right: Bools, joins_below: Bools) -> tuple[Labels, int]:
-    """Return the connected component of each member of grids [N, G, G], or else 0, and the number of labels.
+    """Return the connected component of each member of square grids [N, G * G], or else 0, and the number of labels.
 
-    `joins_right` [N, G, G - 1] and `joins_below` [N, G - 1, G] say which members are joined to the next.
+    The other two arrays say which members are joined to their neighbour.
     """
-    count, side, _ = members.shape
+    side = math.isqrt(members.shape[1])
     # OpenCV joins all pixels that touch, so each joint gets a pixel between its two samples.
-    image = np.zeros((count, 2 * side, 2 * side), np.bool_)
-    image[:, ::2, ::2] = members
-    image[:, ::2, 1:-1:2] = joins_right
-    image[:, 1:-1:2, ::2] = joins_below
+    image = np.empty((len(members) * side, 2, side), "<u2")
+    image[:, 0] = (members + (joins_right.astype(np.uint16) << 8)).reshape(-1, side)
+    image[:, 1] = joins_below.reshape(-1, side)
     # With 16-bit labels it uses no other thread.
-    label_count, labels = cv2.connectedComponents(
-        image.view(np.uint8).reshape(-1, 2 * side), connectivity=4, ltype=cv2.CV_16U
-    )
-    return labels.reshape(image.shape)[:, ::2, ::2].astype(np.intp), label_count
+    pixels = image.view(np.uint8).reshape(-1, 2 * side)
+    label_count, labels = cv2.connectedComponents(pixels, connectivity=4, ltype=cv2.CV_16U)
+    return labels[::2, ::2].astype(np.intp).reshape(members.shape), label_count
 
 
-def quantiles(values: Floats32, members: Bools, shares: Sequence[float]) -> Floats32:
-    """Return [len(shares), N]: quantiles of the members of each row of [N, ...], or NaN if it has none."""
-    members = members.reshape(len(values), -1)
-    ordered = np.where(members, values.reshape(members.shape), np.float32(np.inf))
+def count_true(members: Bools) -> NDArray[np.int32]:
+    """Return the number of members in each row of [N, S]."""
+    return np.asarray(np.add.reduce(members.view(np.uint8), axis=1, dtype=np.int32))
+
+
+def quantiles(values: Floats32, members: Bools, shares: Sequence[float] | NDArray[Any]) -> Floats32:
+    """Return [len(shares), N]: quantiles of the members of each row of [N, S], or NaN if it has none."""
+    ordered = np.where(members, values, np.float32(np.inf))
     ordered.sort(axis=1)
-    counts = members.sum(axis=1)
+    counts = count_true(members)
     ranks = (np.multiply.outer(shares, counts - 1) + 0.5).astype(np.intp)
     return np.where(counts > 0, ordered[np.arange(len(values)), ranks], np.float32(np.nan))
