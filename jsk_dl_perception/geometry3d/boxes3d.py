@@ -11,7 +11,7 @@ from jsk_dl_perception.geometry3d.sampling import DepthSampler, DepthView
 from jsk_dl_perception.geometry3d.segmentation import segment_objects
 from jsk_dl_perception.geometry3d.surfaces import quantiles
 
-_SAMPLES_PER_SIDE = 20
+_SAMPLES_PER_SIDE = 16
 #: A flat surface still gets a box that can be drawn.
 MIN_THICKNESS = 0.01
 

@@ -46,9 +46,14 @@ class Pose:
     @cached_property
     def matrix(self) -> Floats:
         """[3, 3]: the rotation."""
-        x, y, z, w = np.divide(self.rotation, np.linalg.norm(self.rotation))
-        cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
-        return np.asarray(np.eye(3) + 2 * w * cross + 2 * cross @ cross)
+        length = math.hypot(*self.rotation) or math.nan
+        x, y, z, w = (part / length for part in self.rotation)
+        halves = [
+            (0.5 - y * y - z * z, x * y - z * w, x * z + y * w),
+            (x * y + z * w, 0.5 - x * x - z * z, y * z - x * w),
+            (x * z - y * w, y * z + x * w, 0.5 - x * x - y * y),
+        ]
+        return np.asarray(2 * np.array(halves))
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from jsk_dl_perception.geometry3d.surfaces import Bools, count_true, quantiles
 
 #: This share of an object's points may stick out of its box on each side.
 STRAY_SHARE = 0.004
-# A plane is level if it slopes by less than 10 degrees.
-_MIN_LEVEL_COSINE = 0.985
-# If less than this share of an object is under a level plane, that is a reflection or the wrong depth of glass.
+# A plane is level if it slopes by less than 6 degrees.
+_MIN_LEVEL_COSINE = 0.9945
+# If less than this share of an object is under the largest plane, that is a reflection or the wrong depth of glass.
 _MAX_UNDER_SHARE = 0.15
 # The shares of an object's height that are its foot and its top.
 _FOOT_SHARE = 0.12
@@ -26,8 +26,10 @@ _TOP_SHARE = 0.08
 # A blended edge recedes by more than so many times its width, and sinks by more than this share of what its ray does.
 _BLEND_SLOPE = 2.5
 _BLEND_SINKING = 0.35
-# A gap among the nearest or the furthest points cuts them off. It is a share of the box's shorter side, and metres.
-_TAIL_SHARES = np.linspace(0, 0.12, 25)
+# Among the nearest or the furthest 14% of an object's points, a gap has under 2% of them. It is a share of the box's
+# shorter side long, and at least so many metres.
+_TAIL_SHARES = np.linspace(0, 0.14, 29)
+_GAP_STEPS = 4
 _GAP_SHARE = 1 / 8
 _MIN_GAP = 0.01
 
@@ -55,16 +57,16 @@ def make_clouds(segments: Segments, sampler: DepthSampler) -> Clouds:
     grids = segments.grids
     rotation = sampler.view.to_target.matrix.astype(np.float32)
     depths = _smooth(segments)
-    points = np.einsum("ij,njs->ins", rotation, grids.rays) * depths
+    # With so few samples, BLAS uses no threads.
+    points = np.ascontiguousarray((rotation @ grids.rays).swapaxes(0, 1)) * depths
     heights = points[2]
     members = segments.is_attached & _morph(cv2.MORPH_DILATE, segments.is_object, grids.side)
     middles = np.where(members, points, np.float32(0)).sum(axis=2).T / count_true(members)[:, None].astype(np.float32)
     distances = (middles * rotation[:, 2]).sum(axis=1)
     noise = segments.planes.tolerances * distances / 2
 
-    levels = _levels(np.einsum("ij,npj->npi", rotation, segments.planes.vectors), middles)
-    for level in levels.T:
-        members = _keep_most(members, ~(heights < (level - noise)[:, None]), 1 - _MAX_UNDER_SHARE)
+    levels = _levels(segments.planes.vectors @ rotation.T, middles)
+    members = _keep_most(members, ~(heights < levels[:, :1] - noise[:, None]), 1 - _MAX_UNDER_SHARE)
     lowest, top = quantiles(heights, members, (STRAY_SHARE, 1 - STRAY_SHARE))
     foot = np.where(top - lowest > 3 * noise, lowest + _FOOT_SHARE * (top - lowest), lowest - noise)
     is_high = heights > (top - np.maximum(_TOP_SHARE * (top - lowest), noise))[:, None]
@@ -72,8 +74,9 @@ def make_clouds(segments: Segments, sampler: DepthSampler) -> Clouds:
     body = _keep_most(members, heights > foot[:, None], 0.5)
     body = _keep_most(body, ~_is_blended(depths, heights, grids.side, grids.cell_sizes), 0.2)
     shorter_sides = grids.regions.extents[:, 2:4].min(axis=1) / min(sampler.view.camera.focal_length) * distances
-    # A top that is seen at a grazing angle has gaps between its samples.
-    body &= is_high | _is_between_gaps(points, body, np.maximum(_GAP_SHARE * shorter_sides, _MIN_GAP))
+    before, behind = _tails(points, body, np.maximum(_GAP_SHARE * shorter_sides, _MIN_GAP))
+    # A top that is seen at a grazing angle has few samples, and is no tail.
+    body &= ~before & (is_high | ~behind)
     on_outline = body & ~_morph(cv2.MORPH_ERODE, body & is_high, grids.side)
     return Clouds(points, members, body, on_outline, lowest, top, noise, levels)
 
@@ -119,10 +122,11 @@ def _is_blended(depths: Floats32, heights: Floats32, side: int, cell_sizes: Floa
     return is_blended
 
 
-def _is_between_gaps(points: Floats32, members: Bools, min_gaps: NDArray[np.floating]) -> Bools:
-    """Return which points are not cut off from most members by a gap, as a bit of a neighbour is."""
+def _tails(points: Floats32, members: Bools, min_gaps: NDArray[np.floating]) -> tuple[Bools, Bools]:
+    """Return which points lie beyond a gap before most members, and behind them, as a bit of a neighbour does."""
     ranges = np.sqrt(points[0] ** 2 + points[1] ** 2)
-    near, far = np.split(quantiles(ranges, members, np.concatenate([_TAIL_SHARES, 1 - _TAIL_SHARES])), 2)
-    nearest = np.where(near[1:] - near[:-1] > min_gaps, near[1:], 0).max(axis=0)
-    furthest = np.where(far[:-1] - far[1:] > min_gaps, far[1:], np.inf).min(axis=0)
-    return np.asarray((ranges >= nearest[:, None]) & (ranges <= furthest[:, None]))
+    marks = quantiles(ranges, members, np.concatenate([_TAIL_SHARES, 1 - _TAIL_SHARES])).reshape(2, -1, len(ranges))
+    is_gap = np.abs(marks[:, _GAP_STEPS:] - marks[:, :-_GAP_STEPS]) > min_gaps
+    nearest = np.where(is_gap[0], marks[0, _GAP_STEPS:], 0).max(axis=0)
+    furthest = np.where(is_gap[1], marks[1, _GAP_STEPS:], np.inf).min(axis=0)
+    return ranges < nearest[:, None], ranges > furthest[:, None]

@@ -4,29 +4,33 @@ Two shapes are fitted. A solid of revolution, such as a can, a bowl or a ball, h
 half reaches. Anything else gets the rectangle whose sides its points lie closest to.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from jsk_dl_perception.geometry3d.clouds import STRAY_SHARE
 from jsk_dl_perception.geometry3d.lens_tables import Floats32
 from jsk_dl_perception.geometry3d.surfaces import Bools, count_true, quantiles
 
 # The shapes are fitted to so many of an object's points.
-_FIT_POINTS = 192
+_FIT_POINTS = 128
 # A solid of revolution has one radius in each of so many slices of its height.
 _SLICES = 12
+# It is fitted so many times, each with less weight on the points that were far from the last fit.
+_REWEIGHTINGS = 3
+# Its greatest radius is this quantile of its points'.
+_RADIUS_QUANTILE = 0.96
 # A point that is further from a shape than this share of the object's size, as on a handle, counts no worse.
 _OUTLIER_SHARE = 0.06
-# Nearly all points reach to within this share of a circle's radius from its edge, as the camera sees it.
-_EDGE_SHARE = 0.14
-# A circle that is wider than the points on both sides is shrunk, but by no more than this factor.
-_MAX_SHRINKING = 1.6
+# A round object has so many points more than 57 degrees round it, counted from the line of sight, and out to a share of
+# its greatest radius.
+_MIN_FLANK_POINTS = 3
+_FLANK_TANGENT = 1.55
+_FLANK_SHARE = 0.72
 # The yaws that are tried first, and then those round the best so far.
 _YAW_STEP = np.pi / 2 / 10
-_YAW_SEARCH = (np.arange(10) * _YAW_STEP, np.linspace(-0.6, 0.6, 7) * _YAW_STEP)
-# This share of the points may stick out on each side.
-_STRAY_SHARE = 0.004
+_YAW_SEARCH = (np.arange(10, dtype="f4") * _YAW_STEP, np.linspace(-0.6, 0.6, 7, dtype="f4") * _YAW_STEP)
 
 
 class Footprints(NamedTuple):
@@ -35,6 +39,12 @@ class Footprints(NamedTuple):
     centres: Floats32
     sizes: Floats32
     yaws: Floats32
+
+    def cover(self, x: Floats32, y: Floats32, margins: Floats32) -> Bools:
+        """Return which of each rectangle's points [N, S] lie in it, or within its margin [N] of it."""
+        along, across = _turn(x - self.centres[:, :1], y - self.centres[:, 1:], self.yaws[:, None])
+        limits = self.sizes / 2 + margins[:, None]
+        return np.asarray((np.abs(along) < limits[:, :1]) & (np.abs(across) < limits[:, 1:]))
 
 
 def fit_footprints(points: Floats32, members: Bools, on_outline: Bools) -> Footprints:
@@ -47,19 +57,15 @@ def fit_footprints(points: Floats32, members: Bools, on_outline: Bools) -> Footp
     outlier_distance = _OUTLIER_SHARE * width
     yaws, rectangle_errors = _fit_rectangles(x, y, outlier_distance)
     axes, radii, round_errors = _fit_revolutions(x, y, z, outlier_distance)
-    axes, radii, is_plausible = _narrow_to_silhouettes(x, y, axes, radii)
-    is_round = (round_errors < rectangle_errors) & is_plausible
+    is_round = (round_errors < rectangle_errors) & _reach_flanks(x, y, axes, radii)
     yaws[is_round] = 0
 
-    cos = np.cos(yaws)
-    sin = np.sin(yaws)
-    along = points[0] * cos[:, None] + points[1] * sin[:, None]
-    across = points[1] * cos[:, None] - points[0] * sin[:, None]
-    low, high = np.stack([quantiles(each, members, (_STRAY_SHARE, 1 - _STRAY_SHARE)) for each in (along, across)], 2)
+    along, across = _turn(points[0], points[1], yaws[:, None])
+    low, high = np.stack([quantiles(each, members, (STRAY_SHARE, 1 - STRAY_SHARE)) for each in (along, across)], 2)
     low[is_round] = np.minimum(low, axes - radii[:, None])[is_round]
     high[is_round] = np.maximum(high, axes + radii[:, None])[is_round]
     along, across = (low + high).T / 2
-    centres = np.stack([along * cos - across * sin, along * sin + across * cos], axis=1)
+    centres = np.stack(_turn(along, across, -yaws), axis=1)
     sizes = high - low
     is_crosswise = (sizes[:, 1] > sizes[:, 0]) & ~is_round
     sizes[is_crosswise] = sizes[is_crosswise, ::-1]
@@ -67,26 +73,21 @@ def fit_footprints(points: Floats32, members: Bools, on_outline: Bools) -> Footp
     return Footprints(centres, sizes, np.where(yaws > np.pi / 2, yaws - np.pi, yaws))
 
 
-def _narrow_to_silhouettes(
-    x: Floats32, y: Floats32, axes: Floats32, radii: Floats32
-) -> tuple[Floats32, Floats32, Bools]:
-    """Return circles that are no wider than the objects look, and whether the objects can be round at all.
+def _turn(x: Floats32, y: Floats32, yaws: Floats32) -> tuple[Floats32, Floats32]:
+    """Return the coordinates of points in axes that are turned by these angles."""
+    cos = np.cos(yaws)
+    sin = np.sin(yaws)
+    return x * cos + y * sin, y * cos - x * sin
 
-    The front of an oval bottle or of a person fits too large a circle, and a flat face a huge one.
+
+def _reach_flanks(x: Floats32, y: Floats32, axes: Floats32, radii: Floats32) -> Bools:
+    """Return whether each row of points reaches round its axis [N, 2] as far as a round object's would.
+
+    A flat face, an oval bottle and a person fit a circle too, but only the middle of one that is too large.
     """
-    middles = np.stack([x.mean(axis=1), y.mean(axis=1)], axis=1)
-    distances = np.hypot(*middles.T)
-    forward = middles / distances[:, None]
-    sideways = (y - axes[:, 1:]) * forward[:, :1] - (x - axes[:, :1]) * forward[:, 1:]
-    # One side may be hidden.
-    (reach,) = quantiles(np.abs(sideways), np.isfinite(sideways), [0.97])
-    narrowed = np.minimum(radii, reach / (1 - _EDGE_SHARE))
-    is_convex = (axes * forward).sum(axis=1) > distances
-    is_seen = np.ptp(sideways, axis=1) > narrowed
-    is_plausible = is_seen & (radii <= narrowed * np.where(is_convex, _MAX_SHRINKING, 1 + _EDGE_SHARE))
-    # The side that was seen stays where it is.
-    shifts = np.where(is_convex, narrowed - radii, radii - narrowed)
-    return axes + forward * shifts[:, None], narrowed, is_plausible
+    forward, sideways = _turn(x - axes[:, :1], y - axes[:, 1:], np.arctan2(y[:, :1], x[:, :1]))
+    on_flank = np.abs(sideways) > np.maximum(_FLANK_TANGENT * np.abs(forward), _FLANK_SHARE * radii[:, None])
+    return count_true(on_flank) >= _MIN_FLANK_POINTS
 
 
 def _spread_evenly(members: Bools) -> NDArray[np.intp]:
@@ -101,48 +102,52 @@ def _spread_evenly(members: Bools) -> NDArray[np.intp]:
 
 
 def _fit_rectangles(x: Floats32, y: Floats32, outlier_distance: Floats32) -> tuple[Floats32, Floats32]:
-    """Return the yaw of the rectangle round each row of points that they are closest to, and their mean distance."""
+    """Return the yaw of the rectangle round each row of points that they are closest to, and their summed distance."""
     rows = np.arange(len(x))
+    points = np.stack([x, y], axis=1)
     best = np.zeros(len(x), np.float32)
     for offsets in _YAW_SEARCH:
-        yaws = best[:, None] + offsets.astype(np.float32)
-        directions = np.stack([yaws, yaws + np.float32(np.pi / 2)])[..., None]
-        places = np.cos(directions) * x[:, None] + np.sin(directions) * y[:, None]
+        yaws = best[:, None] + offsets
+        cos = np.cos(yaws)
+        sin = np.sin(yaws)
+        # [2, N, yaws, points]: along the rectangle and across it. BLAS uses no threads for so few.
+        places = np.array([(cos, sin), (-sin, cos)]).transpose(0, 2, 3, 1) @ points
         to_side = np.minimum(places - places.min(axis=3, keepdims=True), places.max(axis=3, keepdims=True) - places)
-        errors = np.minimum(np.minimum(*to_side), outlier_distance[:, None]).mean(axis=2)
-        best = yaws[rows, errors.argmin(axis=1)]
+        distances = np.minimum(*to_side)
+        choices = np.minimum(distances, outlier_distance[:, None]).sum(axis=2).argmin(axis=1)
+        best = yaws[rows, choices]
 
     # The rectangle lies round the noise and not in its middle, which must not count against it.
-    along, across = to_side[:, rows, errors.argmin(axis=1)]
-    distances = np.minimum(along, across)
-    (gap,) = quantiles(distances, distances >= 0, [0.5])
-    return best, np.minimum(np.abs(distances - gap[:, None]), outlier_distance).mean(axis=1)
+    ordered = np.sort(distances[rows, choices])
+    errors = np.abs(ordered - ordered[:, _FIT_POINTS // 2, None])
+    return best, np.minimum(errors, outlier_distance).sum(axis=1)
 
 
 def _fit_revolutions(
     x: Floats32, y: Floats32, z: Floats32, outlier_distance: Floats32
 ) -> tuple[Floats32, Floats32, Floats32]:
-    """Return the axis [N, 2] and the greatest radius of each row's solid of revolution, and its points' mean distance.
+    """Return each row's solid of revolution: its axis [N, 2], its greatest radius, and its points' summed distance.
 
-    On circles round (a, b), x^2 + y^2 = 2 a x + 2 b y + c, where only c differs between slices.
+    On circles round (a, b), (x^2 + y^2) / 2 = a x + b y + c, where only c differs between slices.
     """
-    count = len(x)
     heights = z - z.min(axis=1, keepdims=True)
-    slices = (heights * _SLICES / (heights.max(axis=1, keepdims=True) + 1e-4)).astype(np.intp)
-    slices = slices.clip(0, _SLICES - 1) + np.arange(count)[:, None] * _SLICES
-    weights = np.ones(x.shape)
-
-    def slice_means(values: NDArray[Any]) -> NDArray[Any]:
-        sums = np.bincount(slices.ravel(), (weights * values).ravel())
-        return np.asarray((sums / np.bincount(slices.ravel(), weights.ravel())).take(slices))
-
-    for _ in range(3):
-        centred = np.stack([each - slice_means(each) for each in (x, y, (x * x + y * y) / 2)], axis=1)
-        products = (centred[:, :2] * weights[:, None]) @ centred.swapaxes(1, 2)
-        axes = np.linalg.solve(products[..., :2] + 1e-9 * np.eye(2), products[..., 2:])[..., 0]
-        distances = np.sqrt((x - axes[:, :1]) ** 2 + (y - axes[:, 1:]) ** 2)
-        radii = slice_means(distances)
+    slices = np.floor(heights * _SLICES / (heights.max(axis=1, keepdims=True) + 1e-4))
+    in_slice = (slices[:, None] == np.arange(_SLICES, dtype=np.float32)[:, None]).astype(np.float32)
+    # Small numbers keep their precision when they are squared.
+    origins = np.stack([x[:, 0], y[:, 0]], axis=1)
+    x = x - origins[:, :1]
+    y = y - origins[:, 1:]
+    terms = np.stack([x, y, (x * x + y * y) / 2], axis=1)
+    weights = np.ones_like(x)
+    for _ in range(_REWEIGHTINGS):
+        # A row of values times this gives each slice's weighted mean.
+        averaging = (in_slice * weights[:, None] / (in_slice @ weights[..., None] + 1e-9)).swapaxes(1, 2)
+        centred = terms - terms @ averaging @ in_slice
+        (xx, xy, xr), (_, yy, yr) = ((centred[:, :2] * weights[:, None]) @ centred.swapaxes(1, 2)).transpose(1, 2, 0)
+        axes = np.array([xr * yy - yr * xy, yr * xx - xr * xy]) / (xx * yy - xy * xy)
+        distances = np.sqrt((x - axes[0, :, None]) ** 2 + (y - axes[1, :, None]) ** 2)
+        radii = (distances[:, None] @ averaging @ in_slice)[:, 0]
         errors = np.abs(distances - radii)
-        weights = 1 / (1 + (2 * errors / (outlier_distance + 1e-6)) ** 2) ** 2
-    (radius,) = quantiles(radii.astype(np.float32), radii >= 0, [0.95])
-    return axes.astype(np.float32), radius, np.minimum(errors, outlier_distance).mean(axis=1)
+        weights = 1 / (1 + (2 * errors / outlier_distance) ** 2) ** 2
+    greatest = np.sort(radii)[:, int(_RADIUS_QUANTILE * _FIT_POINTS)]
+    return axes.T + origins, greatest, np.minimum(errors, outlier_distance).sum(axis=1)

@@ -1,5 +1,6 @@
 """Grids of depth samples over each object and a margin round it. All have one size, so they are processed together."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -25,7 +26,9 @@ LOOP_SAMPLES = 56
 # The second is so many margins from the box.
 _FAR_LOOP_MARGINS = 3.5
 # How much less a depth at a box's edge counts than one at its centre.
-_EDGE_DISCOUNT = 0.75
+_EDGE_DISCOUNT = 0.5
+# What a depth in a mask's rim counts, unless the mask is wiry.
+_RIM_WEIGHT = np.float32(0.6)
 # So many samples are processed at once. That bounds the memory, and lets 16 bits number their components.
 _BATCH_SAMPLES = 1 << 15
 # A grid with less than this share of depths that count has missed too much, and is filled from so many along a side.
@@ -33,6 +36,7 @@ _MIN_COUNTING_SHARE = 0.08
 _DENSE_SIDE = 256
 # No box is this large, in pixels.
 _MAX_COORDINATE = 1e6
+_MIN_EXTENT = np.array([-_MAX_COORDINATE, -_MAX_COORDINATE, 0, 0, -_MAX_COORDINATE])
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Grids:
     depths: Floats32
     #: Whether a sample is in the object's box or mask.
     inside: Bools
-    #: How much it counts in finding the object, from 0 to 1. The middle of a box counts most, and a mask's rim not.
+    #: How much it counts in finding the object, from 0 to 1. The middle of a box or a mask counts most.
     weights: Floats32
     #: [N, 2]: the margin's width along the box's two sides, in pixels.
     margins: Floats
@@ -80,12 +84,11 @@ class Grids:
 
 def sample_grids(regions: Regions, sampler: DepthSampler, box_side: int) -> Iterator[Grids]:
     """Yield, in batches, the grids of all regions that have an area. `box_side` samples lie along a box's side."""
-    is_usable = (np.abs(regions.extents) < _MAX_COORDINATE).all(axis=1) & (regions.extents[:, 2:4] > 0).all(axis=1)
-    usable = np.flatnonzero(is_usable)
+    usable = np.flatnonzero(((regions.extents > _MIN_EXTENT) & (regions.extents < _MAX_COORDINATE)).all(axis=1))
     batch_size = _BATCH_SAMPLES // (box_side + 2 * MARGIN_CELLS) ** 2
     for start in range(0, len(usable), batch_size):
         rows = usable[start : start + batch_size]
-        yield _sample(rows, regions.select(rows), sampler, box_side)
+        yield _sample(rows, regions if len(rows) == len(regions.extents) else regions.select(rows), sampler, box_side)
 
 
 @cache
@@ -96,17 +99,19 @@ def ring_of(side: int) -> NDArray[np.intp]:
 
 
 @cache
-def _near_loop(side: int) -> NDArray[np.intp]:
+def _loops(side: int) -> NDArray[np.intp]:
+    """Return the indices of the two loops' samples. The far loop's follow the grid's."""
     ring = ring_of(side)
-    return np.asarray(ring[np.arange(LOOP_SAMPLES) * len(ring) // LOOP_SAMPLES])
+    steps = np.arange(LOOP_SAMPLES)
+    return np.concatenate([ring[steps * len(ring) // LOOP_SAMPLES], side**2 + steps])
 
 
 @cache
 def _layout(box_side: int) -> tuple[Floats32, Bools, Floats32]:
     """Return where the samples are, whether they are in the box, and their weights.
 
-    The places [5, G * G + LOOP_SAMPLES] end with the far loop. They are the multiples of the box's width, the margin
-    beside it, the box's height, the margin above and below it, and the centre.
+    The places [5, G * G + LOOP_SAMPLES] end with the far loop. They are the multiples of the box's width and height,
+    of the margins along them, and of the centre.
     """
     side = box_side + 2 * MARGIN_CELLS
     rows, columns = np.indices((side, side)) + 0.5 - side / 2
@@ -114,9 +119,9 @@ def _layout(box_side: int) -> tuple[Floats32, Bools, Floats32]:
     cells = np.array([columns + 0.9 * rows / side, rows - 0.9 * columns / side])
     in_box = np.clip(cells, -box_side / 2, box_side / 2)
     in_margin = (cells - in_box) / MARGIN_CELLS
-    places = np.array([in_box[0] / box_side, in_margin[0], in_box[1] / box_side, in_margin[1], np.ones_like(rows)])
-    places = places.reshape(5, -1)
-    far_loop = places[:, _near_loop(side)] * np.array([1, _FAR_LOOP_MARGINS, 1, _FAR_LOOP_MARGINS, 1])[:, None]
+    places = np.array([*in_box / box_side, *in_margin, np.ones_like(rows)]).reshape(5, -1)
+    far_loop = places[:, _loops(side)[:LOOP_SAMPLES]]
+    far_loop[2:4] *= _FAR_LOOP_MARGINS
     off_centre = 2 * np.maximum(np.abs(rows), np.abs(columns)).ravel() / box_side
     inside = off_centre < 1
     weights = inside * (1 - _EDGE_DISCOUNT * off_centre**2)
@@ -125,51 +130,60 @@ def _layout(box_side: int) -> tuple[Floats32, Bools, Floats32]:
 
 def _sample(rows: NDArray[np.intp], regions: Regions, sampler: DepthSampler, box_side: int) -> Grids:
     places, in_box, box_weights = _layout(box_side)
-    centre_x, centre_y, width, height, angle = regions.extents.T
-    margins = np.maximum(_MARGIN_SHARE * regions.extents[:, 2:4], _MIN_MARGIN_SHARE * max(sampler.view.camera.size))
-    margin_x, margin_y = margins.T
-    cos = np.cos(angle)
-    sin = np.sin(angle)
-    to_x = [width * cos, margin_x * cos, -height * sin, -margin_y * sin, centre_x]
-    to_y = [width * sin, margin_x * sin, height * cos, margin_y * cos, centre_y]
-    x, y = np.einsum("akn,ks->ans", np.array([to_x, to_y], np.float32), places)
-    samples = np.ones((len(rows), 4, x.shape[1]), np.float32)
-    samples[:, 0], samples[:, 1], samples[:, 3] = sampler.at_pixels(x, y)
-
     side = box_side + 2 * MARGIN_CELLS
-    on_grid = samples[..., : in_box.size]
-    loops = np.concatenate([on_grid.take(_near_loop(side), axis=2), samples[..., in_box.size :]], axis=2)
-    cell_sizes = regions.extents[:, 2:4] / box_side / sampler.view.camera.focal_length
+    sides = regions.extents[:, 2:4]
+    margins = np.maximum(_MARGIN_SHARE * sides, _MIN_MARGIN_SHARE * max(sampler.view.camera.size))
+    cos = np.cos(regions.extents[:, 4])
+    sin = np.sin(regions.extents[:, 4])
+    axes = np.array([(cos, -sin), (sin, cos)]).swapaxes(1, 2)
+    steps = np.concatenate([axes * sides, axes * margins, regions.extents.T[:2, :, None]], axis=2, dtype=np.float32)
+    # With a batch's few samples, BLAS uses no threads.
+    x, y = steps @ places
+    samples = np.empty((len(rows), 4, x.shape[1]), np.float32)
+    samples[:, 0], samples[:, 1], samples[:, 3] = sampler.at_pixels(x, y)
+    samples[:, 2] = 1
+    loops = samples.take(_loops(side), axis=2)
+    cell_sizes = sides / sampler.view.camera.focal_length / box_side
     grids = Grids(
         rows=rows,
         regions=regions,
         side=side,
-        rays=on_grid[:, :3],
-        depths=on_grid[:, 3].copy(),
-        inside=np.repeat(in_box[None], len(rows), axis=0),
-        weights=np.repeat(box_weights[None], len(rows), axis=0),
+        rays=samples[:, :3, : side**2],
+        depths=samples[:, 3, : side**2].copy(),
+        inside=in_box[None].repeat(len(rows), axis=0),
+        weights=box_weights[None].repeat(len(rows), axis=0),
         margins=margins,
         cell_sizes=np.maximum(cell_sizes, sampler.pixel_size).astype(np.float32),
         loop_rays=loops[:, :3],
         loop_depths=loops[:, 3],
     )
-    if regions.has_mask.any():
-        _apply_masks(grids, regions.are_in_masks(x, y)[:, : in_box.size])
-    counting = count_true(grids.weights * grids.depths > 0)
-    for index in np.flatnonzero(counting < _MIN_COUNTING_SHARE * box_side**2).tolist():
+    if regions.masks is not None and regions.has_mask.any():
+        _apply_masks(grids, regions.are_in_masks(x, y)[:, : side**2].copy())
+    is_sparse = count_true(grids.weights * grids.depths > 0) < _MIN_COUNTING_SHARE * box_side**2
+    if regions.masks is not None:
+        np.maximum(
+            grids.weights, grids.inside * _RIM_WEIGHT, out=grids.weights, where=(regions.has_mask & ~is_sparse)[:, None]
+        )
+    for index in is_sparse.nonzero()[0].tolist():
         _refill(grids, index, sampler)
     return grids
 
 
 def _apply_masks(grids: Grids, in_mask: Bools) -> None:
-    """Let the masks take the place of the boxes."""
-    cell_sizes = grids.regions.extents[:, 2:4] / (grids.side - 2 * MARGIN_CELLS)
-    rim_cells = np.maximum(np.round(grids.regions.rim_widths()[:, None] / cell_sizes), 1).astype(int).tolist()
-    for index in np.flatnonzero(grids.regions.has_mask).tolist():
-        across, down = rim_cells[index]
-        kernel = np.ones((2 * down + 1, 2 * across + 1), np.uint8)
-        grids.inside[index] = in_mask[index]
-        grids.weights[index] = cv2.erode(in_mask[index].view(np.uint8).reshape(grids.side, -1), kernel).ravel()
+    """Let the masks take the place of the boxes, with no weight on their rims."""
+    regions = grids.regions
+    cells_per_pixel = (grids.side - 2 * MARGIN_CELLS) / regions.extents[:, 2:4]
+    rim_cells = np.maximum((regions.rim_widths()[:, None] * cells_per_pixel + 0.5).astype(int), 1)
+    np.copyto(grids.inside, in_mask, where=regions.has_mask[:, None])
+    # The grids' margins keep them apart, so those with one width of rim are eroded as one image.
+    rows_by_rim = defaultdict(list)
+    for index, rim in zip(regions.has_mask.nonzero()[0].tolist(), rim_cells[regions.has_mask].tolist(), strict=True):
+        rows_by_rim[tuple(rim)].append(index)
+    for (across, down), rows in rows_by_rim.items():
+        stacked = in_mask[rows].view(np.uint8).reshape(-1, grids.side)
+        grids.weights[rows] = cv2.erode(stacked, np.ones((2 * down + 1, 2 * across + 1), np.uint8)).reshape(
+            len(rows), -1
+        )
 
 
 def _refill(grids: Grids, index: int, sampler: DepthSampler) -> None:
@@ -198,6 +212,6 @@ def _refill(grids: Grids, index: int, sampler: DepthSampler) -> None:
     grids.rays[index, 0][filled] = ray_x
     grids.rays[index, 1][filled] = ray_y
     grids.depths[index][filled] = np.where(np.isnan(ray_x), np.nan, depths[sources[filled]])
-    near_loop = _near_loop(grids.side)
+    near_loop = _loops(grids.side)[:LOOP_SAMPLES]
     grids.loop_rays[index, :, :LOOP_SAMPLES] = grids.rays[index][:, near_loop]
     grids.loop_depths[index, :LOOP_SAMPLES] = grids.depths[index].take(near_loop)

@@ -5,7 +5,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -15,7 +15,6 @@ from jsk_dl_perception.geometry3d.camera import Camera, Floats
 
 Floats32 = NDArray[np.float32]
 _TABLE_SIDE = 192
-# OpenCV's remap takes fewer than 32768 rows and columns.
 _REMAP_COLUMNS = 1024
 # A fisheye's rays grow without bound toward 90 degrees. This one is at 80.
 _MAX_RAY = 5.7
@@ -25,44 +24,48 @@ def rays_at(camera: Camera, x: Floats32, y: Floats32) -> tuple[Floats32, Floats3
     """Return the x and y at z = 1 of the rays through pixels. With distortion, they are NaN outside the image."""
     if camera.distortion:
         return _ray_table(camera).interpolate(x, y)
-    (fx, fy), (cx, cy) = camera.focal_length, camera.principal_point
-    return (x - np.float32(cx)) / np.float32(fx), (y - np.float32(cy)) / np.float32(fy)
+    fx, fy = camera.focal_length
+    cx, cy = camera.principal_point
+    return (x - cx) / fx, (y - cy) / fy
 
 
 def pixels_at(camera: Camera, x: Floats32, y: Floats32) -> tuple[Floats32, Floats32]:
     """Return the pixels that rays fall on. With distortion, they are NaN outside the field of view."""
     if camera.distortion:
         return _pixel_table(camera).interpolate(x, y)
-    (fx, fy), (cx, cy) = camera.focal_length, camera.principal_point
-    return x * np.float32(fx) + np.float32(cx), y * np.float32(fy) + np.float32(cy)
+    fx, fy = camera.focal_length
+    cx, cy = camera.principal_point
+    return x * fx + cx, y * fy + cy
 
 
 class _Table(NamedTuple):
-    """The two values of a function of x and y, on a grid that starts at `origin`."""
+    """The two values [rows, columns, 2] of a function of x and y, on a grid that starts at `origin`."""
 
     values: Floats32
-    origin: Floats32
-    spacing: Floats32
+    origin: tuple[float, float]
+    spacing: tuple[float, float]
 
     def interpolate(self, x: Floats32, y: Floats32) -> tuple[Floats32, Floats32]:
-        cells = np.zeros((2, x.size // _REMAP_COLUMNS + 1, _REMAP_COLUMNS), np.float32)
-        for axis, coordinates in enumerate((x, y)):
-            # fmax moves NaN outside the table.
-            positions = (coordinates.ravel() - self.origin[axis]) / self.spacing[axis]
-            np.fmax(positions, -2, out=cells[axis].ravel()[: x.size])
-        first, second = (
-            cv2.remap(values, cells[0], cells[1], cv2.INTER_LINEAR, borderValue=(np.nan,)).ravel()[: x.size]
-            for values in self.values
-        )
-        return np.asarray(first.reshape(x.shape), np.float32), np.asarray(second.reshape(x.shape), np.float32)
+        if x.ndim != 2:
+            # OpenCV takes fewer than 32768 rows and columns.
+            shape = (x.size // _REMAP_COLUMNS + 1, _REMAP_COLUMNS)
+            first, second = self.interpolate(np.resize(x, shape), np.resize(y, shape))
+            return first.ravel()[: x.size], second.ravel()[: x.size]
+        columns = (x - self.origin[0]) / self.spacing[0]
+        rows = (y - self.origin[1]) / self.spacing[1]
+        values: Any = cv2.remap(self.values, columns, rows, cv2.INTER_LINEAR, borderValue=(np.nan, np.nan))
+        return values[..., 0].copy(), values[..., 1].copy()
 
 
 def _tabulate(function: Callable[[Floats], Floats], low: Floats, high: Floats) -> _Table:
-    """Return a function's table from `low` to `high`, and one step beyond."""
-    spacing = np.maximum(high - low, 1e-6) / (_TABLE_SIDE - 3)
-    steps = np.indices((_TABLE_SIDE, _TABLE_SIDE))[::-1].reshape(2, -1).T - 1
-    values = function(np.ascontiguousarray(low + steps * spacing)).T.reshape(2, _TABLE_SIDE, _TABLE_SIDE)
-    return _Table(np.ascontiguousarray(values, np.float32), (low - spacing).astype("f4"), spacing.astype("f4"))
+    """Return a function's table from `low` to `high`, and two steps beyond."""
+    spacing = np.maximum(high - low, 1e-6) / (_TABLE_SIDE - 5)
+    steps = np.indices((_TABLE_SIDE, _TABLE_SIDE))[::-1].reshape(2, -1).T - 2
+    values = function(np.ascontiguousarray(low + steps * spacing)).reshape(_TABLE_SIDE, _TABLE_SIDE, 2)
+    # On ARM, OpenCV takes a NaN for 0.
+    values[0] = np.nan
+    values[:, 0] = np.nan
+    return _Table(values.astype(np.float32), tuple((low - 2 * spacing).tolist()), tuple(spacing.tolist()))
 
 
 @lru_cache(maxsize=16)

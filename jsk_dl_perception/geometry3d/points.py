@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.geometry3d.camera import Floats, at_unit_depth
 from jsk_dl_perception.geometry3d.lens_tables import Floats32, rays_at
-from jsk_dl_perception.geometry3d.planes import Planes
 from jsk_dl_perception.geometry3d.regions import Regions
 from jsk_dl_perception.geometry3d.sampling import DepthSampler, DepthView
 from jsk_dl_perception.geometry3d.segmentation import Segments, segment_objects
@@ -64,8 +63,10 @@ def _points_of(segments: Segments, index: int, depths: Floats, pixels: Floats, v
     rays = at_unit_depth(np.stack(rays_at(view.camera, *pixels.T.astype(np.float32)), axis=1).astype(np.float64))
     rows, columns = grids.cells_at(index, pixels)
     cells = np.clip(rows, 0, grids.side - 1) * grids.side + np.clip(columns, 0, grids.side - 1)
-    planes = Planes(*(array[index : index + 1] for array in segments.planes))
-    on_plane = (planes.distances(rays.T[None].astype("f4"), depths[None].astype("f4"))[0] < planes.tolerances).any(axis=0)
+    tolerance = segments.planes.tolerances[index]
+    on_plane = np.zeros(len(depths), np.bool_)
+    for a, b, c in segments.planes.vectors[index].tolist():
+        on_plane |= np.abs((a * rays[:, 0] + b * rays[:, 1] + c) * depths - 1) < tolerance
     if grids.regions.has_mask[index]:
         insets = grids.regions.mask_insets(index, pixels)
         inside = insets > 0
@@ -76,7 +77,7 @@ def _points_of(segments: Segments, index: int, depths: Floats, pixels: Floats, v
 
     samples = grids.depths[index].reshape(grids.side, -1)
     own = segments.is_object[index].reshape(samples.shape)
-    slack = float(1 + _SLACK_CELLS * grids.cell_sizes[index].max() + planes.tolerances[0] / 2)
+    slack = float(1 + _SLACK_CELLS * grids.cell_sizes[index].max() + tolerance / 2)
     is_near_own = _is_like_neighbours(depths, cells, samples, own, slack)
     # A thin part may have no sample. It is the object's if it is at the object's depth, and is nothing else's.
     others = (samples > 0) & ~(segments.is_attached[index] | segments.on_plane[index]).reshape(samples.shape)

@@ -1,7 +1,7 @@
 """The part of the image that gives an object its depth: its mask, or else its oriented box, or else its box."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -11,7 +11,7 @@ from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.geometry3d.camera import Floats
 from jsk_dl_perception.geometry3d.lens_tables import Floats32
 from jsk_dl_perception.geometry3d.surfaces import Bools
-from jsk_dl_perception.masks import PackedMasks, packed_sizes
+from jsk_dl_perception.masks import WORD_PIXELS, PackedMasks
 from jsk_dl_perception.oriented_boxes import from_upright
 
 # A mask's edge is taken to be this uncertain, as a share of the frame's longer side: one cell of YOLO's masks.
@@ -37,7 +37,7 @@ class Regions(NamedTuple):
         extents = from_upright(found.boxes) if found.oriented_boxes is None else found.oriented_boxes.astype(np.float64)
         if found.packed_masks is None:
             return cls(extents, np.zeros(len(found), np.bool_), None)
-        mask_extents = from_upright(_mask_bounds(found.packed_masks))
+        mask_extents = _mask_extents(found.packed_masks)
         has_mask = mask_extents[:, 2] > 0
         return cls(np.where(has_mask[:, None], mask_extents, extents), has_mask, found.packed_masks)
 
@@ -49,13 +49,12 @@ class Regions(NamedTuple):
         """Return which of each object's points [N, S] lie in its mask."""
         assert self.masks is not None
         left, top, right, bottom = self.masks.windows.T[..., None]
-        inside = (
-            (x >= left.astype("f4")) & (x < right.astype("f4")) & (y >= top.astype("f4")) & (y < bottom.astype("f4"))
-        )
-        columns = x.astype(np.int32) - left
-        offsets = (y.astype(np.int32) - top) * _row_bytes(self.masks).astype(np.int32)[:, None] + (columns >> 3)
-        octets = self.masks.bits.take(offsets + self.masks.starts[:, None], mode="clip")
-        return np.asarray(inside & (octets >> (columns & 7).astype(np.uint8) & 1).view(np.bool_))
+        columns = np.floor(x).astype(np.int32) - left
+        rows = np.floor(y).astype(np.int32) - top
+        inside = ((columns | rows) >= 0) & (columns < right - left) & (rows < bottom - top)
+        offsets = rows * _row_bytes(right - left) + (columns >> 3) + self.masks.starts[:, None]
+        octets = self.masks.bits.take(offsets * inside)
+        return np.asarray(inside & (octets >> (columns & 7) & 1).astype(np.bool_))
 
     def rim_widths(self) -> Floats:
         """Return [N]: how far each mask may bleed onto what is round it, in pixels."""
@@ -82,21 +81,22 @@ class Regions(NamedTuple):
         return np.asarray(thinned_insets * (inside & crop[rows, columns]) / rim_width, np.float64)
 
 
-def _row_bytes(masks: PackedMasks) -> NDArray[np.int64]:
-    return np.asarray(packed_sizes(masks.windows) // np.maximum(masks.windows[:, 3] - masks.windows[:, 1], 1))
+def _row_bytes(width: Any) -> Any:
+    return (width + (WORD_PIXELS - 1)) // WORD_PIXELS * (WORD_PIXELS // 8)
 
 
-def _mask_bounds(masks: PackedMasks) -> Floats:
-    """Return the box [N, 4] round each mask's pixels, without unpacking it. It is all zero for an empty one."""
-    bounds = np.zeros((len(masks), 4))
-    layouts = zip(masks.windows.tolist(), masks.starts.tolist(), _row_bytes(masks).tolist(), strict=True)
-    for index, ((left, top, right, bottom), start, row_bytes) in enumerate(layouts):
+def _mask_extents(masks: PackedMasks) -> Floats:
+    """Return the box [N, 5] round each mask's pixels, without unpacking it. It is all zero for an empty one."""
+    extents = []
+    for (left, top, right, bottom), start in zip(masks.windows.tolist(), masks.starts.tolist(), strict=True):
+        row_bytes = _row_bytes(right - left)
         rows = masks.bits[start : start + (bottom - top) * row_bytes].reshape(bottom - top, row_bytes)
         # One bit for each column that has a pixel, the leftmost lowest.
         columns = int.from_bytes(np.bitwise_or.reduce(rows.view(np.uint32)).tobytes(), "little")
         columns &= (1 << (right - left)) - 1
-        if columns:
-            _, first_row, _, height = cv2.boundingRect(rows)
-            first_column = (columns & -columns).bit_length() - 1
-            bounds[index] = left + first_column, top + first_row, left + columns.bit_length(), top + first_row + height
-    return bounds
+        _, first_row, _, height = cv2.boundingRect(rows) if columns else (0, 0, 0, 0)
+        first_column = (columns & -columns).bit_length() - 1
+        width = columns.bit_length() - first_column
+        extent = (left + first_column + width / 2, top + first_row + height / 2, width, height, 0)
+        extents.append(extent if columns else (0, 0, 0, 0, 0))
+    return np.array(extents, np.float64).reshape(-1, 5)

@@ -6,92 +6,99 @@ is registered first, which gives each ray a guess. The depth that is read at the
 
 import math
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
-from jsk_dl_perception.geometry3d.camera import Camera, Pose
+from jsk_dl_perception.geometry3d.camera import Camera, Floats, Pose
 from jsk_dl_perception.geometry3d.lens_tables import Floats32, pixels_at, rays_at
-from jsk_dl_perception.images.depth import Depth, read_metres, read_pixels
+from jsk_dl_perception.images.depth import Depth, read_pixels
 
 # The thinned-out copy has about so many pixels.
-_COARSE_PIXELS = 16000
-_MAX_COARSE_SIDE = 400
+_COARSE_PIXELS = 6400
+_MAX_COARSE_SIDE = 200
+_NEIGHBOURHOOD = np.ones((3, 3), np.uint8)
 # A depth is the ray's if it is found within so many pixels of where it should be. Else the ray's surface is hidden.
 _MAX_PARALLAX_ERROR = 1.5
-# The inverse depth that stands for "far away".
-_FAR = 1e-3
 
 
-class Registration:
-    """One depth image, whose `pose` takes its points to the frame of the `colour` camera."""
+def register_rays(metres: Depth, camera: Camera, pose: Pose, colour: Camera, x: Floats32, y: Floats32) -> Floats32:
+    """Return the depths, or NaN, on the rays [N, S] of the `colour` camera, to whose frame `pose` takes points."""
+    coarse = _coarse_layout(camera, colour)
+    nearest = _register_coarsely(metres, pose, coarse)
+    columns = x * coarse.scale + coarse.centre[0]
+    guess: Any = cv2.remap(nearest, columns, y * coarse.scale + coarse.centre[1], cv2.INTER_NEAREST)
 
-    def __init__(self, metres: Depth, camera: Camera, pose: Pose, colour: Camera) -> None:
-        self._metres = metres
-        self._camera = camera
-        self._rotation = pose.matrix.astype(np.float32)
-        self._translation = np.array(pose.translation, np.float32)
-        #: Where the colour camera is, in the depth camera's frame.
-        self._origin = -self._translation @ self._rotation
-        self._parallax = math.hypot(*pose.translation) * max(camera.focal_length)
-        self._register_coarsely(colour)
+    # In the depth camera's frame, a ray's point at inverse depth w lies along its direction + w * origin.
+    origin_x, origin_y, origin_z = pose.apply_inverse(np.zeros((1, 3)))[0].tolist()
+    along_x, along_y, along_z = (a * x + b * y + c for a, b, c in pose.matrix.T.tolist())
 
-    def depths_on(self, x: Floats32, y: Floats32) -> Floats32:
-        """Return the depths along the colour camera's z axis on its rays, or NaN."""
-        directions = [row[0] * x + row[1] * y + row[2] for row in self._rotation.T]
-        guess = np.maximum(self._guesses.take(self._coarse_cells(x, y)), _FAR)
-        first = self._read(directions, guess)
-        guess = np.where(first > 0, first, guess)
-        second = self._read(directions, guess)
-        is_consistent = np.abs(second - guess) * self._parallax <= _MAX_PARALLAX_ERROR
-        return np.where(is_consistent & (second > 0), 1 / second, np.float32(np.nan))
+    def read_at(inverse_depths: Floats32) -> Floats32:
+        z = along_z + origin_z * inverse_depths
+        rays = (along_x + origin_x * inverse_depths) / z, (along_y + origin_y * inverse_depths) / z
+        columns, rows = pixels_at(camera, *rays)
+        return np.asarray(along_z / (read_pixels(metres, columns - 0.5, rows - 0.5) - origin_z))
 
-    def _read(self, directions: list[Floats32], inverse_depths: Floats32) -> Floats32:
-        """Look where the rays would be at these inverse depths, and return the inverse depths that are there."""
-        x, y, z = (
-            direction + start * inverse_depths for direction, start in zip(directions, self._origin, strict=True)
-        )
-        depths = read_pixels(self._metres, *pixels_at(self._camera, x / z, y / z))
-        return np.asarray(directions[2] / (depths - self._origin[2]))
+    first = read_at(guess)
+    np.copyto(guess, first, where=first > 0)
+    second = read_at(guess)
+    parallax = math.hypot(*pose.translation) * max(camera.focal_length)
+    is_consistent = np.abs(second - guess) * parallax <= _MAX_PARALLAX_ERROR
+    return np.where(is_consistent & (second > 0), 1 / second, np.float32(np.nan))
 
-    def _register_coarsely(self, colour: Camera) -> None:
-        """Make a small image of the nearest inverse depth round each ray of the colour camera."""
-        indices, rays, step = _coarse_pixels(self._camera)
-        low, high = colour.field_of_view
-        self._cell_size = np.float32(max(step / min(self._camera.focal_length), *(high - low) / _MAX_COARSE_SIDE))
-        # The outermost cells take all that is out of view.
-        self._low = (low - 3 * self._cell_size).astype(np.float32)
-        self._columns, self._rows = ((high - low) / self._cell_size + 7).astype(int).tolist()
-        inverse_depths = 1 / read_metres(self._metres, indices)
-        x, y, z = (
-            row[0] * rays[0] + row[1] * rays[1] + row[2] + shift * inverse_depths
-            for row, shift in zip(self._rotation, self._translation, strict=True)
-        )
-        cells = self._coarse_cells(x / z, y / z)
-        inverse_depths = np.fmax(inverse_depths / z, 0)
-        image = np.zeros(self._rows * self._columns, np.float32)
-        image[cells] = inverse_depths
-        # Of two surfaces that fall into one cell, the nearer hides the other.
-        nearer = np.flatnonzero(inverse_depths > image.take(cells))
-        image[cells[nearer]] = inverse_depths[nearer]
-        self._guesses = cv2.dilate(image.reshape(self._rows, -1), np.ones((3, 3), np.uint8)).astype("f4", copy=False)
 
-    def _coarse_cells(self, x: Floats32, y: Floats32) -> NDArray[np.int32]:
-        # A NaN becomes some integer, which is then clipped like any other.
-        columns = ((x - self._low[0]) / self._cell_size).astype(np.int32).view(np.uint32)
-        rows = ((y - self._low[1]) / self._cell_size).astype(np.int32).view(np.uint32)
-        cells = np.minimum(rows, self._rows - 1) * self._columns + np.minimum(columns, self._columns - 1)
-        return np.asarray(cells, np.intp)
+class _CoarseLayout(NamedTuple):
+    """The depth pixels that are registered first, and the small image of the colour camera's rays that takes them."""
+
+    columns: Floats32
+    rows: Floats32
+    #: [..., 3]: their rays at z = 1.
+    rays: Floats32
+    #: The small image's height and width, its focal length and its principal point.
+    shape: tuple[int, int]
+    scale: float
+    centre: tuple[float, float]
 
 
 @lru_cache(maxsize=16)
-def _coarse_pixels(camera: Camera) -> tuple[NDArray[np.intp], tuple[Floats32, Floats32], int]:
-    """Return the flat indices and the rays of one pixel in each square of an image, and the squares' side."""
+def _coarse_layout(camera: Camera, colour: Camera) -> _CoarseLayout:
     width, height = camera.size
     step = max(1, round(math.sqrt(width * height / _COARSE_PIXELS)))
-    rows, columns = np.indices((max(1, height // step), max(1, width // step))).reshape(2, -1)
+    down, across = np.indices((max(1, height // step), max(1, width // step)))
     # They are staggered, so that a thin pole cannot stand between them.
-    x = np.minimum(columns * step + rows * (step // 2 | 1) % step, width - 1)
-    y = np.minimum(rows * step + columns * (step // 2 | 1) % step, height - 1)
-    return y * width + x, rays_at(camera, (x + 0.5).astype(np.float32), (y + 0.5).astype(np.float32)), step
+    stagger = next(shift for shift in range(max(1, round(0.38 * step)), step + 1) if math.gcd(shift, step) == 1)
+    columns = (across * step + down * stagger % step).astype(np.float32)
+    rows = (down * step + across * stagger % step).astype(np.float32)
+    rays = np.dstack([*rays_at(camera, columns + 0.5, rows + 0.5), np.ones_like(rows)])
+    low, high = colour.field_of_view
+    scale = 1 / float(max(step / min(camera.focal_length), *(high - low) / _MAX_COARSE_SIDE))
+    # There is a border of two pixels.
+    shape = ((high - low)[::-1] * scale + 5).astype(int)
+    return _CoarseLayout(columns, rows, rays, tuple(shape.tolist()), scale, tuple((2 - low * scale).tolist()))
+
+
+def _register_coarsely(metres: Depth, pose: Pose, coarse: _CoarseLayout) -> Any:
+    """Return a small image of the greatest inverse depth round each ray of the colour camera, or 0."""
+    points = coarse.rays.copy()
+    points[..., 2] = 1 / read_pixels(metres, coarse.columns, coarse.rows)
+    # Points that have no depth come out as all zero.
+    columns, rows, inverse_depths = cv2.perspectiveTransform(points, _homography(pose, coarse)).reshape(-1, 3).T
+    height, width = coarse.shape
+    # As unsigned numbers, all that are out of view are too large, and so go to the border.
+    cells = np.minimum(rows.astype(np.int32).view(np.uint32), np.uint32(height - 1)).astype(np.intp) * width
+    cells += np.minimum(columns.astype(np.int32).view(np.uint32), np.uint32(width - 1))
+    image = np.zeros(height * width, np.float32)
+    image[cells] = inverse_depths
+    # Of two surfaces that fall into one pixel, the nearer hides the other.
+    (nearer,) = (inverse_depths > image.take(cells)).nonzero()
+    image[cells[nearer]] = inverse_depths[nearer]
+    return cv2.dilate(image.reshape(coarse.shape), _NEIGHBOURHOOD)
+
+
+def _homography(pose: Pose, coarse: _CoarseLayout) -> Floats:
+    """Return the matrix [4, 4] from a depth ray's x, y and inverse depth to the small image's column, row and value."""
+    x, y, z = ((a, b, shift, c) for (a, b, c), shift in zip(pose.matrix.tolist(), pose.translation, strict=True))
+    matrix = np.array([x, y, (0, 0, 1, 0), z])
+    matrix[:2] = coarse.scale * matrix[:2] + np.add(coarse.centre, 0.5)[:, None] * matrix[3]
+    return matrix

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.geometry3d.camera import Camera, Floats, Pose, at_unit_depth, same_aspect
 from jsk_dl_perception.geometry3d.lens_tables import Floats32, pixels_at, rays_at
-from jsk_dl_perception.geometry3d.registration import Registration
+from jsk_dl_perception.geometry3d.registration import register_rays
 from jsk_dl_perception.images.depth import MAX_DEPTH, MIN_DEPTH, Depth, is_measured, read_pixels
 
 # With fewer valid depths than this, a grid has missed too much.
@@ -69,22 +69,23 @@ class DepthSampler:
         self.view = view
         self._camera = view.camera
         self._depth, self._scale = _alignment(view.depth, view.camera)
+        height, width = view.depth.metres.shape
         #: The side of a depth pixel at z = 1.
-        self.pixel_size = 1 / min((self._depth.camera or view.camera.resized(self._size)).focal_length)
+        self.pixel_size = 1 / min((self._depth.camera or view.camera.resized((width, height))).focal_length)
 
     def at_pixels(self, x: Floats32, y: Floats32) -> tuple[Floats32, Floats32, Floats32]:
-        """Return the x and y of the rays through these points of the colour image, and the depths on them, or NaN."""
-        if self._scale:
-            scale_x, scale_y = self._scale
-            # A depth belongs to the ray through the middle of its pixel.
-            columns = np.floor(x * scale_x) + 0.5
-            rows = np.floor(y * scale_y) + 0.5
-            ray_x, ray_y = rays_at(self._camera, columns / scale_x, rows / scale_y)
-            depths = read_pixels(self._depth.metres, columns, rows)
-            depths[np.isnan(ray_x)] = np.nan
-            return ray_x, ray_y, depths
-        ray_x, ray_y = rays_at(self._camera, x, y)
-        return ray_x, ray_y, self._registration.depths_on(ray_x, ray_y)
+        """Return the rays' x and y at these points [N, S] of the colour image, and the depths on them, or NaN."""
+        depth = self._depth
+        if not self._scale:
+            assert depth.camera
+            ray_x, ray_y = rays_at(self._camera, x, y)
+            return ray_x, ray_y, register_rays(depth.metres, depth.camera, depth.pose, self._camera, ray_x, ray_y)
+        scale_x, scale_y = self._scale
+        columns = np.floor(x * scale_x)
+        rows = np.floor(y * scale_y)
+        # A depth belongs to the ray through the middle of its pixel, and is of no use where the lens has none.
+        ray_x, ray_y = rays_at(self._camera, (columns + 0.5) / scale_x, (rows + 0.5) / scale_y)
+        return ray_x, ray_y, read_pixels(depth.metres, columns, rows) + 0 * ray_x
 
     def in_box(self, box: Floats, per_side: float) -> Samples:
         """Return the valid depths on a grid over a box, with about `per_side` points along each side."""
@@ -92,16 +93,6 @@ class DepthSampler:
             return _register(self._depth, self._camera, box, per_side)
         depths, pixels = _sample_grid(self._depth.metres, box * (*self._scale, *self._scale), per_side)
         return Samples(depths, pixels / self._scale)
-
-    @property
-    def _size(self) -> tuple[int, int]:
-        height, width = self._depth.metres.shape
-        return width, height
-
-    @cached_property
-    def _registration(self) -> Registration:
-        assert self._depth.camera
-        return Registration(self._depth.metres, self._depth.camera, self._depth.pose, self._camera)
 
 
 def _alignment(depth: DepthImage, camera: Camera) -> tuple[DepthImage, tuple[float, float] | None]:

@@ -27,11 +27,9 @@ _OUTSIDE_WEIGHT = np.float32(0.1)
 _MAX_SLOPE = 4.0
 # Parts that go on outside are left out if the rest is at least this share of the surface.
 _MIN_CONFINED_SHARE = 0.35
-# A part of at least this share of the chosen surface belongs to it, if it is within a share of the object's size of it.
-_MIN_PART_SHARE = 0.1
-_REACH_SHARE = 0.7
-# For that, a long object counts as no longer than so many times its width.
-_MAX_ELONGATION = 1.5
+# A part that fills this share of the box belongs to the chosen surface, unless they are a share of the box apart.
+_MIN_PART_SHARE = 0.05
+_MAX_GAP_SHARE = 0.55
 
 
 @dataclass(frozen=True)
@@ -106,21 +104,24 @@ def _joins(grids: Grids, depths: Floats32, tolerances: Floats32) -> tuple[Bools,
 
 def _own_parts(grids: Grids, on_surface: Bools, parts: Labels, part_count: int, view: DepthView) -> Bools:
     """Return the connected parts that end with their box or mask, and lie on the chosen surface or close to it."""
-    inside = grids.inside.astype(np.float64).ravel()
-    sizes = np.bincount(parts.ravel(), inside, part_count)
+    sizes = np.bincount(parts.ravel(), grids.inside.ravel(), part_count)
     in_ring = np.bincount(parts.take(ring_of(grids.side), axis=1).ravel(), None, part_count)
     is_confined = in_ring * (grids.side - 2 * MARGIN_CELLS) < MIN_LEAK * sizes
     is_confined[0] = False
     is_own = is_confined & (4 * np.bincount(parts.ravel(), on_surface.ravel(), part_count) > sizes)
-    if (is_confined & ~is_own).any():
-        # A step parts the near side of a bowl from its far side.
-        owners = np.zeros(part_count, np.intp)
-        owners[parts] = np.arange(len(parts))[:, None]
-        surface_sizes = count_true(on_surface)
-        surface_depths = np.where(on_surface, grids.depths, np.float32(0)).sum(axis=1) / surface_sizes
-        part_depths = np.bincount(parts.ravel(), inside * grids.depths.ravel(), part_count) / sizes
-        shorter, longer = np.sort(grids.regions.extents[:, 2:4] / view.camera.focal_length).T
-        reach = _REACH_SHARE * np.minimum(longer, _MAX_ELONGATION * shorter)
-        is_close = np.abs(part_depths / surface_depths[owners] - 1) < reach[owners]
-        is_own |= is_confined & is_close & (sizes > _MIN_PART_SHARE * surface_sizes[owners])
+    others = is_confined & ~is_own & (sizes > _MIN_PART_SHARE * (grids.side - 2 * MARGIN_CELLS) ** 2)
+    for part in others.nonzero()[0].tolist():
+        is_own[part] = _is_close(grids, parts == part, on_surface, view)
     return np.asarray(is_own.take(parts))
+
+
+def _is_close(grids: Grids, part: Bools, on_surface: Bools, view: DepthView) -> bool:
+    """Return whether a part is close enough to its grid's surface to belong to it, as the far side of a bowl does."""
+    index = part.argmax() // grids.side**2
+    depths = grids.depths[index, part[index]]
+    surface_depths = grids.depths[index, on_surface[index]]
+    if not len(surface_depths):
+        return False
+    gap = max(depths.min() - surface_depths.max(), surface_depths.min() - depths.max())
+    size = grids.regions.extents[index, 2:4].min() / min(view.camera.focal_length) * surface_depths.min()
+    return bool(gap < _MAX_GAP_SHARE * size)

@@ -8,6 +8,7 @@ from functools import cache
 
 import numpy as np
 
+from jsk_dl_perception.geometry3d.camera import Floats
 from jsk_dl_perception.geometry3d.grids import MARGIN_CELLS, Grids, ring_of
 from jsk_dl_perception.geometry3d.planes import PLANE_COUNT
 from jsk_dl_perception.geometry3d.surfaces import Bools, Labels
@@ -19,10 +20,17 @@ _BACKGROUND_WORTH = 0.08
 _BACKGROUND_WORTH_IN_MASK = 1.5
 # What a surface counts that can hardly be the object.
 _UNLIKELY_WORTH = 0.03
+_INTRUDER_WORTH_IN_MASK = 0.3
 # A plane with less than this share of a box or a mask is hardly a flat object.
 _MIN_FLAT_SHARE = 0.4
 # A surface is narrow if it spans less than this share of the box in some direction.
 _NARROW_SPAN = 0.55
+# What a round object spans of its box's two sides and two diagonals.
+_FULL_SPANS = np.array([1, 1, 0.7, 0.7])[:, None, None]
+# A surface keeps to one side if it spans so much more of the box there than on the other.
+_MIN_ASYMMETRY = 0.25
+# The shapes are not looked at if the winner has this share.
+_SURE_SHARE = 0.6
 
 
 def choose_surfaces(grids: Grids, labels: Labels, too_near: Bools | None) -> Labels:
@@ -48,30 +56,36 @@ def choose_surfaces(grids: Grids, labels: Labels, too_near: Bools | None) -> Lab
     if too_near is not None:
         # If the object itself is too near, what is seen round it must not take its place.
         is_mostly_near = (grids.weights * too_near).sum(axis=1, keepdims=True) > total_weights / 2
-        scores[is_mostly_near & ((ring_shares > 0.5) | is_plane & (shares < _MIN_FLAT_SHARE / 2))] = 0
+        leaks = in_ring > MIN_LEAK * shares * (grids.side - 2 * MARGIN_CELLS)
+        scores[is_mostly_near & (is_plane | leaks)] = 0
 
     # A winner that fills most of its box cannot be narrow.
-    is_doubtful = (shares[np.arange(count), scores.argmax(axis=1)] < _NARROW_SPAN) & ~has_mask
+    is_doubtful = shares[np.arange(count), scores.argmax(axis=1)] < _SURE_SHARE
     if is_doubtful.any():
-        intrudes = _are_intruders(labels[is_doubtful], in_ring[is_doubtful], grids.side) & ~is_plane
-        scores[is_doubtful] *= np.where(intrudes, _UNLIKELY_WORTH, 1)
+        in_region = labels[is_doubtful] * grids.inside[is_doubtful]
+        spans, intrudes = _measure_shapes(in_region, in_ring[is_doubtful], grids.side)
+        intruder_worth = np.where(has_mask[is_doubtful], _INTRUDER_WORTH_IN_MASK, _UNLIKELY_WORTH)[:, None]
+        scores[is_doubtful] *= np.where(is_plane, 1, np.where(intrudes, intruder_worth, spans))
     return np.asarray(scores.argmax(axis=1))
 
 
-def _are_intruders(labels: Labels, in_ring: Labels, side: int) -> Bools:
-    """Return [N, labels]: which surfaces are narrow, and go on outside the box or keep to one side of it."""
+def _measure_shapes(labels: Labels, in_ring: Labels, side: int) -> tuple[Floats, Bools]:
+    """Return [N, labels]: the least share of the box that each surface spans, and whether it intrudes from outside.
+
+    An intruder is narrow, and goes on outside the box or keeps to one side of it.
+    """
     count, label_count = in_ring.shape
     box_side = side - 2 * MARGIN_CELLS
     in_box = labels.reshape(count, side, side)[:, MARGIN_CELLS:-MARGIN_CELLS, MARGIN_CELLS:-MARGIN_CELLS]
     unique = in_box.reshape(count, 1, -1) + np.arange(count)[:, None, None] * label_count
-    # For each of four directions, the places along it that each surface reaches.
+    # For each of four directions and its two halves, the places that each surface reaches.
     is_reached = np.zeros((4, 2, box_side // 2, count, label_count), np.bool_)
     is_reached.ravel()[_places(box_side) * in_ring.size + unique] = True
-    half_spans = is_reached.sum(axis=2)
-    is_narrow = (half_spans.sum(axis=1) < _NARROW_SPAN * box_side).any(axis=0)
-    is_aside = (half_spans == 0).any(axis=(0, 1))
+    first, second = is_reached.sum(axis=2).swapaxes(0, 1) / box_side
+    spans = ((first + second) / _FULL_SPANS).min(axis=0).clip(1 / box_side, 1)
+    is_aside = ((first * second == 0) | (np.abs(first - second) >= _MIN_ASYMMETRY))[:2].any(axis=0)
     sizes = np.bincount(unique.ravel(), None, in_ring.size).reshape(in_ring.shape)
-    return np.asarray(is_narrow & (is_aside | (in_ring * box_side > MIN_LEAK * sizes)))
+    return spans, (spans < _NARROW_SPAN) & (is_aside | (in_ring * box_side > MIN_LEAK * sizes))
 
 
 @cache

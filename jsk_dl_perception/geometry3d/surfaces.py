@@ -26,7 +26,7 @@ def label_surfaces(depths: NDArray[Any], weights: NDArray[Any] | None = None) ->
     """
     positions = np.log(depths) / _BIN_WIDTH
     # Bin 0 takes the NaNs.
-    first = np.floor(np.fmin.reduce(positions, axis=None, initial=np.inf)) - 2
+    first = np.floor(np.fmin.reduce(positions, axis=None)) - 2
     bins = np.fmax(positions - first, 0).astype(np.intp)
     bin_count = int(bins.max()) + 2
     bins += np.arange(len(bins))[:, None] * bin_count

@@ -23,6 +23,11 @@ _SURROUND = 0.015
 _MIN_SUPPORT_SAMPLES = 5
 # The top of a small support is above its sides, and above the table that is seen beside it.
 _SUPPORT_QUANTILE = 0.6
+# A ledge is level between these quantiles of its heights, and lies in this lowest share of the object.
+_LEDGE_QUANTILES = (0.45, 0.6, 0.75)
+_MAX_LEDGE_SHARE = 0.3
+# It is so many times the noise above the table, which a foot that is blended into the table is not.
+_MIN_LEDGE_NOISES = 6
 # An object touches what is no further below it than so many times the noise, and this share of its height.
 _TOUCH_NOISES = 3
 _TOUCH_SHARE = 0.05
@@ -62,20 +67,30 @@ def _fit_boxes(clouds: Clouds, grids: Grids, view: DepthView) -> tuple[Floats, F
 
 def _support_heights(clouds: Clouds, footprints: Footprints, touching_gap: Floats32) -> Floats32:
     """Return the height of what is under each object, or NaN if nothing is in sight."""
-    x = clouds.points[0] - footprints.centres[:, :1]
-    y = clouds.points[1] - footprints.centres[:, 1:]
-    heights = clouds.points[2]
-    reach = np.hypot(*footprints.sizes.T) * (0.5 + _SURROUND_SHARE) + _SURROUND
-    ceilings = (clouds.lowest + clouds.noise)[:, None]
-    around = ~clouds.members & (x * x + y * y < reach[:, None] ** 2) & (heights < ceilings)
-    (nearby,) = quantiles(heights, around, [_SUPPORT_QUANTILE])
-    nearby[count_true(around) < _MIN_SUPPORT_SAMPLES] = np.nan
-
-    # A plane is more exact, and is known even if something hides the object's foot. It may hide up to half the object.
+    x, y, heights = clouds.points
+    # A plane is the most exact, and is known even if something hides up to half of the object.
     floors = (2 * clouds.lowest - clouds.top - touching_gap)[:, None]
-    is_under = (clouds.levels < ceilings + clouds.noise[:, None]) & (clouds.levels > floors)
-    level = np.fmax.reduce(np.where(is_under, clouds.levels, np.float32(np.nan)), axis=1)
-    return np.where(np.isnan(level) | (nearby - level > touching_gap), nearby, level)
+    is_under = (clouds.levels < (clouds.lowest + 2 * clouds.noise)[:, None]) & (clouds.levels > floors)
+    supports = np.fmax.reduce(np.where(is_under, clouds.levels, np.float32(np.nan)), axis=1)
+
+    # The top of what an object is stacked on may be too small for a plane.
+    reach = np.hypot(*footprints.sizes.T) * (0.5 + _SURROUND_SHARE) + _SURROUND
+    is_near = (x - footprints.centres[:, :1]) ** 2 + (y - footprints.centres[:, 1:]) ** 2 < reach[:, None] ** 2
+    around = is_near & ~clouds.members & (heights < (clouds.lowest + clouds.noise)[:, None])
+    (nearby,) = quantiles(heights, around, [_SUPPORT_QUANTILE])
+    is_higher = (count_true(around) >= _MIN_SUPPORT_SAMPLES) & ~(nearby < supports + touching_gap)
+    supports[is_higher] = nearby[is_higher]
+
+    # Without a mask, a bit of that counts as the object. It is a level ledge round the footprint, and goes on beyond.
+    ledge = clouds.members & ~footprints.cover(x, y, clouds.noise)
+    lower, middle, upper = quantiles(heights, ledge, _LEDGE_QUANTILES)
+    beyond = is_near & ~clouds.members & (np.abs(heights - middle[:, None]) < clouds.noise[:, None] / 2)
+    is_ledge = (np.minimum(count_true(ledge), count_true(beyond)) >= _MIN_SUPPORT_SAMPLES) & (
+        upper - lower < clouds.noise
+    )
+    is_ledge &= middle < clouds.lowest + _MAX_LEDGE_SHARE * (clouds.top - clouds.lowest)
+    is_ledge &= ~(middle < supports + _MIN_LEDGE_NOISES * clouds.noise)
+    return np.asarray(np.where(is_ledge, middle, supports))
 
 
 def _are_hidden(bases: Floats32, clouds: Clouds, grids: Grids, view: DepthView) -> Bools:

@@ -1,6 +1,7 @@
 """Reading depth images, raw or compressed, as metres. Their units come from the encoding (REP 118)."""
 
 import struct
+from functools import cache
 from typing import Any
 
 import cv2
@@ -31,21 +32,17 @@ _RVL_DAMAGED = "the RVL depth image is cut off or damaged"
 
 
 class MillimetreImage:
-    """A 16-bit depth image that is read like an array of metres. Only the pixels that are read are converted."""
+    """A 16-bit depth image that is sliced like an array of metres. Only the pixels that are read are converted."""
 
     def __init__(self, values: NDArray[Any]) -> None:
-        self._values = np.ascontiguousarray(values)
+        self.values = np.require(values, np.uint16, ["C", "A"])
         self.shape = values.shape
 
     def __getitem__(self, window: tuple[slice, slice]) -> NDArray[np.float32]:
-        return _to_metres(self._values[window])
-
-    def take(self, indices: NDArray[Any]) -> NDArray[np.float32]:
-        """Return the pixels with these flat indices."""
-        return _to_metres(self._values.take(indices))
+        return _to_metres(self.values[window])
 
     def tolist(self) -> Any:
-        """Return all rows."""
+        """Return all rows, in metres."""
         return self[:, :].tolist()
 
 
@@ -58,20 +55,20 @@ def is_measured(depths: NDArray[Any]) -> NDArray[np.bool_]:
     return (depths > MIN_DEPTH) & (depths < MAX_DEPTH)
 
 
-def read_metres(metres: Depth, indices: NDArray[Any]) -> NDArray[np.float32]:
-    """Return the depths of the pixels with these flat indices, or NaN for no measurement."""
-    depths = metres.take(indices).astype(np.float32, copy=False)
-    depths[~is_measured(depths)] = np.nan
-    return depths
+def read_pixels(metres: Depth, columns: NDArray[np.float32], rows: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Return the depths of the pixels nearest to these [N, S], or NaN for no measurement and outside the image."""
+    image = metres.values if isinstance(metres, MillimetreImage) else metres
+    values = cv2.remap(image, columns, rows, cv2.INTER_NEAREST)
+    if isinstance(metres, MillimetreImage):
+        return _metres_by_millimetre().take(values.astype(np.intp))
+    return np.where(is_measured(values), values, np.nan).astype(np.float32, copy=False)
 
 
-def read_pixels(metres: Depth, x: NDArray[np.float32], y: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Return the depths at these points of the image, or NaN for no measurement and outside it."""
-    height, width = metres.shape
-    inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
-    depths = read_metres(metres, (y.astype(np.int32) * width + x.astype(np.int32)) * inside)
-    depths[~inside] = np.nan
-    return depths
+@cache
+def _metres_by_millimetre() -> NDArray[np.float32]:
+    metres = _to_metres(np.arange(1 << 16, dtype=np.uint16))
+    metres[~is_measured(metres)] = np.nan
+    return metres
 
 
 def unpack_depth(data: Any, encoding: str, width: int, height: int, step: int, big_endian: bool) -> Depth:
@@ -84,7 +81,7 @@ def unpack_depth(data: Any, encoding: str, width: int, height: int, step: int, b
     return MillimetreImage(values[:, :, 0]) if dtype.kind == "u" else _to_metres(values[:, :, 0])
 
 
-def decode_depth(data: Any, image_format: str) -> Depth:
+def decode_depth(data: Any, image_format: str) -> NDArray[np.float32]:
     """Return the depth in a sensor_msgs/CompressedImage: compressedDepth, or a plain 16-bit PNG.
 
     Raises InputError for any other content.
@@ -176,7 +173,7 @@ def _decode_png(data: Any, origin: str) -> NDArray[Any]:
 def _to_metres(values: NDArray[Any]) -> NDArray[np.float32]:
     if values.dtype.kind == "f":
         with np.errstate(all="ignore"):
-            return np.ascontiguousarray(values, np.float32)
+            return np.require(values, np.float32, ["C", "A"])
     metres = values.astype(np.float32)
     metres[values == _OUT_OF_RANGE] = 0
     metres /= 1000

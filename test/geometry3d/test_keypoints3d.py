@@ -105,3 +105,10 @@ def test_there_is_no_place_outside_the_frame_or_without_depth():
     points = placed(replace(found, keypoints=keypoints), np.full_like(metres, 3))
     assert np.isnan(points[:3, 2]).tolist() == [True, True, False]
     assert locate_keypoints(found[:0], DepthView(camera(PLAIN), DepthImage(metres))).keypoints_3d.shape == (0, 5, 3)
+
+
+def test_a_keypoint_out_of_range_has_no_place():
+    found, metres = scene()
+    view = DepthView(camera(PLAIN), DepthImage(metres), min_depth=2.8, max_depth=3.1)
+    depths = locate_keypoints(found, view).keypoints_3d[0, :, 2]
+    assert depths == pytest.approx([3, 3, np.nan, np.nan, 3], nan_ok=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception import InputError
-from jsk_dl_perception.images.depth import decode_depth, decode_rvl, unpack_depth
+from jsk_dl_perception.images.depth import decode_depth, decode_rvl, read_pixels, unpack_depth
 from support.depth_codecs import COMPRESSED_FORMATS, compressed_depth, encode_rvl
 
 METRES = np.float32([[2, 0, 0.5, 2], [0, 0, 3.25, 1]])
@@ -24,6 +24,16 @@ def test_units_come_from_the_encoding_whatever_the_layout(encoding, dtype, unit,
 
 def test_the_largest_integer_is_no_measurement():
     assert unpack_depth(b"\xff\xff\xd0\x07", "16UC1", 2, 1, 4, False).tolist() == [[0, 2]]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "dtype", "unit"), [("16UC1", ">u2", 1000), ("16UC1", "<u2", 1000), ("32FC1", "<f4", 1)]
+)
+def test_single_pixels_are_read_from_any_address_and_are_nan_without_a_measurement(encoding, dtype, unit):
+    values = (METRES * unit).astype(dtype)
+    depth = unpack_depth(memoryview(b"x" + values.tobytes())[1:], encoding, 4, 2, values.strides[0], dtype[0] == ">")
+    columns, rows = np.float32([[[0, 2, 1, -1, 4, 3]], [[0, 1, 0, 0, 1, 2]]])
+    assert read_pixels(depth, columns, rows)[0] == pytest.approx([2, 3.25, *[np.nan] * 4], nan_ok=True)
 
 
 @pytest.mark.parametrize("depth_format", [*COMPRESSED_FORMATS, "mono16; compressedDepth png", "16UC1"])

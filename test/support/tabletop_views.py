@@ -85,3 +85,29 @@ def upright_errors(located, solid, row=0):
     sizes = located.sizes_3d[row, [1, 0, 2] if quarters % 2 else [0, 1, 2]]
     yaw_error = abs(turn - 90 * quarters) if isinstance(solid, Box) else 0
     return np.linalg.norm(located.centres_3d[row] - solid.centre), np.abs(sizes - solid.size).max(), yaw_error
+
+
+def with_finger(view, box, shape, share, gap, quarter_turns=0):
+    """Return the view with a finger over a share of a box, `gap` before all that is in it, and the finger's pixels."""
+    metres = view.depth.metres[:, :]
+    left, top, right, bottom = box.astype(int)
+    rows, columns = np.ogrid[: len(metres), : metres.shape[1]]
+    u = (columns + 0.5 - left) / (right - left)
+    v = (rows + 0.5 - top) / (bottom - top)
+    for _ in range(quarter_turns):
+        u, v = v, 1 - u
+    covered = {
+        "side": (u < share) & np.isfinite(v),
+        "across": (abs(u - 0.5) < share / 2) & np.isfinite(v),
+        "tip": (abs(u - 0.5) < share / 1.4) & (v < 0.7),
+        "diagonal": abs(u - v) < 1 - (1 - share) ** 0.5,
+    }[shape]
+    metres[covered] = metres[top:bottom, left:right].min() - gap
+    return replace(view, depth=DepthImage(metres)), covered
+
+
+def person(x, y):
+    """Return the solids of a person of 1.75 m who stands on z = 0 and faces along x."""
+    legs = [Cylinder((x, y + side, 0), 0.07, 0.85) for side in (-0.1, 0.1)]
+    arms = [Cylinder((x, y + side, 0.8), 0.045, 0.65) for side in (-0.24, 0.24)]
+    return [*legs, *arms, Box((x, y, 0.85), (0.24, 0.38, 0.68)), Sphere((x, y, 1.53), 0.11)]
