@@ -28,6 +28,8 @@ _OUTLIER_SHARE = 0.06
 _MIN_FLANK_POINTS = 3
 _FLANK_TANGENT = 1.55
 _FLANK_SHARE = 0.72
+# So many points may lie outside each side of a rectangle.
+_STRAY_POINTS = 2
 # The yaws that are tried first, and then those round the best so far.
 _YAW_STEP = np.pi / 2 / 10
 _YAW_SEARCH = (np.arange(10, dtype="f4") * _YAW_STEP, np.linspace(-0.6, 0.6, 7, dtype="f4") * _YAW_STEP)
@@ -112,8 +114,11 @@ def _fit_rectangles(x: Floats32, y: Floats32, outlier_distance: Floats32) -> tup
         sin = np.sin(yaws)
         # [2, N, yaws, points]: along the rectangle and across it. BLAS uses no threads for so few.
         places = np.array([(cos, sin), (-sin, cos)]).transpose(0, 2, 3, 1) @ points
-        to_side = np.minimum(places - places.min(axis=3, keepdims=True), places.max(axis=3, keepdims=True) - places)
-        distances = np.minimum(*to_side)
+        ordered = np.sort(places)
+        low = ordered[..., _STRAY_POINTS, None]
+        high = ordered[..., -1 - _STRAY_POINTS, None]
+        to_side = np.minimum(places - low, high - places)
+        distances = np.abs(np.minimum(*to_side))
         choices = np.minimum(distances, outlier_distance[:, None]).sum(axis=2).argmin(axis=1)
         best = yaws[rows, choices]
 

@@ -159,11 +159,12 @@ def _sample(rows: NDArray[np.intp], regions: Regions, sampler: DepthSampler, box
     )
     if regions.masks is not None and regions.has_mask.any():
         _apply_masks(grids, regions.are_in_masks(x, y)[:, : side**2].copy())
+    # The cells of an object that registration may have missed are filled anew.
+    grids.depths[cell_sizes[:, 0] * cell_sizes[:, 1] < sampler.smallest_area / box_side**2] = np.nan
     is_sparse = count_true(grids.weights * grids.depths > 0) < _MIN_COUNTING_SHARE * box_side**2
     if regions.masks is not None:
-        np.maximum(
-            grids.weights, grids.inside * _RIM_WEIGHT, out=grids.weights, where=(regions.has_mask & ~is_sparse)[:, None]
-        )
+        rim_counts = (regions.has_mask & ~is_sparse)[:, None]
+        np.maximum(grids.weights, (grids.inside & rim_counts) * _RIM_WEIGHT, out=grids.weights)
     for index in is_sparse.nonzero()[0].tolist():
         _refill(grids, index, sampler)
     return grids
@@ -181,9 +182,8 @@ def _apply_masks(grids: Grids, in_mask: Bools) -> None:
         rows_by_rim[tuple(rim)].append(index)
     for (across, down), rows in rows_by_rim.items():
         stacked = in_mask[rows].view(np.uint8).reshape(-1, grids.side)
-        grids.weights[rows] = cv2.erode(stacked, np.ones((2 * down + 1, 2 * across + 1), np.uint8)).reshape(
-            len(rows), -1
-        )
+        kernel = np.ones((2 * down + 1, 2 * across + 1), np.uint8)
+        grids.weights[rows] = cv2.erode(stacked, kernel).reshape(len(rows), -1)
 
 
 def _refill(grids: Grids, index: int, sampler: DepthSampler) -> None:

@@ -23,6 +23,11 @@ _NEIGHBOURHOOD = np.ones((3, 3), np.uint8)
 _MAX_PARALLAX_ERROR = 1.5
 
 
+def smallest_area(camera: Camera) -> float:
+    """Return the area at z = 1 of the smallest object that `register_rays` is sure to find."""
+    return 2 * _coarse_step(camera) ** 2 / math.prod(camera.focal_length)
+
+
 def register_rays(metres: Depth, camera: Camera, pose: Pose, colour: Camera, x: Floats32, y: Floats32) -> Floats32:
     """Return the depths, or NaN, on the rays [N, S] of the `colour` camera, to whose frame `pose` takes points."""
     coarse = _coarse_layout(camera, colour)
@@ -61,10 +66,14 @@ class _CoarseLayout(NamedTuple):
     centre: tuple[float, float]
 
 
+def _coarse_step(camera: Camera) -> int:
+    return max(1, round(math.sqrt(math.prod(camera.size) / _COARSE_PIXELS)))
+
+
 @lru_cache(maxsize=16)
 def _coarse_layout(camera: Camera, colour: Camera) -> _CoarseLayout:
     width, height = camera.size
-    step = max(1, round(math.sqrt(width * height / _COARSE_PIXELS)))
+    step = _coarse_step(camera)
     down, across = np.indices((max(1, height // step), max(1, width // step)))
     # They are staggered, so that a thin pole cannot stand between them.
     stagger = next(shift for shift in range(max(1, round(0.38 * step)), step + 1) if math.gcd(shift, step) == 1)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.geometry3d.camera import Camera, Floats, Pose, at_unit_depth, same_aspect
 from jsk_dl_perception.geometry3d.lens_tables import Floats32, pixels_at, rays_at
-from jsk_dl_perception.geometry3d.registration import register_rays
+from jsk_dl_perception.geometry3d.registration import register_rays, smallest_area
 from jsk_dl_perception.images.depth import MAX_DEPTH, MIN_DEPTH, Depth, is_measured, read_pixels
 
 # With fewer valid depths than this, a grid has missed too much.
@@ -72,6 +72,8 @@ class DepthSampler:
         height, width = view.depth.metres.shape
         #: The side of a depth pixel at z = 1.
         self.pixel_size = 1 / min((self._depth.camera or view.camera.resized((width, height))).focal_length)
+        #: `at_pixels` may miss an object with less than this area at z = 1. `in_box` does not.
+        self.smallest_area = smallest_area(self._depth.camera) if self._depth.camera and not self._scale else 0.0
 
     def at_pixels(self, x: Floats32, y: Floats32) -> tuple[Floats32, Floats32, Floats32]:
         """Return the rays' x and y at these points [N, S] of the colour image, and the depths on them, or NaN."""

@@ -21,10 +21,9 @@ _SAMPLES_PER_SIDE = 28
 _SURROUND_SHARE = 0.15
 _SURROUND = 0.015
 _MIN_SUPPORT_SAMPLES = 5
-# The top of a small support is above its sides, and above the table that is seen beside it.
-_SUPPORT_QUANTILE = 0.6
-# A ledge is level between these quantiles of its heights, and lies in this lowest share of the object.
-_LEDGE_QUANTILES = (0.45, 0.6, 0.75)
+# A support is level between these quantiles of its heights. The lower ones may be its sides, or the table beside it.
+_LEVEL_QUANTILES = (0.45, 0.6, 0.75)
+# A ledge lies in this lowest share of the object.
 _MAX_LEDGE_SHARE = 0.3
 # It is so many times the noise above the table, which a foot that is blended into the table is not.
 _MIN_LEDGE_NOISES = 6
@@ -77,13 +76,15 @@ def _support_heights(clouds: Clouds, footprints: Footprints, touching_gap: Float
     reach = np.hypot(*footprints.sizes.T) * (0.5 + _SURROUND_SHARE) + _SURROUND
     is_near = (x - footprints.centres[:, :1]) ** 2 + (y - footprints.centres[:, 1:]) ** 2 < reach[:, None] ** 2
     around = is_near & ~clouds.members & (heights < (clouds.lowest + clouds.noise)[:, None])
-    (nearby,) = quantiles(heights, around, [_SUPPORT_QUANTILE])
+    lower, nearby, upper, highest = quantiles(heights, around, (*_LEVEL_QUANTILES, 1))
+    # What is not level, such as a wall or the side of a can, bears the object at its highest point at most.
+    nearby = np.where(upper - lower < clouds.noise, nearby, np.minimum(highest, clouds.lowest))
     is_higher = (count_true(around) >= _MIN_SUPPORT_SAMPLES) & ~(nearby < supports + touching_gap)
     supports[is_higher] = nearby[is_higher]
 
     # Without a mask, a bit of that counts as the object. It is a level ledge round the footprint, and goes on beyond.
     ledge = clouds.members & ~footprints.cover(x, y, clouds.noise)
-    lower, middle, upper = quantiles(heights, ledge, _LEDGE_QUANTILES)
+    lower, middle, upper = quantiles(heights, ledge, _LEVEL_QUANTILES)
     beyond = is_near & ~clouds.members & (np.abs(heights - middle[:, None]) < clouds.noise[:, None] / 2)
     is_ledge = (np.minimum(count_true(ledge), count_true(beyond)) >= _MIN_SUPPORT_SAMPLES) & (
         upper - lower < clouds.noise

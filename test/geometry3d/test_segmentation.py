@@ -161,7 +161,7 @@ def test_odd_boxes_and_depths_neither_fail_nor_disturb_the_others(lens, depth_le
         located = locate(found, view)
         assert located.centres_3d[0] == pytest.approx(locate(found[:1], view).centres_3d[0], abs=1e-4)
         arrays = np.hstack([located.centres_3d, located.sizes_3d, located.rotations_3d])
-        assert np.isnan(arrays[1:6]).all() and np.isfinite(arrays[[0, 6, 8]]).all()
+        assert np.isnan(arrays[1:6]).all() and np.isfinite(arrays[[0, 6, 10]]).all()
         assert (np.isnan(arrays).all(axis=1) | np.isfinite(arrays).all(axis=1)).all()
         assert locate(found[:0], view).centres_3d.shape == (0, 3)
     assert np.isfinite(object_points(found, view).points).all()
@@ -182,3 +182,13 @@ def test_a_thousand_boxes_take_little_memory(locate):
         tracemalloc.stop()
     assert peak < 12 << 20
     assert np.ptp(located.centres_3d, axis=0).max() < 1e-4
+
+
+@with_and_without_masks
+@pytest.mark.parametrize("size", [(0.02, 0.02), (0.04, 0.04), (0.02, 0.3), (0.3, 0.02)])
+def test_small_and_thin_objects_are_found_in_unaligned_depth(size, with_masks):
+    boards = [Box((1.5 + step / 20, step / 7 - 0.5, 0.5 + step % 3 / 3), (0.002, *size)) for step in range(8)]
+    wall = Box((5, 0, -5), (0.1, 20, 20))
+    image, view = look(Viewpoint((0, 0, 1), (1, 0, 1)), *boards, wall, depth_lens=DEPTH_LENS, ground=None)
+    located = locate_boxes(detections(*map(image.mask, range(8)), with_masks=with_masks), view)
+    assert located.centres_3d[:, 0] == pytest.approx([board.base[0] for board in boards], abs=0.01)

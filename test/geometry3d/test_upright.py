@@ -112,6 +112,12 @@ def test_a_held_object_is_not_stretched_to_the_table(lift):
     assert_fits(can, *look(Viewpoint.above(can.centre, 0.8, 30), can, ground=TABLE - lift))
 
 
+def test_a_picture_does_not_slide_down_its_wall():
+    picture = Box((0, 0, 1), (0.004, 0.4, 0.3))
+    image, view = look(Viewpoint.above(picture.centre, 1.5, 10, 20), picture, Box((0.052, 0, 0), (0.1, 5, 3)), ground=0)
+    assert np.less(upright_errors(locate_upright(detections(image.mask(0)), view), picture), LIMITS).all()
+
+
 def test_an_object_whose_foot_is_hidden_stands_on_the_table():
     can = SOLIDS["can"]
     image, view = look(Viewpoint.above(can.centre, 0.8, 25), can, Box((-0.13, 0, TABLE), (0.04, 0.12, 0.08)))
