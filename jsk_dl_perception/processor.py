@@ -1,11 +1,9 @@
 """The way of one frame: detect, track, locate in 3D. The nodes, replay, evaluation and the command line all use it."""
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
-
-import numpy as np
 
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.detector import Detector
@@ -13,8 +11,11 @@ from jsk_dl_perception.engines.base import DetectionParams
 from jsk_dl_perception.geometry3d.boxes3d import locate_boxes
 from jsk_dl_perception.geometry3d.keypoints3d import locate_keypoints
 from jsk_dl_perception.geometry3d.sampling import DepthView
+from jsk_dl_perception.geometry3d.upright import locate_upright
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.settings import ProcessorSettings
+from jsk_dl_perception.tracking.camera_motion import Viewpoint
+from jsk_dl_perception.tracking.states import Motions
 from jsk_dl_perception.tracking.tracker import MIN_TRACKED_SCORE, Tracker
 
 
@@ -24,6 +25,8 @@ class TimedFrame(NamedTuple):
     frame: Frame
     seconds: float = 0.0
     sequence: Hashable = None
+    #: Returns where the camera was, if that is known. It is asked after detection, which gives TF time to come.
+    find_viewpoint: Callable[[], Viewpoint | None] = lambda: None
 
 
 class FrameProcessor:
@@ -61,18 +64,24 @@ class FrameProcessor:
         for found in self.detector.detect_frames(jobs()):
             yield self.track(found, in_flight.popleft())
 
-    def locate(self, found: Detections, view: DepthView, keypoints: bool = True) -> Detections:
+    def locate(self, found: Detections, view: DepthView, upright: bool = False, keypoints: bool = True) -> Detections:
         """Add 3D boxes to a frame's detections and, if `keypoints` is set, place their keypoints in 3D too.
 
         It is a step of its own, so that 2D never waits for depth or TF.
         """
-        located = locate_boxes(found, view)
+        located = locate_upright(found, view) if upright else locate_boxes(found, view)
         return locate_keypoints(located, view) if keypoints else located
+
+    def filter_tracks(
+        self, located: Detections, view: DepthView, viewpoint: Viewpoint, seconds: float, upright: bool = False
+    ) -> Motions:
+        """Update the tracks' positions and velocities with a frame's 3D boxes, and return them."""
+        timeout = self.settings.track_timeout
+        return self._tracker.states.update(located, view.to_target, viewpoint, seconds, timeout, not upright)
 
     def track(self, found: Detections, timed: TimedFrame) -> Detections:
         """Track the detections of the next frame, if the settings ask for it, and return those to report."""
         if not self.settings.track:
             return found
-        self._tracker.settings = self.settings
-        tracked = self._tracker.update(found, timed.frame.pixels, timed.seconds, sequence=timed.sequence)
-        return tracked[tracked.scores > np.float32(self.settings.score_thresh)]
+        self._tracker.configure(self.settings, self.detector.label_names)
+        return self._tracker.report(found, timed.frame.pixels, timed.seconds, timed.sequence, timed.find_viewpoint())

@@ -13,6 +13,8 @@ from typing import Any, Literal, TypeVar
 from jsk_dl_perception.errors import InputError
 
 MAX_DETECTIONS = 10_000
+#: With `track_thresh` unset, a box that scores above this has an id at once.
+SURE_TRACK_SCORE = 0.7
 Kind = Literal["text", "names", "bool", "int", "float", "range", "box"]
 #: A list of class names, or one word that stands for them: a name, a file or a built-in set.
 Names = str | list[str]
@@ -215,8 +217,12 @@ class TrackingSettings(Settings):
     """Whether objects are tracked, and the arguments of `Tracker`."""
 
     track: bool = setting("bool", False, "Give each object an id that it keeps from frame to frame.", live=True)
-    track_thresh: float = setting(
-        "float", 0.7, "A box must score above this to start a track.", limits=(0.1, 1), live=True
+    track_thresh: float | None = setting(
+        "float",
+        None,
+        "A box must score above this to start a track. Unset: above 0.7, or be published steadily.",
+        limits=(0.1, 1),
+        live=True,
     )
     track_timeout: float = setting(
         "float", 2.0, "A track ends after this many seconds unseen.", limits=(0, 600), live=True

@@ -1,17 +1,20 @@
 """A constant-velocity Kalman filter for many boxes at once, whose time steps are seconds and not frames."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from jsk_dl_perception.geometry3d.camera import Floats
+
 # Variances, in squared box sizes. They are DeepSORT's, which ByteTrack keeps, restated from frames at 30 Hz to seconds.
 _MEASUREMENT_NOISE = (1 / 20) ** 2
 _INITIAL_POSITION_VARIANCE = (2 / 20) ** 2
 _INITIAL_VELOCITY_VARIANCE = (10 * 30 / 160) ** 2
 _POSITION_NOISE_PER_SECOND = 30 * (1 / 20) ** 2
 _VELOCITY_NOISE_PER_SECOND = 30 * (30 / 160) ** 2
-# How much the measurement noise grows with a box's IoU with its neighbour.
-_OCCLUSION_NOISE_FACTOR = 30
+# How much the measurement noise grows with a box's uncertainty.
+_UNCERTAINTY_FACTOR = 30
 
 
 class KalmanFilter:
@@ -53,14 +56,22 @@ class KalmanFilter:
         covariance += (velocity_variance + _VELOCITY_NOISE_PER_SECOND * scale / 2) * seconds
         velocity_variance += _VELOCITY_NOISE_PER_SECOND * scale
 
-    def correct(self, indices: NDArray[np.intp], measured: Floats, occlusion: Floats) -> None:
+    def move(self, selection: NDArray[Any], boxes: Floats) -> None:
+        """Replace the boxes that a mask or indices select, as after a move of the camera. Their velocities stay."""
+        self._state[0, selection] = _centres_and_sizes(boxes)
+
+    def stop(self, mask: NDArray[np.bool_]) -> None:
+        """Set the velocity of the boxes that the mask selects to zero."""
+        self._state[1, mask] = 0
+
+    def correct(self, indices: NDArray[np.intp], measured: Floats, uncertainty: Floats) -> None:
         """Update the boxes at `indices` with their measured corners.
 
-        `occlusion` is each measured box's IoU with its nearest neighbour, which makes its edges less certain.
+        `uncertainty` raises a box's measurement noise. It is about 1 for a box whose edges are a guess.
         """
         state = self._state[:, indices]
         position, velocity, position_variance, velocity_variance, covariance = state
-        noise = _MEASUREMENT_NOISE * (1 + _OCCLUSION_NOISE_FACTOR * occlusion[:, None]) * _scales(position) ** 2
+        noise = _MEASUREMENT_NOISE * (1 + _UNCERTAINTY_FACTOR * uncertainty[:, None]) * _scales(position) ** 2
         innovation = _centres_and_sizes(measured) - position
         innovation_variance = position_variance + noise
         position_gain = position_variance / innovation_variance

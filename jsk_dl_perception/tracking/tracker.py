@@ -1,8 +1,8 @@
-"""`Tracker`: one id for an object for as long as it is seen, by the method of ByteTrack (Zhang et al., ECCV 2022)."""
+"""`Tracker`: one id for an object for as long as it is seen, by the method of BoT-SORT (Aharon et al., 2022)."""
 
 import math
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,130 +12,224 @@ from numpy.typing import NDArray
 from jsk_dl_perception.detections import NO_TRACK, Detections
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.images.encodings import check_size
-from jsk_dl_perception.settings import TrackingSettings
-from jsk_dl_perception.tracking.association import (
-    APPEARANCE_SIZE,
-    UNMATCHED,
-    Association,
-    Mask,
-    appearance_features,
-    occlusion_of,
-)
-from jsk_dl_perception.tracking.kalman import Floats, KalmanFilter
+from jsk_dl_perception.images.pixel_range import to_8_bits
+from jsk_dl_perception.settings import SURE_TRACK_SCORE, ProcessorSettings
+from jsk_dl_perception.tracking.association import UNMATCHED, Association, Candidates, Mask
+from jsk_dl_perception.tracking.camera_motion import Viewpoint
+from jsk_dl_perception.tracking.observations import Observations
+from jsk_dl_perception.tracking.overlaps import Indices
+from jsk_dl_perception.tracking.states import TrackStates
+from jsk_dl_perception.tracking.tracks import Tracks
 
-#: A detection must score above this to continue a track.
+#: A detection must score above this, or be published, to continue a track.
 MIN_TRACKED_SCORE = 0.1
-# A detection counts as high-scoring from this far below the score that starts a track.
+# A detection counts as high-scoring from this far below the score that gives an id at once.
 _HIGH_SCORE_MARGIN = 0.1
-# The least buffered IoU of a match: for a high-scoring detection, a low-scoring one, and a track without a velocity.
-_HIGH_SCORE_IOU = 0.2
+# The least buffered IoU of a match: for a low-scoring detection, a high-scoring one, and that with a new track.
 _LOW_SCORE_IOU = 0.5
+_HIGH_SCORE_IOU = 0.2
 _UNCONFIRMED_IOU = 0.1
+# A detection of another class must have this IoU with the track, and differ by at most so many grey levels.
+_OTHER_CLASS_IOU = 0.5
+_OTHER_CLASS_COLOUR = 30
+# An object that comes back into view must be within this share of its distance from where its track is.
+_MAX_RETURN_ERROR = 0.25
+# The least and the most frames in a row in which a weak box must be published to get an id.
+_STEADY_FRAMES = (3, 30)
+# Between them it takes so many for each unit of its scores' standard deviation, and far more as their mean falls.
+_FRAMES_PER_DEVIATION = 40
+_WEAKNESS_POWER = 4
 # How far a high-scoring detection moves its track's appearance. A low-scoring one often shows an occluder.
 _APPEARANCE_RATE = 0.1
 _CHANNEL_AXES = ((), (1,), (2,), (3,), (4,))
-# A track is confirmed by its second detection.
-_TRACK_DTYPE = np.dtype(
-    [("id", "i8"), ("class", "i8"), ("seen_at", "f8"), ("appearance", "f8", APPEARANCE_SIZE), ("confirmed", "?")],
-    align=True,
-)
 
 
 class Tracker:
     """The tracks of one camera. Ids count from 1, and none is given twice.
 
     The arguments are described in docs/settings.md. Raises InputError for a bad one.
+    docs/python.md lists the members that are public. The others are for the package's own use.
     """
 
-    def __init__(self, *, track_thresh: float | None = 0.7, track_timeout: float | None = 2.0) -> None:
-        self.settings = TrackingSettings.parse({"track_thresh": track_thresh, "track_timeout": track_timeout})
+    def __init__(self, *, track_thresh: float | None = None, track_timeout: float | None = 2.0) -> None:
+        self.settings = ProcessorSettings.parse({"track_thresh": track_thresh, "track_timeout": track_timeout})
+        #: The positions and velocities in 3D. Whoever locates the detections updates them.
+        self.states = TrackStates()
         self._lock = threading.Lock()
         self._last_id = 0
-        # Classes go by name, so that tracks outlast a change of model.
-        self._class_numbers: dict[str, int] = {}
-        self._start_sequence(None)
+        self._sequence_key: object = None
+        self._tracks = Tracks((0, 0), self.states)
+        self._label_names: Sequence[str] = ()
+        # The model's id of each class that it has detected.
+        self._class_ids: dict[str, int] = {}
 
     def update(
         self, found: Detections, pixels: NDArray[Any], seconds: float, *, sequence: Hashable = None
     ) -> Detections:
         """Return the same detections with `track_ids`, which has -1 for those that belong to no track.
 
-        `pixels` is the frame that they were found in, and `seconds` is when it was taken, on any clock. All tracks end
-        when `sequence` or the frame's size changes. Raises InputError for a bad frame, box or time.
+        A tracked one has its track's class. `pixels` is the frame that they were found in, and `seconds` is when it was
+        taken, on any clock. All tracks end when `sequence` or the frame's size changes. Raises InputError for a bad
+        frame, box or time.
         """
+        tracked, _ = self._track(found, pixels, seconds, sequence, viewpoint=None)
+        return tracked
+
+    def configure(self, settings: ProcessorSettings, label_names: Sequence[str]) -> None:
+        """Take the settings of the next frames, and the names of their model's classes."""
+        self.settings = settings
+        if label_names is not self._label_names:
+            self._label_names = label_names
+            self._class_ids = {}
+
+    def report(
+        self, found: Detections, pixels: NDArray[Any], seconds: float, sequence: Hashable, viewpoint: Viewpoint | None
+    ) -> Detections:
+        """Do what `update` does, with the camera's pose if it is known, and return only the detections to publish."""
+        tracked, is_repeat = self._track(found, pixels, seconds, sequence, viewpoint)
+        is_published = tracked.scores > np.float32(self.settings.score_thresh)
+        return tracked[is_published if self.settings.multi_label else is_published & ~is_repeat]
+
+    def _track(
+        self, found: Detections, pixels: NDArray[Any], seconds: float, sequence: Hashable, viewpoint: Viewpoint | None
+    ) -> tuple[Detections, Mask]:
+        """Return the tracked detections, and which of them show a tracked object again under another class."""
         _check_input(found, pixels, seconds)
+        if pixels.dtype == np.uint16:
+            pixels = to_8_bits(pixels.reshape(*pixels.shape[:2], -1), self.settings.pixel_range)
+        height, width = pixels.shape[:2]
+        view = np.minimum(self.settings.roi or (0, 0, width, height), (width, height) * 2).astype(np.float64)
+        (usable,) = (found.scores > np.float32(min(MIN_TRACKED_SCORE, self.settings.score_thresh))).nonzero()
+        tracked = found if len(usable) == len(found) else found[usable]
         with self._lock:
-            key = (sequence, pixels.shape[:2])
-            if key != self._sequence_key:
-                self._start_sequence(key)
-            self._predict(seconds)
-            track_ids = np.full(len(found), NO_TRACK, np.int64)
-            usable = found.scores > MIN_TRACKED_SCORE
-            track_ids[usable] = self._associate(found if usable.all() else found[usable], pixels)
-        return replace(found, track_ids=track_ids)
+            if (sequence, width, height) != self._sequence_key:
+                self._sequence_key = (sequence, width, height)
+                self._tracks = Tracks((width, height), self.states)
+            tracks = self._tracks
+            seen = Observations.of(tracked, tracks.classes.numbers_of(tracked.labels), pixels, view)
+            tracks.predict(seconds, self.settings.track_timeout, pixels, seen.boxes, viewpoint)
+            track_of = self._update_tracks(seen, self._associate(seen, tracked, viewpoint))
+            result = self._with_tracks(found, usable, seen, track_of)
+            # A track that is not confirmed ends with the first frame that should show it and does not.
+            alive = tracks.are_confirmed
+            alive[track_of[track_of != UNMATCHED]] = True
+            if not alive.all():
+                tracks.keep(alive | ((tracks.rows["id"] != NO_TRACK) & ~tracks.should_be_visible))
+        return result
 
-    def _start_sequence(self, key: object) -> None:
-        self._sequence_key = key
-        self._tracks: NDArray[Any] = np.zeros(0, _TRACK_DTYPE)
-        self._filter = KalmanFilter()
-        self._now = -math.inf
+    @property
+    def _sure_score(self) -> float:
+        """The score above which a box gets an id at once."""
+        return SURE_TRACK_SCORE if self.settings.track_thresh is None else self.settings.track_thresh
 
-    def _predict(self, seconds: float) -> None:
-        """End the tracks that have timed out, and move the others to this time."""
-        before = self._now
-        # A frame that is a little late takes no time.
-        self._now = max(seconds, before)
-        self._keep(self._now - self._tracks["seen_at"] <= self.settings.track_timeout)
-        if len(self._tracks):
-            self._filter.predict(self._now - before)
-
-    def _associate(self, found: Detections, pixels: NDArray[Any]) -> NDArray[np.int64]:
-        """Update the tracks with the detections, start new ones, and return each detection's track id."""
+    def _associate(self, seen: Observations, found: Detections, viewpoint: Viewpoint | None) -> Indices:
+        """Return the index of each detection's track, or UNMATCHED."""
         tracks = self._tracks
-        boxes = found.boxes.astype(np.float64)
-        numbers = self._class_numbers
-        classes = np.array([numbers.setdefault(label, len(numbers)) for label in found.labels], np.int64)
-        features = appearance_features(pixels, boxes)
-        high_score = found.scores > self.settings.track_thresh - _HIGH_SCORE_MARGIN
+        predicted = Candidates(tracks.filter.boxes, tracks.rows["is_cut"], tracks.rows["appearance"])
+        pairs = Association(predicted, Candidates(seen.boxes, seen.is_cut, seen.features))
+        possible = ~tracks.rows["is_out_of_view"][pairs.tracks] & ~seen.is_duplicate[pairs.detections]
+        if viewpoint:
+            possible &= ~self._are_apart_in_3d(pairs, possible, found, viewpoint)
+        same_class = possible & seen.have_class(pairs.detections, tracks.classes.settled[pairs.tracks])
+        confirmed = tracks.are_confirmed[pairs.tracks]
+        scores = seen.scores[pairs.detections]
+        is_high = scores > self._sure_score - _HIGH_SCORE_MARGIN
 
-        same_class = tracks["class"][:, None] == classes
-        association = Association(self._filter.boxes, tracks["appearance"], boxes, features, same_class)
-        association.match(tracks["confirmed"], high_score, _HIGH_SCORE_IOU)
-        association.match(tracks["confirmed"], ~high_score, _LOW_SCORE_IOU)
-        association.match(~tracks["confirmed"], high_score, _UNCONFIRMED_IOU)
+        near = pairs.buffered_iou > np.where(is_high, _HIGH_SCORE_IOU, _LOW_SCORE_IOU)
+        pairs.match(same_class & confirmed & near, scores)
+        near = pairs.buffered_iou > np.where(is_high, _UNCONFIRMED_IOU, _LOW_SCORE_IOU)
+        pairs.match(same_class & ~confirmed & near, scores)
+        pairs.match(possible & (pairs.iou > _OTHER_CLASS_IOU) & (pairs.colour_distance < _OTHER_CLASS_COLOUR), scores)
+        return pairs.track_of
 
-        (matched,) = (association.detection_of != UNMATCHED).nonzero()
-        detections = association.detection_of[matched]
-        track_ids = np.full(len(found), NO_TRACK, np.int64)
-        track_ids[detections] = tracks["id"][matched]
-        tracks["seen_at"][matched] = self._now
-        tracks["confirmed"][matched] = True
-        change = features[detections] - tracks["appearance"][matched]
-        tracks["appearance"][matched] += _APPEARANCE_RATE * high_score[detections, None] * change
-        self._filter.correct(matched, boxes[detections], occlusion_of(boxes, high_score)[detections])
-        self._keep(tracks["confirmed"])
+    def _are_apart_in_3d(self, pairs: Association, possible: Mask, found: Detections, viewpoint: Viewpoint) -> Mask:
+        """Return the pairs whose track has been out of view, and whose detection's depth puts it somewhere else."""
+        apart = np.zeros(len(possible), bool)
+        rows = self._tracks.rows
+        (returning,) = (possible & rows["has_left_view"][pairs.tracks]).nonzero()
+        if viewpoint.locate and len(returning):
+            track_ids = rows["id"][pairs.tracks[returning]]
+            expected, _ = self.states.predict(track_ids, self._tracks.now, viewpoint.fixed_frame)
+            errors = np.linalg.norm(viewpoint.locate(found[pairs.detections[returning]]) - expected, axis=1)
+            distances = np.linalg.norm(expected - viewpoint.pose.translation, axis=1)
+            apart[returning] = errors > _MAX_RETURN_ERROR * distances
+        return apart
 
-        (new,) = ((found.scores > self.settings.track_thresh) & (association.track_of == UNMATCHED)).nonzero()
+    def _update_tracks(self, seen: Observations, track_of: Indices) -> Indices:
+        """Correct the matched tracks and start new ones. Return `track_of` with those too."""
+        tracks = self._tracks
+        (matched,) = (track_of != UNMATCHED).nonzero()
+        indices = track_of[matched]
+        change = seen.features[matched] - tracks.rows["appearance"][indices]
+        is_high = seen.scores[matched] > self._sure_score - _HIGH_SCORE_MARGIN
+        tracks.rows["appearance"][indices] += _APPEARANCE_RATE * is_high[:, None] * change
+        # The edges of a box are less sure where it overlaps another, and where its score is low.
+        uncertainty = seen.occlusion[matched] + (1 - seen.scores[matched]) ** 2
+        tracks.correct(indices, seen.boxes[matched], seen.is_cut[matched], uncertainty)
+
+        min_score = self.settings.track_thresh
+        if min_score is None:
+            min_score = min(self.settings.score_thresh, SURE_TRACK_SCORE)
+        (new,) = ((track_of == UNMATCHED) & (seen.scores > np.float32(min_score)) & ~seen.is_duplicate).nonzero()
         if len(new):
-            track_ids[new] = self._start_tracks(boxes[new], classes[new], features[new])
-        return track_ids
+            track_of[new] = tracks.add(seen.boxes[new], seen.is_cut[new], seen.classes[new], seen.features[new])
 
-    def _start_tracks(self, boxes: Floats, classes: NDArray[np.int64], features: Floats) -> NDArray[np.int64]:
-        track_ids = self._last_id + 1 + np.arange(len(boxes), dtype=np.int64)
-        self._last_id += len(boxes)
-        new = np.zeros(len(boxes), _TRACK_DTYPE)
-        new["id"] = track_ids
-        new["class"] = classes
-        new["appearance"] = features
-        new["seen_at"] = self._now
-        self._tracks = np.concatenate([self._tracks, new])
-        self._filter.add(boxes)
-        return track_ids
+        (hits,) = (track_of != UNMATCHED).nonzero()
+        tracks.count_hits(track_of[hits], seen.scores[hits], self.settings.score_thresh)
+        self._give_ids(track_of[hits], seen.scores[hits])
+        (voters,) = (track_of[seen.best] != UNMATCHED).nonzero()
+        tracks.classes.vote(track_of[seen.best[voters]], seen.classes[voters], seen.scores[voters])
+        return track_of
 
-    def _keep(self, mask: Mask) -> None:
-        if not mask.all():
-            self._tracks = self._tracks[mask]
-            self._filter.keep(mask)
+    def _give_ids(self, indices: Indices, scores: NDArray[np.float32]) -> None:
+        """Give an id to those of these tracks that have none, and are now sure or steady."""
+        rows = self._tracks.rows
+        without_id = rows["id"][indices] == NO_TRACK
+        if not without_id.any():
+            return
+        indices = indices[without_id]
+        weakness = (self._sure_score / rows["mean_score"][indices]) ** _WEAKNESS_POWER
+        needed = _FRAMES_PER_DEVIATION * np.sqrt(rows["score_variance"][indices]) * weakness
+        is_steady = rows["published_in_a_row"][indices] >= np.clip(needed, *_STEADY_FRAMES)
+        chosen = indices[is_steady | (scores[without_id] > np.float32(self._sure_score))]
+        rows["id"][chosen] = self._last_id + 1 + np.arange(len(chosen))
+        self._last_id += len(chosen)
+
+    def _with_tracks(
+        self, found: Detections, usable: Indices, seen: Observations, track_of: Indices
+    ) -> tuple[Detections, Mask]:
+        """Return what `_track` does. `usable` are those that `seen` describes."""
+        tracks = self._tracks
+        self._class_ids.update(zip(found.labels, found.class_ids.tolist(), strict=True))
+        detection_of = np.full(len(tracks.rows), UNMATCHED)
+        (hits,) = (track_of != UNMATCHED).nonzero()
+        detection_of[track_of[hits]] = hits
+        # Of an object's boxes, the one of its track's class is the better choice, if that is published.
+        owners = track_of[seen.best]
+        (duplicates,) = (
+            seen.is_duplicate & (owners != UNMATCHED) & (seen.scores > self.settings.score_thresh)
+        ).nonzero()
+        fitting = duplicates[seen.classes[duplicates] == tracks.classes.settled[owners[duplicates]]]
+        detection_of[owners[fitting]] = fitting
+
+        (indices,) = ((detection_of != UNMATCHED) & (tracks.rows["id"] != NO_TRACK)).nonzero()
+        detections = detection_of[indices]
+        track_ids = np.full(len(found), NO_TRACK, np.int64)
+        track_ids[usable[detections]] = tracks.rows["id"][indices]
+        labels = list(found.labels)
+        class_ids = found.class_ids.copy()
+        settled = tracks.classes.settled[indices]
+        differs = settled != seen.classes[detections]
+        for row, number in zip(usable[detections[differs]].tolist(), settled[differs].tolist(), strict=True):
+            # A new model may not have the class.
+            if (name := tracks.classes.names[number]) in self._class_ids:
+                labels[row] = name
+                class_ids[row] = self._class_ids[name]
+        is_repeat = np.zeros(len(found), bool)
+        is_repeat[usable] = np.isin(owners, indices)
+        return replace(found, track_ids=track_ids, labels=labels, class_ids=class_ids), is_repeat & (
+            track_ids == NO_TRACK
+        )
 
 
 def _check_input(found: Detections, pixels: NDArray[Any], seconds: float) -> None:

@@ -1,15 +1,20 @@
 """`jsk-dl detect --track`."""
 
 import json
+from dataclasses import replace
+from itertools import islice
 
 import cv2
 import numpy as np
 import pytest
 
 from jsk_dl_perception import Detections, Tracker
+from jsk_dl_perception.boxes import pairwise_iou
 from jsk_dl_perception.images.files import Source, read_frames
 from support import mot
 from support.machine import jsk_dl, shared
+from support.moving_camera import pan_offset
+from support.real_models import MODELS
 from support.spotter import scene
 from support.videos import video
 
@@ -70,42 +75,85 @@ def test_a_mistake_exits_2_and_is_named(detect, tmp_path, arguments, message):
     assert result.returncode == 2 and message in result.stderr
 
 
-def track_every_second_frame(path, json_frames):
-    """Return the MOT rows that a new tracker makes of a video's odd-numbered frames and their saved detections."""
+def saved_detections(frame):
+    detections = frame["detections"]
+    return Detections(
+        boxes=np.array([each["box"] for each in detections], np.float32).reshape(-1, 4),
+        scores=np.array([each["score"] for each in detections], np.float32),
+        class_ids=np.array([each["class_id"] for each in detections], np.int32),
+        labels=[each["label"] for each in detections],
+    )
+
+
+def ids_while_panning(clip, frames, step):
+    """Return how many ids the persons of the first frames get as the picture pans by `step` pixels a frame."""
     tracker = Tracker()
-    rows = []
-    for frame, saved in zip(read_frames(Source(path, path)), json_frames, strict=True):
-        if frame.index % 2:
-            continue
-        detections = saved["detections"]
-        found = Detections(
-            boxes=np.array([each["box"] for each in detections], np.float32).reshape(-1, 4),
-            scores=np.array([each["score"] for each in detections], np.float32),
-            class_ids=np.array([each["class_id"] for each in detections], np.int32),
-            labels=[each["label"] for each in detections],
-        )
-        tracked = tracker.update(found, frame.pixels, frame.index / frame.rate)
-        rows += mot.rows_of(frame.index + 1, tracked.boxes.tolist(), tracked.track_ids.tolist())
-    return np.array(rows)
+    ids = set()
+    for picture, saved in zip(read_frames(Source(clip, clip)), frames[:200], strict=False):
+        found = saved_detections(saved)
+        left = pan_offset(picture.index, step, 192)
+        persons = replace(found, boxes=found.boxes + np.float32([left, 0, left, 0]))[found.class_ids == 0]
+        pixels = cv2.copyMakeBorder(picture.pixels, 0, 0, left, 192 - left, cv2.BORDER_REFLECT)
+        ids.update(tracker.update(persons, pixels, picture.index / 10).track_id_list())
+    return len(ids - {None})
+
+
+def share_with_an_id(frames):
+    return np.mean([each["track_id"] is not None for frame in frames for each in frame["detections"]])
+
+
+def track_video(clip, model, *flags):
+    real = MODELS[model]
+    flags += ("--model", shared(f"models/{real.file}"), "--device", "cpu", "--cpu-threads", 1)
+    flags += ("--label-names", real.label_names) if real.label_names else ()
+    result = jsk_dl("detect", clip, *flags, "--track", "--json", "-")
+    assert result.returncode == 0
+    return json.loads(result.stdout)["frames"]
 
 
 @pytest.mark.extended
-def test_pedestrians_are_tracked_no_worse_than_by_bytetrack(tmp_path):
-    """The limits are the scores of `trackers` 2.6.1 on the same detections, which benchmarks/tracking.py runs."""
+def test_pedestrians_before_a_still_and_a_panning_camera():
+    """The limits are the scores of `trackers` 2.6.1's BoT-SORT, which benchmarks/tracking.py runs."""
     pytest.importorskip("motmetrics")
     clip = shared("data/video/vtest.avi")
-    ground_truth = mot.read_rows(shared("data/video/vtest.mot.txt"))
-    flags = ["--model", shared("models/onnx/yolox_nano.onnx"), "--device", "cpu", "--cpu-threads", 1]
-    flags += ["--label-names", "coco", "--classes", "person", "--score-thresh", 0.1]
-    result = jsk_dl("detect", clip, *flags, "--track", "--mot", tmp_path / "tracks.txt", "--json", "-")
-    assert result.returncode == 0
+    frames = track_video(clip, "yolox_nano")
+    rows = []
+    for number, frame in enumerate(frames, 1):
+        persons = [each for each in frame["detections"] if each["label"] == "person"]
+        rows += mot.rows_of(number, [each["box"] for each in persons], [each["track_id"] or 0 for each in persons])
+    idf1, _, _ = mot.score(mot.read_rows(shared("data/video/vtest.mot.txt")), np.array(rows), range(1, 796))
+    counts = [ids_while_panning(clip, frames, step) for step in (0, 12, 24, 48)]
+    print(
+        f"measured: IDF1 {idf1:.3f}, {share_with_an_id(frames):.1%} of the boxes have an id; panning gives {counts} ids"
+    )
+    assert idf1 >= 0.646 and share_with_an_id(frames) > 0.9 and max(counts) <= counts[0] + 2
 
-    idf1, mota, _ = mot.score(ground_truth, mot.read_rows(tmp_path / "tracks.txt"), range(1, 796))
-    print(f"measured: IDF1 {idf1:.3f}, MOTA {mota:.3f}")
-    assert idf1 >= 0.672 and mota >= 0.641
 
-    # Detecting takes nearly all the time, so the same detections are tracked again at half the frame rate.
-    tracks = track_every_second_frame(clip, json.loads(result.stdout)["frames"])
-    idf1, mota, _ = mot.score(ground_truth, tracks, range(1, 796, 2))
-    print(f"measured at half the rate: IDF1 {idf1:.3f}, MOTA {mota:.3f}")
-    assert idf1 >= 0.726 and mota >= 0.770
+@pytest.mark.extended
+def test_a_weak_models_steady_objects_have_ids(tmp_path):
+    clip = shared("data/video/vtest.avi")
+    pictures = (picture.pixels for picture in islice(read_frames(Source(clip, clip)), 100))
+    folder = tmp_path / "frames"
+    folder.mkdir()
+    for number, pixels in enumerate(pictures):
+        cv2.imwrite(str(folder / f"{number:03}.bmp"), pixels)
+    frames = track_video(folder, "ssd_mobilenet_v1", "--frame-rate", 10)
+    # A box is steady if each of the ten frames before has one in its place.
+    boxes = [saved_detections(frame).boxes for frame in frames]
+    has_id = [
+        detection["track_id"] is not None
+        for number in range(10, 100)
+        for detection in frames[number]["detections"]
+        if is_steady(np.float32([detection["box"]]), boxes[number - 10 : number])
+    ]
+    print(f"measured: {np.mean(has_id):.1%} of {len(has_id)} steady boxes, and {share_with_an_id(frames):.1%} of all")
+    assert len(has_id) > 300 and np.mean(has_id) > 0.95
+
+
+def is_steady(box, earlier_frames):
+    for boxes in reversed(earlier_frames):
+        ious = pairwise_iou(box, boxes)[0]
+        if ious.max(initial=0) < 0.5:
+            return False
+        box = boxes[[ious.argmax()]]
+    return True
