@@ -112,11 +112,11 @@ class DetectionDiagnostics(_Diagnostics):
             self._model = model
             self._detector = detector
 
-    def count_received(self, replaced_another: bool) -> None:
-        """Count a frame that has arrived. One that it has replaced counts as dropped."""
+    def count_received(self, is_dropped: bool) -> None:
+        """Count a frame that has arrived. `is_dropped` says that it, or one that it replaces, gets no result."""
         with self._lock:
             self._received += 1
-            if replaced_another:
+            if is_dropped:
                 self._dropped += 1
 
     def count_processed(self, latency: float) -> None:

@@ -56,7 +56,9 @@ _NO_COVARIANCE = bytes(36 * _FLOAT64.size)
 
 
 _JPEG_QUALITY = 85
-_KEYPOINT_FIELDS = ("x", "y", "z", "score")
+_KEYPOINT = np.dtype([(name, np.float32) for name in ("x", "y", "z", "score")])
+_OBJECT_POINT = np.dtype([*((name, np.float32) for name in ("x", "y", "z", "rgb")), ("instance", np.int32)])
+_POINT_DATATYPES = {"f": PointField.FLOAT32, "i": PointField.INT32}
 # By the shape of a pixel. OpenCV's own types, such as 16UC3, have its channel order.
 _OPENCV_CHANNEL_ORDERS = {(3,): "bgr", (4,): "bgra"}
 
@@ -212,23 +214,40 @@ def image_message(pixels: NDArray[Any], header: Header, encoding: str = "bgr8") 
 def keypoints_message(positions: NDArray[Any], scores: NDArray[Any], header: Header) -> PointCloud2:
     """Return an organised cloud of keypoints [N, K, 2 or 3] and their scores [N, K]. In 2D, z is 0."""
     height, width, dimensions = positions.shape
-    points = np.zeros((height, width, len(_KEYPOINT_FIELDS)), np.float32)
+    points = np.zeros((height, width, 4), np.float32)
     points[..., :dimensions] = positions
     points[..., -1] = scores
+    return _cloud_message(points.view(_KEYPOINT)[..., 0], header, is_dense=bool(np.isfinite(points).all()))
+
+
+def points_message(positions: NDArray[Any], bgr: Pixels, instances: NDArray[Any], header: Header) -> PointCloud2:
+    """Return an unorganised cloud of points [M, 3], with the colour [M, 3] and the object's index [M] of each."""
+    points = np.zeros(len(positions), _OBJECT_POINT)
+    points["x"], points["y"], points["z"] = positions.T
+    # PCL and RViz read the colour from the bytes of a float.
+    padded = np.zeros((len(bgr), 4), np.uint8)
+    padded[:, :3] = bgr
+    points["rgb"] = padded.view(np.float32)[:, 0]
+    points["instance"] = instances
+    return _cloud_message(points[None], header, is_dense=True)
+
+
+def _cloud_message(points: NDArray[Any], header: Header, is_dense: bool) -> PointCloud2:
+    """Return a cloud of points [height, width], which are records of 32-bit numbers."""
+    height, width = points.shape
     fields = [
-        PointField(name=name, offset=index * points.itemsize, datatype=PointField.FLOAT32, count=1)
-        for index, name in enumerate(_KEYPOINT_FIELDS)
+        PointField(name=name, offset=offset, datatype=_POINT_DATATYPES[dtype.kind], count=1)
+        for name, (dtype, offset, *_) in (points.dtype.fields or {}).items()
     ]
-    point_step = len(fields) * points.itemsize
     return PointCloud2(
         header=header,
         height=height,
         width=width,
         fields=fields,
-        point_step=point_step,
-        row_step=width * point_step,
+        point_step=points.itemsize,
+        row_step=width * points.itemsize,
         data=_byte_array(points),
-        is_dense=bool(np.isfinite(points).all()),
+        is_dense=is_dense,
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, QoSProfile
@@ -22,6 +22,7 @@ from jsk_dl_perception.images.drawing import draw_detections
 from jsk_dl_perception.images.encodings import Frame, Pixels
 from jsk_dl_perception.images.skeletons import MIN_KEYPOINT_SCORE
 from jsk_dl_perception.ros.messages import image_message, jpeg_message, keypoints_message, serialize_detections
+from jsk_dl_perception.settings import NodeSettings
 
 LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 #: The queue of the detections, and of the topics that are read together with them.
@@ -29,28 +30,44 @@ RESULT_QUEUE_DEPTH = 10
 _Result = TypeVar("_Result")
 
 
-class ModelOutput(Enum):
-    """What only some models give. A value is its name in the log."""
+class Need(Enum):
+    """What only some models or settings give. A value is its name in the log."""
 
     MASKS = "masks"
     KEYPOINTS = "keypoints"
+    TRACKS = "tracks"
 
-    def is_given_by(self, detector: Detector) -> bool:
-        """Return whether the detector's model gives it."""
-        return detector.model_info.has_masks if self is ModelOutput.MASKS else detector.keypoint_names is not None
+    def explain_missing(self, settings: NodeSettings, detector: Detector) -> str | None:
+        """Return why results do not have it, or None if they do."""
+        if self is Need.TRACKS:
+            return None if settings.track else "track is false"
+        is_given = detector.model_info.has_masks if self is Need.MASKS else detector.keypoint_names is not None
+        return None if is_given else f"the model {settings.model} has no {self.value}"
+
+
+class Outcome(NamedTuple):
+    """How a frame ended, as `~/detect_once` tells it."""
+
+    success: bool
+    message: str
+
+    @classmethod
+    def published(cls, count: int, header: Header) -> "Outcome":
+        """Return that of a frame whose result has so many objects."""
+        return cls(True, f"objects: {count}, stamp: {header.stamp.sec}.{header.stamp.nanosec:09d}")
 
 
 @dataclass(frozen=True)
 class OutputTopic(Generic[_Result]):
-    """A topic that has one message for each frame."""
+    """A topic that has messages for each frame."""
 
     name: str
     message_type: Any
-    #: Returns the message for a frame's result, as an object or already serialised. None if the result lacks what
-    #: it `needs`, since an empty message would look like an empty scene.
+    #: Returns the message for a frame's result, as an object or already serialised, or a list of messages. None if
+    #: the result lacks what it `needs`, since an empty message would look like an empty scene.
     build: Callable[[_Result], Any]
     queue_depth: int = 1
-    needs: ModelOutput | None = None
+    needs: Need | None = None
 
 
 @dataclass(frozen=True)
@@ -91,9 +108,9 @@ DETECTIONS_TOPIC: OutputTopic[FrameResult] = OutputTopic(
     RESULT_QUEUE_DEPTH,
 )
 OPTIONAL_TOPICS: list[OutputTopic[FrameResult]] = [
-    OutputTopic("~/keypoints", PointCloud2, _keypoints, RESULT_QUEUE_DEPTH, ModelOutput.KEYPOINTS),
-    OutputTopic("~/instance_map", Image, _instance_map, RESULT_QUEUE_DEPTH, ModelOutput.MASKS),
-    OutputTopic("~/class_map", Image, _class_map, RESULT_QUEUE_DEPTH, ModelOutput.MASKS),
+    OutputTopic("~/keypoints", PointCloud2, _keypoints, RESULT_QUEUE_DEPTH, Need.KEYPOINTS),
+    OutputTopic("~/instance_map", Image, _instance_map, RESULT_QUEUE_DEPTH, Need.MASKS),
+    OutputTopic("~/class_map", Image, _class_map, RESULT_QUEUE_DEPTH, Need.MASKS),
     OutputTopic("~/image", Image, lambda result: image_message(result.overlay, result.header)),
     OutputTopic("~/image/compressed", CompressedImage, lambda result: jpeg_message(result.overlay, result.header)),
 ]
@@ -110,24 +127,24 @@ class ResultPublishers(Generic[_Result]):
             topic.name: node.create_publisher(topic.message_type, topic.name, topic.queue_depth)
             for topic in (detections, *optional)
         }
-        # By topic: why the model gives nothing for it.
+        # By topic: why there is nothing for it.
         self._unserved: dict[str, str] = {}
 
-    def set_detector(self, model: str, detector: Detector) -> None:
-        """Note which topics this model gives nothing for."""
+    def configure(self, settings: NodeSettings, detector: Detector) -> None:
+        """Note which topics this model and these settings give nothing for."""
         self._unserved = {
-            topic.name: f"the model {model} has no {topic.needs.value}"
+            topic.name: reason
             for topic in self._optional
-            if topic.needs and not topic.needs.is_given_by(detector)
+            if topic.needs and (reason := topic.needs.explain_missing(settings, detector))
         }
 
     def has_subscribers(self) -> bool:
-        """Return whether any topic that the model serves has a subscriber."""
+        """Return whether any topic that is served has a subscriber."""
         return any(self.is_subscribed(name) for name in self._publishers if name not in self._unserved)
 
     def is_subscribed(self, name: str) -> bool:
         """Return whether this topic has a subscriber."""
-        return bool(self._publishers[name].get_subscription_count())
+        return name in self._publishers and bool(self._publishers[name].get_subscription_count())
 
     def explain_unserved(self) -> list[str]:
         """Return a warning for each topic whose subscribers wait in vain."""
@@ -144,8 +161,9 @@ class ResultPublishers(Generic[_Result]):
     def publish_optional(self, result: _Result) -> None:
         """Build and publish a frame's message for each optional topic that has a subscriber."""
         for topic in self._optional:
-            if self.is_subscribed(topic.name) and (message := topic.build(result)) is not None:
-                self._publishers[topic.name].publish(message)
+            if self.is_subscribed(topic.name) and (built := topic.build(result)) is not None:
+                for message in built if isinstance(built, list) else [built]:
+                    self._publishers[topic.name].publish(message)
 
     def close(self) -> None:
         """Withdraw the topics."""

@@ -192,14 +192,15 @@ def test_nothing_is_built_for_a_topic_without_a_subscriber(peer, monkeypatch):
 
 def test_keypoints_are_placed_in_3d_only_for_a_subscriber(peer, monkeypatch):
     asked = []
-    processor = SimpleNamespace(locate=lambda found, _, keypoints: asked.append(keypoints) or found)
+    processor = SimpleNamespace(locate=lambda found, _, upright, keypoints: asked.append(keypoints) or found)
     settings = NodeSettings.parse({"depth": "depth"})
-    locator = Locator(peer, settings, lambda _: True)
+    colour = SimpleNamespace(info_topic="")
+    locator = Locator(peer, settings, colour, wants_depth=lambda: True, on_outcome=lambda *_: None)
     monkeypatch.setattr(locator.inputs, "gather", lambda *_: None)
 
     def submit():
         result = outputs.FrameResult(SimpleNamespace(size=(4, 4)), Detections.empty(), header(0))
-        locator.submit(result, SimpleNamespace(received_at=time.monotonic()), processor, settings)
+        locator.submit(result, 0.0, SimpleNamespace(received_at=time.monotonic()), processor, settings)
 
     boxes = peer.listen(Detection3DArray, "~/detections_3d")
     peer.until(lambda: submit() or boxes)

@@ -63,7 +63,7 @@ def test_an_including_files_own_arguments_get_no_warning(peer, tmp_path):
 @pytest.mark.parametrize(
     ("file", "argument", "advice"),
     [
-        ("replay", "depth", "use detect.launch.py"),
+        ("demo", "depth", "use detect.launch.py"),
         ("pipeline", "input_image_topic", r"\(our 'image'\).* in the config file"),
         ("ssd_and_yolo", "model", "ssd_model and yolo_model"),
     ],

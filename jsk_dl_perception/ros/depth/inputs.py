@@ -4,33 +4,26 @@ Stamps are in nanoseconds. message_filters is not used: it would hold colour fra
 last pair until a later one did.
 """
 
-import re
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakSet
 
 from rclpy.node import Node
-from rclpy.serialization import deserialize_message
-from sensor_msgs.msg import CameraInfo
 
 from jsk_dl_perception.errors import DetectorError, InputError
-from jsk_dl_perception.geometry3d.camera import Calibration, Camera, Pose
+from jsk_dl_perception.geometry3d.camera import Camera, Pose
 from jsk_dl_perception.geometry3d.sampling import DepthImage, DepthView
 from jsk_dl_perception.images.depth import Depth
-from jsk_dl_perception.ros.depth.transforms import StampedFrameId, TransformListener, tf2_name
-from jsk_dl_perception.ros.inputs.subscription import (
-    AdaptiveSubscription,
-    ImageSubscription,
-    NotYetAvailableError,
-    published_topics,
-)
+from jsk_dl_perception.ros.depth.calibration import CameraInfoSubscription, camera_info_topic, is_rectified
+from jsk_dl_perception.ros.depth.colour_camera import ColourCamera
+from jsk_dl_perception.ros.depth.transforms import StampedFrameId, tf2_name
+from jsk_dl_perception.ros.inputs.subscription import ImageSubscription, NotYetAvailableError
 from jsk_dl_perception.ros.inputs.timeline import MAX_LATENESS, RewindDetector
-from jsk_dl_perception.ros.messages import RawMessage, read_depth, read_stamp, without_stamp
+from jsk_dl_perception.ros.messages import RawMessage, read_depth, read_stamp
 from jsk_dl_perception.settings import DepthSettings
 
 # Depth that comes before its colour image waits for it. Large frames wait in smaller numbers.
@@ -38,7 +31,6 @@ _MAX_WAITING_FRAMES = 30
 _MIN_WAITING_FRAMES = 3
 _MAX_WAITING_BYTES = 64 << 20
 
-_CAMERA_INFO_TYPES = {"sensor_msgs/msg/CameraInfo": CameraInfo}
 # After so long without a depth image, the nearest so far is used. So the last frame needs no successor.
 _QUIET_SECONDS = 0.2
 # It is also used so long after the frame arrived, though older depth images still come.
@@ -138,44 +130,36 @@ class _DecodedDepth(NamedTuple):
 
 
 class DepthInputs:
-    """Subscribes to depth, calibration and TF while `is_wanted()`, and calls `on_input` for each of their messages."""
+    """Subscribes to depth and its calibration while `is_wanted()`, and calls `on_input` for each of their messages."""
 
     def __init__(
-        self, node: Node, settings: DepthSettings, is_wanted: Callable[[], bool], on_input: Callable[[], None]
+        self,
+        node: Node,
+        settings: DepthSettings,
+        colour: ColourCamera,
+        is_wanted: Callable[[], bool],
+        on_input: Callable[[], None],
     ) -> None:
         assert settings.depth
         self._logger = node.get_logger()
+        self._colour = colour
         self._on_input = on_input
         self._last_decoded: _DecodedDepth | None = None
         self.synchronizer = DepthSynchronizer()
         self.depth = ImageSubscription(node, settings.depth, self._on_depth, is_wanted)
-        self._transforms = TransformListener(node, is_wanted, on_input)
-
-        image_topic = node.resolve_topic_name("image")
-        self._image_is_rectified = _is_rectified("image", image_topic, settings)
-        self._depth_is_rectified = _is_rectified("depth", self.depth.topic, settings)
-        image_info_topic = settings.camera_info or _camera_info_topic(image_topic)
-        self._image_info = _CameraInfoSubscription(node, image_info_topic, is_wanted, on_input)
+        self._depth_is_rectified = is_rectified("depth", self.depth.topic, settings)
         self._depth_info_is_given = bool(settings.depth_camera_info)
-        depth_info_topic = settings.depth_camera_info or _camera_info_topic(self.depth.topic)
+        depth_info_topic = settings.depth_camera_info or camera_info_topic(self.depth.topic)
         self._depth_info = None
         # The colour camera's calibration is never taken for another camera's by guess.
-        if self._depth_info_is_given or depth_info_topic != self._image_info.topic:
-            self._depth_info = _CameraInfoSubscription(node, depth_info_topic, is_wanted, on_input)
-        self._subscriptions = [each for each in (self._image_info, self._depth_info, self.depth) if each]
+        if self._depth_info_is_given or depth_info_topic != colour.info_topic:
+            self._depth_info = CameraInfoSubscription(node, depth_info_topic, is_wanted, on_input)
+        self._subscriptions = [each for each in (self._depth_info, self.depth) if each]
 
-    def update_subscriptions(self, settings: DepthSettings) -> None:
+    def update_subscriptions(self) -> None:
         """Subscribe or unsubscribe now, as needed."""
-        if settings.target_frame:
-            self._transforms.needs_dynamic = True
-        self._transforms.update_subscription()
         for subscription in self._subscriptions:
             subscription.update()
-
-    def rewind(self, stamp: int) -> None:
-        """Forget the depth images and the transforms from before the colour images went back to this stamp."""
-        self.synchronizer.rewind(stamp)
-        self._transforms.rewind(stamp)
 
     def gather(self, match: DepthMatch, frame_id: str, size: tuple[int, int], settings: DepthSettings) -> DepthView:
         """Return what is needed to locate the boxes of a colour image with this frame_id and size.
@@ -183,29 +167,31 @@ class DepthInputs:
         Raises NotYetAvailableError for what is worth waiting for, NoMatchingDepthError if the image has no depth, and
         InputError for an input that cannot be used.
         """
-        camera, calibration_frame = self._image_info.camera(size, self._image_is_rectified, "camera_info")
+        transforms = self._colour.transforms
+        camera, calibration_frame = self._colour.calibration(size)
         image = StampedFrameId(frame_id or calibration_frame, match.stamp)
         target_frame = settings.target_frame or ""
         image_to_target = Pose()
         if target_frame:
-            image_to_target = self._transforms.lookup(StampedFrameId(target_frame, match.stamp), image)
+            image_to_target = transforms.lookup(StampedFrameId(target_frame, match.stamp), image)
 
         nearest = self._matched_depth(match, settings.depth_tolerance)
         depth = self._decode(nearest.message)
         in_other_frame = _are_different_frames(depth.frame_id, image.frame_id)
         if in_other_frame and calibration_frame == depth.frame_id:
             raise InputError(
-                f"{self._image_info.topic} is for the depth's frame {depth.frame_id!r}; camera_info must be the image's"
+                f"{self._colour.info_topic} is for the depth's frame {depth.frame_id!r}; "
+                "camera_info must be the image's"
             )
         depth_camera = self._depth_camera(depth, image.frame_id)
         # The camera may have turned between the two stamps.
         depth_source = StampedFrameId(depth.frame_id if in_other_frame else image.frame_id, nearest.stamp)
-        depth_to_image = self._transforms.lookup(image, depth_source, fixed_frame=target_frame)
-        return DepthView(camera, DepthImage(depth.metres, depth_camera, depth_to_image), image_to_target)
+        depth_to_image = transforms.lookup(image, depth_source, fixed_frame=target_frame)
+        depth_image = DepthImage(depth.metres, depth_camera, depth_to_image)
+        return DepthView(camera, depth_image, image_to_target, settings.min_depth, settings.max_depth)
 
     def close(self) -> None:
         """Unsubscribe for good."""
-        self._transforms.close()
         for subscription in self._subscriptions:
             subscription.close()
 
@@ -230,10 +216,12 @@ class DepthInputs:
 
     def _decode(self, message: RawMessage) -> _DecodedDepth:
         """Decode a depth image. The last is kept, since a frame may be tried again, and frames may share one."""
-        if self._last_decoded is None or self._last_decoded.message is not message:
+        # Two threads call this.
+        decoded = self._last_decoded
+        if decoded is None or decoded.message is not message:
             metres, header = read_depth(message)
-            self._last_decoded = _DecodedDepth(message, metres, header.frame_id)
-        return self._last_decoded
+            decoded = self._last_decoded = _DecodedDepth(message, metres, header.frame_id)
+        return decoded
 
     def _depth_camera(self, depth: _DecodedDepth, image_frame: str) -> Camera | None:
         """Return the depth image's own camera, or None if it is aligned to the colour image."""
@@ -249,77 +237,6 @@ class DepthInputs:
         # Nothing in the messages can show whether it is.
         self._logger.info(f"{self.depth.topic} has no camera_info, so it is taken to be aligned", once=True)
         return None
-
-
-class _CameraInfoSubscription(AdaptiveSubscription):
-    """Keeps the latest calibration on a topic, whatever its stamp.
-
-    It subscribes until it has a message even while it is not wanted, since there may be only one.
-    """
-
-    def __init__(self, node: Node, topic: str, is_wanted: Callable[[], bool], on_input: Callable[[], None]) -> None:
-        self._data = b""
-        self._on_input = on_input
-        super().__init__(
-            node,
-            topic,
-            on_message=self._keep,
-            is_wanted=lambda: not self.has_message or is_wanted(),
-            message_types=_CAMERA_INFO_TYPES,
-            queue_depth=1,
-            latched=True,
-        )
-
-    @property
-    def has_message(self) -> bool:
-        """Whether a message has come."""
-        return bool(self._data)
-
-    def camera(self, size: tuple[int, int], rectified: bool, setting_name: str) -> tuple[Camera, str]:
-        """Return the camera of such images, and its frame_id.
-
-        Raises NotYetAvailableError, which names the setting for this topic, if no message has come.
-        """
-        if self.has_message:
-            return _parse_camera_info(self._data, self.topic, size, rectified)
-        candidates = ", ".join(published_topics(self._node, _CAMERA_INFO_TYPES)) or "none"
-        raise NotYetAvailableError(
-            f"no CameraInfo has come on {self.topic}; set {setting_name}. Such topics: {candidates}"
-        )
-
-    def _keep(self, message: RawMessage) -> None:
-        # Without their stamps a camera's messages are all alike, and so are parsed only once.
-        self._data = without_stamp(message.data)
-        self._on_input()
-
-
-@lru_cache(maxsize=8)
-def _parse_camera_info(data: bytes, topic: str, size: tuple[int, int], rectified: bool) -> tuple[Camera, str]:
-    info = deserialize_message(data, CameraInfo)
-    calibration = Calibration(
-        origin=topic,
-        size=(info.width, info.height),
-        k=tuple(map(float, info.k)),
-        p=tuple(map(float, info.p)),
-        d=tuple(map(float, info.d)),
-        model=info.distortion_model,
-        roi=(info.roi.x_offset, info.roi.y_offset, info.roi.width, info.roi.height),
-    )
-    return calibration.camera(size, rectified), info.header.frame_id
-
-
-def _camera_info_topic(image_topic: str) -> str:
-    """Return the topic on which image_transport has an image's calibration."""
-    namespace = re.sub(r"/compressed(Depth)?$", "", image_topic).rpartition("/")[0]
-    return f"{namespace}/camera_info"
-
-
-def _is_rectified(role: str, topic: str, settings: DepthSettings) -> bool:
-    """Return whether the `image` or the `depth` is free of lens distortion."""
-    if settings.rectified == "auto":
-        # As `image_rect_color` and `rect/image` are.
-        return bool(re.search(r"[/_]rect(ified)?([/_]|$)", topic))
-    return settings.rectified in (role, "both")
 
 
 def _are_different_frames(first: str, second: str) -> bool:

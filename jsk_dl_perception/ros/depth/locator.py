@@ -4,80 +4,132 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
+import numpy as np
 from rclpy.node import Node
 from std_msgs.msg import Header
+from tf2_msgs.msg import TFMessage
 
 from jsk_dl_perception.detections import Detections
+from jsk_dl_perception.errors import DetectorError
+from jsk_dl_perception.geometry3d.boxes3d import locate_boxes
+from jsk_dl_perception.geometry3d.camera import Floats
 from jsk_dl_perception.geometry3d.sampling import DepthView
+from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.processor import FrameProcessor
+from jsk_dl_perception.ros.depth.colour_camera import ColourCamera
 from jsk_dl_perception.ros.depth.inputs import DepthInputs, DepthMatch, NoMatchingDepthError
 from jsk_dl_perception.ros.depth.outputs import (
     DETECTIONS_3D_TOPIC,
     KEYPOINTS_3D_TOPIC,
     OPTIONAL_3D_TOPICS,
+    POINTS_TOPIC,
     LocatedResult,
+    transforms_message,
 )
+from jsk_dl_perception.ros.depth.transforms import StampedFrameId
 from jsk_dl_perception.ros.diagnostics import DepthDiagnostics, ThrottledLogger, describe_error
 from jsk_dl_perception.ros.inputs.subscription import NotYetAvailableError
-from jsk_dl_perception.ros.inputs.timeline import FrameTime
-from jsk_dl_perception.ros.outputs import FrameResult, ResultPublishers
-from jsk_dl_perception.settings import DepthSettings
+from jsk_dl_perception.ros.outputs import FrameResult, Outcome, ResultPublishers
+from jsk_dl_perception.settings import NodeSettings
+from jsk_dl_perception.tracking.camera_motion import Viewpoint
+from jsk_dl_perception.tracking.states import Motions
 
 # How long a frame's boxes wait for their depth and transforms, and how often they are tried when nothing comes.
 _TIMEOUT_SECONDS = 1.0
 _RETRY_SECONDS = 0.05
 # A frame is dropped once so many newer ones are ready too, so that a slow machine does not fall behind.
 _MAX_BACKLOG = 3
-#: Says whether the node takes an input now, given a way to ask whether the outputs that need it have subscribers.
-WantsInput = Callable[[Callable[[], bool]], bool]
+_TF_QUEUE_DEPTH = 100
+#: Takes when a frame arrived and how it ended, which is None if it was passed over.
+OnOutcome = Callable[[float, Outcome | None], None]
 
 
 @dataclass(frozen=True, eq=False)
 class _Job:
-    """A frame's detections that wait for their 3D boxes. The frame's pixels are not kept."""
+    """A frame's detections that wait for their 3D boxes."""
 
     found: Detections
     header: Header
     frame_size: tuple[int, int]
+    #: Kept only for the colours of `~/points`.
+    frame: Frame | None
+    seconds: float
     depth_match: DepthMatch
     processor: FrameProcessor
-    settings: DepthSettings
+    settings: NodeSettings
     submitted_at: float = field(default_factory=time.monotonic)
 
 
 class Locator:
     """Queues each frame's detections until their depth and transforms have come, and publishes their 3D boxes."""
 
-    def __init__(self, node: Node, settings: DepthSettings, wants_input: WantsInput) -> None:
+    def __init__(
+        self,
+        node: Node,
+        settings: NodeSettings,
+        colour: ColourCamera,
+        wants_depth: Callable[[], bool],
+        on_outcome: OnOutcome,
+    ) -> None:
+        self._node = node
+        self._node_name = node.get_fully_qualified_name()
+        self._colour = colour
+        self._on_outcome = on_outcome
+        self._tf_publisher: Any = None
         self.publishers = ResultPublishers(node, DETECTIONS_3D_TOPIC, OPTIONAL_3D_TOPICS)
         self.diagnostics = DepthDiagnostics()
         self._jobs: deque[_Job] = deque()
         self._lock = threading.Lock()
+        # Held while a frame's results go out. `submit` does not take it, so 2D never waits for a point cloud.
+        self._publish_lock = threading.Lock()
         self._wake_up = threading.Event()
         self._closed = False
         self._drop_before = 0.0
-        self._wants_input = wants_input
-        self.inputs = DepthInputs(node, settings, self.wants_depth, self._on_input)
+        #: Returns whether depth should be subscribed to now.
+        self.wants_depth = wants_depth
+        self.inputs = DepthInputs(node, settings, colour, wants_depth, self.on_input)
         self._error_log = ThrottledLogger(node.get_logger(), "no 3D result for a frame")
         self._thread = threading.Thread(target=self._locate_loop, name="locate", daemon=True)
         self._thread.start()
 
-    def wants_depth(self) -> bool:
-        """Return whether depth should be subscribed to now."""
-        return self._wants_input(self.publishers.has_subscribers)
+    def configure(self, settings: NodeSettings) -> None:
+        """Advertise /tf if these settings need it."""
+        if settings.publish_tf and not self._tf_publisher:
+            self._tf_publisher = self._node.create_publisher(TFMessage, "/tf", _TF_QUEUE_DEPTH)
 
-    def start_matching(self, frame_time: FrameTime, received_at: float) -> DepthMatch | None:
+    def rewind(self, stamp: int, received_at: float) -> None:
+        """Forget what came before the colour images went back to this stamp."""
+        self.drop_frames_before(received_at)
+        self.inputs.synchronizer.rewind(stamp)
+
+    def start_matching(self, stamp: int, received_at: float) -> DepthMatch | None:
         """Start looking for the depth of a colour frame that has just arrived. Return None if no 3D is wanted."""
-        if frame_time.rewound:
-            self.drop_frames_before(received_at)
-            self.inputs.rewind(frame_time.stamp)
-        return self.inputs.synchronizer.start_matching(frame_time.stamp, received_at) if self.wants_depth() else None
+        return self.inputs.synchronizer.start_matching(stamp, received_at) if self.wants_depth() else None
+
+    def locate_now(
+        self, match: DepthMatch, frame_id: str, viewpoint: Viewpoint, settings: NodeSettings, found: Detections
+    ) -> Floats:
+        """Return the detections' positions in a viewpoint's fixed frame, or NaN if the depth has yet to come."""
+        try:
+            view = self.inputs.gather(match, frame_id, viewpoint.camera.size, replace(settings, target_frame=None))
+            centres = locate_boxes(found, view).centres_3d
+        except DetectorError:
+            return np.full((len(found), 3), np.nan)
+        assert centres is not None
+        return viewpoint.pose.apply(centres)
 
     def submit(
-        self, result: FrameResult, depth_match: DepthMatch, processor: FrameProcessor, settings: DepthSettings
+        self,
+        result: FrameResult,
+        seconds: float,
+        depth_match: DepthMatch,
+        processor: FrameProcessor,
+        settings: NodeSettings,
     ) -> None:
         """Queue a frame's detections, with the processor and the settings that made them. It returns at once."""
         with self._lock:
@@ -88,6 +140,8 @@ class Locator:
                 found=result.found,
                 header=result.header,
                 frame_size=result.frame.size,
+                frame=result.frame if self.publishers.is_subscribed(POINTS_TOPIC.name) else None,
+                seconds=seconds,
                 depth_match=depth_match,
                 processor=processor,
                 settings=settings,
@@ -97,7 +151,7 @@ class Locator:
 
     def drop_frames_before(self, received_at: float) -> None:
         """Publish nothing for the frames that arrived before this time on the steady clock."""
-        with self._lock:
+        with self._publish_lock, self._lock:
             self.diagnostics.count_dropped(len(self._jobs))
             self._drop_before = received_at
             self._jobs.clear()
@@ -110,8 +164,11 @@ class Locator:
         self._thread.join()
         self.inputs.close()
         self.publishers.close()
+        if self._tf_publisher:
+            self._node.destroy_publisher(self._tf_publisher)
 
-    def _on_input(self) -> None:
+    def on_input(self) -> None:
+        """Try the waiting frames again, since depth, a calibration or a transform has come."""
         if self._jobs:
             self._wake_up.set()
 
@@ -132,18 +189,33 @@ class Locator:
         job = jobs[0]
         try:
             if len(jobs) > _MAX_BACKLOG and self._is_ready(jobs[_MAX_BACKLOG]):
-                self._finish(job, self.diagnostics.count_dropped)
+                self._finish(job, partial(self._pass_over, job))
                 return True
-            wants_keypoints = self.publishers.is_subscribed(KEYPOINTS_3D_TOPIC.name)
-            located = job.processor.locate(job.found, self._gather(job), keypoints=wants_keypoints)
-            header = Header(stamp=job.header.stamp, frame_id=job.settings.target_frame or job.header.frame_id)
-            self._finish(job, partial(self._publish, LocatedResult(located, header)))
+            self._finish(job, partial(self._publish, job, self._locate(job)))
         # Whatever went wrong with one frame, the next one must be served.
         except Exception as error:
             if isinstance(error, NotYetAvailableError) and time.monotonic() < job.submitted_at + _TIMEOUT_SECONDS:
                 return False
-            self._finish(job, partial(self._report_failure, error))
+            self._finish(job, partial(self._report_failure, job, error))
         return True
+
+    def _locate(self, job: _Job) -> LocatedResult:
+        view = self._gather(job)
+        is_upright = job.settings.box_3d == "upright"
+        wants_keypoints = self.publishers.is_subscribed(KEYPOINTS_3D_TOPIC.name)
+        located = job.processor.locate(job.found, view, upright=is_upright, keypoints=wants_keypoints)
+        header = Header(stamp=job.header.stamp, frame_id=job.settings.target_frame or job.header.frame_id)
+        return LocatedResult(located, header, view, is_upright, job.frame, self._node_name)
+
+    def _filter_tracks(self, job: _Job, result: LocatedResult) -> Motions:
+        """Update the tracks' positions and velocities, in the camera's fixed frame if TF has one."""
+        view = result.view
+        viewpoint = Viewpoint(view.camera, view.to_target, result.header.frame_id)
+        if job.settings.target_frame:
+            with suppress(DetectorError):
+                image = StampedFrameId(job.header.frame_id, job.depth_match.stamp)
+                viewpoint = self._colour.viewpoint(image, job.frame_size)
+        return job.processor.filter_tracks(result.found, view, viewpoint, job.seconds, result.is_upright)
 
     def _gather(self, job: _Job) -> DepthView:
         return self.inputs.gather(job.depth_match, job.header.frame_id, job.frame_size, job.settings)
@@ -157,20 +229,35 @@ class Locator:
 
     def _finish(self, job: _Job, report_outcome: Callable[[], None]) -> None:
         """Report a job's outcome and take it off the queue, unless it has been dropped meanwhile."""
-        with self._lock:
+        with self._publish_lock:
             if self._jobs and self._jobs[0] is job:
                 report_outcome()
-                self._jobs.popleft()
+                with self._lock:
+                    self._jobs.popleft()
 
-    def _publish(self, result: LocatedResult) -> None:
+    def _publish(self, job: _Job, result: LocatedResult) -> None:
         self.publishers.publish_detections(result)
+        if job.settings.track:
+            motions = self._filter_tracks(job, result)
+            result = result._replace(motions=motions)
+            if job.settings.publish_tf and len(motions.track_ids):
+                self._tf_publisher.publish(transforms_message(result, motions))
         self.publishers.publish_optional(result)
-        self.diagnostics.count_processed(boxes_without_depth=len(result.found) - len(result.found.boxes_3d()))
+        box_count = len(result.found.boxes_3d())
+        self.diagnostics.count_processed(boxes_without_depth=len(result.found) - box_count)
+        self._on_outcome(job.depth_match.received_at, Outcome.published(box_count, result.header))
 
-    def _report_failure(self, error: Exception) -> None:
+    def _pass_over(self, job: _Job) -> None:
+        self.diagnostics.count_dropped()
+        self._on_outcome(job.depth_match.received_at, None)
+
+    def _report_failure(self, job: _Job, error: Exception) -> None:
         # Depth that is slower than colour leaves frames without a match, which is no fault.
         if isinstance(error, NoMatchingDepthError) and self.diagnostics.has_recent_result():
-            self.diagnostics.count_dropped()
+            self._pass_over(job)
         else:
             self.diagnostics.count_failed(describe_error(error))
             self._error_log.error(describe_error(error))
+            # A frame without depth is no answer, as long as another may have some.
+            outcome = None if isinstance(error, NoMatchingDepthError) else Outcome(False, describe_error(error))
+            self._on_outcome(job.depth_match.received_at, outcome)

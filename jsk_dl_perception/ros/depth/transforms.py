@@ -1,9 +1,12 @@
 """Listening to TF and looking up transforms, in a buffer that starts afresh when time goes back."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, QoSProfile
 from rclpy.serialization import deserialize_message
@@ -19,6 +22,12 @@ from jsk_dl_perception.ros.messages import RawMessage
 
 _AUTHORITY = "jsk_dl_perception"
 _QUEUE_DEPTH = 100
+# The frames that REP 105 fixes in the world, also with a robot's prefix or as `odom_combined`.
+_WORLD_FRAME = re.compile(r"(^|[/_])(odom|map|world|earth)([/_]|$)")
+# The frames of tracks. tf2 never forgets a frame, so a buffer that took these would grow without end.
+_TRACK_FRAME = re.compile(r"/track_\d+$")
+# A frame's motion is continued for at most so many nanoseconds past its last transform.
+_MAX_EXTRAPOLATION = 300_000_000
 
 
 class StampedFrameId(NamedTuple):
@@ -33,6 +42,18 @@ def tf2_name(frame_id: str) -> str:
     return frame_id.lstrip("/")
 
 
+def track_frame_id(node_name: str, track_id: int) -> str:
+    """Return the name of a track's frame, from its node's full name."""
+    return f"{tf2_name(node_name)}/track_{track_id}"
+
+
+def _compose(outer: Pose, inner: Pose) -> Pose:
+    """Return the transform that applies `inner` and then `outer`."""
+    x, y, z, w = outer.rotation
+    product = np.array([(w, -z, y, x), (z, w, -x, y), (-y, x, w, z), (-x, -y, -z, w)]) @ inner.rotation
+    return Pose(tuple(product.tolist()), tuple(outer.apply(np.array([inner.translation]))[0].tolist()))
+
+
 class TransformListener:
     """Subscribes to /tf_static, and to /tf while it is needed and `is_wanted()`. Each message calls `on_input`.
 
@@ -45,6 +66,7 @@ class TransformListener:
         #: A robot's /tf takes much of a core to read, so it is left alone until static transforms have not sufficed.
         self.needs_dynamic = False
         self._static_by_child: dict[str, Any] = {}
+        self._parent_of: dict[str, str] = {}
         self._reset_buffer()
         self._dynamic_subscription = AdaptiveSubscription(
             node,
@@ -90,6 +112,40 @@ class TransformListener:
         translation = found.transform.translation
         return Pose((rotation.x, rotation.y, rotation.z, rotation.w), (translation.x, translation.y, translation.z))
 
+    def fixed_frame_of(self, frame_id: str) -> tuple[str, bool]:
+        """Return the frame in which this one's motion is measured, and whether its name says that it stands still.
+
+        That is the nearest such ancestor, since `odom` does not jump as `map` does, or else the root of the tree.
+        """
+        frame = tf2_name(frame_id)
+        # A broken tree may have a loop.
+        for _ in range(len(self._parent_of)):
+            if frame not in self._parent_of:
+                break
+            frame = self._parent_of[frame]
+            if _WORLD_FRAME.search(frame):
+                return frame, True
+        return frame, False
+
+    def extrapolate(self, fixed_frame: str, source: StampedFrameId) -> tuple[Pose, float]:
+        """Return a frame's pose in a fixed one, and by how many seconds that lies past what TF has.
+
+        Raises NotYetAvailableError if TF is far behind, or does not have it.
+        """
+        latest = 0
+        with suppress(TransformException):
+            latest = self._buffer.get_latest_common_time(fixed_frame, tf2_name(source.frame_id)).nanoseconds
+        lead = source.stamp - latest
+        # Static transforms have the time 0.
+        if not latest or not 0 < lead <= _MAX_EXTRAPOLATION:
+            return self.lookup(StampedFrameId(fixed_frame, source.stamp), source), 0.0
+        last = source._replace(stamp=latest)
+        pose = self.lookup(StampedFrameId(fixed_frame, latest), last)
+        with suppress(NotYetAvailableError):
+            # It is taken to move as it did over the same time before.
+            pose = _compose(pose, self.lookup(source._replace(stamp=latest - lead), last, fixed_frame))
+        return pose, lead * 1e-9
+
     def rewind(self, stamp: int) -> None:
         """Forget what came before the images went back to this stamp. If TF went back first, nothing is lost."""
         if any(rewinds.would_rewind(stamp) for rewinds in self._rewinds_by_child.values()):
@@ -112,14 +168,21 @@ class TransformListener:
         # One for each frame, since each publisher has a delay of its own.
         self._rewinds_by_child: defaultdict[str, RewindDetector] = defaultdict(RewindDetector)
 
+    def _note_parent(self, transform: Any) -> None:
+        self._parent_of[tf2_name(transform.child_frame_id)] = tf2_name(transform.header.frame_id)
+
     def _on_static(self, message: TFMessage) -> None:
         for transform in message.transforms:
+            self._note_parent(transform)
             self._static_by_child[transform.child_frame_id] = transform
             self._buffer.set_transform_static(transform, _AUTHORITY)
         self._on_input()
 
     def _on_dynamic(self, message: RawMessage) -> None:
         for transform in deserialize_message(message.data, TFMessage).transforms:
+            if _TRACK_FRAME.search(transform.child_frame_id):
+                continue
+            self._note_parent(transform)
             stamp = transform.header.stamp.sec * 10**9 + transform.header.stamp.nanosec
             if self._rewinds_by_child[transform.child_frame_id].would_rewind(stamp):
                 self._reset_buffer()

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from diagnostic_msgs.msg import DiagnosticArray
+from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus
 from lifecycle_msgs.srv import ChangeState
 from rcl_interfaces.msg import SetParametersResult
 from rclpy.clock import Clock, ClockType
@@ -17,12 +18,8 @@ from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.errors import DetectorError, InputError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.processor import FrameProcessor
-from jsk_dl_perception.ros.detector.parameters import (
-    AsyncParameterServices,
-    check_changes,
-    declare_settings,
-    read_settings,
-)
+from jsk_dl_perception.ros.detector.detect_once import DetectOnceService
+from jsk_dl_perception.ros.detector.parameters import AsyncParameterServices, SettingParameters, check_changes
 from jsk_dl_perception.ros.detector.stream import DetectionStream, StreamConfig
 from jsk_dl_perception.ros.detector.unused import unused_input_warnings
 from jsk_dl_perception.ros.diagnostics import describe_error
@@ -42,16 +39,16 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
         super().__init__(name)
         #: Why the last `configure` failed.
         self.configure_error: Exception | None = None
-        self._default_model = default_model
         self._tracker = Tracker()
         self._stream: DetectionStream | None = None
         # By topic: why it was silent at the last report.
         self._silence_reasons: dict[str, str | None] = {}
         self._unserved_warnings: list[str] = []
-        declare_settings(self, default_model)
+        self._setting_parameters = SettingParameters(self, default_model)
         for warning in unused_input_warnings(self):
             self.get_logger().warning(warning)
         self._async_services = AsyncParameterServices(self, self._change_parameters)
+        self._calls = DetectOnceService(self, self._on_call)
         self._refuse_invalid_transitions()
         # diagnostic_updater is not used: its timer stops with a paused simulation clock.
         self._diagnostics = self.create_publisher(DiagnosticArray, "/diagnostics", 10)
@@ -59,7 +56,7 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
 
     def settings(self) -> NodeSettings:
         """Return the parameters' checked values. Raises InputError for a bad one."""
-        return read_settings(self, self._default_model, changes={})
+        return self._setting_parameters.read(changes={})
 
     def on_configure(self, _: object) -> TransitionCallbackReturn:
         """Load the model and advertise the outputs."""
@@ -68,7 +65,7 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
             self.get_logger().info(f"loading {settings.model}")
             with ExitStack() as on_failure:
                 detector = on_failure.enter_context(_load_detector(settings))
-                self._stream = DetectionStream(self, self._stream_config(detector, settings))
+                self._stream = DetectionStream(self, self._stream_config(detector, settings), self._calls)
                 on_failure.pop_all()
         # rclpy would swallow it without a word.
         except Exception as error:
@@ -83,7 +80,9 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
         assert stream
         stream.set_active(True)
         message = f"detecting on {stream.camera.topic}"
-        if stream.config.settings.lazy:
+        if stream.config.settings.on_demand:
+            message += " when ~/detect_once is called"
+        elif stream.config.settings.lazy:
             message += " while someone listens"
         if stream.locator:
             message += f", with depth from {stream.locator.inputs.depth.topic}"
@@ -107,6 +106,13 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
     on_shutdown = release
     on_error = release
 
+    def _on_call(self) -> str | None:
+        """Get ready for a call of `~/detect_once`. Return why it cannot be served, or None."""
+        if not (self._stream and self._stream.active):
+            return "the node is not active"
+        self._stream.update_subscriptions()
+        return None
+
     def _refuse_invalid_transitions(self) -> None:
         """Have `change_state` answer an impossible transition with a failure. rclpy's error would end the node."""
         service = next(service for service in self.services if service.srv_type is ChangeState)
@@ -124,6 +130,11 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
 
     def _stream_config(self, detector: Detector, settings: NodeSettings) -> StreamConfig:
         """Return a stream's config. Raises InputError if the settings name a class that the model does not have."""
+        if settings.publish_tf and not (settings.track and settings.depth):
+            self.get_logger().warning("publish_tf has no effect without both track and depth")
+        if settings.on_demand and settings.track_thresh is None:
+            # No next frame will show that an object is steady.
+            settings = replace(settings, track_thresh=settings.score_thresh)
         return StreamConfig(FrameProcessor(detector, settings, self._tracker, settings.priority), settings)
 
     async def _change_parameters(self, changes: list[Parameter]) -> SetParametersResult:
@@ -132,7 +143,7 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
             values = check_changes(self, changes)
             if self._stream and values:
                 return await self._reconfigure(self._stream, changes, values)
-            return self.set_parameters_atomically(changes)
+            return self._setting_parameters.write(changes)
         # An error that left a service would end the node.
         except Exception as error:
             names = ", ".join(change.name for change in changes)
@@ -144,7 +155,7 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
     ) -> SetParametersResult:
         """Switch the stream to new settings between two frames. While a new model loads, the old one goes on."""
         old = stream.config
-        settings = read_settings(self, self._default_model, values)
+        settings = self._setting_parameters.read(values)
         detector = old.detector
         if _needs_reload(old.settings, settings, values):
             self.get_logger().info(f"loading {settings.model}")
@@ -153,7 +164,7 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
             if stream is not self._stream:
                 raise DetectorError("the node was cleaned up while the model loaded")
             config = self._stream_config(detector, settings)
-            result = self.set_parameters_atomically(changes)
+            result = self._setting_parameters.write(changes)
             if result.successful:
                 old_config_unused = stream.set_config(config)
                 if not old_config_unused.is_set():
@@ -173,6 +184,7 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
         if locator := stream.locator:
             warning = self._check_silence(locator.inputs.depth) if stream.active else "inactive"
             statuses.append(locator.diagnostics.report(f"{name}: 3D", warning, locator.wants_depth()))
+        self._calls.fail_overdue("; ".join(each.message for each in statuses if each.level != DiagnosticStatus.OK))
         report = DiagnosticArray(status=statuses)
         report.header.stamp = self.get_clock().now().to_msg()
         self._diagnostics.publish(report)

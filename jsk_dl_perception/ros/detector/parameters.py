@@ -15,22 +15,51 @@ from rclpy.task import Future
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.ros.detector.unused import parameter_advice
-from jsk_dl_perception.settings import NODE, TOPICS, NodeSettings, Setting
+from jsk_dl_perception.settings import NODE, SURE_TRACK_SCORE, TOPICS, NodeSettings, Setting
 
 _Result = TypeVar("_Result")
-# Each of these may fit only with the others' new values, as in a file for `ros2 param load`.
-_CHANGED_TOGETHER = ("model", "label_names", "classes")
+# In each group, one may fit only with the others' new values, as in a file for `ros2 param load`.
+_CHANGED_TOGETHER = (("model", "label_names", "classes"), ("box_3d", "target_frame"), ("min_depth", "max_depth"))
 
 
-def declare_settings(node: Node, default_model: str) -> None:
-    """Declare a parameter for every setting. Raises InputError if one was given a value outside its range."""
-    for name, setting in NODE.items():
-        default = default_model if name == "model" else setting.default
-        try:
-            # An empty string stands for "unset", because `ros2 param dump` and rqt cannot show a parameter that is.
-            node.declare_parameter(name, "" if default is None else default, _descriptor(setting))
-        except ParameterException as error:
-            raise InputError(f"{name} must be {setting.constraint}: {error}") from None
+class SettingParameters:
+    """Declares a parameter for every setting. Raises InputError if one was given a value outside its range."""
+
+    def __init__(self, node: Node, default_model: str) -> None:
+        self._node = node
+        self._default_model = default_model
+        # Programs read `track_thresh` as a number, so it shows one even while it is unset.
+        shown = {"model": default_model, "track_thresh": SURE_TRACK_SCORE}
+        self._has_track_thresh = "track_thresh" in node._parameter_overrides
+        for name, setting in NODE.items():
+            default = shown.get(name, setting.default)
+            try:
+                # An empty string stands for "unset", because `ros2 param dump` and rqt cannot show a parameter that is.
+                node.declare_parameter(name, "" if default is None else default, _descriptor(setting))
+            except ParameterException as error:
+                raise InputError(f"{name} must be {setting.constraint}: {error}") from None
+
+    def read(self, changes: Mapping[str, object]) -> NodeSettings:
+        """Return the settings as they would be after these changes. Raises InputError for a bad value."""
+        values = {name: self._node.get_parameter_or(name).value for name in NODE}
+        if not self._has_track_thresh:
+            values["track_thresh"] = None
+        values.update(changes)
+        values["model"] = values["model"] or self._default_model
+        for name in TOPICS:
+            # `-r depth:=TOPIC` is the habit of many, and must not leave 3D off without a word.
+            if not values[name] and _is_remapped(self._node, name):
+                values[name] = name
+        settings = NodeSettings.parse(values)
+        _check_depth_settings(settings)
+        return settings
+
+    def write(self, changes: list[Parameter]) -> SetParametersResult:
+        """Set all of these parameters, or none."""
+        result = self._node.set_parameters_atomically(changes)
+        if result.successful and any(change.name == "track_thresh" for change in changes):
+            self._has_track_thresh = True
+        return result
 
 
 def _descriptor(setting: Setting) -> ParameterDescriptor:
@@ -47,15 +76,13 @@ def _descriptor(setting: Setting) -> ParameterDescriptor:
     return descriptor
 
 
-def read_settings(node: Node, default_model: str, changes: Mapping[str, object]) -> NodeSettings:
-    """Return the node's settings as they would be after these changes. Raises InputError for a bad value."""
-    values = {name: node.get_parameter_or(name).value for name in NODE} | dict(changes)
-    values["model"] = values["model"] or default_model
-    for name in TOPICS:
-        # `-r depth:=TOPIC` is the habit of many, and must not leave 3D off without a word.
-        if not values[name] and _is_remapped(node, name):
-            values[name] = name
-    return NodeSettings.parse(values)
+def _check_depth_settings(settings: NodeSettings) -> None:
+    if settings.box_3d == "upright" and settings.depth and not settings.target_frame:
+        raise InputError("box_3d is upright, which needs a target_frame whose z axis points up, such as base_link")
+    if settings.max_depth is not None and settings.max_depth <= (settings.min_depth or 0):
+        raise InputError(
+            f"max_depth must be more than {settings.min_depth or 0:g}, or unset, not {settings.max_depth:g}"
+        )
 
 
 def _is_remapped(node: Node, topic: str) -> bool:
@@ -116,9 +143,10 @@ class AsyncParameterServices:
 
     async def _set(self, request: Any, response: Any) -> Any:
         changes = [Parameter.from_parameter_msg(each) for each in request.parameters]
-        together = [change for change in changes if change.name in _CHANGED_TOGETHER]
-        shared_result = await self._on_change(together) if together else None
+        shared_results: dict[str, SetParametersResult] = {}
+        for names in _CHANGED_TOGETHER:
+            if together := [change for change in changes if change.name in names]:
+                shared_results |= dict.fromkeys(names, await self._on_change(together))
         for change in changes:
-            result = shared_result if change.name in _CHANGED_TOGETHER else await self._on_change([change])
-            response.results.append(result)
+            response.results.append(shared_results.get(change.name) or await self._on_change([change]))
         return response

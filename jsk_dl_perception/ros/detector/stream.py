@@ -1,18 +1,21 @@
 """The way of frames through a configured node: from the camera's topic, through the processor, to the outputs."""
 
-import math
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rclpy.node import Node
 
 from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.processor import FrameProcessor, TimedFrame
+from jsk_dl_perception.ros.depth.colour_camera import ColourCamera
 from jsk_dl_perception.ros.depth.inputs import DepthMatch
+from jsk_dl_perception.ros.depth.transforms import StampedFrameId
+from jsk_dl_perception.ros.detector.detect_once import DetectOnceService
+from jsk_dl_perception.ros.detector.mailbox import Mailbox
 from jsk_dl_perception.ros.diagnostics import DetectionDiagnostics, ThrottledLogger, describe_error
 from jsk_dl_perception.ros.inputs.subscription import ImageSubscription
 from jsk_dl_perception.ros.inputs.timeline import FrameTime, Timeline
@@ -22,72 +25,17 @@ from jsk_dl_perception.ros.outputs import (
     OPTIONAL_TOPICS,
     FrameResult,
     ModelInfoPublishers,
+    Outcome,
     ResultPublishers,
 )
 from jsk_dl_perception.settings import NodeSettings
-
-Item = TypeVar("Item")
-# A tiny `max_rate` would ask for a timeout that is too long for a lock.
-_MAX_WAIT_SECONDS = 60
+from jsk_dl_perception.tracking.camera_motion import Viewpoint
 
 if TYPE_CHECKING:
     from jsk_dl_perception.ros.depth.locator import Locator
 
 # For how long the executor's thread leaves the GIL to the detection of a new frame.
 _YIELD_SECONDS = 0.005
-
-
-class Mailbox(Generic[Item]):
-    """Holds one item, which a newer one replaces. It gives out at most `max_rate` a second, where that is above 0."""
-
-    def __init__(self, max_rate: float) -> None:
-        self._max_rate = max_rate
-        self._changed = threading.Condition()
-        self._item: Item | None = None
-        self._closed = False
-        self._taken_at = -math.inf
-        self._consumer_idle = threading.Event()
-
-    def put(self, item: Item, reset_rate_limit: bool = False) -> bool:
-        """Leave an item, and return whether it replaced one that was never taken."""
-        with self._changed:
-            if reset_rate_limit:
-                self._taken_at = -math.inf
-            replaced = self._item is not None
-            self._item = item
-            self._consumer_idle.clear()
-            self._changed.notify()
-        return replaced
-
-    def take(self) -> Item | None:
-        """Wait until there is an item and the rate allows it, and return it. Return None once the mailbox is closed."""
-        with self._changed:
-            while not self._closed:
-                delay = self._taken_at + 1 / self._max_rate - time.monotonic() if self._max_rate else 0
-                if self._item is not None and delay <= 0:
-                    item = self._item
-                    self._item = None
-                    self._taken_at = time.monotonic()
-                    return item
-                self._consumer_idle.set()
-                self._changed.wait(None if self._item is None else min(delay, _MAX_WAIT_SECONDS))
-        return None
-
-    def wait_for_idle_consumer(self, timeout: float) -> None:
-        """Wait until the other thread is waiting in `take`, for at most this many seconds."""
-        self._consumer_idle.wait(timeout)
-
-    def set_max_rate(self, max_rate: float) -> None:
-        """Change the rate, also for the item that is waiting."""
-        with self._changed:
-            self._max_rate = max_rate
-            self._changed.notify()
-
-    def close(self) -> None:
-        """Make `take` return None."""
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
 
 
 @dataclass(frozen=True)
@@ -117,17 +65,23 @@ class DetectionStream:
     frames are taken while a frame runs. With depth, it hands its results on to the locator's thread.
     """
 
-    def __init__(self, node: Node, config: StreamConfig) -> None:
+    def __init__(self, node: Node, config: StreamConfig, calls: DetectOnceService) -> None:
+        self._node = node
+        self._calls = calls
         self.config = config
         self.active = False
         #: The latest frame that got a result.
         self.last_frame: Frame | None = None
         self.locator: Locator | None = None
+        # Made when 3D or tracking first needs it.
+        self._colour: ColourCamera | None = None
         if config.settings.depth:
-            # Imported here, since tf2 and the marker messages would slow the start of every node.
+            # Imported here, since the messages of 3D would slow the start of every node.
             from jsk_dl_perception.ros.depth import locator
 
-            self.locator = locator.Locator(node, config.settings, self._wants_input)
+            self.locator = locator.Locator(
+                node, config.settings, self._colour_camera(), self._wants_depth, calls.report
+            )
         self._publishers = ResultPublishers(node, DETECTIONS_TOPIC, OPTIONAL_TOPICS)
         self._all_publishers: list[ResultPublishers[Any]] = [self._publishers]
         if self.locator:
@@ -149,22 +103,24 @@ class DetectionStream:
 
     def wants_frames(self) -> bool:
         """Return whether the camera should be subscribed to now."""
-        return self._wants_input(self._has_subscribers)
+        return self.active and (not self.config.settings.lazy or self._has_listeners())
 
     def explain_unserved(self) -> list[str]:
-        """Return a warning for each topic that has a subscriber, though the model gives nothing for it."""
+        """Return a warning for each topic that has a subscriber, though there is nothing for it."""
         return [warning for publishers in self._all_publishers for warning in publishers.explain_unserved()]
 
     def set_config(self, config: StreamConfig) -> threading.Event:
         """Run the next frames with this config. Return an event that is set once no frame uses the old one."""
-        self.config = config
         settings = config.settings
+        if self.locator:
+            self.locator.configure(settings)
+        self.config = config
         self.diagnostics.set_detector(settings.model, config.detector)
         self._model_info.publish(settings.model, config.detector, settings.score_thresh)
         for publishers in self._all_publishers:
-            publishers.set_detector(settings.model, config.detector)
+            publishers.configure(settings, config.detector)
         self._mailbox.set_max_rate(settings.max_rate)
-        self._update_subscriptions()
+        self.update_subscriptions()
         return self._frame_done
 
     def set_active(self, active: bool) -> None:
@@ -174,7 +130,8 @@ class DetectionStream:
             self._active_changed_at = time.monotonic()
         if self.locator:
             self.locator.drop_frames_before(self._active_changed_at)
-        self._update_subscriptions()
+        self._calls.fail("the node was deactivated")
+        self.update_subscriptions()
 
     def close(self) -> None:
         """Stop, withdraw the topics and free the model."""
@@ -183,34 +140,76 @@ class DetectionStream:
         self._mailbox.close()
         if self.locator:
             self.locator.close()
+        if self._colour:
+            self._colour.close()
         self.config.detector.close()
         self._publishers.close()
         self._model_info.close()
 
-    def _wants_input(self, has_subscribers: Callable[[], bool]) -> bool:
-        return self.active and (not self.config.settings.lazy or has_subscribers())
-
-    def _has_subscribers(self) -> bool:
-        return any(publishers.has_subscribers() for publishers in self._all_publishers)
-
-    def _update_subscriptions(self) -> None:
+    def update_subscriptions(self) -> None:
+        """Subscribe or unsubscribe now, as the settings and the listeners need."""
+        if self._colour or self._tracks_by_tf():
+            self._colour_camera().update_subscriptions(self.config.settings)
         if self.locator:
-            self.locator.inputs.update_subscriptions(self.config.settings)
+            self.locator.inputs.update_subscriptions()
         self.camera.update()
+
+    def _has_listeners(self) -> bool:
+        has_subscribers = any(publishers.has_subscribers() for publishers in self._all_publishers)
+        return has_subscribers or self._calls.has_calls or self._publishes_tf()
+
+    def _publishes_tf(self) -> bool:
+        settings = self.config.settings
+        return bool(settings.publish_tf and settings.track and settings.depth)
+
+    def _tracks_by_tf(self) -> bool:
+        return bool(self.config.settings.track and self.config.settings.target_frame)
+
+    def _wants_depth(self) -> bool:
+        if not (self.active and self.locator):
+            return False
+        if not self.config.settings.lazy or self.locator.publishers.has_subscribers() or self._publishes_tf():
+            return True
+        return self._tracks_by_tf() and self._has_listeners()
+
+    def _colour_camera(self) -> ColourCamera:
+        if not self._colour:
+            self._colour = ColourCamera(self._node, self.config.settings, self._wants_pose, self._on_pose_input)
+        return self._colour
+
+    def _wants_pose(self) -> bool:
+        return self._wants_depth() or (self._tracks_by_tf() and self.wants_frames())
+
+    def _on_pose_input(self) -> None:
+        if self.locator:
+            self.locator.on_input()
 
     def _on_image(self, message: RawMessage) -> None:
         """Hand a frame to the detection thread. This runs on the executor's."""
         frame_time = self._timeline.update(message)
-        depth_match = self.locator.start_matching(frame_time, message.received_at) if self.locator else None
+        if frame_time.rewound:
+            self._rewind(frame_time.stamp, message.received_at)
+        is_called_for = self._calls.offer_frame(frame_time.stamp, message.received_at)
+        if self.config.settings.on_demand and not is_called_for:
+            self.diagnostics.count_received(is_dropped=True)
+            return
+        depth_match = self.locator.start_matching(frame_time.stamp, message.received_at) if self.locator else None
         waiting = _WaitingFrame(message, frame_time, depth_match)
         replaced_another = self._mailbox.put(waiting, reset_rate_limit=frame_time.rewound)
-        self.diagnostics.count_received(replaced_another)
+        self.diagnostics.count_received(is_dropped=replaced_another)
         interval = message.received_at - self._last_received_at
         self._last_received_at = message.received_at
         # Back in the executor this thread would hold the GIL for as long as a GPU takes over the frame. Frames that
         # come in quick succession must not queue up behind it, though.
         if not replaced_another and interval > 2 * _YIELD_SECONDS:
             self._mailbox.wait_for_idle_consumer(_YIELD_SECONDS)
+
+    def _rewind(self, stamp: int, received_at: float) -> None:
+        if self.locator:
+            self.locator.rewind(stamp, received_at)
+        if self._colour:
+            self._colour.transforms.rewind(stamp)
+        self._calls.report(received_at, None)
 
     def _detection_loop(self) -> None:
         while waiting := self._mailbox.take():
@@ -229,7 +228,8 @@ class DetectionStream:
 
     def _process(self, waiting: _WaitingFrame, config: StreamConfig) -> None:
         frame, header = read_frame(waiting.message, config.settings.pixel_range)
-        found = config.processor.process(TimedFrame(frame, waiting.time.seconds, waiting.time.sequence))
+        find_viewpoint = partial(self._find_viewpoint, waiting, header.frame_id, frame.size, config.settings)
+        found = config.processor.process(TimedFrame(frame, waiting.time.seconds, waiting.time.sequence, find_viewpoint))
         result = FrameResult(frame, found, header, config.detector.keypoint_names)
         with self._publish_lock:
             if not self._may_publish(waiting):
@@ -238,12 +238,29 @@ class DetectionStream:
             self.diagnostics.count_processed(latency=time.monotonic() - waiting.message.received_at)
             self.last_frame = frame
             if self.locator and waiting.depth_match:
-                self.locator.submit(result, waiting.depth_match, config.processor, config.settings)
+                self.locator.submit(
+                    result, waiting.time.seconds, waiting.depth_match, config.processor, config.settings
+                )
             # Last, so that neither the detections nor 3D wait for maps and drawing.
             self._publishers.publish_optional(result)
+            if not waiting.depth_match:
+                self._calls.report(waiting.message.received_at, Outcome.published(len(found), header))
+
+    def _find_viewpoint(
+        self, waiting: _WaitingFrame, frame_id: str, size: tuple[int, int], settings: NodeSettings
+    ) -> Viewpoint | None:
+        """Return where a frame was taken from, for the tracker, if TF can tell."""
+        if not (self._colour and settings.target_frame):
+            return None
+        viewpoint = self._colour.await_viewpoint(StampedFrameId(frame_id, waiting.time.stamp), size)
+        if not (viewpoint and self.locator and waiting.depth_match):
+            return viewpoint
+        locate = partial(self.locator.locate_now, waiting.depth_match, frame_id, viewpoint, settings)
+        return replace(viewpoint, locate=locate)
 
     def _report_failure(self, waiting: _WaitingFrame, reason: str) -> None:
         with self._publish_lock:
             if self._may_publish(waiting):
                 self.diagnostics.count_failed(reason)
                 self._error_log.error(reason)
+                self._calls.report(waiting.message.received_at, Outcome(False, reason))

@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from jsk_dl_perception.ros.detector.stream import Mailbox
+from jsk_dl_perception.ros.detector.mailbox import Mailbox
 
 
 def test_the_newest_item_wins():
