@@ -7,7 +7,7 @@
 
 latency: from publishing a frame to receiving its detections, beside the nodes of peer_nodes.py. It needs Ultralytics.
 cameras: eight that publish together, each with a node of its own. The models take turns among them.
-depth: a node with tracks and 3D, from 848x480 depth in another frame, beside a plain one that is sent the same.
+depth: nodes with 3D for 10 objects, from 848x480 depth in another frame, beside a plain one that is sent the same.
 idle: the processor time of a node, its supervisor and its worker once the frames have stopped.
 """
 
@@ -34,6 +34,7 @@ from support.depth_camera import camera_info, depth_image, transform
 from support.machine import processes
 from support.ros import LATCHED, Peer, image
 from support.scenes import BARREL, Lens
+from support.tabletop import Box, Cylinder, Viewpoint, trace
 
 RATE = 30
 
@@ -69,10 +70,13 @@ class DepthCamera(Camera):
     def __init__(self, peer, name, clip):
         super().__init__(peer, name, clip)
         self.latencies_3d = {}
-        metres = np.random.default_rng(0).normal(2, 0.02, (480, 848)).astype("f4")
+        depth_lens = Lens((848, 480), 425.0)
+        pillars = [Cylinder((2.5 + index % 3 / 2, index / 2 - 2.5, 0), 0.12, 1.7) for index in range(11)]
+        wall = Box((5, 0, 0), (0.1, 20, 9))
+        metres = trace(depth_lens, Viewpoint((0, 0.059, 1), (1, 0.059, 1)), wall, *pillars, noise=0.002).metres
         self._depth = peer.create_publisher(Image, f"{name}/depth/image", 5)
         self._metres = memoryview(serialize_message(depth_image(metres, 0, frame_id="depth")))
-        for topic, lens in (("", Lens((1280, 720), 910.0, BARREL.d)), ("/depth", Lens((848, 480), 425.0))):
+        for topic, lens in (("", Lens((1280, 720), 910.0, BARREL.d)), ("/depth", depth_lens)):
             peer.create_publisher(CameraInfo, f"{name}{topic}/camera_info", LATCHED).publish(camera_info(lens))
         topic = f"{name}/detector/detections_3d"
         peer.create_subscription(
@@ -148,26 +152,34 @@ def cameras(peer, clip, options):
 
 
 def depth(peer, clip, options):
-    plain = DepthCamera(peer, "plain", clip)
-    full = DepthCamera(peer, "full", clip)
-    both = [plain, full]
-    transforms = [transform("base", "camera"), transform("base", "depth", (-0.059, 0, 0))]
+    in_3d = {"depth": "depth/image", "target_frame": "odom"}
+    nodes = {
+        "plain": {},
+        "surface": in_3d,
+        "tracked": in_3d | {"track": True},
+        "upright": in_3d | {"box_3d": "upright"},
+    }
+    cameras = {name: DepthCamera(peer, name, clip) for name in nodes}
+    # The camera looks along x, and z is up.
+    transforms = [transform("odom", "camera", (0, 0, 1), (-0.5, 0.5, -0.5, 0.5))]
+    transforms.append(transform("camera", "depth", (-0.059, 0, 0)))
     peer.create_publisher(TFMessage, "/tf_static", LATCHED).publish(TFMessage(transforms=transforms))
-    start(peer, [plain], options.models, options.device)
-    start(peer, [full], options.models, options.device, track=True, depth="depth/image", target_frame="base")
-    warm_up(peer, both)
-    full.latencies_3d.clear()
-    times = {plain: [], full: []}
-    count = int(options.seconds * RATE / 8)
-    for camera in both * 4:
-        times[camera] += play(peer, [camera], count)[0][0]
-    for name, values in {
-        "2D alone": times[plain],
-        "2D with both": times[full],
-        "3D": [*full.latencies_3d.values()],
-    }.items():
-        median, p99 = np.percentile(values, [50, 99])
-        print(f"{name:<12} {len(values)} of {4 * count} frames   median {median:6.2f} ms   p99 {p99:6.2f} ms")
+    for name, settings in nodes.items():
+        start(peer, [cameras[name]], options.models, options.device, score_thresh=0.01, max_detections=10, **settings)
+    warm_up(peer, list(cameras.values()))
+    for camera in cameras.values():
+        camera.latencies.clear()
+        camera.latencies_3d.clear()
+    count = int(options.seconds * RATE / 16)
+    for camera in [*cameras.values()] * 4:
+        play(peer, [camera], count)
+    for name, camera in cameras.items():
+        in_2d = camera.latencies
+        added = [ms - in_2d[number] for number, ms in camera.latencies_3d.items() if number in in_2d]
+        for part, values in {"2D": [*in_2d.values()], "3D": [*camera.latencies_3d.values()], "3D - 2D": added}.items():
+            if values:
+                median, p99 = np.percentile(values, [50, 99])
+                print(f"{name:<8} {part:<8} {len(values)} of {4 * count}   median {median:6.2f} ms   p99 {p99:6.2f} ms")
 
 
 def idle(peer, clip, options):
