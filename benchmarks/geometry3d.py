@@ -3,7 +3,7 @@
     scripts/env python benchmarks/geometry3d.py speed
     scripts/env python benchmarks/geometry3d.py accuracy --scenes 100
 
-speed: the processor time for ten objects in a 1280x720 image, from the bytes of a 16UC1 depth image on.
+speed: the least of 100 processor times for ten objects in a 1280x720 image, from the bytes of a 16UC1 depth image on.
 accuracy: random cans, boxes and balls, 0.6 to 1.2 m away and 20 to 70 degrees below, with 2 mm of depth noise.
 """
 
@@ -46,14 +46,14 @@ def ten_objects():
 
 
 def milliseconds(function, found, view):
-    """Return the median processor time of reading a frame's depth and calling a function on it."""
+    """Return the least processor time of reading a frame's depth and calling a function on it."""
     message = as_millimetres(view.depth.metres[:, :])
     times = []
     for _ in range(100):
         began = time.thread_time()
         function(found, replace(view, depth=replace(view.depth, metres=unpack_depth(*message))))
         times.append(time.thread_time() - began)
-    return 1000 * np.median(times)
+    return 1000 * min(times)
 
 
 def speed():

@@ -32,6 +32,7 @@ _TAIL_SHARES = np.linspace(0, 0.14, 29)
 _GAP_STEPS = 4
 _GAP_SHARE = 1 / 8
 _MIN_GAP = 0.01
+_NEAR_GAP_FACTOR = 2.5
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,8 @@ def _tails(points: Floats32, members: Bools, min_gaps: NDArray[np.floating]) -> 
     """Return which points lie beyond a gap before most members, and behind them, as a bit of a neighbour does."""
     ranges = np.sqrt(points[0] ** 2 + points[1] ** 2)
     marks = quantiles(ranges, members, np.concatenate([_TAIL_SHARES, 1 - _TAIL_SHARES])).reshape(2, -1, len(ranges))
-    is_gap = np.abs(marks[:, _GAP_STEPS:] - marks[:, :-_GAP_STEPS]) > min_gaps
-    nearest = np.where(is_gap[0], marks[0, _GAP_STEPS:], 0).max(axis=0)
-    furthest = np.where(is_gap[1], marks[1, _GAP_STEPS:], np.inf).min(axis=0)
+    before, behind = np.abs(marks[:, _GAP_STEPS:] - marks[:, :-_GAP_STEPS])
+    # The near rim of a bowl is sparse too, since it is seen from above.
+    nearest = np.where(before > _NEAR_GAP_FACTOR * min_gaps, marks[0, _GAP_STEPS:], 0).max(axis=0)
+    furthest = np.where(behind > min_gaps, marks[1, _GAP_STEPS:], np.inf).min(axis=0)
     return ranges < nearest[:, None], ranges > furthest[:, None]

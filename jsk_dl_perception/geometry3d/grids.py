@@ -64,22 +64,26 @@ class Grids:
     loop_rays: Floats32
     loop_depths: Floats32
 
-    def cells_at(self, index: int | slice, pixels: Floats) -> tuple[Labels, Labels]:
-        """Return the row and the column of one object's grid at points [M, 2], or of each object's at its own point.
+    def cells_at(self, index: int | slice, x: Floats32, y: Floats32) -> tuple[Labels, Bools]:
+        """Return the nearest cells of one object's grid to points, and which of them lie on the grid.
 
-        They lie outside the grid for a point that does.
+        With a slice, there is one point for each object.
         """
-        centre_x, centre_y, width, height, angle = self.regions.extents[index].T
-        x = pixels[:, 0] - centre_x
-        y = pixels[:, 1] - centre_y
-        margin_x, margin_y = self.margins[index].T
+        centre_x, centre_y, width, height, angle = self.regions.extents[index].T.astype(np.float32)
+        margin_x, margin_y = self.margins[index].T.astype(np.float32)
+        x = x - centre_x
+        y = y - centre_y
         columns = self._cells_along(x * np.cos(angle) + y * np.sin(angle), width, margin_x)
-        return self._cells_along(y * np.cos(angle) - x * np.sin(angle), height, margin_y), columns
+        rows = self._cells_along(y * np.cos(angle) - x * np.sin(angle), height, margin_y)
+        nearest_rows = rows.clip(0, self.side - 1)
+        nearest_columns = columns.clip(0, self.side - 1)
+        cells = (nearest_rows * self.side + nearest_columns).astype(np.intp)
+        return cells, (rows == nearest_rows) & (columns == nearest_columns)
 
-    def _cells_along(self, offsets: Floats, length: Floats, margin: Floats) -> Labels:
-        in_box = np.clip(offsets, -length / 2, length / 2)
-        cells = in_box / length * (self.side - 2 * MARGIN_CELLS) + (offsets - in_box) / margin * MARGIN_CELLS
-        return np.asarray(np.floor(cells + self.side / 2).astype(np.intp))
+    def _cells_along(self, offsets: Floats32, length: Floats32, margin: Floats32) -> NDArray[np.int32]:
+        in_box = offsets.clip(-length / 2, length / 2)
+        cells = in_box * ((self.side - 2 * MARGIN_CELLS) / length) + (offsets - in_box) * (MARGIN_CELLS / margin)
+        return np.asarray(np.floor(cells + self.side / 2).astype(np.int32))
 
 
 def sample_grids(regions: Regions, sampler: DepthSampler, box_side: int) -> Iterator[Grids]:
@@ -195,20 +199,19 @@ def _refill(grids: Grids, index: int, sampler: DepthSampler) -> None:
     window = np.clip(enclosing_boxes(extent), 0, frame)
     if (window[2:] <= window[:2]).any():
         return
-    depths, pixels = sampler.in_box(window, _DENSE_SIDE)
-    rows, columns = grids.cells_at(index, pixels)
-    chosen = np.flatnonzero((np.minimum(rows, columns) >= 0) & (np.maximum(rows, columns) < grids.side))
-    cells = rows * grids.side + columns
+    depths, x, y = sampler.in_box(window, _DENSE_SIDE)
+    cells, is_on_grid = grids.cells_at(index, x, y)
+    chosen = np.flatnonzero(is_on_grid)
     if grids.regions.has_mask[index]:
-        insets = grids.regions.mask_insets(index, pixels)
+        insets = grids.regions.mask_insets(index, x, y)
         # The last that is written to a cell stays.
-        chosen = chosen[np.argsort(insets[chosen].astype(np.float32))]
+        chosen = chosen[np.argsort(insets[chosen])]
         grids.inside[index, cells[chosen]] = insets[chosen] > 0
         grids.weights[index, cells[chosen]] = np.clip(insets[chosen] - 1, 0, 1)
     sources = np.full(grids.side**2, -1)
     sources[cells[chosen]] = chosen
     filled = sources >= 0
-    ray_x, ray_y = rays_at(camera, *pixels[sources[filled]].T.astype(np.float32))
+    ray_x, ray_y = rays_at(camera, x[sources[filled]], y[sources[filled]])
     grids.rays[index, 0][filled] = ray_x
     grids.rays[index, 1][filled] = ray_y
     grids.depths[index][filled] = np.where(np.isnan(ray_x), np.nan, depths[sources[filled]])

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.geometry3d.camera import Camera, Floats, at_unit_depth
+from jsk_dl_perception.geometry3d.lens_tables import Floats32
 from jsk_dl_perception.geometry3d.sampling import DepthSampler, DepthView, Samples
 from jsk_dl_perception.geometry3d.surfaces import label_surfaces
 from jsk_dl_perception.images.skeletons import is_seen
@@ -79,12 +80,12 @@ def _keypoint_depths(keypoints: Floats, box: Floats, sampler: DepthSampler, came
 
 def _neighbours(samples: Samples, position: Floats, radius: float) -> NDArray[np.intp]:
     """Return the indices of the samples within a radius, the closest first."""
-    in_rows = np.flatnonzero(np.abs(samples.pixels[:, 1] - position[1]) <= radius)
-    distances = np.hypot(*(samples.pixels[in_rows] - position).T)
+    in_rows = np.flatnonzero(np.abs(samples.y - position[1]) <= radius)
+    distances = np.hypot(samples.x[in_rows] - position[0], samples.y[in_rows] - position[1])
     return in_rows[np.argsort(distances)[: np.count_nonzero(distances <= radius)]]
 
 
-def _front(depths: Floats) -> float:
+def _front(depths: Floats32) -> float:
     """Return the depth of the nearest surface among these, or NaN if there are none."""
     return float(np.sort(depths)[int(_FRONT_QUANTILE * len(depths))]) if len(depths) else np.nan
 
@@ -98,7 +99,7 @@ def _is_background(samples: Samples, box: Floats, body_depth: float) -> NDArray[
     return np.asarray(surfaces >= large[large > body_surface].min(initial=surfaces.max() + 1))
 
 
-def _choose_depth(depths: Floats, body_depth: float, tolerance: float) -> float:
+def _choose_depth(depths: Floats32, body_depth: float, tolerance: float) -> float:
     """Return a keypoint's depth from those round it, which are sorted by their distance from it in the image."""
     if not len(depths):
         return np.nan
@@ -109,6 +110,6 @@ def _choose_depth(depths: Floats, body_depth: float, tolerance: float) -> float:
     return _lower_median(depths[np.abs(depths - _front(depths)) <= tolerance][:_NEIGHBOURS])
 
 
-def _lower_median(depths: Floats) -> float:
+def _lower_median(depths: Floats | Floats32) -> float:
     """Return one of the depths, since the mean of two could lie between two surfaces."""
     return float(np.sort(depths)[(len(depths) - 1) // 2])

@@ -62,23 +62,32 @@ class Regions(NamedTuple):
         widest = max(self.masks.frame_size) * _RIM_SHARE
         return np.asarray(np.minimum(_MAX_RIM_SHARE * self.extents[:, 2:4].min(axis=1), widest))
 
-    def mask_insets(self, index: int, pixels: Floats) -> Floats:
-        """Return how far points [M, 2] are inside one mask, in widths of its rim, or 0 outside it.
+    def mask_insets(self, index: int, x: Floats32, y: Floats32) -> Floats32:
+        """Return how far points are inside one mask, in widths of its rim, or 0 outside it.
 
         The rim of a thin object is its outer half.
         """
         assert self.masks is not None
         crop = self.masks.crop(index)
         step = max(1, math.isqrt(np.count_nonzero(crop) // _MAX_MASK_PIXELS))
-        thinned = np.pad(crop[step // 2 :: step, step // 2 :: step], 1)
-        insets = step * cv2.distanceTransform(thinned.view(np.uint8), cv2.DIST_L2, 3)
+        thinned = _with_border(crop.view(np.uint8)[step // 2 :: step, step // 2 :: step])
+        insets = step * cv2.distanceTransform(thinned, cv2.DIST_L2, 3)
         rim_width = min(max(self.masks.frame_size) * _RIM_SHARE, max(1, float(insets.max())) / 2)
-        columns, rows = np.floor(pixels - self.masks.windows[index, :2]).astype(np.intp).T
-        inside = (columns >= 0) & (columns < crop.shape[1]) & (rows >= 0) & (rows < crop.shape[0])
-        columns *= inside
-        rows *= inside
-        thinned_insets = np.maximum(insets[rows // step + 1, columns // step + 1], 1)
-        return np.asarray(thinned_insets * (inside & crop[rows, columns]) / rim_width, np.float64)
+        height, width = crop.shape
+        # Whether a pixel is in the mask is known exactly, even if its inset is not.
+        insets = insets[1:, 1:].repeat(step, axis=0).repeat(step, axis=1)[:height, :width]
+        image = _with_border(np.maximum(insets, 1) * crop / np.float32(rim_width))
+        left, top = (self.masks.windows[index, :2] - 1).tolist()
+        columns = (x - left).astype(np.int32).clip(0, width + 1)
+        rows = (y - top).astype(np.int32).clip(0, height + 1)
+        return np.asarray(image.take((rows * (width + 2) + columns).astype(np.intp)), np.float32)
+
+
+def _with_border(image: NDArray[Any]) -> NDArray[Any]:
+    """Return an image with one pixel of zeros all round. It is many times as fast as `np.pad`."""
+    bordered = np.zeros((image.shape[0] + 2, image.shape[1] + 2), image.dtype)
+    bordered[1:-1, 1:-1] = image
+    return bordered
 
 
 def _row_bytes(width: Any) -> Any:

@@ -51,15 +51,20 @@ class DepthView:
 
 
 class Samples(NamedTuple):
-    """Valid depths [N], along the colour camera's z axis, and where each is in the colour image [N, 2]."""
+    """Valid depths [N], along the colour camera's z axis, and where each is in the colour image."""
 
-    depths: Floats
-    pixels: Floats
+    depths: Floats32
+    x: Floats32
+    y: Floats32
 
     def are_in(self, box: Floats) -> NDArray[np.bool_]:
         """Return which of them lie in a box."""
-        x, y = self.pixels.T
-        return np.asarray((x >= box[0]) & (y >= box[1]) & (x <= box[2]) & (y <= box[3]))
+        left, top, right, bottom = box.tolist()
+        return np.asarray((self.x >= left) & (self.y >= top) & (self.x <= right) & (self.y <= bottom))
+
+    def select(self, chosen: NDArray[np.bool_]) -> "Samples":
+        """Return some of them."""
+        return Samples(self.depths[chosen], self.x[chosen], self.y[chosen])
 
 
 class DepthSampler:
@@ -93,8 +98,14 @@ class DepthSampler:
         """Return the valid depths on a grid over a box, with about `per_side` points along each side."""
         if not self._scale:
             return _register(self._depth, self._camera, box, per_side)
-        depths, pixels = _sample_grid(self._depth.metres, box * (*self._scale, *self._scale), per_side)
-        return Samples(depths, pixels / self._scale)
+        depths, x, y = _sample_grid(self._depth.metres, box * (*self._scale, *self._scale), per_side)
+        return Samples(depths, x / self._scale[0], y / self._scale[1])
+
+
+def transform_rays(pose: Pose, x: Floats32, y: Floats32, depths: Floats32) -> list[Floats32]:
+    """Return the x, y and z, in another frame, of the points at these depths on rays."""
+    rows = zip(pose.matrix.tolist(), map(float, pose.translation), strict=True)
+    return [(a * x + b * y + c) * depths + shift for (a, b, c), shift in rows]
 
 
 def _alignment(depth: DepthImage, camera: Camera) -> tuple[DepthImage, tuple[float, float] | None]:
@@ -113,7 +124,7 @@ def _alignment(depth: DepthImage, camera: Camera) -> tuple[DepthImage, tuple[flo
     return replace(depth, camera=camera.resized((width, height))), None
 
 
-def _sample_grid(metres: Depth, window: Floats, max_samples: Floats | float) -> tuple[Floats, Floats]:
+def _sample_grid(metres: Depth, window: Floats, max_samples: Floats | float) -> Samples:
     """Return the valid depths on a grid of up to `max_samples` a side in a window, and their pixels' centres."""
     height, width = metres.shape
     low = np.clip(np.round(window[:2]), 0, (width - 1, height - 1)).astype(int)
@@ -122,10 +133,13 @@ def _sample_grid(metres: Depth, window: Floats, max_samples: Floats | float) -> 
     for step in (np.ceil((high - low) / max_samples).astype(int), np.ones(2, int)):
         first = low + (high - low - 1) % step // 2
         grid = metres[first[1] : high[1] : step[1], first[0] : high[0] : step[0]]
-        rows, columns = np.nonzero(is_measured(grid))
-        if len(rows) >= _MIN_SAMPLES:
+        is_valid = is_measured(grid)
+        if np.count_nonzero(is_valid) >= _MIN_SAMPLES:
             break
-    return grid[rows, columns].astype(np.float64), np.stack([columns, rows], axis=1) * step + first + 0.5
+    columns, rows = (np.arange(first[axis], high[axis], step[axis], dtype=np.float32) + 0.5 for axis in (0, 1))
+    x = np.broadcast_to(columns, grid.shape).astype(np.float32, copy=False)
+    y = np.broadcast_to(rows[:, None], grid.shape).astype(np.float32, copy=False)
+    return Samples(grid.astype(np.float32, copy=False), x, y).select(is_valid)
 
 
 def _outline(box: Floats) -> Floats:
@@ -139,7 +153,7 @@ def _outline(box: Floats) -> Floats:
 def _register(depth: DepthImage, camera: Camera, box: Floats, per_side: float) -> Samples:
     """Return the samples of another camera's depth that fall into a box of this camera's image."""
     assert depth.camera
-    nothing = Samples(np.zeros(0), np.zeros((0, 2)))
+    nothing = Samples(*np.zeros((3, 0), np.float32))
     outline = camera.unproject(_outline(box))
     outline = outline[np.isfinite(outline[:, 0])]
     if not len(outline):
@@ -153,17 +167,8 @@ def _register(depth: DepthImage, camera: Camera, box: Floats, per_side: float) -
     low = frustum_pixels.min(axis=0) - 1
     high = frustum_pixels.max(axis=0) + 1
     widening = (high - low) / (np.ptp(frustum_pixels[len(corners) :], axis=0) + 2)
-    depths, pixels = _sample_grid(depth.metres, np.concatenate([low, high]), per_side * np.minimum(widening, 8))
-    if not len(depths):
-        return nothing
-
-    rays = np.stack(rays_at(depth.camera, *pixels.T.astype(np.float32)), axis=1)
-    points = depth.pose.apply(at_unit_depth(rays.astype(np.float64)) * depths[:, None])
-    points = points[points[:, 2] > MIN_DEPTH]
-    x, y = (points[:, :2] / points[:, 2:]).T
-    (left, top), (right, bottom) = outline.min(axis=0), outline.max(axis=0)
-    near_box = (x >= left) & (x <= right) & (y >= top) & (y <= bottom)
-    colour_pixels = pixels_at(camera, x[near_box].astype(np.float32), y[near_box].astype(np.float32))
-    samples = Samples(points[near_box, 2], np.stack(colour_pixels, axis=1).astype(np.float64))
-    inside = samples.are_in(box)
-    return Samples(samples.depths[inside], samples.pixels[inside])
+    depths, x, y = _sample_grid(depth.metres, np.concatenate([low, high]), per_side * np.minimum(widening, 8))
+    x, y, z = transform_rays(depth.pose, *rays_at(depth.camera, x, y), depths)
+    in_front: Floats32 = np.maximum(z, np.float32(MIN_DEPTH))
+    samples = Samples(z, *pixels_at(camera, x / in_front, y / in_front))
+    return samples.select(samples.are_in(box) & (z > MIN_DEPTH))

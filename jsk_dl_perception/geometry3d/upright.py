@@ -97,8 +97,9 @@ def _support_heights(clouds: Clouds, footprints: Footprints, touching_gap: Float
 def _are_hidden(bases: Floats32, clouds: Clouds, grids: Grids, view: DepthView) -> Bools:
     """Return whether each object's point [N, 3] on its support is hidden. It is seen under an object that hangs."""
     x, y, z = np.einsum("ij,ni->jn", view.to_target.matrix.astype(np.float32), bases)
-    pixels = np.stack(pixels_at(view.camera, x / z, y / z), axis=1).astype(np.float64)
-    rows, columns = np.clip(grids.cells_at(slice(None), pixels), 0, grids.side - 1)
-    heights_there = clouds.points[2, np.arange(len(bases)), rows * grids.side + columns]
-    is_in_view = ((pixels > 0) & (pixels < view.camera.size)).all(axis=1)
+    columns, rows = pixels_at(view.camera, x / z, y / z)
+    cells, _ = grids.cells_at(slice(None), columns, rows)
+    heights_there = clouds.points[2, np.arange(len(bases)), cells]
+    width, height = view.camera.size
+    is_in_view = (columns > 0) & (columns < width) & (rows > 0) & (rows < height)
     return np.asarray(is_in_view & ~(heights_there < bases[:, 2] + clouds.noise))

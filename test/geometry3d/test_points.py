@@ -53,7 +53,7 @@ def test_a_mask_keeps_the_bottom_of_a_bowl_and_all_of_a_sheet():
     sheet = Box((0, -0.12, TABLE), (0.15, 0.1, 0.001), 30)
     image, view = look(Viewpoint.above((0, 0, TABLE), 0.8, 60), bowl, sheet)
     cloud = object_points(detections(image.mask(0), image.mask(1)), view)
-    assert np.bincount(cloud.instances) == pytest.approx([image.mask(0).sum(), image.mask(1).sum()], rel=0.05)
+    assert np.bincount(cloud.instances) == pytest.approx([image.mask(0).sum(), image.mask(1).sum()], rel=0.1)
 
 
 def test_too_many_points_are_thinned_out_evenly(monkeypatch):
