@@ -208,7 +208,7 @@ class Detector:
     ) -> Detections:
         """Find the objects in one frame. Any number of threads may call it at once.
 
-        A setting that is given holds for this call alone. An empty `classes`, `roi` or `ignore_mask` asks for none.
+        A setting that is given holds for this call alone. `classes=[]`, `roi=[]` and `ignore_mask=""` unset them.
         """
         params = self._call_params(_given_settings(locals()))
         return self.detect_frame(self._to_frame(pixels, encoding, pixel_range), params)

@@ -1,5 +1,6 @@
 """`PackedMasks`: the instance masks of one frame, each cut to a window round its object and packed to bits."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypedDict
@@ -94,18 +95,21 @@ class PackedMasks:
         left, _, right, _ = self.windows[index].tolist()
         return np.unpackbits(self._packed(index), axis=1, count=right - left, bitorder="little").view(np.bool_)
 
-    def region(self, index: int, rectangle: Sequence[int]) -> Mask:
-        """Return one mask's pixels inside any rectangle of the frame. Only that part of its window is unpacked."""
+    def region(self, index: int, rectangle: Sequence[int], row_step: int = 1) -> Mask:
+        """Return one mask's pixels in every `row_step`th row of any rectangle of the frame, and unpack no others."""
         left, top, right, bottom = rectangle
         window_left, window_top, window_right, window_bottom = self.windows[index].tolist()
-        pixels = np.zeros((bottom - top, right - left), np.bool_)
-        x1, x2 = max(left, window_left), min(right, window_right)
-        y1, y2 = max(top, window_top), min(bottom, window_bottom)
-        if x1 < x2 and y1 < y2:
-            first_byte, first_bit = divmod(x1 - window_left, 8)
-            packed = self._packed(index)[y1 - window_top : y2 - window_top, first_byte:]
-            unpacked = np.unpackbits(packed, axis=1, count=first_bit + x2 - x1, bitorder="little").view(np.bool_)
-            pixels[y1 - top : y2 - top, x1 - left : x2 - left] = unpacked[:, first_bit:]
+        rows = range(top, bottom, row_step)
+        pixels = np.zeros((len(rows), right - left), np.bool_)
+        first_row = bisect_left(rows, window_top)
+        end_row = bisect_left(rows, window_bottom)
+        start = max(left, window_left)
+        end = min(right, window_right)
+        if start < end and first_row < end_row:
+            first_byte, first_bit = divmod(start - window_left, 8)
+            packed = self._packed(index)[rows[first_row] - window_top :: row_step][: end_row - first_row, first_byte:]
+            unpacked = np.unpackbits(packed, axis=1, count=first_bit + end - start, bitorder="little").view(np.bool_)
+            pixels[first_row:end_row, start - left : end - left] = unpacked[:, first_bit:]
         return pixels
 
     def to_full(self) -> Mask:

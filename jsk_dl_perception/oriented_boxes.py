@@ -10,9 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+#: Rounding gives oriented boxes that do not touch an IoU of up to this.
+MIN_ORIENTED_IOU = 1e-5
 # In halves of the width and the height, clockwise on the screen from the top left.
 _CORNER_SIGNS = np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)])
 _MIN_UNION = 1e-30
+_PAIRS_PER_BLOCK = 2048
 
 
 def from_upright(boxes: Array) -> Array:
@@ -55,9 +58,18 @@ def oriented_iou(boxes: Array, polygons: Array) -> Array:
     """Return the IoU of boxes [..., 5] with polygons [..., points, 2], such as the `corners` of other boxes."""
     boxes = np.asarray(boxes, np.float64)
     polygons = np.asarray(polygons, np.float64)
-    shared = oriented_intersection(boxes, polygons)
+    shared = _intersection(boxes, polygons)
     union = boxes[..., 2] * boxes[..., 3] + polygon_area(polygons) - shared
     return np.asarray(shared / np.maximum(union, _MIN_UNION))
+
+
+def pair_intersections(first: Array, second: Array) -> Array:
+    """Return the area that each of boxes [N, 5] shares with its own of boxes [N, 5], in bounded memory."""
+    shared = np.empty(len(first))
+    for start in range(0, len(first), _PAIRS_PER_BLOCK):
+        block = slice(start, start + _PAIRS_PER_BLOCK)
+        shared[block] = _intersection(np.asarray(first[block], np.float64), corners(second[block]))
+    return shared
 
 
 def polygon_area(points: Array) -> Array:
@@ -66,7 +78,7 @@ def polygon_area(points: Array) -> Array:
     return np.asarray(np.abs((points[..., 0] * following[..., 1] - points[..., 1] * following[..., 0]).sum(-1)) / 2)
 
 
-def oriented_intersection(boxes: Array, polygons: Array) -> Array:
+def _intersection(boxes: Array, polygons: Array) -> Array:
     """Return the area that a box and a polygon share. engines/cuda/kernels/oriented_nms.cu does the same.
 
     In the box's own axes, moving each point of the polygon's outline to the nearest point of the box gives the outline

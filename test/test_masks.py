@@ -27,7 +27,9 @@ def test_a_region_of_a_mask_may_lie_anywhere():
     packed = PackedMasks.from_full(masks)
     for left, top, right, bottom in [(0, 0, 70, 37), (14, 10, 36, 15), (40, 0, 69, 30), (9, 9, 9, 9)]:
         for index, mask in enumerate(masks):
-            assert np.array_equal(packed.region(index, (left, top, right, bottom)), mask[top:bottom, left:right])
+            for step in (1, 4):
+                found = packed.region(index, (left, top, right, bottom), step)
+                assert np.array_equal(found, mask[top:bottom:step, left:right])
 
 
 def test_masks_follow_their_detections_through_indexing_and_joining():

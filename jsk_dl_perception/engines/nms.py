@@ -10,13 +10,11 @@ from numpy.typing import NDArray
 from jsk_dl_perception.boxes import intersection, intersection_and_union
 from jsk_dl_perception.engines.base import DetectionParams, NotFiniteError
 from jsk_dl_perception.models.model import NmsRules
-from jsk_dl_perception.oriented_boxes import corners, oriented_iou
+from jsk_dl_perception.oriented_boxes import MIN_ORIENTED_IOU, corners, oriented_iou
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
 _PLAIN_NMS = NmsRules()
-# Rounding gives oriented boxes that do not touch an IoU of up to this.
-_MIN_ORIENTED_IOU = 1e-5
 
 
 def nms(
@@ -98,7 +96,7 @@ def _overlaps(boxes: Floats, nms_thresh: float, distance_power: float, best: int
 def _overlaps_oriented(boxes: Floats, oriented: Floats, nms_thresh: float, best: int, others: Indices) -> Indices:
     """Return those of the other candidates whose rotated IoU with the best is above the threshold."""
     near = others[intersection(boxes[others], boxes[best]) > 0]
-    threshold = max(nms_thresh, _MIN_ORIENTED_IOU)
+    threshold = max(nms_thresh, MIN_ORIENTED_IOU)
     return near[oriented_iou(oriented[near], corners(oriented[best])) > threshold] if len(near) else near
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from jsk_dl_perception.boxes import intersection, overlapping_pairs
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.masks import PackedMasks
-from jsk_dl_perception.oriented_boxes import corners, from_upright, oriented_intersection
+from jsk_dl_perception.oriented_boxes import from_upright, pair_intersections
 
 Indices = NDArray[np.intp]
 Flags = NDArray[np.bool_]
@@ -27,6 +27,7 @@ _MIN_IOU = 0.5
 # will do: the boxes of a thin, slanted object's fragments share only a corner.
 _MIN_COVERED = 0.5
 _MIN_COVERED_BY_FRAGMENT = 0.1
+_COMPARED_ROWS = 64
 
 
 class Views:
@@ -132,8 +133,8 @@ def _compare(found: Detections, rectangles: Indices, first: Indices, second: Ind
 
 def _oriented_areas(first: NDArray[np.float32], second: NDArray[np.float32], regions: Indices) -> Floats:
     """Return the area of each pair's first and second box inside its region, and the area that they share."""
-    outlines = corners(np.stack([first, second, second]))
-    areas = oriented_intersection(np.stack([from_upright(regions), from_upright(regions), first]), outlines)
+    regions = from_upright(regions)
+    areas = pair_intersections(np.vstack([regions, regions, first]), np.vstack([first, second, second])).reshape(3, -1)
     # A box may miss the region that its extent touches, and two may also overlap outside it.
     areas[2] = areas.min(axis=0)
     areas[:2] = np.maximum(areas[:2], np.finfo(np.float32).tiny)
@@ -141,13 +142,14 @@ def _oriented_areas(first: NDArray[np.float32], second: NDArray[np.float32], reg
 
 
 def _mask_areas(masks: PackedMasks, first: int, second: int, region: list[int]) -> list[int]:
-    """Return the pixels of two masks inside a region, and how many they share."""
+    """Return the pixels of two masks in some rows of a region, and how many they share."""
     lefts, tops, rights, bottoms = masks.windows[[first, second]].T.tolist()
     left = max(min(lefts), region[0])
     top = max(min(tops), region[1])
     right = max(min(max(rights), region[2]), left)
     bottom = max(min(max(bottoms), region[3]), top)
-    one, other = (masks.region(index, (left, top, right, bottom)) for index in (first, second))
+    row_step = 1 + (bottom - top) // _COMPARED_ROWS
+    one, other = (masks.region(index, (left, top, right, bottom), row_step) for index in (first, second))
     return [int(np.count_nonzero(pixels)) for pixels in (one, other, one & other)]
 
 

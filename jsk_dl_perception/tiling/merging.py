@@ -9,12 +9,17 @@ from numpy.typing import NDArray
 from jsk_dl_perception.boxes import area, intersection, iou, overlapping_pairs
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.masks import Mask, PackedMasks
-from jsk_dl_perception.oriented_boxes import corners, enclosing_boxes, enclosing_oriented_box, oriented_iou
+from jsk_dl_perception.oriented_boxes import (
+    MIN_ORIENTED_IOU,
+    enclosing_boxes,
+    enclosing_oriented_box,
+    pair_intersections,
+)
 from jsk_dl_perception.tiling.matching import Flags, Indices, Matches, Views, match_views
 
 # A detection has no say over one that scores this many times as high.
 _MAX_SCORE_RATIO = 4
-# A detection that other views doubt is dropped if other objects cover more than this share of it.
+# Of a doubted detection and another, one lies in the other if more than this share of it does.
 _MAX_COVERED = 0.5
 # Fragments that add up to more than this IoU with a better, uncut detection are pieces of that object.
 _MAX_COPY_IOU = 0.7
@@ -147,7 +152,7 @@ def _joined_mask(masks: PackedMasks, fragments: list[int], uncut: int | None, ti
 
 
 def _are_redundant(objects: Detections, doubts: _Doubts, views: Views) -> Flags:
-    """Return which objects are only pieces of another one, or a coarse box round better ones from the tiles."""
+    """Return which objects are only pieces of another one, or a coarse box for a better one from a tile."""
     doubted = doubts.has_only_fragments | doubts.no_tile_has_it
     if not doubted.any():
         return doubted
@@ -163,7 +168,8 @@ def _are_redundant(objects: Detections, doubts: _Doubts, views: Views) -> Flags:
     has_say = doubted[own] & ~redundant[other] & (objects.scores[other] * _MAX_SCORE_RATIO >= objects.scores[own])
     own = own[has_say]
     other = other[has_say]
-    covered = intersection(boxes[own], boxes[other]) / area(boxes[own])
+    shared = intersection(boxes[own], boxes[other])
+    covered = shared / area(boxes[own])
     is_better = other < own
 
     # Pieces of a large object are often taken for something else, so the class does not count for fragments.
@@ -172,8 +178,10 @@ def _are_redundant(objects: Detections, doubts: _Doubts, views: Views) -> Flags:
     redundant[own[is_piece | (is_copy & ~doubts.has_only_fragments[other])]] = True
 
     is_finer = is_better & (objects.class_ids[own] == objects.class_ids[other]) & ~doubts.no_tile_has_it[other]
-    covered_by_finer = np.bincount(own, covered * (is_finer & ~redundant[other]), minlength=len(objects))
-    return np.asarray(redundant | (doubts.no_tile_has_it & fits & (covered_by_finer > _MAX_COVERED)))
+    # At the whole frame's resolution, a small object's box is loose, or takes its neighbour in.
+    coincides = np.maximum(covered, shared / area(boxes[other])) > _MAX_COVERED
+    redundant[own[doubts.no_tile_has_it[own] & fits[own] & is_finer & coincides & ~redundant[other]]] = True
+    return redundant
 
 
 def _nms(objects: Detections, nms_thresh: float, agnostic_nms: bool) -> Flags:
@@ -182,7 +190,9 @@ def _nms(objects: Detections, nms_thresh: float, agnostic_nms: bool) -> Flags:
     if objects.oriented_boxes is None:
         overlaps = iou(objects.boxes[first], objects.boxes[second]) > nms_thresh
     else:
-        overlaps = oriented_iou(objects.oriented_boxes[first], corners(objects.oriented_boxes[second])) > nms_thresh
+        areas = objects.oriented_boxes[:, 2] * objects.oriented_boxes[:, 3]
+        shared = pair_intersections(objects.oriented_boxes[first], objects.oriented_boxes[second])
+        overlaps = shared > max(nms_thresh, MIN_ORIENTED_IOU) * (areas[first] + areas[second] - shared)
     kept = np.ones(len(objects), bool)
     for better, worse in sorted(zip(first[overlaps].tolist(), second[overlaps].tolist(), strict=True)):
         if kept[better]:

@@ -128,6 +128,12 @@ def test_a_coarse_box_round_two_small_objects_goes():
     assert found.boxes.tolist() == [[20, 20, 30, 60], [34, 20, 44, 60]]
 
 
+def test_a_loose_box_from_the_whole_frame_goes_only_for_a_better_one():
+    tight = (1, [30, 40, 45, 80], 0.6, 0)
+    assert merged(tight, (WHOLE, [20, 20, 60, 100], 0.5, 0)).boxes.tolist() == [tight[1]]
+    assert len(merged(tight, (WHOLE, [20, 20, 60, 100], 0.7, 0))) == 2
+
+
 def test_classes_are_merged_only_with_agnostic_nms():
     halves = [(1, [100, 20, 200, 60], 0.6, 0), (2, [160, 20, 260, 60], 0.7, 1)]
     twice = [(4, [165, 250, 190, 280], 0.5, 0), (5, [165, 250, 191, 280], 0.4, 1)]
