@@ -31,9 +31,9 @@ def part_by_part(detector, mosaic):
         ("yolox_nano", False, [768, 700], 0.1),
         pytest.param("yolox_nano", True, [820], 0.1, marks=pytest.mark.slow),
         pytest.param("yolov8n", False, [640, 768, 900], 0.1, marks=pytest.mark.slow),
-        # In tiles that are smaller than the parts, this model finds a dozen weak boxes more.
-        pytest.param("yolov8n-seg", False, [640], 0.2, marks=pytest.mark.slow),
-        pytest.param("yolov8n-seg", False, [768, 900], 0.1, marks=pytest.mark.slow),
+        pytest.param("yolov8n-seg", False, [768], 0.1, marks=pytest.mark.slow),
+        # At these scales the model also takes some of the background for persons, which repeats in every part.
+        pytest.param("yolov8n-seg", False, [640, 900], 0.25, marks=pytest.mark.slow),
     ],
 )
 def test_a_4k_frame_of_small_objects_gives_about_the_boxes_of_its_parts(
