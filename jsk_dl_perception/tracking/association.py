@@ -15,6 +15,7 @@ Mask = NDArray[np.bool_]
 UNMATCHED = -1
 # Buffered IoU: boxes grow by this much of their size on each side, since at a robot's frame rates they may not touch.
 _BUFFER = 0.3
+_TO_BUFFERED = (1 + _BUFFER) * np.eye(4) - _BUFFER * np.roll(np.eye(4), 2, axis=0)
 # The share of the buffered IoU in a pair's similarity. The rest is the plain IoU.
 _BUFFERED_WEIGHT = 0.1
 # A mean difference of this many grey levels divides a pair's similarity by e.
@@ -62,10 +63,12 @@ class Association:
         #: Each pair's track and detection.
         self.tracks = tracks
         self.detections = detections
-        expected = complete_boxes(predicted.boxes[tracks], predicted.is_cut[tracks], detected.boxes[detections])
-        whole = complete_boxes(detected.boxes[detections], detected.is_cut[detections], expected)
-        self.buffered_iou = iou(_buffered(expected), _buffered(whole))
-        self.iou = iou(expected, whole)
+        visible = detected.boxes[detections]
+        expected = complete_boxes(predicted.boxes[tracks], predicted.is_cut[tracks], visible)
+        whole = complete_boxes(visible, detected.is_cut[detections], expected)
+        self.iou, self.buffered_iou = iou(
+            np.array([expected, _buffered(expected)]), np.array([whole, _buffered(whole)])
+        )
         self.colour_distance = colour_distance(predicted.features[tracks], detected.features[detections])
         overlap = _BUFFERED_WEIGHT * self.buffered_iou + (1 - _BUFFERED_WEIGHT) * self.iou
         self._similarity = overlap * np.exp(self.colour_distance / -_COLOUR_SCALE)
@@ -85,11 +88,13 @@ class Association:
         rows = self.tracks[candidates]
         columns = self.detections[candidates]
         # Most pairs have no competitor, and need no solver.
-        contested = (np.bincount(rows)[rows] > 1) | (np.bincount(columns)[columns] > 1)
-        self._record(rows[~contested], columns[~contested])
+        contested = np.bincount(rows)[rows] + np.bincount(columns)[columns] > 2
         if contested.any():
             similarity = (self._similarity * weights)[candidates[contested]]
             self._record(*_solve_assignment(rows[contested], columns[contested], similarity))
+            rows = rows[~contested]
+            columns = columns[~contested]
+        self._record(rows, columns)
 
     def _record(self, tracks: Indices, detections: Indices) -> None:
         self.detection_of[tracks] = detections
@@ -100,14 +105,17 @@ def _solve_assignment(rows: Indices, columns: Indices, similarity: Floats) -> tu
     """Return the pairs, among those given, with the highest total similarity."""
     (tracks,) = np.bincount(rows).nonzero()
     (detections,) = np.bincount(columns).nonzero()
-    if max(len(tracks), len(detections)) > _MAX_SOLVER_SIZE:
+    size = max(len(tracks), len(detections))
+    if size > _MAX_SOLVER_SIZE:
         return _solve_greedily(rows, columns, similarity)
-    cost = np.zeros((len(tracks), len(detections)))
-    cost[tracks.searchsorted(rows), detections.searchsorted(columns)] = -similarity
-    _, chosen, _ = lap.lapjv(cost, extend_cost=True)
+    cost = np.zeros((size, size))
+    cost_rows = tracks.searchsorted(rows)
+    cost_columns = detections.searchsorted(columns)
+    cost[cost_rows, cost_columns] = -similarity
     # The solver also assigns pairs that were not given, whose cost is 0.
-    given = (chosen >= 0) & (cost[np.arange(len(tracks)), chosen] < 0)
-    return tracks[given], detections[chosen[given]]
+    column_of_row, _ = lap.lapjv(cost, return_cost=False)
+    chosen = column_of_row[cost_rows] == cost_columns
+    return rows[chosen], columns[chosen]
 
 
 def _solve_greedily(rows: Indices, columns: Indices, similarity: Floats) -> tuple[Indices, Indices]:
@@ -123,5 +131,4 @@ def _solve_greedily(rows: Indices, columns: Indices, similarity: Floats) -> tupl
 
 
 def _buffered(boxes: Floats) -> Floats:
-    margin = (boxes[:, 2:] - boxes[:, :2]) * _BUFFER
-    return np.concatenate([boxes[:, :2] - margin, boxes[:, 2:] + margin], axis=1)
+    return np.asarray(boxes @ _TO_BUFFERED)

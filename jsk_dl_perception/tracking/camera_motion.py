@@ -6,6 +6,7 @@ A box is carried as the middles of its left, top, right and bottom side, which i
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,15 +19,17 @@ _MIN_DEPTH = 0.01
 _UNKNOWN_DEPTH = 1e4
 # A camera that has moved less than this, in metres and in radians, is still.
 _STILL = 1e-4
-# The weights of x1, y1, x2 and y2 in the x and the y of each side's middle.
-_SIDE_WEIGHTS = np.array(
+# A box times this is the x and the y of each side's middle.
+_TO_SIDE_MIDDLES = np.array(
     [
-        [(1, 0, 0, 0), (0, 0.5, 0, 0.5)],
-        [(0.5, 0, 0.5, 0), (0, 1, 0, 0)],
-        [(0, 0, 1, 0), (0, 0.5, 0, 0.5)],
-        [(0.5, 0, 0.5, 0), (0, 0, 0, 1)],
+        (1, 0, 0.5, 0, 0, 0, 0.5, 0),
+        (0, 0.5, 0, 1, 0, 0.5, 0, 0),
+        (0, 0, 0.5, 0, 1, 0, 0.5, 0),
+        (0, 0.5, 0, 0, 0, 0.5, 0, 1),
     ]
 )
+# Where x1, y1, x2 and y2 are among those eight numbers.
+_SIDES = np.array([0, 3, 4, 7])
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,9 @@ class Viewpoint:
         """Return the sides' middles [N, 4, 3] in the fixed frame, at the depths of positions that may be NaN."""
         depths = self.pose.apply_inverse(positions)[:, 2]
         depths = np.where(depths > _MIN_DEPTH, depths, _UNKNOWN_DEPTH)
-        pixels = _side_middles(boxes).reshape(-1, 2)
+        pixels = _side_middles(boxes)
         # A distortion model holds only inside the frame.
-        inside = np.clip(pixels, 0, self.camera.size)
+        inside = np.minimum(np.maximum(pixels, 0), self.camera.size)
         rays = self.camera.unproject(inside) + (pixels - inside) / self.camera.focal_length
         rays = np.where(np.isnan(rays), (pixels - self.camera.principal_point) / self.camera.focal_length, rays)
         return self.pose.apply(at_unit_depth(rays) * depths.repeat(4)[:, None]).reshape(-1, 4, 3)
@@ -69,34 +72,26 @@ class Viewpoint:
         """Return the boxes with these sides' middles in the fixed frame, and which of them reach into the image."""
         points = self.pose.apply_inverse(side_middles.reshape(-1, 3))
         rays = points[:, :2] / np.maximum(points[:, 2:], _MIN_DEPTH)
-        inside = np.clip(rays, *self.camera.field_of_view)
+        lowest, highest = self.camera.field_of_view
+        inside = np.minimum(np.maximum(rays, lowest), highest)
         pixels = self.camera.project(inside) + (rays - inside) * self.camera.focal_length
-        boxes = _boxes_through(pixels.reshape(-1, 4, 2))
+        # After a roll of the camera, a side's middle may be anywhere round the centre.
+        middles = pixels.reshape(-1, 4, 2)
+        centres = middles.sum(axis=1) / 4
+        half_sizes = np.hypot(*(middles[:, 2:] - middles[:, :2]).transpose(2, 0, 1)) / 2
+        boxes = np.concatenate([centres - half_sizes, centres + half_sizes], axis=1)
         in_front = (points[:, 2] > _MIN_DEPTH).reshape(-1, 4).all(axis=1)
-        return boxes, in_front & reach_into(boxes, self.camera.size)
+        return boxes, in_front & ((boxes[:, 2:] > 0) & (boxes[:, :2] < self.camera.size)).all(axis=1)
 
 
 def warp_boxes(boxes: Floats, homography: Floats, frame_size: tuple[int, int]) -> Floats:
-    """Return boxes as a homography moves them. One outside the frame moves as the nearest part of the frame does."""
+    """Return boxes as a homography moves them. What is outside the frame moves as the nearest part of it does."""
     middles = _side_middles(boxes)
-    centres = middles.mean(axis=1, keepdims=True)
-    outside_by = centres - np.clip(centres, 0, frame_size)
-    inside = np.clip(middles - outside_by, 0, frame_size)
-    projected = at_unit_depth(inside.reshape(-1, 2)) @ homography.T
-    return _boxes_through(middles + (projected[:, :2] / projected[:, 2:]).reshape(-1, 4, 2) - inside)
-
-
-def reach_into(boxes: Floats, frame_size: tuple[int, int]) -> NDArray[np.bool_]:
-    """Return which boxes have some part in the frame."""
-    return np.asarray(((boxes[:, 2:] > 0) & (boxes[:, :2] < frame_size)).all(axis=1))
+    inside = np.minimum(np.maximum(middles, 0), frame_size)
+    moved = middles + cv2.perspectiveTransform(inside[None], homography)[0] - inside
+    return np.asarray(moved.reshape(-1, 8)[:, _SIDES])
 
 
 def _side_middles(boxes: Floats) -> Floats:
-    return np.asarray(np.einsum("nk,sak->nsa", boxes, _SIDE_WEIGHTS))
-
-
-def _boxes_through(middles: Floats) -> Floats:
-    """Return the boxes with the width, the height and the centre of these sides' middles [N, 4, 2]."""
-    half_sizes = np.linalg.norm(middles[:, 2:] - middles[:, :2], axis=2) / 2
-    centres = np.stack([middles[:, ::2, 0].mean(axis=1), middles[:, 1::2, 1].mean(axis=1)], axis=1)
-    return np.concatenate([centres - half_sizes, centres + half_sizes], axis=1)
+    """Return the four points of each box, as [4 * N, 2]."""
+    return (boxes @ _TO_SIDE_MIDDLES).reshape(-1, 2)

@@ -1,6 +1,8 @@
 """Estimate the camera's motion from its images: sparse optical flow on the background of a thumbnail."""
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import cv2
@@ -14,16 +16,21 @@ Points = NDArray[np.float32]
 # The thumbnail's longer side is at most this. The lengths below are in its pixels.
 _THUMBNAIL_SIDE = 256
 _MIN_THUMBNAIL_SIDE = 32
-_MAX_CORNERS = 80
+_MAX_CORNERS = 64
 _CORNER_DISTANCE = 10
 _MIN_CORNER_QUALITY = 0.005
-_FLOW_WINDOW = (9, 9)
+# Corners are used again for up to so many frames, while enough of them agree.
+_MAX_CORNER_AGE = 3
+_ENOUGH_CORNERS = 32
+_FLOW_WINDOW = (8, 8)
 _PYRAMID_LEVELS = 2
 _FLOW_CRITERIA = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 10, 0.03)
 # An object's outline also gives corners just outside its box.
 _BOX_MARGIN = np.array([-3, -3, 3, 3])
 # The camera is still if most corners have changed by less than this share of their contrast.
 _STILL_CHANGE = 0.08
+# That is not even asked after a frame that has shifted by this much.
+_STILL_SHIFT = 0.25
 _NEIGHBOURHOOD = np.ones((3, 3), np.uint8)
 _INLIER_DISTANCE = 1.0
 _MIN_INLIERS = 8
@@ -40,20 +47,37 @@ _MIN_SPREAD = 1 / 8
 _MAX_AREA_CHANGE = 5
 
 
-class _Keyframe(NamedTuple):
+@dataclass(frozen=True)
+class _Keyframe:
     """The frame that the next is compared with. It is kept while the camera is still, so that slow motion adds up."""
 
     thumbnail: Grey
     corners: Points
-    #: The range of grey levels round each corner.
-    contrast: NDArray[np.uint8]
     min_agreement: float
+    #: For how many frames these corners have been followed.
+    age: int = 0
+
+    def is_same_view(self, thumbnail: Grey) -> bool:
+        """Return whether the camera has not moved since."""
+        change = cv2.boxFilter(cv2.absdiff(self.thumbnail, thumbnail), -1, _NEIGHBOURHOOD.shape)
+        unchanged = self._at_corners(change) <= self._still_changes
+        return 2 * int(np.count_nonzero(unchanged)) > len(unchanged)
+
+    @cached_property
+    def _still_changes(self) -> Floats:
+        contrast = cv2.morphologyEx(self.thumbnail, cv2.MORPH_GRADIENT, _NEIGHBOURHOOD)
+        return np.asarray(_STILL_CHANGE * self._at_corners(contrast))
+
+    def _at_corners(self, image: Grey) -> NDArray[np.uint8]:
+        columns, rows = self.corners.astype(np.intp).T
+        return np.asarray(image.take(rows * image.shape[1] + columns, mode="clip"))
 
 
 class _Fit(NamedTuple):
     homography: Floats
-    #: The share of the corners that move as it says, and their mean shift.
+    #: The share of the corners that move as it says, where those are now, and their mean shift.
     agreement: float
+    inliers: Points
     shift: Floats
 
 
@@ -70,6 +94,7 @@ class ImageMotion:
         """Take a frame whose motion is not needed."""
         thumbnail, scale = _thumbnail(pixels)
         self._pending = (thumbnail, boxes * scale)
+        self._last_shift = np.zeros(2)
 
     def estimate(self, pixels: NDArray[Any], boxes: Floats) -> Floats | None:
         """Return the homography [3, 3] from the last frame's pixels to this one's.
@@ -81,12 +106,16 @@ class ImageMotion:
         if self._pending:
             self._keyframe = _make_keyframe(*self._pending)
             self._pending = None
+        keyframe = self._keyframe
         expected_shift = self._last_shift
         self._last_shift = np.zeros(2)
-        if self._keyframe and _is_still(self._keyframe, thumbnail):
+        if keyframe and math.hypot(*expected_shift) < _STILL_SHIFT and keyframe.is_same_view(thumbnail):
             return None
-        self._pending = (thumbnail, boxes * scale)
-        fit = _find_motion(self._keyframe, thumbnail, expected_shift) if self._keyframe else None
+        fit = _find_motion(keyframe, thumbnail, expected_shift) if keyframe else None
+        if keyframe and fit and keyframe.age < _MAX_CORNER_AGE and len(fit.inliers) >= _ENOUGH_CORNERS:
+            self._keyframe = _Keyframe(thumbnail, fit.inliers, keyframe.min_agreement, keyframe.age + 1)
+        else:
+            self._pending = (thumbnail, boxes * scale)
         if fit is None:
             return None
         self._last_shift = fit.shift
@@ -121,19 +150,7 @@ def _make_keyframe(thumbnail: Grey, boxes: Floats) -> _Keyframe | None:
     if np.count_nonzero(on_background) >= 2 * _MIN_INLIERS:
         corners = corners[on_background]
         min_agreement = _MIN_BACKGROUND_AGREEMENT
-    contrast = _values_at(cv2.morphologyEx(thumbnail, cv2.MORPH_GRADIENT, _NEIGHBOURHOOD), corners)
-    return _Keyframe(thumbnail, corners, contrast, min_agreement)
-
-
-def _values_at(image: Grey, corners: Points) -> NDArray[np.uint8]:
-    columns, rows = corners.astype(np.intp).T
-    return np.asarray(image[rows, columns])
-
-
-def _is_still(keyframe: _Keyframe, thumbnail: Grey) -> bool:
-    change = cv2.blur(cv2.absdiff(keyframe.thumbnail, thumbnail), _NEIGHBOURHOOD.shape)
-    unchanged = _values_at(change, keyframe.corners) <= _STILL_CHANGE * keyframe.contrast
-    return 2 * int(np.count_nonzero(unchanged)) > len(unchanged)
+    return _Keyframe(thumbnail, corners, min_agreement)
 
 
 def _find_motion(keyframe: _Keyframe, thumbnail: Grey, expected_shift: Floats) -> _Fit | None:
@@ -179,10 +196,14 @@ def _fit_flow(keyframe: _Keyframe, thumbnail: Grey, shift: Floats) -> _Fit | Non
     if len(before) < _MIN_INLIERS:
         return None
     homography, is_inlier = _fit_transform(before, after, thumbnail.shape)
-    inliers = before[is_inlier]
-    if len(inliers) < _MIN_INLIERS or inliers.var(axis=0).sum() < (_MIN_SPREAD * max(thumbnail.shape)) ** 2:
+    inliers = after[is_inlier]
+    if len(inliers) < _MIN_INLIERS:
         return None
-    return _Fit(homography, len(inliers) / len(corners), (after[is_inlier] - inliers).mean(axis=0, dtype=np.float64))
+    centre, deviations = cv2.meanStdDev(inliers[None])
+    if math.hypot(*deviations.flat) < _MIN_SPREAD * max(thumbnail.shape):
+        return None
+    mean_shift = centre.ravel() - cv2.mean(before[is_inlier][None])[:2]
+    return _Fit(homography, len(inliers) / len(corners), inliers, mean_shift)
 
 
 def _fit_transform(before: Points, after: Points, shape: tuple[int, ...]) -> tuple[Floats, NDArray[np.bool_]]:
@@ -190,7 +211,7 @@ def _fit_transform(before: Points, after: Points, shape: tuple[int, ...]) -> tup
     best: Floats = np.eye(3)
     inliers = np.zeros(len(before), bool)
     affine, mask = cv2.estimateAffinePartial2D(before, after, ransacReprojThreshold=_INLIER_DISTANCE, maxIters=200)
-    if affine is not None and _is_plausible(similarity := np.vstack([affine, (0, 0, 1)]), shape):
+    if affine is not None and _is_plausible(similarity := np.concatenate([affine, best[2:]]), shape):
         best = similarity
         inliers = mask.ravel() == 1
     needed = _HOMOGRAPHY_GAIN * np.count_nonzero(inliers)
@@ -205,7 +226,8 @@ def _fit_transform(before: Points, after: Points, shape: tuple[int, ...]) -> tup
 def _is_plausible(homography: NDArray[Any], shape: tuple[int, ...]) -> bool:
     """Return whether a camera could do this between two frames."""
     height, width = shape
-    divisors = np.array([(0, 0, 1), (width, 0, 1), (0, height, 1), (width, height, 1)]) @ homography[2]
-    # The determinant over the divisor's cube is the change of area at a point.
-    change = divisors**3 / (cv2.determinant(homography) or math.inf)
-    return bool(((change > 1 / _MAX_AREA_CHANGE) & (change < _MAX_AREA_CHANGE)).all())
+    along_x, along_y, constant = homography[2].tolist()
+    determinant = cv2.determinant(homography)
+    # The determinant over the cube of a point's divisor is the change of area there.
+    cubes = [(along_x * x + along_y * y + constant) ** 3 for x in (0, width) for y in (0, height)]
+    return all(0 < cube / _MAX_AREA_CHANGE < determinant < cube * _MAX_AREA_CHANGE for cube in cubes)

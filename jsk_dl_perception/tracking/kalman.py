@@ -15,6 +15,9 @@ _POSITION_NOISE_PER_SECOND = 30 * (1 / 20) ** 2
 _VELOCITY_NOISE_PER_SECOND = 30 * (30 / 160) ** 2
 # How much the measurement noise grows with a box's uncertainty.
 _UNCERTAINTY_FACTOR = 30
+_TO_CORNERS = np.array([(1, 0, 1, 0), (0, 1, 0, 1), (-0.5, 0, 0.5, 0), (0, -0.5, 0, 0.5)])
+_TO_CENTRE_AND_SIZE = np.linalg.inv(_TO_CORNERS)
+_SIZE_COLUMNS = np.array([2, 3, 2, 3])
 
 
 class KalmanFilter:
@@ -27,9 +30,7 @@ class KalmanFilter:
     @property
     def boxes(self) -> Floats:
         """The estimated boxes, as corners."""
-        centres = self._state[0, :, :2]
-        half_sizes = _scales(self._state[0])[:, :2] / 2
-        return np.concatenate([centres - half_sizes, centres + half_sizes], axis=1)
+        return np.asarray(self._state[0] @ _TO_CORNERS)
 
     def add(self, boxes: Floats) -> None:
         """Append boxes, at rest."""
@@ -56,8 +57,8 @@ class KalmanFilter:
         covariance += (velocity_variance + _VELOCITY_NOISE_PER_SECOND * scale / 2) * seconds
         velocity_variance += _VELOCITY_NOISE_PER_SECOND * scale
 
-    def move(self, selection: NDArray[Any], boxes: Floats) -> None:
-        """Replace the boxes that a mask or indices select, as after a move of the camera. Their velocities stay."""
+    def move(self, selection: NDArray[Any] | slice, boxes: Floats) -> None:
+        """Replace the boxes that a mask, a slice or indices select, as after a move of the camera. Their velocities stay."""
         self._state[0, selection] = _centres_and_sizes(boxes)
 
     def stop(self, mask: NDArray[np.bool_]) -> None:
@@ -85,9 +86,9 @@ class KalmanFilter:
 
 
 def _centres_and_sizes(boxes: Floats) -> Floats:
-    return np.concatenate([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]], axis=1)
+    return boxes @ _TO_CENTRE_AND_SIZE
 
 
 def _scales(positions: Floats) -> Floats:
     """Return the length that each coordinate's noise is measured in: width, height, width, height."""
-    return np.maximum(positions[:, [2, 3, 2, 3]], 1e-3)
+    return np.maximum(positions.take(_SIZE_COLUMNS, axis=1), 1e-3)

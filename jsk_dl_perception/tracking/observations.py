@@ -1,6 +1,7 @@
 """What one frame's detections tell the tracker."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,7 +52,7 @@ class Observations:
             boxes, found.scores, classes, appearance_features(pixels, boxes), cut_sides(boxes, view), best, occlusion
         )
 
-    @property
+    @cached_property
     def is_duplicate(self) -> Mask:
         """Whether a better box of another class shows the same object."""
         return np.asarray(self.best != np.arange(len(self.best)))

@@ -86,14 +86,16 @@ class Tracker:
         self, found: Detections, pixels: NDArray[Any], seconds: float, sequence: Hashable, viewpoint: Viewpoint | None
     ) -> Detections:
         """Do what `update` does, with the camera's pose if it is known, and return only the detections to publish."""
-        tracked, is_repeat = self._track(found, pixels, seconds, sequence, viewpoint)
+        tracked, repeats = self._track(found, pixels, seconds, sequence, viewpoint)
         is_published = tracked.scores > np.float32(self.settings.score_thresh)
-        return tracked[is_published if self.settings.multi_label else is_published & ~is_repeat]
+        if not self.settings.multi_label:
+            is_published[repeats] = False
+        return tracked[is_published]
 
     def _track(
         self, found: Detections, pixels: NDArray[Any], seconds: float, sequence: Hashable, viewpoint: Viewpoint | None
-    ) -> tuple[Detections, Mask]:
-        """Return the tracked detections, and which of them show a tracked object again under another class."""
+    ) -> tuple[Detections, Indices]:
+        """Return the tracked detections, and the indices of those that repeat a tracked object under another class."""
         _check_input(found, pixels, seconds)
         if pixels.dtype == np.uint16:
             pixels = to_8_bits(pixels.reshape(*pixels.shape[:2], -1), self.settings.pixel_range)
@@ -190,46 +192,53 @@ class Tracker:
         indices = indices[without_id]
         weakness = (self._sure_score / rows["mean_score"][indices]) ** _WEAKNESS_POWER
         needed = _FRAMES_PER_DEVIATION * np.sqrt(rows["score_variance"][indices]) * weakness
-        is_steady = rows["published_in_a_row"][indices] >= np.clip(needed, *_STEADY_FRAMES)
+        is_steady = rows["published_in_a_row"][indices] >= needed.clip(*_STEADY_FRAMES)
         chosen = indices[is_steady | (scores[without_id] > np.float32(self._sure_score))]
         rows["id"][chosen] = self._last_id + 1 + np.arange(len(chosen))
         self._last_id += len(chosen)
 
     def _with_tracks(
         self, found: Detections, usable: Indices, seen: Observations, track_of: Indices
-    ) -> tuple[Detections, Mask]:
+    ) -> tuple[Detections, Indices]:
         """Return what `_track` does. `usable` are those that `seen` describes."""
         tracks = self._tracks
-        self._class_ids.update(zip(found.labels, found.class_ids.tolist(), strict=True))
-        detection_of = np.full(len(tracks.rows), UNMATCHED)
-        (hits,) = (track_of != UNMATCHED).nonzero()
-        detection_of[track_of[hits]] = hits
-        # Of an object's boxes, the one of its track's class is the better choice, if that is published.
-        owners = track_of[seen.best]
-        (duplicates,) = (
-            seen.is_duplicate & (owners != UNMATCHED) & (seen.scores > self.settings.score_thresh)
-        ).nonzero()
-        fitting = duplicates[seen.classes[duplicates] == tracks.classes.settled[owners[duplicates]]]
-        detection_of[owners[fitting]] = fitting
-
-        (indices,) = ((detection_of != UNMATCHED) & (tracks.rows["id"] != NO_TRACK)).nonzero()
-        detections = detection_of[indices]
+        track_of, is_repeat = self._choose_among_duplicates(seen, track_of)
+        (detections,) = (track_of != UNMATCHED).nonzero()
+        indices = track_of[detections]
+        ids = tracks.rows["id"][indices]
         track_ids = np.full(len(found), NO_TRACK, np.int64)
-        track_ids[usable[detections]] = tracks.rows["id"][indices]
+        track_ids[usable[detections]] = ids
+
+        self._class_ids.update(zip(found.labels, found.class_ids.tolist(), strict=True))
         labels = list(found.labels)
         class_ids = found.class_ids.copy()
         settled = tracks.classes.settled[indices]
-        differs = settled != seen.classes[detections]
-        for row, number in zip(usable[detections[differs]].tolist(), settled[differs].tolist(), strict=True):
+        for place in ((settled != seen.classes[detections]) & (ids != NO_TRACK)).nonzero()[0].tolist():
             # A new model may not have the class.
-            if (name := tracks.classes.names[number]) in self._class_ids:
+            if (name := tracks.classes.names[settled[place]]) in self._class_ids:
+                row = usable[detections[place]]
                 labels[row] = name
                 class_ids[row] = self._class_ids[name]
-        is_repeat = np.zeros(len(found), bool)
-        is_repeat[usable] = np.isin(owners, indices)
-        return replace(found, track_ids=track_ids, labels=labels, class_ids=class_ids), is_repeat & (
-            track_ids == NO_TRACK
-        )
+        return replace(found, track_ids=track_ids, labels=labels, class_ids=class_ids), usable[is_repeat]
+
+    def _choose_among_duplicates(self, seen: Observations, track_of: Indices) -> tuple[Indices, Mask]:
+        """Move each track to its object's box of the settled class, if that is published.
+
+        Returns the new `track_of`, and which boxes are left over from an object that has an id.
+        """
+        tracks = self._tracks
+        if not seen.is_duplicate.any():
+            return track_of, seen.is_duplicate
+        owners = track_of[seen.best]
+        is_owned = owners != UNMATCHED
+        (candidates,) = (seen.is_duplicate & is_owned & (seen.scores > self.settings.score_thresh)).nonzero()
+        fitting = candidates[seen.classes[candidates] == tracks.classes.settled[owners[candidates]]]
+        fitting = fitting[np.unique(owners[fitting], return_index=True)[1]]
+        chosen = track_of.copy()
+        chosen[seen.best[fitting]] = UNMATCHED
+        chosen[fitting] = owners[fitting]
+        is_owned[is_owned] = tracks.rows["id"][owners[is_owned]] != NO_TRACK
+        return chosen, is_owned & (chosen == UNMATCHED)
 
 
 def _check_input(found: Detections, pixels: NDArray[Any], seconds: float) -> None:

@@ -42,6 +42,8 @@ _ROW = np.dtype(
     ],
     align=True,
 )
+# NumPy copies plain bytes ten times as fast as it does fields.
+_RAW_ROW = np.dtype((np.void, _ROW.itemsize))
 
 
 class Tracks:
@@ -77,7 +79,7 @@ class Tracks:
         new["id"] = NO_TRACK
         new["is_cut"] = is_cut
         new["appearance"] = features
-        self.rows = np.concatenate([self.rows, new])
+        self.rows = np.concatenate([self.rows.view(_RAW_ROW), new.view(_RAW_ROW)]).view(_ROW)
         self.filter.add(boxes)
         self.classes.add(classes)
         return np.arange(len(self.rows) - len(new), len(self.rows))
@@ -111,7 +113,7 @@ class Tracks:
     def keep(self, mask: Mask) -> None:
         """End the tracks that the mask does not select."""
         if not mask.all():
-            self.rows = self.rows[mask]
+            self.rows = self.rows.view(_RAW_ROW)[mask].view(_ROW)
             self.filter.keep(mask)
             self.classes.keep(mask)
 
@@ -146,8 +148,7 @@ class Tracks:
     def _predict_in_image(self, before: float, homography: Floats | None) -> None:
         self.filter.predict(self.now - before)
         if homography is not None:
-            has_box = ~self.rows["is_out_of_view"]
-            self.filter.move(has_box, warp_boxes(self.filter.boxes[has_box], homography, self._frame_size))
+            self.filter.move(slice(None), warp_boxes(self.filter.boxes, homography, self._frame_size))
 
     def _predict_in_world(
         self, before: float, homography: Floats | None, previous: Viewpoint | None, viewpoint: Viewpoint
