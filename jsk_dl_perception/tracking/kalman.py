@@ -58,7 +58,7 @@ class KalmanFilter:
         velocity_variance += _VELOCITY_NOISE_PER_SECOND * scale
 
     def move(self, selection: NDArray[Any] | slice, boxes: Floats) -> None:
-        """Replace the boxes that a mask, a slice or indices select, as after a move of the camera. Their velocities stay."""
+        """Replace the selected boxes, as after a move of the camera. Their velocities stay."""
         self._state[0, selection] = _centres_and_sizes(boxes)
 
     def stop(self, mask: NDArray[np.bool_]) -> None:

@@ -88,6 +88,9 @@ class Locator:
         # Held while a frame's results go out. `submit` does not take it, so 2D never waits for a point cloud.
         self._publish_lock = threading.Lock()
         self._wake_up = threading.Event()
+        # Clear from a frame's `submit` until its boxes are out, or until it has to wait.
+        self._boxes_done = threading.Event()
+        self._boxes_done.set()
         self._closed = False
         self._drop_before = 0.0
         #: Returns whether depth should be subscribed to now.
@@ -147,7 +150,12 @@ class Locator:
                 settings=settings,
             )
             self._jobs.append(job)
+        self._boxes_done.clear()
         self._wake_up.set()
+
+    def wait_for_boxes(self, timeout: float) -> None:
+        """Wait until the latest frame's boxes are out or have to wait for an input, for at most this many seconds."""
+        self._boxes_done.wait(timeout)
 
     def drop_frames_before(self, received_at: float) -> None:
         """Publish nothing for the frames that arrived before this time on the steady clock."""
@@ -179,10 +187,9 @@ class Locator:
                 return
             with self._lock:
                 jobs = list(self._jobs)
-            if not jobs:
-                self._wake_up.wait()
-            elif not self._try_oldest(jobs):
-                self._wake_up.wait(_RETRY_SECONDS)
+            if not (jobs and self._try_oldest(jobs)):
+                self._boxes_done.set()
+                self._wake_up.wait(_RETRY_SECONDS if jobs else None)
 
     def _try_oldest(self, jobs: list[_Job]) -> bool:
         """Publish, drop or fail the oldest job. Return False if it has to wait instead."""
@@ -237,6 +244,7 @@ class Locator:
 
     def _publish(self, job: _Job, result: LocatedResult) -> None:
         self.publishers.publish_detections(result)
+        self._boxes_done.set()
         if job.settings.track:
             motions = self._filter_tracks(job, result)
             result = result._replace(motions=motions)

@@ -34,7 +34,7 @@ from jsk_dl_perception.tracking.camera_motion import Viewpoint
 if TYPE_CHECKING:
     from jsk_dl_perception.ros.depth.locator import Locator
 
-# For how long the executor's thread leaves the GIL to the detection of a new frame.
+# For how long the executor's thread leaves the GIL to the detection of a new frame, and then to its 3D boxes.
 _YIELD_SECONDS = 0.005
 
 
@@ -203,6 +203,8 @@ class DetectionStream:
         # come in quick succession must not queue up behind it, though.
         if not replaced_another and interval > 2 * _YIELD_SECONDS:
             self._mailbox.wait_for_idle_consumer(_YIELD_SECONDS)
+            if self.locator:
+                self.locator.wait_for_boxes(_YIELD_SECONDS)
 
     def _rewind(self, stamp: int, received_at: float) -> None:
         if self.locator:
