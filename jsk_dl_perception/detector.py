@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -240,10 +240,12 @@ class Detector:
 
         return self.detect_frames(map(job_of, frames))
 
-    def detect_frame(self, frame: Frame, params: DetectionParams) -> Detections:
-        """Find the objects in a frame that has been checked and converted."""
+    def detect_frame(
+        self, frame: Frame, params: DetectionParams, meanwhile: Callable[[], object] | None = None
+    ) -> Detections:
+        """Find the objects in a frame that has been checked and converted. `meanwhile` is called while it runs."""
         regions = FrameRegions(frame, params, self.model_info)
-        return self._to_detections(regions, self._calls.run(*regions.job))
+        return self._to_detections(regions, self._calls.run(*regions.job, meanwhile))
 
     def detect_frames(self, jobs: Iterable[Job]) -> Iterator[Detections]:
         """Yield each job's detections in order. The next frame is fetched and handed over while one runs.

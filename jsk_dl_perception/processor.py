@@ -48,9 +48,12 @@ class FrameProcessor:
             # A box that scores too low to be reported can still carry its track through an occlusion.
             self.params = replace(self.params, score_thresh=min(settings.score_thresh, MIN_TRACKED_SCORE))
 
-    def process(self, timed: TimedFrame) -> Detections:
-        """Detect and track the objects of one frame. Without tracking, any number of threads may call it at once."""
-        return self.track(self.detector.detect_frame(timed.frame, self.params), timed)
+    def process(self, timed: TimedFrame, meanwhile: Callable[[], object] | None = None) -> Detections:
+        """Detect and track the objects of one frame. `meanwhile` is called while the worker has it.
+
+        Without tracking, any number of threads may call it at once.
+        """
+        return self.track(self.detector.detect_frame(timed.frame, self.params, meanwhile), timed)
 
     def process_many(self, frames: Iterable[TimedFrame]) -> Iterator[Detections]:
         """Yield what `process` returns for each frame, reading one frame ahead. The frames' pixels must not change."""

@@ -24,33 +24,43 @@ _MAX_PARALLAX_ERROR = 1.5
 
 
 def smallest_area(camera: Camera) -> float:
-    """Return the area at z = 1 of the smallest object that `register_rays` is sure to find."""
+    """Return the area at z = 1 of the smallest object that a `Registration` is sure to find."""
     return 2 * _coarse_step(camera) ** 2 / math.prod(camera.focal_length)
 
 
-def register_rays(metres: Depth, camera: Camera, pose: Pose, colour: Camera, x: Floats32, y: Floats32) -> Floats32:
-    """Return the depths, or NaN, on the rays [N, S] of the `colour` camera, to whose frame `pose` takes points."""
-    coarse = _coarse_layout(camera, colour)
-    nearest = _register_coarsely(metres, pose, coarse)
-    columns = x * coarse.scale + coarse.centre[0]
-    guess: Any = cv2.remap(nearest, columns, y * coarse.scale + coarse.centre[1], cv2.INTER_NEAREST)
+class Registration:
+    """A depth image with its camera, as the `colour` camera sees it. `pose` takes points to that camera's frame."""
 
-    # In the depth camera's frame, a ray's point at inverse depth w lies along its direction + w * origin.
-    origin_x, origin_y, origin_z = pose.apply_inverse(np.zeros((1, 3)))[0].tolist()
-    along_x, along_y, along_z = (a * x + b * y + c for a, b, c in pose.matrix.T.tolist())
+    def __init__(self, metres: Depth, camera: Camera, pose: Pose, colour: Camera) -> None:
+        self._metres = metres
+        self._camera = camera
+        self._coarse = _coarse_layout(camera, colour)
+        self._nearest = _register_coarsely(metres, pose, self._coarse)
+        self._origin = pose.apply_inverse(np.zeros((1, 3)))[0].tolist()
+        self._rotation = pose.matrix.T.tolist()
+        self._parallax = math.hypot(*pose.translation) * max(camera.focal_length)
 
-    def read_at(inverse_depths: Floats32) -> Floats32:
-        z = along_z + origin_z * inverse_depths
-        rays = (along_x + origin_x * inverse_depths) / z, (along_y + origin_y * inverse_depths) / z
-        columns, rows = pixels_at(camera, *rays)
-        return np.asarray(along_z / (read_pixels(metres, columns - 0.5, rows - 0.5) - origin_z))
+    def depths_on(self, x: Floats32, y: Floats32) -> Floats32:
+        """Return the depths, or NaN, on rays [N, S] of the colour camera."""
+        coarse = self._coarse
+        columns = x * coarse.scale + coarse.centre[0]
+        guess: Any = cv2.remap(self._nearest, columns, y * coarse.scale + coarse.centre[1], cv2.INTER_NEAREST)
 
-    first = read_at(guess)
-    np.copyto(guess, first, where=first > 0)
-    second = read_at(guess)
-    parallax = math.hypot(*pose.translation) * max(camera.focal_length)
-    is_consistent = np.abs(second - guess) * parallax <= _MAX_PARALLAX_ERROR
-    return np.where(is_consistent & (second > 0), 1 / second, np.float32(np.nan))
+        # In the depth camera's frame, a ray's point at inverse depth w lies along its direction + w * origin.
+        origin_x, origin_y, origin_z = self._origin
+        along_x, along_y, along_z = (a * x + b * y + c for a, b, c in self._rotation)
+
+        def read_at(inverse_depths: Floats32) -> Floats32:
+            z = along_z + origin_z * inverse_depths
+            rays = (along_x + origin_x * inverse_depths) / z, (along_y + origin_y * inverse_depths) / z
+            columns, rows = pixels_at(self._camera, *rays)
+            return np.asarray(along_z / (read_pixels(self._metres, columns - 0.5, rows - 0.5) - origin_z))
+
+        first = read_at(guess)
+        np.copyto(guess, first, where=first > 0)
+        second = read_at(guess)
+        is_consistent = np.abs(second - guess) * self._parallax <= _MAX_PARALLAX_ERROR
+        return np.where(is_consistent & (second > 0), 1 / second, np.float32(np.nan))
 
 
 class _CoarseLayout(NamedTuple):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.geometry3d.camera import Camera, Floats, Pose, at_unit_depth, same_aspect
 from jsk_dl_perception.geometry3d.lens_tables import Floats32, pixels_at, rays_at
-from jsk_dl_perception.geometry3d.registration import register_rays, smallest_area
+from jsk_dl_perception.geometry3d.registration import Registration, smallest_area
 from jsk_dl_perception.images.depth import MAX_DEPTH, MIN_DEPTH, Depth, is_measured, read_pixels
 
 # With fewer valid depths than this, a grid has missed too much.
@@ -44,6 +44,16 @@ class DepthView:
     #: Depths outside this range, in metres, are ignored.
     min_depth: float | None = None
     max_depth: float | None = None
+
+    @cached_property
+    def registration(self) -> Registration | None:
+        """The depth as the colour camera sees it, or None if it is aligned. It needs no detections."""
+        depth, scale = _alignment(self.depth, self.camera)
+        if scale:
+            return None
+        assert depth.camera
+        with np.errstate(all="ignore"):
+            return Registration(depth.metres, depth.camera, depth.pose, self.camera)
 
     def is_in_range(self, depths: NDArray[Any]) -> NDArray[np.bool_]:
         """Return which depths lie from `min_depth` to `max_depth`."""
@@ -82,17 +92,16 @@ class DepthSampler:
 
     def at_pixels(self, x: Floats32, y: Floats32) -> tuple[Floats32, Floats32, Floats32]:
         """Return the rays' x and y at these points [N, S] of the colour image, and the depths on them, or NaN."""
-        depth = self._depth
         if not self._scale:
-            assert depth.camera
+            assert self.view.registration
             ray_x, ray_y = rays_at(self._camera, x, y)
-            return ray_x, ray_y, register_rays(depth.metres, depth.camera, depth.pose, self._camera, ray_x, ray_y)
+            return ray_x, ray_y, self.view.registration.depths_on(ray_x, ray_y)
         scale_x, scale_y = self._scale
         columns = np.floor(x * scale_x)
         rows = np.floor(y * scale_y)
         # A depth belongs to the ray through the middle of its pixel, and is of no use where the lens has none.
         ray_x, ray_y = rays_at(self._camera, (columns + 0.5) / scale_x, (rows + 0.5) / scale_y)
-        return ray_x, ray_y, read_pixels(depth.metres, columns, rows) + 0 * ray_x
+        return ray_x, ray_y, read_pixels(self._depth.metres, columns, rows) + 0 * ray_x
 
     def in_box(self, box: Floats, per_side: float) -> Samples:
         """Return the valid depths on a grid over a box, with about `per_side` points along each side."""

@@ -72,6 +72,8 @@ class Association:
         self.colour_distance = colour_distance(predicted.features[tracks], detected.features[detections])
         overlap = _BUFFERED_WEIGHT * self.buffered_iou + (1 - _BUFFERED_WEIGHT) * self.iou
         self._similarity = overlap * np.exp(self.colour_distance / -_COLOUR_SCALE)
+        #: Which pairs have neither been matched yet.
+        self.are_free: Mask = np.ones(len(tracks), bool)
         #: Each track's detection and each detection's track, or UNMATCHED.
         self.detection_of = np.full(len(predicted.boxes), UNMATCHED)
         self.track_of = np.full(len(detected.boxes), UNMATCHED)
@@ -81,8 +83,7 @@ class Association:
 
         `weights` has a factor for each pair's similarity.
         """
-        free = (self.detection_of[self.tracks] == UNMATCHED) & (self.track_of[self.detections] == UNMATCHED)
-        (candidates,) = (free & pairs).nonzero()
+        (candidates,) = (self.are_free & pairs).nonzero()
         if not len(candidates):
             return
         rows = self.tracks[candidates]
@@ -95,6 +96,7 @@ class Association:
             rows = rows[~contested]
             columns = columns[~contested]
         self._record(rows, columns)
+        self.are_free = (self.detection_of[self.tracks] == UNMATCHED) & (self.track_of[self.detections] == UNMATCHED)
 
     def _record(self, tracks: Indices, detections: Indices) -> None:
         self.detection_of[tracks] = detections

@@ -14,7 +14,7 @@ from jsk_dl_perception.geometry3d.camera import Floats
 Grey = NDArray[Any]
 Points = NDArray[np.float32]
 # The thumbnail's longer side is at most this. The lengths below are in its pixels.
-_THUMBNAIL_SIDE = 256
+_THUMBNAIL_SIDE = 192
 _MIN_THUMBNAIL_SIDE = 32
 _MAX_CORNERS = 64
 _CORNER_DISTANCE = 10

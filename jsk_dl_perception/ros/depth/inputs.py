@@ -8,11 +8,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakSet
 
 from rclpy.node import Node
+from sensor_msgs.msg import Image
 
 from jsk_dl_perception.errors import DetectorError, InputError
 from jsk_dl_perception.geometry3d.camera import Camera, Pose
@@ -54,6 +56,8 @@ class DepthMatch:
     nearest: StampedDepth | None = None
     #: No nearer depth can come, since one has come that is not older than the image.
     is_final: bool = False
+    #: All that 3D needs, if it was there while the image was still being detected.
+    view: DepthView | None = None
 
     def offer(self, depth: StampedDepth) -> None:
         """Take this depth image if it is the nearest."""
@@ -161,12 +165,26 @@ class DepthInputs:
         for subscription in self._subscriptions:
             subscription.update()
 
+    def gather_early(self, match: DepthMatch, frame_id: str, size: tuple[int, int], settings: DepthSettings) -> None:
+        """Do for an image what needs no detections, if its inputs have come. Its 3D boxes are then out sooner."""
+        nearest, is_final = self.synchronizer.read(match)
+        # A compressed depth image takes longer to decode than a GPU takes to detect.
+        if not (is_final and nearest and nearest.message.message_type is Image):
+            return
+        # What fails here is tried again later, and reported then.
+        with suppress(Exception):
+            view = self.gather(match, frame_id, size, settings)
+            _ = view.registration
+            match.view = view
+
     def gather(self, match: DepthMatch, frame_id: str, size: tuple[int, int], settings: DepthSettings) -> DepthView:
         """Return what is needed to locate the boxes of a colour image with this frame_id and size.
 
         Raises NotYetAvailableError for what is worth waiting for, NoMatchingDepthError if the image has no depth, and
         InputError for an input that cannot be used.
         """
+        if match.view:
+            return match.view
         transforms = self._colour.transforms
         camera, calibration_frame = self._colour.calibration(size)
         image = StampedFrameId(frame_id or calibration_frame, match.stamp)

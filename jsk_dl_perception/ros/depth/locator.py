@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -119,12 +119,12 @@ class Locator:
     ) -> Floats:
         """Return the detections' positions in a viewpoint's fixed frame, or NaN if the depth has yet to come."""
         try:
-            view = self.inputs.gather(match, frame_id, viewpoint.camera.size, replace(settings, target_frame=None))
+            view = self.inputs.gather(match, frame_id, viewpoint.camera.size, settings)
             centres = locate_boxes(found, view).centres_3d
         except DetectorError:
             return np.full((len(found), 3), np.nan)
         assert centres is not None
-        return viewpoint.pose.apply(centres)
+        return viewpoint.pose.apply(view.to_target.apply_inverse(centres))
 
     def submit(
         self,

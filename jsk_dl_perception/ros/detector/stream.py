@@ -231,7 +231,12 @@ class DetectionStream:
     def _process(self, waiting: _WaitingFrame, config: StreamConfig) -> None:
         frame, header = read_frame(waiting.message, config.settings.pixel_range)
         find_viewpoint = partial(self._find_viewpoint, waiting, header.frame_id, frame.size, config.settings)
-        found = config.processor.process(TimedFrame(frame, waiting.time.seconds, waiting.time.sequence, find_viewpoint))
+        timed = TimedFrame(frame, waiting.time.seconds, waiting.time.sequence, find_viewpoint)
+        meanwhile = None
+        if self.locator and waiting.depth_match:
+            gather = self.locator.inputs.gather_early
+            meanwhile = partial(gather, waiting.depth_match, header.frame_id, frame.size, config.settings)
+        found = config.processor.process(timed, meanwhile)
         result = FrameResult(frame, found, header, config.detector.keypoint_names)
         with self._publish_lock:
             if not self._may_publish(waiting):

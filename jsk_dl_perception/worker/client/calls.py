@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from itertools import cycle
 
@@ -32,14 +32,17 @@ class Calls:
         self._client = client
         self._reset()
 
-    def run(self, frame: Frame, params: DetectionParams) -> Result:
-        """Wait for a turn, and return a frame's detections."""
+    def run(self, frame: Frame, params: DetectionParams, meanwhile: Callable[[], object] | None = None) -> Result:
+        """Wait for a turn, and return a frame's detections. `meanwhile` is called while the worker has the frame."""
         if self._process_id != os.getpid():
             self._reset()
         owner = object()
         with next(self._turns):
             try:
-                return self._client.collect(self._client.submit(frame, params, owner))
+                pending = self._client.submit(frame, params, owner)
+                if meanwhile:
+                    meanwhile()
+                return self._client.collect(pending)
             except BaseException:
                 self._client.release(owner)
                 raise
