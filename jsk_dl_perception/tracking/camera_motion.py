@@ -81,7 +81,8 @@ class Viewpoint:
         half_sizes = np.hypot(*(middles[:, 2:] - middles[:, :2]).transpose(2, 0, 1)) / 2
         boxes = np.concatenate([centres - half_sizes, centres + half_sizes], axis=1)
         in_front = (points[:, 2] > _MIN_DEPTH).reshape(-1, 4).all(axis=1)
-        return boxes, in_front & ((boxes[:, 2:] > 0) & (boxes[:, :2] < self.camera.size)).all(axis=1)
+        overlaps_image = ((boxes[:, 2:] > 0) & (boxes[:, :2] < self.camera.size)).all(axis=1)
+        return boxes, np.asarray(in_front & overlaps_image)
 
 
 def warp_boxes(boxes: Floats, homography: Floats, frame_size: tuple[int, int]) -> Floats:
@@ -94,4 +95,4 @@ def warp_boxes(boxes: Floats, homography: Floats, frame_size: tuple[int, int]) -
 
 def _side_middles(boxes: Floats) -> Floats:
     """Return the four points of each box, as [4 * N, 2]."""
-    return (boxes @ _TO_SIDE_MIDDLES).reshape(-1, 2)
+    return np.reshape(boxes @ _TO_SIDE_MIDDLES, (-1, 2))

@@ -10,7 +10,7 @@ from jsk_dl_perception.tracking.overlaps import Indices
 # Another class takes over once its votes lead by this much. A detection's vote is its score.
 _LEAD = 1.0
 # Each detection shrinks its track's earlier votes by this factor, so a long track can still be corrected.
-_DECAY = 0.99
+_DECAY = 0.98
 
 
 class ClassVotes:

@@ -212,7 +212,7 @@ def _fit_transform(before: Points, after: Points, shape: tuple[int, ...]) -> tup
     inliers = np.zeros(len(before), bool)
     affine, mask = cv2.estimateAffinePartial2D(before, after, ransacReprojThreshold=_INLIER_DISTANCE, maxIters=200)
     if affine is not None and _is_plausible(similarity := np.concatenate([affine, best[2:]]), shape):
-        best = similarity
+        best = np.asarray(similarity, np.float64)
         inliers = mask.ravel() == 1
     needed = _HOMOGRAPHY_GAIN * np.count_nonzero(inliers)
     if needed < len(before):

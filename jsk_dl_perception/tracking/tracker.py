@@ -39,7 +39,7 @@ _STEADY_FRAMES = (3, 30)
 # Between them it takes so many for each unit of its scores' standard deviation, and far more as their mean falls.
 _FRAMES_PER_DEVIATION = 40
 _WEAKNESS_POWER = 4
-# How far a high-scoring detection moves its track's appearance. A low-scoring one often shows an occluder.
+# How far a detection moves its track's appearance. One that scores unusually low often shows an occluder, and does not.
 _APPEARANCE_RATE = 0.1
 _CHANNEL_AXES = ((), (1,), (2,), (3,), (4,))
 
@@ -124,6 +124,10 @@ class Tracker:
         """The score above which a box gets an id at once."""
         return SURE_TRACK_SCORE if self.settings.track_thresh is None else self.settings.track_thresh
 
+    @property
+    def _high_score(self) -> float:
+        return self._sure_score - _HIGH_SCORE_MARGIN
+
     def _associate(self, seen: Observations, found: Detections, viewpoint: Viewpoint | None) -> Indices:
         """Return the index of each detection's track, or UNMATCHED."""
         tracks = self._tracks
@@ -131,11 +135,13 @@ class Tracker:
         pairs = Association(predicted, Candidates(seen.boxes, seen.is_cut, seen.features))
         possible = ~tracks.rows["is_out_of_view"][pairs.tracks] & ~seen.is_duplicate[pairs.detections]
         if viewpoint:
-            possible &= ~self._are_apart_in_3d(pairs, possible, found, viewpoint)
+            # The depth of a sliver at the image's edge is often the background's.
+            is_whole = ~seen.is_cut.any(axis=1)[pairs.detections]
+            possible &= ~self._are_apart_in_3d(pairs, possible & is_whole, found, viewpoint)
         same_class = possible & seen.have_class(pairs.detections, tracks.classes.settled[pairs.tracks])
         confirmed = tracks.are_confirmed[pairs.tracks]
         scores = seen.scores[pairs.detections]
-        is_high = scores > self._sure_score - _HIGH_SCORE_MARGIN
+        is_high = scores > self._high_score
 
         near = pairs.buffered_iou > np.where(is_high, _HIGH_SCORE_IOU, _LOW_SCORE_IOU)
         pairs.match(same_class & confirmed & near, scores)
@@ -144,11 +150,11 @@ class Tracker:
         pairs.match(possible & (pairs.iou > _OTHER_CLASS_IOU) & (pairs.colour_distance < _OTHER_CLASS_COLOUR), scores)
         return pairs.track_of
 
-    def _are_apart_in_3d(self, pairs: Association, possible: Mask, found: Detections, viewpoint: Viewpoint) -> Mask:
-        """Return the pairs whose track has been out of view, and whose detection's depth puts it somewhere else."""
-        apart = np.zeros(len(possible), bool)
+    def _are_apart_in_3d(self, pairs: Association, chosen: Mask, found: Detections, viewpoint: Viewpoint) -> Mask:
+        """Return the chosen pairs whose track has been out of view, and whose detection's depth puts it elsewhere."""
+        apart = np.zeros(len(chosen), bool)
         rows = self._tracks.rows
-        (returning,) = (possible & rows["has_left_view"][pairs.tracks]).nonzero()
+        (returning,) = (chosen & rows["has_left_view"][pairs.tracks]).nonzero()
         if viewpoint.locate and len(returning):
             track_ids = rows["id"][pairs.tracks[returning]]
             expected, _ = self.states.predict(track_ids, self._tracks.now, viewpoint.fixed_frame)
@@ -163,8 +169,8 @@ class Tracker:
         (matched,) = (track_of != UNMATCHED).nonzero()
         indices = track_of[matched]
         change = seen.features[matched] - tracks.rows["appearance"][indices]
-        is_high = seen.scores[matched] > self._sure_score - _HIGH_SCORE_MARGIN
-        tracks.rows["appearance"][indices] += _APPEARANCE_RATE * is_high[:, None] * change
+        is_good = seen.scores[matched] >= np.minimum(self._high_score, tracks.rows["mean_score"][indices])
+        tracks.rows["appearance"][indices] += _APPEARANCE_RATE * is_good[:, None] * change
         # The edges of a box are less sure where it overlaps another, and where its score is low.
         uncertainty = seen.occlusion[matched] + (1 - seen.scores[matched]) ** 2
         tracks.correct(indices, seen.boxes[matched], seen.is_cut[matched], uncertainty)
