@@ -200,7 +200,7 @@ def test_keypoints_are_placed_in_3d_only_for_a_subscriber(peer, monkeypatch):
 
     def submit():
         result = outputs.FrameResult(SimpleNamespace(size=(4, 4)), Detections.empty(), header(0))
-        locator.submit(result, 0.0, SimpleNamespace(received_at=time.monotonic()), processor, settings)
+        locator.submit(result, 0.0, SimpleNamespace(received_at=time.monotonic(), view=None), processor, settings)
 
     boxes = peer.listen(Detection3DArray, "~/detections_3d")
     peer.until(lambda: submit() or boxes)

@@ -44,12 +44,16 @@ _TIMEOUT_SECONDS = 1.0
 _RETRY_SECONDS = 0.05
 # A frame is dropped once so many newer ones are ready too, so that a slow machine does not fall behind.
 _MAX_BACKLOG = 3
+# Up to so many objects are located by the thread that has detected them. Another would take a third longer.
+_MAX_OBJECTS_AT_ONCE = 32
+# For how long the executor's thread leaves the GIL to the frames that a depth image may complete.
+_YIELD_SECONDS = 0.005
 _TF_QUEUE_DEPTH = 100
 #: Takes when a frame arrived and how it ended, which is None if it was passed over.
 OnOutcome = Callable[[float, Outcome | None], None]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Job:
     """A frame's detections that wait for their 3D boxes."""
 
@@ -63,6 +67,8 @@ class _Job:
     processor: FrameProcessor
     settings: NodeSettings
     submitted_at: float = field(default_factory=time.monotonic)
+    #: Set once its boxes are out.
+    result: LocatedResult | None = None
 
 
 class Locator:
@@ -95,7 +101,7 @@ class Locator:
         self._drop_before = 0.0
         #: Returns whether depth should be subscribed to now.
         self.wants_depth = wants_depth
-        self.inputs = DepthInputs(node, settings, colour, wants_depth, self.on_input)
+        self.inputs = DepthInputs(node, settings, colour, wants_depth, self._on_depth_input)
         self._error_log = ThrottledLogger(node.get_logger(), "no 3D result for a frame")
         self._thread = threading.Thread(target=self._locate_loop, name="locate", daemon=True)
         self._thread.start()
@@ -134,7 +140,10 @@ class Locator:
         processor: FrameProcessor,
         settings: NodeSettings,
     ) -> None:
-        """Queue a frame's detections, with the processor and the settings that made them. It returns at once."""
+        """Queue a frame's detections, with the processor and the settings that made them. It waits for no input.
+
+        If all inputs are there already, and the objects are few, it publishes their boxes itself.
+        """
         with self._lock:
             if depth_match.received_at < self._drop_before:
                 self.diagnostics.count_dropped()
@@ -149,6 +158,10 @@ class Locator:
                 processor=processor,
                 settings=settings,
             )
+            if depth_match.view and not self._jobs and len(job.found) <= _MAX_OBJECTS_AT_ONCE:
+                # What fails here is tried again on the locator's thread, and reported there.
+                with suppress(Exception):
+                    self._publish_boxes(job, self._locate(job))
             self._jobs.append(job)
         self._boxes_done.clear()
         self._wake_up.set()
@@ -176,9 +189,15 @@ class Locator:
             self._node.destroy_publisher(self._tf_publisher)
 
     def on_input(self) -> None:
-        """Try the waiting frames again, since depth, a calibration or a transform has come."""
+        """Try the waiting frames again, since the colour camera's calibration or a transform has come."""
         if self._jobs:
             self._wake_up.set()
+
+    def _on_depth_input(self) -> None:
+        if self._jobs:
+            self._boxes_done.clear()
+            self._wake_up.set()
+            self.wait_for_boxes(_YIELD_SECONDS)
 
     def _locate_loop(self) -> None:
         while True:
@@ -198,7 +217,7 @@ class Locator:
             if len(jobs) > _MAX_BACKLOG and self._is_ready(jobs[_MAX_BACKLOG]):
                 self._finish(job, partial(self._pass_over, job))
                 return True
-            self._finish(job, partial(self._publish, job, self._locate(job)))
+            self._finish(job, partial(self._publish, job, job.result or self._locate(job)))
         # Whatever went wrong with one frame, the next one must be served.
         except Exception as error:
             if isinstance(error, NotYetAvailableError) and time.monotonic() < job.submitted_at + _TIMEOUT_SECONDS:
@@ -242,8 +261,13 @@ class Locator:
                 with self._lock:
                     self._jobs.popleft()
 
+    def _publish_boxes(self, job: _Job, result: LocatedResult) -> None:
+        if not job.result:
+            self.publishers.publish_detections(result)
+            job.result = result
+
     def _publish(self, job: _Job, result: LocatedResult) -> None:
-        self.publishers.publish_detections(result)
+        self._publish_boxes(job, result)
         self._boxes_done.set()
         if job.settings.track:
             motions = self._filter_tracks(job, result)

@@ -34,7 +34,7 @@ from jsk_dl_perception.tracking.camera_motion import Viewpoint
 if TYPE_CHECKING:
     from jsk_dl_perception.ros.depth.locator import Locator
 
-# For how long the executor's thread leaves the GIL to the detection of a new frame, and then to its 3D boxes.
+# For how long the executor's thread leaves the GIL to each step of a new frame: detection, tracking and 3D.
 _YIELD_SECONDS = 0.005
 
 
@@ -202,9 +202,12 @@ class DetectionStream:
         # Back in the executor this thread would hold the GIL for as long as a GPU takes over the frame. Frames that
         # come in quick succession must not queue up behind it, though.
         if not replaced_another and interval > 2 * _YIELD_SECONDS:
-            self._mailbox.wait_for_idle_consumer(_YIELD_SECONDS)
+            settings = self.config.settings
+            steps = 1 + settings.track + bool(depth_match)
+            deadline = time.monotonic() + min(steps * _YIELD_SECONDS, interval / 2)
+            self._mailbox.wait_for_idle_consumer(deadline - time.monotonic())
             if self.locator:
-                self.locator.wait_for_boxes(_YIELD_SECONDS)
+                self.locator.wait_for_boxes(deadline - time.monotonic())
 
     def _rewind(self, stamp: int, received_at: float) -> None:
         if self.locator:
