@@ -136,7 +136,7 @@ class Tracker:
         possible = ~tracks.rows["is_out_of_view"][pairs.tracks] & ~seen.is_duplicate[pairs.detections]
         if viewpoint:
             # The depth of a sliver at the image's edge is often the background's.
-            is_whole = ~seen.is_cut.any(axis=1)[pairs.detections]
+            is_whole = ~seen.is_cut[pairs.detections].any(axis=1)
             possible &= ~self._are_apart_in_3d(pairs, possible & is_whole, found, viewpoint)
         same_class = possible & seen.have_class(pairs.detections, tracks.classes.settled[pairs.tracks])
         confirmed = tracks.are_confirmed[pairs.tracks]
