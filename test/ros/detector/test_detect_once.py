@@ -2,6 +2,7 @@
 
 import time
 
+import pytest
 from sensor_msgs.msg import Image
 from std_srvs.srv import Trigger
 from vision_msgs.msg import Detection2DArray
@@ -51,6 +52,7 @@ def test_only_a_frame_taken_after_a_call_is_processed(peer, spotter):
     assert peer.call(Trigger, SERVICE).message == "the node is not active"
 
 
+@pytest.mark.extended
 def test_a_call_waits_for_3d_and_ends_with_the_cause_if_no_frame_comes(peer, outliner):
     peer.run(model=outliner, on_demand="true", depth="depth/image")
     camera = DepthCamera(peer)

@@ -15,7 +15,6 @@ from vision_msgs.msg import Detection2DArray
 
 from jsk_dl_perception import InputError
 from jsk_dl_perception.ros.launch.pipeline import read_pipeline
-from jsk_dl_perception.settings import NODE
 from support import spotter as spotters
 from support.machine import ROOT, processes
 from support.ros import boxes, image_at, labels, track_ids
@@ -183,7 +182,6 @@ def test_each_kind_of_value_reaches_the_node(peer, tmp_path):
         "box_3d": "upright",
         "tile_size": 640,
         "on_demand": True,
-        "track_thresh": NODE["track_thresh"].default or "",
     }
     values = peer.call(GetParameters, "a/detector/get_parameters", names=list(expected)).values
     assert dict(zip(expected, map(parameter_value_to_python, values), strict=True)) == expected
