@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from rclpy.node import Node
 
@@ -34,6 +33,8 @@ class ColourCamera:
         self._transform_came = threading.Event()
         # If TF is missing or always late, waiting for it would only delay 2D.
         self._next_wait_at = 0.0
+        # The last image that did not wait: its size, and until when it could have.
+        self._unawaited: tuple[StampedFrameId, tuple[int, int], float] | None = None
         self.transforms = TransformListener(node, is_wanted, self._on_transform)
         info_topic = settings.camera_info or camera_info_topic(image_topic)
         self._info = CameraInfoSubscription(node, info_topic, is_wanted, on_input)
@@ -56,14 +57,12 @@ class ColourCamera:
         deadline = time.monotonic() + _MAX_WAIT_SECONDS
         while True:
             self._transform_came.clear()
-            viewpoint = None
-            with suppress(DetectorError):
-                viewpoint = self.viewpoint(image, size)
+            viewpoint = self._try_viewpoint(image, size)
             if viewpoint and viewpoint.is_exact:
-                self._next_wait_at = 0.0
                 return viewpoint
             now = time.monotonic()
             if now < self._next_wait_at:
+                self._unawaited = (image, size, deadline)
                 return viewpoint
             if now >= deadline or not self._transform_came.wait(deadline - now):
                 self._next_wait_at = now + _PAUSE_SECONDS
@@ -81,6 +80,21 @@ class ColourCamera:
         self.transforms.close()
         self._info.close()
 
+    def _try_viewpoint(self, image: StampedFrameId, size: tuple[int, int]) -> Viewpoint | None:
+        """Return an image's viewpoint, or None. An exact one shows that TF is worth waiting for."""
+        try:
+            viewpoint = self.viewpoint(image, size)
+        except DetectorError:
+            return None
+        if viewpoint.is_exact:
+            self._next_wait_at = 0.0
+            self._unawaited = None
+        return viewpoint
+
     def _on_transform(self) -> None:
         self._transform_came.set()
+        if unawaited := self._unawaited:
+            image, size, deadline = unawaited
+            if time.monotonic() < deadline:
+                self._try_viewpoint(image, size)
         self._on_input()

@@ -67,6 +67,7 @@ class DepthMatch:
             return
         if self.nearest is None or (stamp_gap, arrival_gap) < self._gaps(self.nearest):
             self.nearest = depth
+            self.view = None
         # One that is far ahead may be the last before a rewind.
         if 0 <= depth.stamp - self.stamp <= MAX_LATENESS:
             self.is_final = True
@@ -114,6 +115,12 @@ class DepthSynchronizer:
         """Return a match's `nearest` and `is_final` as of one moment. Any thread may call it."""
         with self._lock:
             return match.nearest, match.is_final
+
+    def keep_view(self, match: DepthMatch, depth: StampedDepth, view: DepthView) -> None:
+        """Give a match the view that was made from this depth image, unless it has found a nearer one meanwhile."""
+        with self._lock:
+            if match.nearest is depth:
+                match.view = view
 
     def rewind(self, stamp: int) -> None:
         """Forget what came before the colour images went back to this stamp. Depth that went back first is kept."""
@@ -175,7 +182,7 @@ class DepthInputs:
         with suppress(Exception):
             view = self.gather(match, frame_id, size, settings)
             _ = view.registration
-            match.view = view
+            self.synchronizer.keep_view(match, nearest, view)
 
     def gather(self, match: DepthMatch, frame_id: str, size: tuple[int, int], settings: DepthSettings) -> DepthView:
         """Return what is needed to locate the boxes of a colour image with this frame_id and size.
@@ -183,8 +190,8 @@ class DepthInputs:
         Raises NotYetAvailableError for what is worth waiting for, NoMatchingDepthError if the image has no depth, and
         InputError for an input that cannot be used.
         """
-        if match.view:
-            return match.view
+        if view := match.view:
+            return view
         transforms = self._colour.transforms
         camera, calibration_frame = self._colour.calibration(size)
         image = StampedFrameId(frame_id or calibration_frame, match.stamp)

@@ -116,8 +116,11 @@ class TransformListener:
         """Return the frame in which this one's motion is measured, and whether its name says that it stands still.
 
         That is the nearest such ancestor, since `odom` does not jump as `map` does, or else the root of the tree.
+        Raises NotYetAvailableError if TF does not know the frame.
         """
         frame = tf2_name(frame_id)
+        if frame not in self._parent_of and frame not in list(self._parent_of.values()):
+            raise NotYetAvailableError(f"TF has no frame {frame!r}")
         # A broken tree may have a loop.
         for _ in range(len(self._parent_of)):
             if frame not in self._parent_of:

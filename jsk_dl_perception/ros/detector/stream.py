@@ -260,7 +260,7 @@ class DetectionStream:
         self, waiting: _WaitingFrame, frame_id: str, size: tuple[int, int], settings: NodeSettings
     ) -> Viewpoint | None:
         """Return where a frame was taken from, for the tracker, if TF can tell."""
-        if not (self._colour and settings.target_frame):
+        if not self._colour or settings.target_frame in (None, frame_id):
             return None
         viewpoint = self._colour.await_viewpoint(StampedFrameId(frame_id, waiting.time.stamp), size)
         if not (viewpoint and self.locator and waiting.depth_match):

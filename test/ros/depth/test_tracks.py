@@ -1,13 +1,20 @@
 """Tracks of a moving camera, their states and frames, upright boxes and points, through real topics and tf2."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from nav_msgs.msg import Odometry
-from sensor_msgs.msg import PointCloud2
+from sensor_msgs.msg import Image, PointCloud2
 from sensor_msgs_py.point_cloud2 import read_points
 from tf2_msgs.msg import TFMessage
 from visualization_msgs.msg import Marker, MarkerArray
 
+from jsk_dl_perception.ros.depth import colour_camera
+from jsk_dl_perception.ros.depth.inputs import DepthSynchronizer
+from jsk_dl_perception.ros.depth.transforms import StampedFrameId
+from jsk_dl_perception.ros.messages import RawMessage
+from jsk_dl_perception.settings import DepthSettings
 from support.depth_camera import DepthCamera, camera_info, position_of, transform
 from support.detector_node import set_parameters
 from support.moving_camera import looking
@@ -65,6 +72,7 @@ def test_cups_keep_their_ids_as_the_camera_moves_and_looks_away(peer, outliner, 
         assert track_ids(found) == track_ids(head.wait_for_result(head.results_2d, found.header)) == expected
 
 
+@pytest.mark.extended
 def test_without_depth_tf_gives_the_rotation_even_if_it_lags(peer, outliner):
     peer.run(model=outliner, label_names="[cup, cup, cup]")
     peer.until(lambda: "detector" in peer.get_node_names())
@@ -83,6 +91,41 @@ def test_without_depth_tf_gives_the_rotation_even_if_it_lags(peer, outliner):
     assert results[1:] == [["1", "2"]] * 4
 
 
+def test_tf_that_comes_just_after_its_images_is_waited_for_again_after_an_outage(peer, monkeypatch, request):
+    monkeypatch.setattr(colour_camera, "_MAX_WAIT_SECONDS", 1)
+    colour = colour_camera.ColourCamera(peer, DepthSettings(), lambda: True, lambda: None)
+    request.addfinalizer(colour.close)
+    colour.update_subscriptions(DepthSettings(target_frame="odom"))
+    head = Head(peer)
+
+    def viewpoint_when_tf_follows(seconds):
+        with ThreadPoolExecutor() as pool:
+            found = pool.submit(colour.await_viewpoint, StampedFrameId("camera", seconds * 10**9), LENS.size)
+            peer.spin(0.1)
+            head.publish_pose(AT_CUPS, seconds)
+            peer.spin(0.1)
+            peer.until(found.done)
+        return found.result()
+
+    peer.spin(0.3)
+    assert colour.await_viewpoint(StampedFrameId("camera", 10**9), LENS.size) is None
+    assert viewpoint_when_tf_follows(2) is None
+    assert viewpoint_when_tf_follows(3).pose.translation == pytest.approx(AT_CUPS.position)
+
+
+def test_depth_that_is_nearer_in_time_replaces_what_was_prepared():
+    synchronizer = DepthSynchronizer()
+    synchronizer.add_depth(RawMessage(bytes(20), Image, received_at=9.97))
+    match = synchronizer.start_matching(stamp=0, received_at=10.0)
+    earlier = match.nearest
+    synchronizer.keep_view(match, earlier, "view")
+    assert match.view == "view"
+    synchronizer.add_depth(RawMessage(bytes(20), Image, received_at=10.001))
+    synchronizer.keep_view(match, earlier, "view")
+    assert match.view is None
+
+
+@pytest.mark.extended
 def test_a_walkers_state_frame_and_arrow(peer, outliner):
     peer.run(model=outliner, depth="depth/image", track="true", target_frame="odom", publish_tf="true", lazy="true")
     states = peer.listen(Odometry, "detector/track_states")
