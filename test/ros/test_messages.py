@@ -59,6 +59,7 @@ def test_a_cv_bridge_that_crashes_is_never_loaded(peer, spotter, shadow):
     assert labels(result_for(peer, camera, results, image(RED))) == ["red"]
 
 
+@pytest.mark.extended
 def test_bad_frames_are_counted_and_named_once_and_the_next_is_served(peer, spotter):
     node, camera, results = start_and_connect(peer, model=spotter)
     dropped = int(next_status(peer)[1]["frames_dropped"])

@@ -96,6 +96,7 @@ def test_a_rectified_topic_is_not_undistorted_again(peer, outliner):
     assert position_error(camera.connect(*SCENE), BOARD.centre) < MAX_ERROR
 
 
+@pytest.mark.extended
 def test_depth_of_another_size_in_another_frame_with_the_shipped_realsense_file(peer, outliner):
     colour = Lens((1280, 720), 910.0)
     depth = Lens((848, 480), 425.0)
@@ -134,6 +135,7 @@ def turning_base(seconds, since, speed=1.0):
     ]
 
 
+@pytest.mark.extended
 def test_a_turning_camera_is_placed_by_tf_at_the_images_stamp(peer, outliner):
     node = peer.run(model=outliner, depth="depth/image")
     camera = DepthCamera(peer)
@@ -222,6 +224,7 @@ def test_each_image_gets_its_own_depth_however_they_come(peer, outliner):
     assert camera.results_3d == []
 
 
+@pytest.mark.extended
 def test_bad_depth_calibration_and_tf_are_named_and_outlived(peer, outliner):
     node = peer.run(model=outliner, depth="depth/image", target_frame="base")
     camera = DepthCamera(peer)

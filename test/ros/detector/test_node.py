@@ -13,6 +13,7 @@ from support.machine import processes, wait_for
 from support.ros import image
 
 
+@pytest.mark.extended
 def test_a_lifecycle_manager_can_drive_it_and_cannot_crash_it(peer, spotter):
     change = partial(change_state, peer)
     node = peer.run(model="absent.onnx", autostart="false")

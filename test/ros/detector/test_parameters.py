@@ -110,6 +110,7 @@ def test_ten_swaps_under_load_lose_no_frame(peer, spotter, on_device, tmp_path):
     wait_for(lambda: not processes("server"))
 
 
+@pytest.mark.extended
 def test_names_and_classes_must_fit_the_new_model_and_can_change_with_it(peer, spotter, tmp_path):
     model = shutil.copy(spotter, tmp_path / "model.onnx")
     node, camera, results = start_and_connect(peer, model=model, classes="red", track="true")

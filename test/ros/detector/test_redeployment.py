@@ -8,6 +8,7 @@ from support.machine import worker_of
 from support.ros import image, labels
 
 
+@pytest.mark.extended
 def test_it_keeps_its_model_until_the_parameter_is_set_again(peer, tmp_path):
     def answer():
         result = result_for(peer, camera, results, image(RED))

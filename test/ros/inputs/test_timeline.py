@@ -1,5 +1,6 @@
 """Stamps and clocks, through real topics."""
 
+import pytest
 from rclpy.serialization import serialize_message
 from rosgraph_msgs.msg import Clock
 from sensor_msgs.msg import Image
@@ -49,6 +50,7 @@ def test_a_rewind_is_judged_against_the_newest_stamp_since_the_last_one():
     assert found == [False, False, False, True, False, True, False]
 
 
+@pytest.mark.extended
 def test_a_paused_clock_is_no_stall_but_a_silent_camera_under_a_running_one_is(peer, spotter):
     clock = peer.create_publisher(Clock, "/clock", 1)
     node, camera, results = start_and_connect(peer, model=spotter, use_sim_time="true")

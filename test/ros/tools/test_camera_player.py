@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from sensor_msgs.msg import CameraInfo, Image
 from tf2_msgs.msg import TFMessage
-from vision_msgs.msg import Detection3DArray
 
 from jsk_dl_perception.ros.launch.announcement import announcement, read_announcement
 from support.depth_camera import position_of
@@ -62,15 +61,13 @@ def assert_on_board(saved, numbers):
     assert max(errors) < 0.015
 
 
-def test_every_frame_of_a_turning_camera_is_located(peer, replay, tmp_path):
-    heard = peer.listen(Detection3DArray, "detector/detections_3d")
+def test_every_frame_of_a_turning_camera_is_located(replay, tmp_path):
     topic = f"{DEPTH}/compressedDepth"
     path = bags.ros2(tmp_path / "run", depth_bags.run(8, "16UC1; compressedDepth rvl", topic))
     log, saved = replay(path, depth=topic, target_frame="odom", track="true", lazy="true")
     assert "Played 8 frames, and skipped 0 that cannot be read; 8 got a 3D result" in log and "[ERROR]" not in log
     assert_on_board(saved, range(8))
-    peer.until(lambda: len(heard) == 8)
-    assert {each.header.frame_id for each in heard} == {"odom"}
+    assert {each.header.frame_id for each in saved["detections_3d"]} == {"odom"}
 
 
 @pytest.mark.extended

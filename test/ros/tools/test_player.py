@@ -52,6 +52,7 @@ def test_the_live_node_gives_what_the_direct_read_gives(peer, on_device, tmp_pat
     assert np.abs(live[2] - rows).max() <= (0 if on_device["device"] == "cpu" else 1)
 
 
+@pytest.mark.extended
 def test_a_stopped_replay_keeps_its_answers(peer, spotter, tmp_path):
     results = peer.listen(Detection2DArray, "detector/detections")
     clip = video(tmp_path / "clip.avi", 400)
