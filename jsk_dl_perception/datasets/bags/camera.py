@@ -14,8 +14,9 @@ from jsk_dl_perception.datasets.bags import realsense
 from jsk_dl_perception.datasets.bags.bag import Bag
 from jsk_dl_perception.datasets.bags.messages import CAMERA_INFO, IMAGE_TYPES, stamp_and_frame_id
 from jsk_dl_perception.datasets.bags.storage import Topic
-from jsk_dl_perception.datasets.bags.transforms import MAX_LATENESS, TransformReader
+from jsk_dl_perception.datasets.bags.transforms import TransformReader
 from jsk_dl_perception.settings import DepthTopics
+from jsk_dl_perception.stamps import MAX_LATENESS
 
 # So many depth images are kept, for colour that was recorded late or out of order.
 _DEPTH_WINDOW = 30

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from jsk_dl_perception.datasets.bags.bag import Bag
 from jsk_dl_perception.datasets.bags.messages import TF_TYPES, stamp_and_frame_id
 from jsk_dl_perception.datasets.bags.storage import Topic
+from jsk_dl_perception.stamps import MAX_LATENESS
 
-#: A stamp that is further than this before its predecessor shows that time has started again, as it does to a node.
-MAX_LATENESS = 500_000_000
 # tf2 keeps 10 s. Reading further ahead would push a frame's own transforms out of it.
 _HISTORY = 10 * 10**9
 _MAX_LOOKAHEAD = _HISTORY // 2

@@ -10,10 +10,9 @@ from jsk_dl_perception.evaluation.inference.detector import FixedBackendDetector
 from jsk_dl_perception.images.encodings import Frame, to_frame
 from jsk_dl_perception.images.files import Source, SourceFrame
 from jsk_dl_perception.processor import TimedFrame
+from jsk_dl_perception.stamps import RewindDetector
 
 _FRAME_RATE_OF_IMAGES = 30.0
-# In nanoseconds. As in a node, a stamp that is further than this before the newest one is a rewind.
-_MAX_LATENESS = 500_000_000
 
 
 class RecordingTracker:
@@ -43,7 +42,7 @@ class FrameClock:
         self._folder: Path | None = None
         self._folder_rate = _FRAME_RATE_OF_IMAGES
         self._last_message: tuple[int, int] | None = None
-        self._newest_stamp = 0
+        self._rewinds = RewindDetector()
         self._stalled_seconds = 0.0
 
     def advance(self, recorded: RecordedFrame) -> tuple[float, Hashable]:
@@ -72,10 +71,8 @@ class FrameClock:
         stamp = recorded.stamp
         if stamp == NO_STAMP:
             return 0.0
-        if stamp < self._newest_stamp - _MAX_LATENESS:
+        if self._rewinds.update(stamp):
             self._sequence += 1
-            self._newest_stamp = stamp
-        self._newest_stamp = max(stamp, self._newest_stamp)
         last_stamp, last_time = self._last_message or (None, 0)
         if stamp == last_stamp:
             self._stalled_seconds += (recorded.time - last_time) * 1e-9

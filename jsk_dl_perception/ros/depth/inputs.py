@@ -24,9 +24,9 @@ from jsk_dl_perception.ros.depth.calibration import CameraInfoSubscription, came
 from jsk_dl_perception.ros.depth.colour_camera import ColourCamera
 from jsk_dl_perception.ros.depth.transforms import StampedFrameId, tf2_name
 from jsk_dl_perception.ros.inputs.subscription import ImageSubscription, NotYetAvailableError
-from jsk_dl_perception.ros.inputs.timeline import MAX_LATENESS, RewindDetector
 from jsk_dl_perception.ros.messages import RawMessage, read_depth, read_stamp
 from jsk_dl_perception.settings import DepthSettings
+from jsk_dl_perception.stamps import MAX_LATENESS, RewindDetector
 
 # Depth that comes before its colour image waits for it. Large frames wait in smaller numbers.
 _MAX_WAITING_FRAMES = 30

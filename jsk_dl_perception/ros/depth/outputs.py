@@ -115,7 +115,7 @@ def _points_message(result: LocatedResult) -> PointCloud2 | None:
     if frame is None:
         return None
     cloud = object_points(result.found, result.view)
-    columns, rows = np.clip(cloud.pixels.astype(np.intp), 0, np.subtract(frame.size, 1)).T
+    columns, rows = cloud.pixels.T
     colours = frame.pixels[rows, columns][:, list(LAYOUTS[frame.layout].rgb_indices[::-1])]
     return points_message(cloud.points, colours, cloud.instances, result.header)
 

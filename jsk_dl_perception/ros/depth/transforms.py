@@ -17,8 +17,8 @@ from tf2_py import BufferCore, TransformException
 from jsk_dl_perception.errors import did_you_mean, one_line
 from jsk_dl_perception.geometry3d.camera import Pose
 from jsk_dl_perception.ros.inputs.subscription import AdaptiveSubscription, NotYetAvailableError
-from jsk_dl_perception.ros.inputs.timeline import RewindDetector
 from jsk_dl_perception.ros.messages import RawMessage
+from jsk_dl_perception.stamps import RewindDetector
 
 _AUTHORITY = "jsk_dl_perception"
 _QUEUE_DEPTH = 100

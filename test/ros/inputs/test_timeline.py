@@ -5,8 +5,8 @@ from rclpy.serialization import serialize_message
 from rosgraph_msgs.msg import Clock
 from sensor_msgs.msg import Image
 
-from jsk_dl_perception.ros.inputs.timeline import RewindDetector
 from jsk_dl_perception.ros.messages import read_stamp
+from jsk_dl_perception.stamps import RewindDetector
 from support.detector_node import RED, next_status, result_for, set_parameters, start_and_connect
 from support.ros import header, image
 
