@@ -85,6 +85,17 @@ def saved_detections(frame):
     )
 
 
+def track_sure_persons(clip, frames, step):
+    """Return the MOT rows of the persons in every `step`th frame. Tracks start at 0.7, as ByteTrack's do."""
+    tracker = Tracker(track_thresh=0.7)
+    rows = []
+    for picture, saved in islice(zip(read_frames(Source(clip, clip)), frames, strict=True), 0, None, step):
+        found = saved_detections(saved)
+        tracked = tracker.update(found[found.class_ids == 0], picture.pixels, picture.index / picture.rate)
+        rows += mot.rows_of(picture.index + 1, tracked.boxes.tolist(), tracked.track_ids.tolist())
+    return np.array(rows)
+
+
 def ids_while_panning(clip, frames, step):
     """Return how many ids the persons of the first frames get as the picture pans by `step` pixels a frame."""
     tracker = Tracker()
@@ -113,7 +124,7 @@ def track_video(clip, model, *flags):
 
 @pytest.mark.extended
 def test_pedestrians_before_a_still_and_a_panning_camera():
-    """The limits are the scores of `trackers` 2.6.1's BoT-SORT, which benchmarks/tracking.py runs."""
+    """The limits are the scores of `trackers` 2.6.1's ByteTrack on this model's persons."""
     pytest.importorskip("motmetrics")
     clip = shared("data/video/vtest.avi")
     frames = track_video(clip, "yolox_nano")
@@ -121,12 +132,19 @@ def test_pedestrians_before_a_still_and_a_panning_camera():
     for number, frame in enumerate(frames, 1):
         persons = [each for each in frame["detections"] if each["label"] == "person"]
         rows += mot.rows_of(number, [each["box"] for each in persons], [each["track_id"] or 0 for each in persons])
-    idf1, _, _ = mot.score(mot.read_rows(shared("data/video/vtest.mot.txt")), np.array(rows), range(1, 796))
+    ground_truth = mot.read_rows(shared("data/video/vtest.mot.txt"))
+    idf1, _, _ = mot.score(ground_truth, np.array(rows), range(1, 796))
     counts = [ids_while_panning(clip, frames, step) for step in (0, 12, 24, 48)]
     print(
         f"measured: IDF1 {idf1:.3f}, {share_with_an_id(frames):.1%} of the boxes have an id; panning gives {counts} ids"
     )
-    assert idf1 >= 0.646 and share_with_an_id(frames) > 0.9 and max(counts) <= counts[0] + 2
+    assert idf1 >= 0.672 and share_with_an_id(frames) > 0.9 and max(counts) <= counts[0] + 2
+
+    # Detecting takes nearly all the time, so the same detections are tracked again, also at half the frame rate.
+    for step, min_idf1, min_mota in ((1, 0.672, 0.641), (2, 0.726, 0.770)):
+        idf1, mota, _ = mot.score(ground_truth, track_sure_persons(clip, frames, step), range(1, 796, step))
+        print(f"measured with track_thresh 0.7, 1 frame in {step}: IDF1 {idf1:.3f}, MOTA {mota:.3f}")
+        assert idf1 >= min_idf1 and mota >= min_mota
 
 
 @pytest.mark.extended
