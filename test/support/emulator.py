@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception.engines import cuda
-from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
+from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware, tile_source
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from jsk_dl_perception.engines.cuda.compiler.plan import ALIGNMENT, Activation, Convolution
-from jsk_dl_perception.engines.cuda.compiler.program import OPTIONAL_FILES, Program, read_kernel_file, tile_source
+from jsk_dl_perception.engines.cuda.compiler.program import OPTIONAL_FILES, Program, read_kernel_file
 from jsk_dl_perception.engines.cuda.compiler.results import read_results, whole_of, write_request
 from jsk_dl_perception.engines.cuda.compiler.schedule import assign_streams, plan_memory
 from jsk_dl_perception.engines.cuda.compiler.structs import kernel_call

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jsk_dl_perception.engines.cuda.compiler.plan import Activation, ConvolutionSpec, ceil_div, round_up
+from jsk_dl_perception.engines.cuda.compiler.program import join_sources
 
 #: cuDNN ships kernels that fuse these. It would compile any other fusion at every load, for seconds.
 CUDNN_ACTIVATIONS = (Activation.LINEAR, Activation.RELU)
@@ -34,6 +35,15 @@ class Tile(NamedTuple):
     def blocks(self, spec: ConvolutionSpec) -> int:
         """Return how many blocks cover one frame's output."""
         return ceil_div(spec.output_pixels, self.pixels) * ceil_div(spec.output.channels, self.filters)
+
+
+def tile_source(tile: Tile) -> str:
+    """Return the source of a tensor-core kernel. It depends on no model, so all models share its compiled form."""
+    signature = f'extern "C" __global__ void __launch_bounds__({TILE_BLOCK_SIZE}) {tile.kernel}(const Convolution c)'
+    template_arguments = ", ".join(map(str, tile))
+    return join_sources(
+        "half_t", ("tensor_cores.cuh", "conv_tile.cuh"), [f"{signature} {{ conv_tile<{template_arguments}>(c); }}\n"]
+    )
 
 
 TILES = (

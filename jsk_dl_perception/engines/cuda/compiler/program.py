@@ -16,7 +16,6 @@ from jsk_dl_perception.engines.cuda.compiler.expressions import (
     from_row_major,
     unravel,
 )
-from jsk_dl_perception.engines.cuda.compiler.hardware import TILE_BLOCK_SIZE, Tile
 from jsk_dl_perception.engines.cuda.compiler.plan import (
     BLOCK_SIZE,
     MAX_SLICES,
@@ -38,7 +37,6 @@ _PLAN_FILES = (
 )
 #: These follow only in a plan that launches one of their kernels, so that other models do not wait for them to compile.
 OPTIONAL_FILES = ("oriented_nms.cu", "masks.cu", "proposals.cu")
-_TILE_FILES = ("tensor_cores.cuh", "conv_tile.cuh")
 
 
 class Program:
@@ -56,7 +54,7 @@ class Program:
         generated = [f'extern "C" __global__ void {name}{code}' for code, name in self._kernel_names.items()]
         launched = {step.kernel for step in self.steps if isinstance(step, Launch)}
         needed = [name for name in OPTIONAL_FILES if launched.intersection(_kernels_in(name))]
-        return _concatenate(_C_TYPES[self.dtype.name], [*_PLAN_FILES, *needed], generated)
+        return join_sources(_C_TYPES[self.dtype.name], [*_PLAN_FILES, *needed], generated)
 
     def new_feature_map(self, shape: Shape) -> Buffer:
         """Return a buffer for a feature map [N, C, H, W]."""
@@ -133,13 +131,6 @@ class Program:
         self.steps.append(Launch(kernel, (target, *code.buffers), ceil_div(threads, BLOCK_SIZE)))
 
 
-def tile_source(tile: Tile) -> str:
-    """Return the source of a tensor-core kernel. It depends on no model, so all models share its compiled form."""
-    signature = f'extern "C" __global__ void __launch_bounds__({TILE_BLOCK_SIZE}) {tile.kernel}(const Convolution c)'
-    template_arguments = ", ".join(map(str, tile))
-    return _concatenate("half_t", _TILE_FILES, [f"{signature} {{ conv_tile<{template_arguments}>(c); }}\n"])
-
-
 def read_kernel_file(name: str) -> str:
     """Return the text of a file in kernels/."""
     return (files("jsk_dl_perception.engines.cuda") / "kernels" / name).read_text()
@@ -149,7 +140,7 @@ def _kernels_in(file_name: str) -> list[str]:
     return re.findall(r"__global__ void (?:__launch_bounds__\(\d+\)\s+)?(\w+)", read_kernel_file(file_name))
 
 
-def _concatenate(feature_type: str, file_names: Iterable[str], generated: Iterable[str]) -> str:
+def join_sources(feature_type: str, file_names: Iterable[str], generated: Iterable[str]) -> str:
     """Return one source of the headers that every kernel needs, the named files and the generated kernels."""
     pieces = [
         read_kernel_file("half.cuh"),

@@ -12,9 +12,9 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from jsk_dl_perception.engines.cuda.compiler.hardware import Tile
+from jsk_dl_perception.engines.cuda.compiler.hardware import Tile, tile_source
 from jsk_dl_perception.engines.cuda.compiler.plan import Activation, ConvolutionSpec
-from jsk_dl_perception.engines.cuda.compiler.program import NVRTC_OPTIONS, tile_source
+from jsk_dl_perception.engines.cuda.compiler.program import NVRTC_OPTIONS
 from jsk_dl_perception.engines.cuda.compiler.schedule import STREAM_COUNT
 from jsk_dl_perception.engines.cuda.runtime.libraries import cache_kernels_in_memory, import_frontend, open_kernel_cache
 

@@ -25,8 +25,10 @@ from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.tiles import Crop
 from jsk_dl_perception.models.model import Model
 
-# The memory for a batch's feature maps. A model that needs more fills the GPU with fewer frames.
-_BATCH_BYTES = 128 << 20
+# A batch's feature maps get a share of the GPU's free memory, within these bounds, so that other models fit too.
+_BATCH_MEMORY_SHARE = 1 / 8
+_MIN_BATCH_BYTES = 128 << 20
+_MAX_BATCH_BYTES = 1 << 30
 
 
 class CudaRunner:
@@ -182,8 +184,10 @@ def _allocate_arena(plan: Plan, assignments: Sequence[StreamAssignment]) -> tupl
     """Return an arena and its device memory: for a batch, or for one frame if the GPU has no room for more."""
     # A CPU subgraph takes the frames one by one, so a batch would only keep the first waiting.
     max_batch_size = 1 if plan.cpu_subgraph else MAX_BATCH_SIZE
+    free_bytes, _ = cupy.cuda.runtime.memGetInfo()
+    budget = min(max(int(free_bytes * _BATCH_MEMORY_SHARE), _MIN_BATCH_BYTES), _MAX_BATCH_BYTES)
     try:
-        arena = plan_memory(plan, assignments, max_batch_size, _BATCH_BYTES)
+        arena = plan_memory(plan, assignments, max_batch_size, budget)
         return arena, allocate(arena.size)
     except MemoryError:
         arena = plan_memory(plan, assignments)

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jsk_dl_perception.engines.cuda.compiler.hardware import TILES, Hardware
+from jsk_dl_perception.engines.cuda.compiler.hardware import TILES, Hardware, tile_source
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
-from jsk_dl_perception.engines.cuda.compiler.program import NVRTC_OPTIONS, OPTIONAL_FILES, read_kernel_file, tile_source
+from jsk_dl_perception.engines.cuda.compiler.program import NVRTC_OPTIONS, OPTIONAL_FILES, read_kernel_file
 from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.loading import import_model
 from support.emulator import KERNEL_FILES, hand_written_source, without_hand_written_kernels
