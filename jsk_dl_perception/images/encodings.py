@@ -3,6 +3,7 @@
 import io
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
@@ -17,6 +18,8 @@ from jsk_dl_perception.images.pixel_range import to_8_bits
 from jsk_dl_perception.settings import PixelRange
 
 Pixels = NDArray[np.uint8]
+#: Returns a contiguous array of this height, width and number of channels, for a frame to be written into.
+Allocator = Callable[[tuple[int, int, int]], Pixels]
 
 MAX_SIDE = 16_384
 MAX_PIXELS = 8192 * 8192
@@ -157,9 +160,12 @@ def view_rows(
     return np.ndarray(shape, dtype, data, strides=(step, pixel_bytes, dtype.itemsize))
 
 
-def to_frame(pixels: object, encoding: str, pixel_range: PixelRange = "auto") -> Frame:
+def to_frame(
+    pixels: object, encoding: str, pixel_range: PixelRange = "auto", allocate: Allocator | None = None
+) -> Frame:
     """Return pixels as a frame, converted only if the engines cannot read them as they are.
 
+    A conversion writes into the array that `allocate` returns. Pixels that need none stay where they are.
     Raises InputError if they do not fit the encoding.
     """
     stored = _find_encoding(encoding)
@@ -172,17 +178,21 @@ def to_frame(pixels: object, encoding: str, pixel_range: PixelRange = "auto") ->
             f"but these are {pixels.dtype} of shape {pixels.shape}"
         )
     rows, width, _ = array.shape
-    check_size(width, math.ceil(rows * 2 / 3) if stored.planar else rows)
+    height = math.ceil(rows * 2 / 3) if stored.planar else rows
+    check_size(width, height)
+    if stored.conversion is None and stored.channel_bytes == 1:
+        return Frame(array, stored.layout)
+    target = allocate((height, width, LAYOUTS[stored.layout].channels)) if allocate else None
     if stored.channel_bytes == 2:
         # OpenCV takes neither big-endian values nor rows that start at an odd byte.
         array = np.ascontiguousarray(array, np.uint16)
     if stored.conversion is not None:
         try:
-            array = cv2.cvtColor(array, stored.conversion)
+            array = cv2.cvtColor(array, stored.conversion, target if stored.channel_bytes == 1 else None)
         except cv2.error:
             raise InputError(f"{encoding} needs an even frame size, not pixels of shape {pixels.shape}") from None
     if stored.channel_bytes == 2:
-        array = to_8_bits(array, pixel_range)
+        array = to_8_bits(array, pixel_range, target)
     return Frame(array, stored.layout)
 
 

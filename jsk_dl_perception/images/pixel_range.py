@@ -22,8 +22,13 @@ _MIN_SPAN = 255
 _WIDENING_FACTOR = 257
 
 
-def to_8_bits(pixels: NDArray[np.uint16], pixel_range: PixelRange) -> NDArray[np.uint8]:
-    """Scale pixels of shape [height, width, channels] so that the ends of the range become 0 and 255."""
+def to_8_bits(
+    pixels: NDArray[np.uint16], pixel_range: PixelRange, out: NDArray[np.uint8] | None = None
+) -> NDArray[np.uint8]:
+    """Scale pixels of shape [height, width, channels] so that the ends of the range become 0 and 255.
+
+    The result is written into `out` if that is given, which must be contiguous and of the same shape.
+    """
     if isinstance(pixel_range, tuple):
         black, white = pixel_range
     else:
@@ -32,8 +37,8 @@ def to_8_bits(pixels: NDArray[np.uint16], pixel_range: PixelRange) -> NDArray[np
     if black:
         # OpenCV would take the absolute value of what lies below black.
         pixels = np.maximum(pixels, np.uint16(black))
-    scaled = cv2.convertScaleAbs(pixels, alpha=gain, beta=-black * gain)
-    return cast(NDArray[np.uint8], scaled.reshape(pixels.shape))
+    scaled = cv2.convertScaleAbs(pixels, out, alpha=gain, beta=-black * gain)
+    return cast(NDArray[np.uint8], scaled.reshape(pixels.shape)) if out is None else out
 
 
 def estimate_range(pixels: NDArray[np.uint16]) -> tuple[int, int]:

@@ -49,6 +49,25 @@ def test_one_colour_in_every_encoding_with_padded_rows(encoding):
     np.testing.assert_allclose(to_colour(frame, "rgb"), np.broadcast_to([RED, GREEN, BLUE], (8, 8, 3)), atol=2)
 
 
+@pytest.mark.parametrize("encoding", [*SCENES, "mono16"])
+def test_only_a_conversion_writes_into_the_allocated_array(encoding):
+    scene = SCENES.get(encoding, np.zeros((8, 8), np.uint16))
+    pixels = np.random.default_rng(0).integers(np.iinfo(scene.dtype).max, size=scene.shape, dtype=scene.dtype)
+    allocated = []
+
+    def allocate(shape):
+        allocated.append(np.zeros(shape, np.uint8))
+        return allocated[-1]
+
+    expected = to_frame(pixels, encoding)
+    frame = to_frame(pixels, encoding, allocate=allocate)
+    assert frame.layout == expected.layout and np.array_equal(frame.pixels, expected.pixels)
+    if np.shares_memory(expected.pixels, pixels):
+        assert not allocated
+    else:
+        assert len(allocated) == 1 and frame.pixels is allocated[0]
+
+
 def test_big_endian():
     assert to_frame(unpack_image(b"\xc8\x00\x10\x00", "mono16", 2, 1, 4, True), "mono16").pixels.ravel().tolist() == [
         199,
