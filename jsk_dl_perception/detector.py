@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from jsk_dl_perception.detections import Detections
@@ -22,9 +23,10 @@ from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.models.names import check_keypoint_names, check_names, class_ids, read_names
 from jsk_dl_perception.regions import FrameRegions
 from jsk_dl_perception.settings import DETECTOR, DetectorSettings, Names, PixelRange, Rectangle, device_name
-from jsk_dl_perception.worker.client.calls import Calls
+from jsk_dl_perception.worker.client.calls import FRAMES_PER_STREAM, Calls
 from jsk_dl_perception.worker.client.fallback import FallbackClient
 from jsk_dl_perception.worker.file_stamp import FileStamp
+from jsk_dl_perception.worker.frame_memory import allocate_frame, find_frame
 from jsk_dl_perception.worker.messages import LoadRequest
 
 _LOG = logging.getLogger(__name__)
@@ -191,6 +193,13 @@ class Detector:
         """How often the worker has had to be replaced."""
         return self._client.faults.count
 
+    def allocate_frame(self, shape: Iterable[int]) -> NDArray[np.uint8]:
+        """Return an array of zeros in shared memory. Frames that are written into it reach the worker with no copy.
+
+        A frame may be written again once its detections have come. Raises InputError for a bad shape.
+        """
+        return allocate_frame(shape)
+
     def detect(
         self,
         pixels: NDArray[Any],
@@ -235,10 +244,13 @@ class Detector:
             # Made for each frame, so that a setting that is assigned meanwhile holds from the next frame on.
             params = self._call_params(given)
             frame = self._to_frame(pixels, encoding, pixel_range)
-            # Such a frame may have to run again, when the source has already reused its buffer.
-            return Frame(frame.pixels.copy(), frame.layout) if params.ignore_mask else frame, params
+            if params.ignore_mask and not find_frame(frame):
+                # Such a frame may have to run again, when the source has already reused its buffer.
+                frame = Frame(frame.pixels.copy(), frame.layout)
+            return frame, params
 
-        return self.detect_frames(map(job_of, frames))
+        # An iterator may write its next frame over the last one, as a camera does.
+        return self.detect_frames(map(job_of, frames), reuses_memory=type(frames) not in (list, tuple, np.ndarray))
 
     def detect_frame(
         self, frame: Frame, params: DetectionParams, meanwhile: Callable[[], object] | None = None
@@ -247,21 +259,24 @@ class Detector:
         regions = FrameRegions(frame, params, self.model_info)
         return self._to_detections(regions, self._calls.run(*regions.job, meanwhile))
 
-    def detect_frames(self, jobs: Iterable[Job]) -> Iterator[Detections]:
-        """Yield each job's detections in order. The next frame is fetched and handed over while one runs.
+    def detect_frames(
+        self, jobs: Iterable[Job], in_flight: int = FRAMES_PER_STREAM, reuses_memory: bool = False
+    ) -> Iterator[Detections]:
+        """Yield each job's detections in order, with up to `in_flight` of them at the worker. 16 keep a GPU busy.
 
-        With `ignore_mask`, a frame's pixels must stay as they are until its detections come.
+        With `ignore_mask`, or in memory from `allocate_frame`, a frame's pixels must stay as they are until its
+        detections come. With `reuses_memory`, no job is asked for until those of a frame in such memory have.
         """
-        in_flight: deque[FrameRegions] = deque()
+        waiting: deque[FrameRegions] = deque()
 
         def worker_jobs() -> Iterator[Job]:
             for frame, params in jobs:
-                in_flight.append(FrameRegions(frame, params, self.model_info))
-                yield in_flight[-1].job
+                waiting.append(FrameRegions(frame, params, self.model_info))
+                yield waiting[-1].job
 
-        with closing(self._calls.run_stream(worker_jobs())) as results:
+        with closing(self._calls.run_stream(worker_jobs(), in_flight, reuses_memory)) as results:
             for result in results:
-                yield self._to_detections(in_flight.popleft(), result)
+                yield self._to_detections(waiting.popleft(), result)
 
     def detection_params(self, settings: DetectorSettings, priority: int = 0) -> DetectionParams:
         """Turn settings into the parameters of a frame for this model.

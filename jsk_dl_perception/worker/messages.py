@@ -4,8 +4,11 @@ Each `decode` checks what it reads, and raises one of `protocol.DECODING_ERRORS`
 """
 
 import json
+import operator
+import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
@@ -92,31 +95,74 @@ class LoadMessage(NamedTuple):
         return cls(request, str(fields["client_id"]), str(fields["code_checksum"]))
 
 
+class MemoryAction(IntEnum):
+    """What a packet says of a `FrameMemory`. No JSON text starts with one of these bytes."""
+
+    #: Its file comes with the packet. There is no reply.
+    MAP = 1
+    #: The client has dropped it. There is no reply, and this one may come at any time.
+    UNMAP = 2
+    #: It holds the frame of the `FrameRequest` that follows in the packet.
+    READ = 3
+
+
+_MEMORY_ACTIONS = {bytes([action]): action for action in MemoryAction}
+_MEMORY_HEADER = struct.Struct("=BQQ")
+
+
+class MemoryHeader(NamedTuple):
+    """The start of a packet about a `FrameMemory`. It is apart from the JSON, which is then alike for all frames."""
+
+    action: MemoryAction
+    key: int
+    offset: int = 0
+
+    def encode(self) -> bytes:
+        """Return its bytes."""
+        return _MEMORY_HEADER.pack(*self)
+
+    @classmethod
+    def split(cls, packet: bytes) -> tuple["MemoryHeader | None", bytes]:
+        """Return a packet's header, or None if it has none, and the rest of it."""
+        action = _MEMORY_ACTIONS.get(packet[:1])
+        if action is None or len(packet) < _MEMORY_HEADER.size:
+            return None, packet
+        _, key, offset = _MEMORY_HEADER.unpack_from(packet)
+        return cls(action, key, offset), packet[_MEMORY_HEADER.size :]
+
+
 class FrameRequest(NamedTuple):
-    """Asks for the detections in the frame that is in the shared buffer."""
+    """Asks for the detections in the frame that is in the shared buffer, or where a `MemoryHeader` says."""
 
     #: Width and height.
     size: tuple[int, int]
     layout: str
     params: DetectionParams
+    #: The pixels that each row has before the frame's and after them.
+    margins: tuple[int, int] = (0, 0)
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """The shape of the frame's pixels."""
+        """The shape of the frame's pixels, with the margins."""
         width, height = self.size
-        return height, width, LAYOUTS[self.layout].channels
+        return height, width + sum(self.margins), LAYOUTS[self.layout].channels
 
     def encode(self) -> bytes:
         """Return the packet."""
         params = {name: value for name, value in vars(self.params).items() if name not in ("roi", "ignore_mask")}
-        return json.dumps({"size": self.size, "layout": self.layout, "params": params}).encode()
+        fields = {"size": self.size, "layout": self.layout, "params": params, "margins": self.margins}
+        return json.dumps(fields).encode()
 
     @classmethod
     def decode(cls, packet: bytes) -> "FrameRequest":
         """Undo `encode`."""
         fields = json.loads(packet)
-        width, height = fields["size"]
+        width, height = map(operator.index, fields["size"])
         check_size(width, height)
+        left, right = map(operator.index, fields["margins"])
+        if min(left, right) < 0:
+            raise ValueError("a margin is negative")
+        check_size(left + width + right, height)
         given = fields["params"]
         params = DetectionParams(
             score_thresh=float(given["score_thresh"]),
@@ -130,7 +176,7 @@ class FrameRequest(NamedTuple):
         )
         if not (0 <= params.score_thresh <= 1 and 0 <= params.nms_thresh <= 1):
             raise ValueError("a threshold is out of range")
-        return cls((width, height), fields["layout"], params)
+        return cls((width, height), fields["layout"], params, (left, right))
 
 
 @dataclass(frozen=True)

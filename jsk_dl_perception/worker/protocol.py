@@ -1,8 +1,8 @@
 """The worker's socket: where it listens, the packets on it, and the replies in them. The requests are in `messages`.
 
 A packet holds one JSON object, and may bring memory files: a shared buffer, and then a copy of a model. A connection
-carries one request at a time: first a `LoadMessage`, and then only `FrameRequest`s. The supervisor replies too, so no
-NumPy is needed here.
+carries one request at a time: first a `LoadMessage`, and then only `FrameRequest`s. A packet about a `FrameMemory`
+starts with a `MemoryHeader`. The supervisor replies too, so no NumPy is needed here.
 """
 
 import errno
@@ -171,6 +171,10 @@ class ResourceError(DetectorError):
     """A process has run out of file descriptors or memory. It is no fault, and the same request may succeed later."""
 
 
+class MemoryNotMappedError(DetectorError):
+    """The worker has had no room for the `FrameMemory` that a request names, so the frame must be copied."""
+
+
 def resource_error(error: OSError, process: str = "this process") -> ResourceError | None:
     """Return the error that says what a process has run out of, or None if `error` has another cause."""
     shortage = _SHORTAGES.get(error.errno or 0)
@@ -237,6 +241,7 @@ class ErrorCode(str, Enum):
     WORKER_FAULT = "worker_fault"
     MODEL_CHANGED = "model_changed"
     RESOURCE = "resource"
+    NOT_MAPPED = "not_mapped"
     OTHER = "other"
 
 
@@ -248,6 +253,7 @@ _ERROR_CLASSES: dict[ErrorCode, type[DetectorError]] = {
     ErrorCode.WORKER_FAULT: WorkerFaultError,
     ErrorCode.MODEL_CHANGED: ModelChangedError,
     ErrorCode.RESOURCE: ResourceError,
+    ErrorCode.NOT_MAPPED: MemoryNotMappedError,
     ErrorCode.OTHER: DetectorError,
 }
 

@@ -125,11 +125,12 @@ class SharedBuffer:
         )
         #: All the room for the bits of the answer's masks.
         self.mask_bits = self.memory[answer_format.mask_offset : answer_format.pixel_offset]
-        self._pixels = self.memory[answer_format.pixel_offset :]
+        #: All the room for the frame.
+        self.pixel_bytes = self.memory[answer_format.pixel_offset :]
 
     def pixels(self, shape: tuple[int, ...]) -> Pixels:
         """Return a view of the frame. Raises ValueError if one of this shape does not fit."""
-        return self._pixels[: math.prod(shape)].reshape(shape)
+        return self.pixel_bytes[: math.prod(shape)].reshape(shape)
 
     @property
     def progress(self) -> str:

@@ -254,3 +254,12 @@ def test_the_timeout_scale_is_read(model, monkeypatch):
     monkeypatch.setenv("JSK_DL_TIMEOUT_SCALE", "-1")
     with pytest.raises(InputError, match="JSK_DL_TIMEOUT_SCALE"):
         Detector(model, device="cpu")
+
+
+def test_allocate_frame(detector):
+    pixels = detector.allocate_frame(shape=frame().shape)
+    assert (type(pixels), pixels.dtype, pixels.shape, pixels.any()) == (np.ndarray, np.uint8, frame().shape, False)
+    pixels[:] = frame()
+    assert detector.detect(pixels).labels == LABELS
+    with pytest.raises(InputError):
+        detector.allocate_frame((0, 4, 3))

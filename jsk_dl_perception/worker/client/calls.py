@@ -13,12 +13,14 @@ from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.worker.client.client import PendingRequest
 from jsk_dl_perception.worker.client.fallback import FallbackClient
+from jsk_dl_perception.worker.frame_memory import find_frame
 
 # One batch runs while the next is handed over. Each frame in flight takes a connection and a buffer.
 _MAX_SINGLE_FRAMES = 2 * MAX_BATCH_SIZE
-# In a stream, one frame is copied in while the worker runs another; more would only add memory.
-_FRAMES_PER_STREAM = 2
-_MAX_STREAMS = _MAX_SINGLE_FRAMES // _FRAMES_PER_STREAM
+#: In a stream, one frame is fetched and copied in while the worker runs another.
+FRAMES_PER_STREAM = 2
+_MAX_STREAMED_FRAMES = 4 * MAX_BATCH_SIZE
+_MAX_STREAMS = _MAX_SINGLE_FRAMES // FRAMES_PER_STREAM
 
 
 class Calls:
@@ -47,15 +49,20 @@ class Calls:
                 self._client.release(owner)
                 raise
 
-    def run_stream(self, jobs: Iterable[Job]) -> Generator[Result, None, None]:
-        """Yield each job's result in order. Unless too many streams do so, the next is handed over while one runs."""
+    def run_stream(
+        self, jobs: Iterable[Job], in_flight: int = FRAMES_PER_STREAM, reuses_memory: bool = False
+    ) -> Generator[Result, None, None]:
+        """Yield each job's result in order. Unless too many streams do so, up to `in_flight` run at once.
+
+        With `reuses_memory`, the next job is not asked for while the worker may read the caller's own pixels.
+        """
         owner = object()
         remaining = iter(jobs)
         try:
             self._streams.add(owner)
             # A stream holds its frames while it is suspended, so one that waited for another might wait for ever.
             if len(self._streams) <= _MAX_STREAMS:
-                yield from self._read_ahead(remaining, owner)
+                yield from self._read_ahead(remaining, owner, min(in_flight, _MAX_STREAMED_FRAMES), reuses_memory)
                 return
             self._streams.discard(owner)
             for frame, params in remaining:
@@ -73,7 +80,7 @@ class Calls:
         self._streams: set[object] = set()
         self._process_id = os.getpid()
 
-    def _read_ahead(self, jobs: Iterator[Job], owner: object) -> Iterator[Result]:
+    def _read_ahead(self, jobs: Iterator[Job], owner: object, in_flight: int, reuses_memory: bool) -> Iterator[Result]:
         pending: deque[PendingRequest] = deque()
         try:
             while True:
@@ -86,7 +93,8 @@ class Calls:
                     if isinstance(error, StopIteration):
                         return
                     raise
-                if len(pending) == _FRAMES_PER_STREAM:
+                keep = 0 if reuses_memory and find_frame(pending[-1].frame) else in_flight - 1
+                while len(pending) > keep:
                     yield self._client.collect(pending.popleft())
         except (GeneratorExit, DetectorError):
             # A connection whose answer has been read can be used again, and keeps the model loaded.

@@ -27,7 +27,7 @@ class PendingRequest:
 
     client: "Client"
     connection: Connection
-    #: The copy in the connection's shared buffer.
+    #: The copy in the connection's shared buffer, or the caller's own if that lies in a `FrameMemory`.
     frame: Frame
     params: DetectionParams
     #: Stands for the call that has submitted it.
@@ -75,7 +75,10 @@ class Client:
         return info
 
     def submit(self, frame: Frame, params: DetectionParams, owner: object) -> PendingRequest:
-        """Start on a frame, whose pixels the caller may then change. It must be collected, or its owner released."""
+        """Start on a frame, which must be collected, or its owner released.
+
+        The caller may then change its pixels, unless they lie in a `FrameMemory`.
+        """
         self._check_open()
         connection = self._take_idle(owner) or self._connect(owner)[0]
         return self._submit_on(connection, frame, params, owner)

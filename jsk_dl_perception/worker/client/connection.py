@@ -5,12 +5,15 @@ import os
 import select
 import socket
 import struct
+import threading
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from io import FileIO
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,12 +24,21 @@ from jsk_dl_perception.errors import BackendError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.masks import packed_sizes
 from jsk_dl_perception.worker.client.startup import connect, resume_supervisor
-from jsk_dl_perception.worker.messages import FrameRequest, LoadMessage, LoadRequest, ModelInfo
+from jsk_dl_perception.worker.frame_memory import FrameMemory, FramePlace, find_frame
+from jsk_dl_perception.worker.messages import (
+    FrameRequest,
+    LoadMessage,
+    LoadRequest,
+    MemoryAction,
+    MemoryHeader,
+    ModelInfo,
+)
 from jsk_dl_perception.worker.model_copy import ModelCopy
 from jsk_dl_perception.worker.protocol import (
     CODE_CHECKSUM,
     DECODING_ERRORS,
     ErrorReply,
+    MemoryNotMappedError,
     ResourceError,
     UnreadableReplyError,
     WorkerFaultError,
@@ -49,15 +61,50 @@ _SPIN_SECONDS = 0.0015
 _PROGRESS_REMINDER_SECONDS = 5
 # C's `struct timeval` for one second.
 _ONE_SECOND = struct.pack("ll", 1, 0)
+# So few that the socket has room for the packets that unmap them all. Frames in any other are copied.
+_MAX_MEMORIES = 128
 
 
-class _LastFrame(NamedTuple):
-    """What is kept from one frame to the next, since a camera's requests are all alike."""
+class _SentMemories:
+    """The `FrameMemory`s that one connection has brought to the worker, which is told when one is collected."""
 
-    #: The shape, the layout and the parameters.
-    key: tuple[tuple[int, ...], str, DetectionParams]
-    in_buffer: Frame
-    packet: bytes
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._sent: dict[int, weakref.ref[FrameMemory]] = {}
+        #: The keys of those for which the worker has had no room.
+        self.refused: set[int] = set()
+        self._process_id = os.getpid()
+        # Any thread may collect a memory, at any step, and must not write to a descriptor that is being closed.
+        self._lock = threading.RLock()
+
+    def offer(self, memory: FrameMemory) -> bool:
+        """Send the worker a memory unless that has been done. Return whether a request may name it."""
+        key = memory.key
+        if key in self._sent:
+            return key not in self.refused
+        if len(self._sent) >= _MAX_MEMORIES:
+            return False
+        try:
+            send(self._socket, MemoryHeader(MemoryAction.MAP, key).encode(), [memory.descriptor])
+        except OSError:
+            return False
+        # Through a proxy, so that a connection that is dropped is in no cycle and ends at once.
+        self._sent[key] = weakref.ref(memory, partial(_SentMemories._withdraw, weakref.proxy(self), key))
+        return True
+
+    def close(self) -> None:
+        """Send no more. The worker lets go of all when the connection ends."""
+        with self._lock:
+            self._sent.clear()
+
+    def _withdraw(self, key: int, _: object) -> None:
+        # After a fork, the connection is still the parent's.
+        if self._process_id != os.getpid():
+            return
+        with self._lock, suppress(OSError):
+            self.refused.discard(key)
+            if self._sent.pop(key, None):
+                send(self._socket, MemoryHeader(MemoryAction.UNMAP, key).encode())
 
 
 class Connection:
@@ -80,7 +127,12 @@ class Connection:
         self._answer_format = MODEL_INFO_FORMAT
         # None while the worker has no buffer that a frame could use.
         self._buffer: SharedBuffer | None = None
-        self._last_frame: _LastFrame | None = None
+        self._memories = _SentMemories(self._socket)
+        # A camera's requests are all alike, so the last one's packet is kept.
+        self._request: tuple[object, ...] = ()
+        self._packet = b""
+        # The job in flight and its memory's key, if its frame has not been copied.
+        self._uncopied: tuple[Frame, DetectionParams, int] | None = None
         self._low_latency = False
         self._last_wait_seconds = 0.0
 
@@ -108,15 +160,20 @@ class Connection:
         return info, workers_copy
 
     def submit(self, frame: Frame, params: DetectionParams, low_latency: bool = False) -> Frame:
-        """Hand a frame over, and return its copy in the shared buffer, which lasts until the next one.
+        """Hand a frame over, and return what the worker reads.
 
+        That is the frame itself if it lies in a `FrameMemory`, or else a copy, which lasts until the next one.
         With `low_latency`, processor time is spent on getting the answer sooner. Raises ResourceError.
         """
         self._low_latency = low_latency
-        if self._buffer and frame.pixels.nbytes <= self._buffer.capacity:
-            return self._copy_and_send(frame, params, [])
-        with self._replace_buffer(frame.pixels.nbytes) as file:
-            return self._copy_and_send(frame, params, [file.fileno()])
+        place = find_frame(frame)
+        if place and not self._memories.offer(place.memory):
+            place = None
+        pixel_bytes = 0 if place else frame.pixels.nbytes
+        if self._buffer and pixel_bytes <= self._buffer.capacity:
+            return self._send_frame(frame, params, place, [])
+        with self._replace_buffer(pixel_bytes) as file:
+            return self._send_frame(frame, params, place, [file.fileno()])
 
     def collect(self) -> Result:
         """Wait for the submitted frame's detections and return them. Raises DetectorError if it has failed."""
@@ -124,7 +181,7 @@ class Connection:
         if self._low_latency and self._last_wait_seconds < _SPIN_SECONDS:
             while time.monotonic() < started + _SPIN_SECONDS and not self._poll.poll(0):
                 pass
-        answer, view_counts, files = self._receive_answer()
+        answer, view_counts, files = self._receive_frames_answer()
         self._last_wait_seconds = time.monotonic() - started
         rows = answer.copy()
         mask_bits = self._read_mask_bits(rows[MASK_WINDOW], files) if self._answer_format.mask_bytes else None
@@ -137,14 +194,14 @@ class Connection:
 
     def close(self) -> None:
         """End the connection, and let go of its buffer."""
+        self._memories.close()
         self._socket.close()
         self._buffer = None
-        self._last_frame = None
+        self._uncopied = None
 
     def _replace_buffer(self, pixel_bytes: int) -> FileIO:
         """Make a new shared buffer, and return its file, which must go with the next request. Raises ResourceError."""
         self._buffer = None
-        self._last_frame = None
         try:
             with ExitStack() as close_on_failure:
                 file = close_on_failure.enter_context(create_buffer_file(self._answer_format, pixel_bytes))
@@ -154,20 +211,40 @@ class Connection:
             raise resource_error(error) or ResourceError(f"cannot make a buffer for the frame: {error}") from None
         return file
 
-    def _copy_and_send(self, frame: Frame, params: DetectionParams, descriptors: Sequence[int]) -> Frame:
+    def _send_frame(
+        self, frame: Frame, params: DetectionParams, place: FramePlace | None, descriptors: Sequence[int]
+    ) -> Frame:
         assert self._buffer
-        pixels = frame.pixels
-        key = (pixels.shape, frame.layout, params)
-        if self._last_frame is None or self._last_frame.key != key:
-            in_buffer = Frame(self._buffer.pixels(pixels.shape), frame.layout)
-            self._last_frame = _LastFrame(key, in_buffer, FrameRequest(frame.size, frame.layout, params).encode())
-        _, in_buffer, packet = self._last_frame
+        request = (frame.size, frame.layout, params, place.margins if place else (0, 0))
+        if request != self._request:
+            self._packet = FrameRequest(*request).encode()
+            self._request = request
+        if place:
+            self._uncopied = (frame, params, place.memory.key)
+            header = MemoryHeader(MemoryAction.READ, place.memory.key, place.offset)
+            self._send(header.encode() + self._packet, descriptors)
+            return frame
+        in_buffer = self._buffer.pixels(frame.pixels.shape)
         if self._low_latency:
-            copy_in_parallel(in_buffer.pixels, pixels)
+            copy_in_parallel(in_buffer, frame.pixels)
         else:
-            np.copyto(in_buffer.pixels, pixels)
-        self._send(packet, descriptors)
-        return in_buffer
+            np.copyto(in_buffer, frame.pixels)
+        self._send(self._packet, descriptors)
+        return Frame(in_buffer, frame.layout)
+
+    def _receive_frames_answer(self) -> tuple[NDArray[Any], Sequence[int], list[FileIO]]:
+        """Do what `_receive_answer` does, but send a copy of the frame if the worker cannot read it where it is."""
+        uncopied = self._uncopied
+        self._uncopied = None
+        try:
+            return self._receive_answer()
+        except MemoryNotMappedError as error:
+            if uncopied is None:
+                raise UnreadableReplyError(error) from None
+        frame, params, key = uncopied
+        self._memories.refused.add(key)
+        self.submit(frame, params)
+        return self._receive_answer()
 
     def _send(self, packet: bytes, descriptors: Sequence[int]) -> None:
         self.busy = True

@@ -21,6 +21,7 @@ from jsk_dl_perception.errors import one_line
 from jsk_dl_perception.processes import die_with_parent, timeout_scale
 from jsk_dl_perception.worker.faults import LOADING_THREAD, SERVING_THREAD, Block, Blocklist, Heartbeat
 from jsk_dl_perception.worker.protocol import DECODING_ERRORS, FilesDroppedError, receive_descriptors, send
+from jsk_dl_perception.worker.server.frame_memories import FrameMemories
 from jsk_dl_perception.worker.server.model_cache import ModelCache
 from jsk_dl_perception.worker.server.session import QueuedJob, Session
 
@@ -98,6 +99,7 @@ class Server:
         self._heartbeat = Heartbeat(watchdog_page, SERVING_THREAD)
         self._heartbeat.idle()
         self._models = ModelCache(device, Heartbeat(watchdog_page, LOADING_THREAD), blocklist)
+        self._memories = FrameMemories()
         self._waiting: Scheduler[QueuedJob] = Scheduler()
         self._selector = selectors.DefaultSelector()
         self._selector.register(control, selectors.EVENT_READ, self._accept)
@@ -142,7 +144,7 @@ class Server:
             # Only the supervisor has the connection, and can tell the client. The packet says which one it is.
             send(self._control, error.packet)
             return
-        session = Session(socket.socket(fileno=descriptor), self._models, self._enqueue)
+        session = Session(socket.socket(fileno=descriptor), self._models, self._memories, self._enqueue)
         self._selector.register(session.connection, selectors.EVENT_READ, partial(self._read, session))
 
     def _enqueue(self, queued: QueuedJob, priority: int) -> None:

@@ -1,10 +1,12 @@
 """One connection, as the worker sees it."""
 
+import math
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from io import FileIO
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +15,24 @@ from numpy.typing import NDArray
 from jsk_dl_perception.engines.base import Job
 from jsk_dl_perception.engines.results import Result
 from jsk_dl_perception.errors import DetectorError, InputError
-from jsk_dl_perception.images.encodings import Frame
+from jsk_dl_perception.images.encodings import Frame, Pixels
 from jsk_dl_perception.images.preprocess import Canvas, fit_to_canvas
 from jsk_dl_perception.images.tiles import Crop, tile_views
 from jsk_dl_perception.processes import open_memory_file
 from jsk_dl_perception.settings import Rectangle
-from jsk_dl_perception.worker.messages import FrameRequest, LoadMessage, LoadRequest
+from jsk_dl_perception.worker.messages import FrameRequest, LoadMessage, LoadRequest, MemoryAction, MemoryHeader
 from jsk_dl_perception.worker.model_copy import ModelCopy
-from jsk_dl_perception.worker.protocol import CODE_CHECKSUM, encode_error, encode_success, receive, resource_error, send
+from jsk_dl_perception.worker.protocol import (
+    CODE_CHECKSUM,
+    FilesDroppedError,
+    MemoryNotMappedError,
+    encode_error,
+    encode_success,
+    receive,
+    resource_error,
+    send,
+)
+from jsk_dl_perception.worker.server.frame_memories import FrameMemories, MappedMemory
 from jsk_dl_perception.worker.server.model_cache import Listener, LoadedModel, LoadEvent, ModelCache, Progress
 from jsk_dl_perception.worker.shared_buffer import MODEL_INFO_FORMAT, AnswerFormat, SharedBuffer
 
@@ -32,9 +44,10 @@ class _LastFrame(NamedTuple):
     """What is kept from one frame to the next, since a camera's requests are all alike."""
 
     packet: bytes
-    job: Job
+    request: FrameRequest
+    #: In the rows with their margins. There is none for a frame that is seen as it is.
     views: Sequence[Rectangle]
-    #: One for each view.
+    #: One for each job.
     canvas_sizes: Sequence[tuple[int, int]]
 
 
@@ -55,11 +68,17 @@ class Session:
     """A connection with its shared buffer, its model and the frame that waits to be served."""
 
     def __init__(
-        self, connection: socket.socket, models: ModelCache, enqueue: Callable[[QueuedJob, int], None]
+        self,
+        connection: socket.socket,
+        models: ModelCache,
+        memories: FrameMemories,
+        enqueue: Callable[[QueuedJob, int], None],
     ) -> None:
         self.connection = connection
         self.client_id = ""
         self._models = models
+        self._all_memories = memories
+        self._memories: dict[int, MappedMemory] = {}
         self._enqueue = enqueue
         self._recent_sizes = _RecentSizes(models)
         self._request: LoadRequest | None = None
@@ -70,6 +89,8 @@ class Session:
         self._jobs: list[QueuedJob] = []
         self._results: dict[int, Result] = {}
         self._last_frame: _LastFrame | None = None
+        # That of the memory in which the frame lies, or None if it is in the shared buffer.
+        self._memory_key: int | None = None
 
     def read_request(self) -> None:
         """Read the next request and act on it. A frame's jobs are put in the queue.
@@ -77,7 +98,12 @@ class Session:
         Raises OSError if the connection has ended, and one of `DECODING_ERRORS` if the client breaks the protocol.
         """
         try:
-            packet, copy = self._receive()
+            packet, files = self._receive()
+            header, packet = MemoryHeader.split(packet)
+            if header and header.action is not MemoryAction.READ:
+                self._change_memories(header, files)
+                return
+            copy = self._take_files(files)
         except OSError as error:
             shortage = resource_error(error, "the worker")
             if not shortage or self._is_busy:
@@ -91,7 +117,7 @@ class Session:
         if self._request is None:
             self._start_load(LoadMessage.decode(packet), copy)
         else:
-            self._start_frame(packet)
+            self._start_frame(packet, header)
 
     def finish(self, queued: QueuedJob, outcome: Result | DetectorError) -> None:
         """Take the outcome of a job. The frame is answered after its last job, or its first error."""
@@ -114,6 +140,8 @@ class Session:
         """Let go of the connection, the shared buffer and the model."""
         self._drop_buffer()
         self._end_frame()
+        while self._memories:
+            self._all_memories.release(self._memories.popitem()[1])
         self._model = None
         self._recent_sizes.keep_latest(0)
         if self._request:
@@ -127,17 +155,40 @@ class Session:
         """Whether a request is still to be answered."""
         return bool(self._jobs or (self._request and not self._model))
 
-    def _receive(self) -> tuple[bytes, ModelCopy | None]:
-        """Return the next packet and the copy of a model that came with it. A buffer that came with it is mapped."""
-        packet, files = receive(self.connection)
+    def _receive(self) -> tuple[bytes, list[FileIO]]:
+        try:
+            return receive(self.connection)
+        except FilesDroppedError as error:
+            # The client expects no reply to this one. It learns of the loss with its frame, and copies that.
+            header, _ = MemoryHeader.split(error.packet)
+            if header and header.action is MemoryAction.MAP:
+                return error.packet, []
+            raise
+
+    def _change_memories(self, header: MemoryHeader, files: Sequence[FileIO]) -> None:
+        """Map a `FrameMemory` if there is room for it, or let go of one."""
+        if not self._model:
+            raise ValueError("frames' memory came before a model")
+        if self._jobs and header.key == self._memory_key:
+            raise ValueError("the memory of a waiting frame was taken back")
+        if known := self._memories.pop(header.key, None):
+            self._all_memories.release(known)
+        if header.action is MemoryAction.MAP and files:
+            with files[0] as file:
+                memory = self._all_memories.acquire(header.key, file.fileno(), self._model.engine)
+            if memory:
+                self._memories[header.key] = memory
+
+    def _take_files(self, files: Sequence[FileIO]) -> ModelCopy | None:
+        """Map the buffer that has come with a request, if any, and return the copy of a model that has."""
         if self._is_busy:
             raise ValueError("a request came before the last was answered")
         if not files:
-            return packet, None
+            return None
         with files[0] as buffer_file:
             copy = ModelCopy(files[1:]) if files[1:] else None
             self._map_buffer(buffer_file.fileno())
-        return packet, copy
+        return copy
 
     def _start_load(self, message: LoadMessage, copy: ModelCopy | None) -> None:
         self.client_id = message.client_id
@@ -170,13 +221,21 @@ class Session:
         is_new_to_client = copy and copy.inode != self._clients_copy_inode
         self._reply(encode_success(len(info)), copy.descriptors if copy and is_new_to_client else [])
 
-    def _start_frame(self, packet: bytes) -> None:
+    def _start_frame(self, packet: bytes, header: MemoryHeader | None) -> None:
         assert self._request and self._model and self._buffer
         info = self._model.info
         if self._last_frame is None or self._last_frame.packet != packet:
-            self._last_frame = _decode_frame(packet, self._buffer, info.canvas)
-        _, job, views, canvas_sizes = self._last_frame
-        jobs = [job] if len(views) == 1 else _view_jobs(job, views)
+            self._last_frame = _decode_frame(packet, info.canvas)
+        _, request, views, canvas_sizes = self._last_frame
+        if header is None:
+            content = self._buffer.pixel_bytes
+        elif header.key in self._memories:
+            content = self._memories[header.key].content[header.offset :]
+        else:
+            self._reply(encode_error(MemoryNotMappedError("the worker has no room for the frame's memory")))
+            return
+        self._memory_key = header.key if header else None
+        jobs = _frame_jobs(request, content, views)
         self._jobs = [
             QueuedJob(self, index, jobs[index], self._model if info.backend.only_size in (None, size) else None)
             for index, size in enumerate(canvas_sizes)
@@ -192,9 +251,8 @@ class Session:
                 request = self._request.at_size(self._model.info.canvas, size)
                 self._recent_sizes.acquire(request, partial(self._on_size_event, size))
                 return
-        _, params = self._last_frame.job
         for queued in self._jobs:
-            self._enqueue(queued, params.priority)
+            self._enqueue(queued, self._last_frame.request.params.priority)
 
     def _on_size_event(self, size: tuple[int, int], event: LoadEvent) -> None:
         """Follow the load of the model's variant for one canvas size of the waiting frame."""
@@ -242,14 +300,13 @@ class Session:
         buffer = SharedBuffer(descriptor, answer_format)
         self._drop_buffer()
         self._buffer = buffer
-        if self._model:
+        if self._model and buffer.capacity:
             self._model.engine.pin(buffer.memory)
 
     def _drop_buffer(self) -> None:
-        if self._model and self._buffer:
+        if self._model and self._buffer and self._buffer.capacity:
             self._model.engine.unpin(self._buffer.memory)
         self._buffer = None
-        self._last_frame = None
 
     def _reply_with_file(self, packet: bytes, content: NDArray[np.uint8]) -> None:
         """Reply with a memory file of masks that are too large for the shared buffer."""
@@ -270,20 +327,23 @@ class Session:
                 self._reply(encode_error(shortage))
 
 
-def _decode_frame(packet: bytes, buffer: SharedBuffer, canvas: Canvas) -> _LastFrame:
+def _decode_frame(packet: bytes, canvas: Canvas) -> _LastFrame:
     request = FrameRequest.decode(packet)
-    frame = Frame(buffer.pixels(request.shape), request.layout)
-    views = tile_views(frame.size, request.params.tile_size)
-    canvas_sizes = [fit_to_canvas(Crop.of(frame, view).size, canvas).canvas for view in views]
-    return _LastFrame(packet, (frame, request.params), views, canvas_sizes)
+    views = tile_views(request.size, request.params.tile_size)
+    canvas_sizes = [fit_to_canvas((right - left, bottom - top), canvas).canvas for left, top, right, bottom in views]
+    if len(views) == 1 and not any(request.margins):
+        return _LastFrame(packet, request, [], canvas_sizes)
+    margin, _ = request.margins
+    in_rows = [(margin + left, top, margin + right, bottom) for left, top, right, bottom in views]
+    return _LastFrame(packet, request, in_rows, canvas_sizes)
 
 
-def _view_jobs(job: Job, views: Sequence[Rectangle]) -> list[Job]:
-    """Return a job for each view of a frame. None copies a pixel."""
-    frame, params = job
-    # A new object, by which an engine tells these pixels from the last frame's in the same buffer.
-    whole = Frame(frame.pixels, frame.layout)
-    return [(Crop.of(whole, view), params) for view in views]
+def _frame_jobs(request: FrameRequest, content: Pixels, views: Sequence[Rectangle]) -> list[Job]:
+    """Return the jobs of the frame that `content` starts with. Raises ValueError if that is too short."""
+    shape = request.shape
+    # A new object, by which an engine tells these pixels from the last frame's in the same place.
+    whole = Frame(content[: math.prod(shape)].reshape(shape), request.layout)
+    return [(Crop.of(whole, view), request.params) for view in views] or [(whole, request.params)]
 
 
 class _RecentSizes:
