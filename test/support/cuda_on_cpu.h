@@ -185,6 +185,23 @@ inline void ldmatrix(unsigned (&fragment)[4], const void* row) {
   __syncthreads();
 }
 
+inline unsigned pack_halves(float first, float second) {
+  const _Float16 pair[2] = {static_cast<_Float16>(first), static_cast<_Float16>(second)};
+  return __builtin_bit_cast(unsigned, pair);
+}
+
+inline void ldmatrix_transposed(unsigned (&fragment)[4], const void* row) {
+  static const unsigned short* rows[MAX_THREADS];
+  rows[threadIdx.x] = static_cast<const unsigned short*>(row);
+  __syncthreads();
+  const int lane = threadIdx.x % 32;
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    const unsigned short** pair = &rows[threadIdx.x - lane + 8 * quarter + lane % 4 * 2];
+    fragment[quarter] = pair[0][lane / 4] | static_cast<unsigned>(pair[1][lane / 4]) << 16;
+  }
+  __syncthreads();
+}
+
 inline void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   static half_t left[4][16][16], right[4][8][16];
   const int warp = threadIdx.x / 32;

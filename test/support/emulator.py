@@ -22,7 +22,10 @@ from jsk_dl_perception.engines.cuda.compiler.structs import kernel_call
 from jsk_dl_perception.engines.cuda.runtime.cpu_subgraph import CpuSubgraphRunner
 
 KERNEL_FILES = list(Path(cuda.__file__).with_name("kernels").iterdir())
-KERNELS_WITH_BARRIERS = ("conv_", "matmul", "proposals_sort", "proposals_suppress", "nms_suppress", "place_")
+KERNELS_WITH_BARRIERS = (
+    *("conv_", "matmul", "proposals_sort", "proposals_suppress", "nms_suppress", "place_"),
+    *("attention_", "layer_norm_", "top_k_sort"),
+)
 GXX_FLAGS = [
     *("-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-exceptions", "-pipe"),
     # These keep one library's kernels and state apart from another's.

@@ -25,6 +25,20 @@ __device__ inline void ldmatrix(unsigned (&fragment)[4], const void* row) {
                : "r"(shared_address(row)));
 }
 
+// The same, but each of the fragment's four blocks of 8 by 8 is transposed.
+__device__ inline void ldmatrix_transposed(unsigned (&fragment)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(shared_address(row)));
+}
+
+// Round two neighbours of a fragment to FP16.
+__device__ inline unsigned pack_halves(float first, float second) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
 // Add to `sums` the product of the fragment `a` with the transpose of eight rows, `b0` and `b1`, of another.
 __device__ inline void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
