@@ -1,7 +1,8 @@
 """Lazy tensors, which are expressions from an index to a value, and the CUDA code that they emit.
 
-Only dense convolutions and matrix products are kernels of their own. All else stays an expression until one of those
-needs it in memory, so a bias, an activation, a residual, an upsampling and a concatenation fuse into one kernel.
+Only dense convolutions, matrix products, attention, layer norm and top-k are kernels of their own. All else stays an
+expression until one of those needs it in memory, so a bias, an activation, a residual, an upsampling and a
+concatenation fuse into one kernel.
 """
 
 import math
@@ -19,6 +20,17 @@ Shape = tuple[int, ...]
 #: One C expression for each axis.
 Index = tuple[str, ...]
 _MAX_FLOAT32 = 3.4e38
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a tensor's values lie in a buffer, for a kernel that reads them in place. It counts in values."""
+
+    buffer: Buffer
+    strides: Shape
+    offset: int = 0
+    #: What the stored values are still to be multiplied by.
+    scale: float = 1.0
 
 
 @dataclass(eq=False)
@@ -39,6 +51,10 @@ class Tensor:
     row_major: Buffer | None = None
     #: Set if its channels, in order, lie in feature maps, from which a convolution can read them in place.
     slices: tuple[ChannelSlice, ...] = ()
+    #: Set if it is in memory, or is a transposed, sliced or reshaped view of a tensor that is.
+    layout: Layout | None = None
+    #: The computed tensor of which it is only another shape. Storing that serves all its shapes.
+    reshaped_from: "Tensor | None" = None
 
     def __post_init__(self) -> None:
         self.vectorizable = self.vectorizable and len(self.shape) == 4 and self.shape[1] % VECTOR_WIDTH == 0
@@ -91,10 +107,11 @@ class Code:
         self.add("}")
 
     @contextmanager
-    def loop(self, count: int) -> Iterator[str]:
+    def loop(self, count: int, unrolled: bool = False) -> Iterator[str]:
         """Repeat the statements that are added meanwhile, and yield the name of the counter, which starts at 0."""
         counter = self._new_name()
-        with self.block(f"for (int {counter} = 0; {counter} < {count}; ++{counter})"):
+        plain = f"for (int {counter} = 0; {counter} < {count}; ++{counter})"
+        with self.block(f"UNROLLED({counter}, {count})" if unrolled else plain):
             yield counter
 
     def _compute_once(self, key: object, c_type: str, emit: Callable[[], str]) -> str:
@@ -151,14 +168,19 @@ def from_feature_map(buffer: Buffer, shape: Shape) -> Tensor:
     _, channels, height, width = shape
     pitch = pad_channels(channels)
     whole = ChannelSlice(buffer, first_channel=0, channels=pitch, pitch=pitch)
-    load = _loader(buffer, strides=(height * width * pitch, 1, width * pitch, pitch))
-    return Tensor(shape, load, vectorizable=True, feature_map=buffer, slices=(whole,))
+    layout = Layout(buffer, strides=(height * width * pitch, 1, width * pitch, pitch))
+    return Tensor(shape, _loader(layout), vectorizable=True, feature_map=buffer, slices=(whole,), layout=layout)
 
 
 def from_row_major(buffer: Buffer, shape: Shape) -> Tensor:
     """Return the tensor that a buffer holds in row-major order."""
-    load = _loader(buffer, row_major_strides(shape))
-    return Tensor(shape, load, row_major=buffer if buffer.dtype == np.float32 else None)
+    layout = Layout(buffer, row_major_strides(shape))
+    return Tensor(shape, _loader(layout), row_major=buffer if buffer.dtype == np.float32 else None, layout=layout)
+
+
+def from_layout(layout: Layout, shape: Shape) -> Tensor:
+    """Return the tensor that lies in memory in this way."""
+    return Tensor(shape, _loader(layout), layout=layout)
 
 
 def constant(value: NDArray[Any]) -> Tensor:
@@ -170,10 +192,15 @@ def constant(value: NDArray[Any]) -> Tensor:
     return from_row_major(Buffer.constant(value.astype(np.float32)), value.shape)
 
 
-def _loader(buffer: Buffer, strides: Shape) -> Callable[[Code, Index, bool], str]:
+def address(code: Code, layout: Layout, index: Sequence[str]) -> str:
+    """Return the C expression of a pointer to the value at an index."""
+    return f"{code.pointer(layout.buffer)} + ({layout.offset} + {ravel(index, layout.strides)})"
+
+
+def _loader(layout: Layout) -> Callable[[Code, Index, bool], str]:
     def emit(code: Code, index: Index, vector: bool) -> str:
-        pointer = code.pointer(buffer)
-        offset = ravel(index, strides)
-        return f"load8({pointer} + {offset})" if vector else f"to_float({pointer}[{offset}])"
+        pointer = address(code, layout, index)
+        value = f"load8({pointer})" if vector else f"to_float(*({pointer}))"
+        return value if layout.scale == 1 else f"Mul({value}, {literal(layout.scale)})"
 
     return emit

@@ -1,5 +1,6 @@
 """Fuse work into convolutions: a batch norm into the weights, and an activation and a residual into the kernel."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -98,16 +99,30 @@ def with_residual(
     An epilogue that has no activation also takes the ReLU after that Add.
     """
     result = epilogue.replaces[-1] if epilogue.replaces else output
-    add = _only_reader(readers, result, "Add")
+    add = only_reader(readers, result, "Add")
     if add is None:
         return epilogue
     other = add.input[1] if add.input[0] == result else add.input[0]
     if graph.shape(other) != graph.shape(result) or not is_stored(other):
         return epilogue
-    relu = _only_reader(readers, add.output[0], "Relu")
+    relu = only_reader(readers, add.output[0], "Relu")
     if relu and epilogue.activation is Activation.LINEAR:
         return Epilogue(Activation.RELU, replaces=(add.output[0], relu.output[0]), residual=other, residual_first=True)
     return replace(epilogue, replaces=(*epilogue.replaces, add.output[0]), residual=other)
+
+
+def scalar_factor(graph: Graph, node: NodeProto) -> tuple[str, float] | None:
+    """Return the computed input of a Mul or a Div and the one number that it is multiplied by, if there is one."""
+    name, other = node.input
+    if node.op_type == "Mul" and name in graph.constants:
+        name, other = other, name
+    value = graph.constants.get(other)
+    if value is None or value.size != 1 or name in graph.constants or graph.shape(name) != graph.shape(node.output[0]):
+        return None
+    number = float(value.item())
+    if not number or not math.isfinite(number):
+        return None
+    return name, number if node.op_type == "Mul" else 1 / number
 
 
 def _following_batch_norm(graph: Graph, readers: Readers, node: NodeProto) -> _BatchNorm | None:
@@ -117,11 +132,11 @@ def _following_batch_norm(graph: Graph, readers: Readers, node: NodeProto) -> _B
     """
     if node.op_type != "Conv" or not all(name in graph.constants for name in node.input[1:] if name):
         return None
-    if norm := _only_reader(readers, node.output[0], "BatchNormalization"):
+    if norm := only_reader(readers, node.output[0], "BatchNormalization"):
         terms = batch_norm_terms(graph, norm)
         return _BatchNorm(*terms, outputs=(norm.output[0],)) if terms else None
-    mul = _only_reader(readers, node.output[0], "Mul")
-    add = _only_reader(readers, mul.output[0], "Add") if mul else None
+    mul = only_reader(readers, node.output[0], "Mul")
+    add = only_reader(readers, mul.output[0], "Add") if mul else None
     if mul is None or add is None:
         return None
     weights = graph.constants[node.input[1]]
@@ -141,10 +156,10 @@ def _channel_constant(graph: Graph, node: NodeProto, weights: NDArray[Any]) -> N
     return None
 
 
-def _only_reader(readers: Readers, name: str, op_type: str) -> NodeProto | None:
-    """Return the one node that reads a tensor, if there is no other and it is of this type."""
+def only_reader(readers: Readers, name: str, *op_types: str) -> NodeProto | None:
+    """Return the one node that reads a tensor, if there is no other and it is of one of these types."""
     first, *others = readers.get(name, [None])
-    return first if first and not others and first.op_type == op_type else None
+    return first if first and not others and first.op_type in op_types else None
 
 
 def _clip_bounds(graph: Graph, clip: NodeProto) -> list[object]:

@@ -4,76 +4,112 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto, TensorProto, helper
 
 from jsk_dl_perception.engines.cuda.compiler.expressions import Shape, Tensor, with_axis
-from jsk_dl_perception.engines.cuda.compiler.fusion import Epilogue, find_activation, with_residual
+from jsk_dl_perception.engines.cuda.compiler.fusion import Epilogue, find_activation, only_reader, with_residual
 from jsk_dl_perception.engines.cuda.compiler.hardware import CUDNN_ACTIVATIONS, Hardware
-from jsk_dl_perception.engines.cuda.compiler.operators import OPERATORS, movement
+from jsk_dl_perception.engines.cuda.compiler.integers import exact_integers
+from jsk_dl_perception.engines.cuda.compiler.operators import OPERATORS, attention, gathers, movement, products
 from jsk_dl_perception.engines.cuda.compiler.operators.context import LoweringContext, UnsupportedError
 from jsk_dl_perception.engines.cuda.compiler.operators.convolution import is_dense_convolution
+from jsk_dl_perception.engines.cuda.compiler.patterns import ATTENTION, LINEAR, RESHAPES, find_layers
 from jsk_dl_perception.engines.cuda.compiler.plan import pad_channels
 from jsk_dl_perception.engines.cuda.compiler.program import Program
-from jsk_dl_perception.graph.ir import STANDARD_DOMAINS, Graph, Readers, ancestors, node_inputs
+from jsk_dl_perception.graph.ir import STANDARD_DOMAINS, Graph, Readers, node_inputs
 from jsk_dl_perception.graph.regions import SELECT_PROPOSALS, region_operator
 
-# These may yield integers, since each passes on the values of one tensor.
-_INDEX_OPERATORS = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+_LOWERINGS = {**OPERATORS, LINEAR: products.lower_linear, ATTENTION: attention.lower_attention}
+# After one of these, an error in one value of its input no longer moves one result directly.
+_MIXING_LAYERS = (ATTENTION, LINEAR, "Conv", "Gemm", "LayerNormalization", "MatMul")
 # It leaves room for the threads of a last block, whose indices lie past the end.
 _MAX_VALUES = 2**31 - 2**16
 
 
 def add_network(program: Program, graph: Graph, tensors: dict[str, Tensor], hardware: Hardware) -> list[NodeProto]:
     """Lower each node that can be lowered and add its outputs to `tensors`. Return the other nodes."""
+    layers = find_layers(graph)
+    nodes = [layer.node for layer in layers]
+    _mark_sensitive_layers(graph, nodes)
     before_convolutions = _before_convolutions(graph)
     readers = graph.readers()
-    cpu_nodes = []
-    for node in graph.nodes:
+    before_linear = _rearranged_for_linear_layers(replace(graph, nodes=nodes))
+    integers = exact_integers(graph)
+
+    def lower(node: NodeProto) -> bool:
         output = node.output[0]
-        if output in tensors:
-            # A convolution's epilogue computes it.
-            continue
-        if _can_lower(graph, node, tensors):
-            context = LoweringContext(node, graph, program, tensors, feeds_convolution=output in before_convolutions)
+        # A convolution's epilogue may have computed it.
+        if output not in tensors and _can_lower(graph, node, tensors, integers):
+            feeds = (output in before_convolutions, output in before_linear)
+            context = LoweringContext(node, graph, program, tensors, hardware, *feeds)
             if is_dense_convolution(graph, node):
                 context = _choose_convolution(context, readers, hardware)
             with suppress(UnsupportedError):
-                tensors.update(zip(node.output, OPERATORS[_operator(node)](context), strict=True))
+                tensors.update(zip(node.output, _LOWERINGS[_operator(node)](context), strict=True))
                 if context.epilogue:
                     tensors.update(dict.fromkeys(context.epilogue.replaces, tensors[output]))
-        if output not in tensors:
-            cpu_nodes.append(node)
+        return output in tensors
+
+    cpu_nodes = []
+    for node, parts in layers:
+        if not lower(node):
+            cpu_nodes += [part for part in parts if not lower(part)] if parts else [node]
     return cpu_nodes
 
 
 def _operator(node: NodeProto) -> str:
-    """Return a node's key in OPERATORS. It is empty for another maker's domain."""
+    """Return the key of a node's lowering. It is empty for another maker's domain."""
     return node.op_type if node.domain in STANDARD_DOMAINS else region_operator(node) or ""
 
 
 def _before_convolutions(graph: Graph) -> set[str]:
-    """Return the first outputs of the nodes that feed a dense convolution. Proposals only say where it is to look."""
-    inputs = [node.input[0] for node in graph.nodes if is_dense_convolution(graph, node)]
-    nodes = [node for node in graph.nodes if region_operator(node) != SELECT_PROPOSALS]
-    return {node.output[0] for node in ancestors(nodes, inputs)}
+    """Return the first outputs of the nodes that feed a dense convolution, but not those that say where it looks."""
+    needed = {node.input[0] for node in graph.nodes if is_dense_convolution(graph, node)}
+    outputs = set()
+    for node in reversed(graph.nodes):
+        if needed.intersection(node.output) and _operator(node) not in (SELECT_PROPOSALS, "TopK"):
+            needed.update(node.input[:1] if node.op_type == "GridSample" else node_inputs(node))
+            outputs.add(node.output[0])
+    return outputs
 
 
-def _can_lower(graph: Graph, node: NodeProto, tensors: dict[str, Tensor]) -> bool:
+def _mark_sensitive_layers(graph: Graph, nodes: list[NodeProto]) -> None:
+    """Mark the last linear layers before the outputs, a choice of queries or sampling locations. They stay in FP32."""
+    sensitive = set(graph.outputs)
+    for node in reversed(nodes):
+        if node.op_type in ("GridSample", "TopK"):
+            sensitive.add(node.input[1 if node.op_type == "GridSample" else 0])
+        elif sensitive.intersection(node.output):
+            if node.op_type == LINEAR:
+                node.attribute.append(helper.make_attribute("sensitive", 1))
+            elif node.op_type not in _MIXING_LAYERS:
+                sensitive.update(node.input)
+
+
+def _rearranged_for_linear_layers(graph: Graph) -> set[str]:
+    """Return the tensors that are only reshaped and transposed, and then read by one linear layer."""
+    readers = graph.readers()
+    names = set()
+    for node in reversed(graph.nodes):
+        reader = only_reader(readers, node.output[0], LINEAR, "Transpose", *RESHAPES)
+        if reader and (reader.op_type == LINEAR or reader.output[0] in names):
+            names.add(node.output[0])
+    return names
+
+
+def _can_lower(graph: Graph, node: NodeProto, tensors: dict[str, Tensor], integers: set[str]) -> bool:
     """Return whether the operator is known, the inputs are on the GPU, and the outputs' shapes and types allow it."""
-    if _operator(node) not in OPERATORS:
+    if _operator(node) not in _LOWERINGS:
         return False
     if not all(name in tensors or name in graph.constants for name in node_inputs(node)):
         return False
     if not all(_is_addressable(graph.shape(name)) for name in node.output):
         return False
-    # Expressions compute in floats. Pixels may be moved as they are, and a float may become an index, but integer
-    # arithmetic would come out differently.
+    # Expressions compute in floats. Pixels may be moved as they are, but their arithmetic would come out differently.
     element_types = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BOOL}
-    if node.op_type in movement.OPERATORS:
+    if node.op_type in movement.OPERATORS or node.op_type in gathers.OPERATORS:
         element_types.add(TensorProto.UINT8)
-    if node.op_type in _INDEX_OPERATORS:
-        element_types.update((TensorProto.INT32, TensorProto.INT64))
-    return all(graph.types[name].tensor_type.elem_type in element_types for name in node.output)
+    return all(name in integers or graph.types[name].tensor_type.elem_type in element_types for name in node.output)
 
 
 def _is_addressable(shape: Shape | None) -> bool:

@@ -1,20 +1,23 @@
 """Simplify a graph before it is lowered, and write as convolutions the layers that run fastest as such."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
+from jsk_dl_perception.engines.cuda.compiler.decomposition import decompose_attention, decompose_einsum
 from jsk_dl_perception.engines.cuda.compiler.fusion import fold_batch_norm
 from jsk_dl_perception.engines.cuda.compiler.plan import ceil_div
 from jsk_dl_perception.graph.folding import fold_constants
-from jsk_dl_perception.graph.ir import Graph, attributes
+from jsk_dl_perception.graph.ir import STANDARD_DOMAINS, Graph, attributes
 from jsk_dl_perception.graph.regions import ROI_ALIGN, ROI_MAX_POOL, region_operator
 
 # From this opset on, Slice takes its bounds as inputs.
 _SLICE_INPUTS_OPSET = 10
+_DECOMPOSITIONS = {"Attention": decompose_attention, "Einsum": decompose_einsum}
 
 
 def simplify(graph: Graph) -> Graph:
@@ -54,6 +57,12 @@ class _Rewriter:
         output_shape = self.graph.shape(node.output[0])
         if input_shape is None or output_shape is None:
             return False
+        if node.op_type in _DECOMPOSITIONS and node.domain in STANDARD_DOMAINS:
+            result = _DECOMPOSITIONS[node.op_type](self.graph, node, partial(self._op, node))
+            if result:
+                # The last of the new nodes yields it.
+                self.graph.nodes[-1].output[0] = node.output[0]
+            return bool(result)
         has_constant_weights = all(name in self.graph.constants for name in node.input[1:] if name)
         if node.op_type == "ConvTranspose" and has_constant_weights and len(input_shape) == 4:
             return self._rewrite_transposed_convolution(node, input_shape, output_shape)
@@ -122,7 +131,7 @@ class _Rewriter:
 
     def _op(self, replaced: NodeProto, op_type: str, *inputs: str | NDArray[Any], **settings: Any) -> str:
         """Add one of the nodes that replace another, and return its output. An input is a name or a constant."""
-        output = f"{replaced.output[0]}/jsk_dl/{op_type}"
+        output = f"{replaced.output[0]}/jsk_dl/{op_type}{len(self.graph.nodes)}"
         names = []
         for position, value in enumerate(inputs):
             names.append(value if isinstance(value, str) else f"{output}/{position}")

@@ -24,8 +24,8 @@ __device__ inline void store_nhwc(T* target, Expression expression) {
 }
 
 // Store any tensor in row-major order.
-template <int COUNT, typename Expression>
-__device__ inline void store_row_major(float* target, Expression expression) {
+template <int COUNT, typename T, typename Expression>
+__device__ inline void store_row_major(T* target, Expression expression) {
   const int index = thread_index();
-  if (index < COUNT) target[index] = expression(index);
+  if (index < COUNT) from_float(target[index], expression(index));
 }

@@ -8,6 +8,7 @@ from jsk_dl_perception.engines.cuda.compiler.operators import OPERATORS
 from jsk_dl_perception.graph.regions import ROI_ALIGN, ROI_MAX_POOL, SELECT_PROPOSALS
 from support.layers import LAYERS, dense, with_layer
 from support.networks import Network, assert_agrees, prepare
+from support.transformers import with_selection
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -45,8 +46,8 @@ def test_operators_of_old_opsets(where):
 
 
 def test_every_operator_is_tested_here():
-    models = [old_opset_model(), *(with_layer(layer) for layer in LAYERS)]
-    # test_regions.py has these.
+    models = [old_opset_model(), with_selection(), *(with_layer(layer) for layer in LAYERS)]
+    # test_regions.py has these, and test_transformers.py runs `with_selection`.
     ours = {ROI_ALIGN, ROI_MAX_POOL, SELECT_PROPOSALS}
     assert set(OPERATORS) - ours <= {node.op_type for model in models for node in model.graph.graph.node}
 

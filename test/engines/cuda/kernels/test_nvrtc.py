@@ -11,10 +11,11 @@ from jsk_dl_perception.engines.cuda.compiler.program import NVRTC_OPTIONS, OPTIO
 from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.loading import import_model
 from support.emulator import KERNEL_FILES, hand_written_source, without_hand_written_kernels
-from support.layers import LAYERS, matmuls, with_layer
+from support.layers import LAYERS, dense, with_layer
 from support.machine import shared
 from support.real_models import MODELS
 from support.regions import with_pooling
+from support.transformers import with_selection, with_transformer
 
 ARCHITECTURES = (53, 72, 75, 87, 90)
 # CuPy adds these.
@@ -59,12 +60,13 @@ def test_every_kernel_file_is_part_of_the_source():
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_whole_plan(cuda12, precision):
-    source = compile_model(with_layer(matmuls), precision, Hardware(use_cudnn=True)).source
-    expected = {"preprocess_uint8", "conv_plain", "matmul", "nms_find_candidates", "nms_suppress", "fused_0"}
+    source = compile_model(with_layer(dense), precision, Hardware(use_cudnn=True)).source
+    expected = {"preprocess_uint8", "conv_plain", "nms_find_candidates", "nms_suppress", "fused_0"}
     assert expected <= set(kernels_in(source))
     optional = [read_kernel_file(name) for name in OPTIONAL_FILES]
     assert not any(text in source for text in optional)
     source = "\n".join([source, *optional])
+    assert "matmul" in kernels_in(source)
     assert_compiles(source, kernels_in(source), ARCHITECTURES)
 
 
@@ -77,6 +79,17 @@ def test_each_tile(cuda12, tile):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_each_operators_kernels(cuda12, layer):
     assert_generated_kernels_compile(with_layer(layer), "fp32")
+
+
+def test_a_transformers_kernels(cuda12):
+    source = without_hand_written_kernels(compile_model(with_transformer(), "fp16", Hardware(use_tiles=True)).source)
+    assert any(kernel.startswith("attention") for kernel in kernels_in(source))
+    assert_compiles(source, kernels_in(source), (87, 90))
+
+
+def test_the_kernels_that_select_and_sample(cuda12):
+    source = without_hand_written_kernels(compile_model(with_selection(), "fp32").source)
+    assert_compiles(source, kernels_in(source), ARCHITECTURES[:1])
 
 
 def test_the_kernels_that_pool_regions(cuda12):

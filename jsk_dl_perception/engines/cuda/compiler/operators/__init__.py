@@ -12,11 +12,15 @@ A lowering is a function from a `LoweringContext` to one lazy `Tensor` for each 
 from jsk_dl_perception.engines.cuda.compiler.operators import (
     convolution,
     elementwise,
+    gathers,
+    grid_sample,
     movement,
+    products,
     proposals,
     reductions,
     regions,
     resize,
+    top_k,
 )
 from jsk_dl_perception.engines.cuda.compiler.operators.context import Lowering
 
@@ -24,9 +28,13 @@ from jsk_dl_perception.engines.cuda.compiler.operators.context import Lowering
 OPERATORS: dict[str, Lowering] = {
     **convolution.OPERATORS,
     **elementwise.OPERATORS,
+    **gathers.OPERATORS,
+    **grid_sample.OPERATORS,
     **movement.OPERATORS,
+    **products.OPERATORS,
     **proposals.OPERATORS,
     **reductions.OPERATORS,
     **regions.OPERATORS,
     **resize.OPERATORS,
+    **top_k.OPERATORS,
 }

@@ -11,6 +11,8 @@ from onnx import NodeProto
 
 from jsk_dl_perception.engines.cuda.compiler.expressions import Shape, Tensor, constant
 from jsk_dl_perception.engines.cuda.compiler.fusion import Epilogue
+from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
+from jsk_dl_perception.engines.cuda.compiler.integers import is_integer
 from jsk_dl_perception.engines.cuda.compiler.program import Program
 from jsk_dl_perception.graph.ir import Graph, attributes
 
@@ -35,8 +37,11 @@ class LoweringContext:
     program: Program
     #: The tensors that have been lowered so far, by name.
     tensors: Mapping[str, Tensor]
+    hardware: Hardware
     #: Whether a dense convolution comes after it. What follows the last one is box decoding, which stays in FP32.
     feeds_convolution: bool
+    #: Whether it is only reshaped and transposed on its way to a linear layer, which stores it in the order it needs.
+    feeds_linear: bool = False
     #: For a dense convolution: the work that it takes over from the nodes after it, and whether cuDNN is to run it.
     epilogue: Epilogue | None = None
     for_cudnn: bool = False
@@ -74,7 +79,8 @@ class LoweringContext:
             return constant(self.graph.constants[name])
         tensor = self.tensors[name]
         if tensor.cost > max_cost:
-            if self.feeds_convolution and len(tensor.shape) == 4:
+            # FP16 would round an index.
+            if self.feeds_convolution and len(tensor.shape) == 4 and not is_integer(self.graph, name):
                 self.program.store_feature_map(tensor)
             else:
                 self.program.store_row_major(tensor)

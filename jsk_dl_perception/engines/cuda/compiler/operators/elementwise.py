@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 from onnx import TensorProto
 
 from jsk_dl_perception.engines.cuda.compiler.expressions import Code, Index, Shape, Tensor, constant, literal
-from jsk_dl_perception.engines.cuda.compiler.fusion import DEFAULT_NEGATIVE_SLOPE, batch_norm_terms
+from jsk_dl_perception.engines.cuda.compiler.fusion import DEFAULT_NEGATIVE_SLOPE, batch_norm_terms, scalar_factor
+from jsk_dl_perception.engines.cuda.compiler.integers import is_integer
 from jsk_dl_perception.engines.cuda.compiler.operators.context import (
     ANY_COST,
     BELOW_LOOP_COST,
@@ -115,9 +117,37 @@ def _lower_clip(context: LoweringContext) -> list[Tensor]:
     return _apply(context, _clip("{}", low, high))
 
 
+def _lower_div(context: LoweringContext) -> list[Tensor]:
+    if is_integer(context.graph, context.node.output[0]):
+        return _apply(context, "Truncate(Div({}, {}))", input_count=2)
+    return _scale(context, "Div({}, {})")
+
+
+def _lower_mul(context: LoweringContext) -> list[Tensor]:
+    return _scale(context, "Mul({}, {})")
+
+
+def _scale(context: LoweringContext, template: str) -> list[Tensor]:
+    """Lower a product or a quotient. With one number, a tensor keeps its layout, so attention reads it in place."""
+    (result,) = _apply(context, template, input_count=2)
+    if scaling := scalar_factor(context.graph, context.node):
+        name, factor = scaling
+        if layout := context.tensors[name].layout:
+            result.layout = replace(layout, scale=layout.scale * factor)
+    return [result]
+
+
+def _lower_mod(context: LoweringContext) -> list[Tensor]:
+    if not is_integer(context.graph, context.node.output[0]):
+        raise UnsupportedError
+    rounding = "Truncate" if context.attributes.get("fmod") else "Floor"
+    return _apply(context, f"Sub({{0}}, Mul({rounding}(Div({{0}}, {{1}})), {{1}}))", input_count=2)
+
+
 def _lower_gelu(context: LoweringContext) -> list[Tensor]:
     if context.attributes.get("approximate", "none") != "none":
-        raise UnsupportedError
+        inner = "Mul(Add({0}, Mul(Mul(Mul({0}, {0}), {0}), 0.044715f)), 0.79788456f)"
+        return _apply(context, f"Mul(Mul({{0}}, 0.5f), Add(Tanh({inner}), 1.0f))")
     return _apply(context, "Mul(Mul({0}, 0.5f), Add(Erf(Mul({0}, 0.70710678f)), 1.0f))")
 
 
@@ -150,7 +180,7 @@ OPERATORS: dict[str, Lowering] = {
     "Ceil": _unary("Ceil({})"),
     "Clip": _lower_clip,
     "Cos": _unary("Cos({})"),
-    "Div": _variadic("Div"),
+    "Div": _lower_div,
     "Equal": _binary("Equal({}, {})"),
     "Erf": _unary("Erf({})"),
     "Exp": _unary("Exp({})"),
@@ -169,7 +199,8 @@ OPERATORS: dict[str, Lowering] = {
     "Max": _variadic("Max"),
     "Min": _variadic("Min"),
     "Mish": _unary("Mul({0}, Tanh(Softplus({0})))"),
-    "Mul": _variadic("Mul"),
+    "Mod": _lower_mod,
+    "Mul": _lower_mul,
     "Neg": _unary("Mul({}, -1.0f)"),
     "Not": _unary("Sub(1.0f, {})"),
     "Or": _binary("Max({}, {})"),
@@ -182,6 +213,7 @@ OPERATORS: dict[str, Lowering] = {
     "Softplus": _unary("Softplus({})"),
     "Sqrt": _unary("Sqrt({})"),
     "Sub": _variadic("Sub"),
+    "Sum": _variadic("Add"),
     "Tanh": _unary("Tanh({})"),
     "Where": _lower_where,
 }

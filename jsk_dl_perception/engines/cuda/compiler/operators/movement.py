@@ -1,5 +1,6 @@
 """Operators that only move values. Each becomes a change of index in its readers' code."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -10,9 +11,10 @@ import numpy as np
 from jsk_dl_perception.engines.cuda.compiler.expressions import (
     Code,
     Index,
+    Layout,
     Shape,
     Tensor,
-    constant,
+    from_layout,
     from_row_major,
     literal,
     ravel,
@@ -29,6 +31,8 @@ from jsk_dl_perception.engines.cuda.compiler.operators.context import (
 from jsk_dl_perception.engines.cuda.compiler.plan import VECTOR_WIDTH, ChannelSlice
 
 _CHANNEL_AXIS = 1
+#: Some axes before a reshape, and those that they become.
+_AxisGroup = tuple[list[int], list[int]]
 
 
 class _Range(NamedTuple):
@@ -45,20 +49,80 @@ def reshape(source: Tensor, shape: Shape) -> Tensor:
     if source.row_major:
         return from_row_major(source.row_major, shape)
 
-    def source_index(code: Code, index: Index) -> Index:
-        offset = code.integer(ravel(index, row_major_strides(shape)))
-        return unravel(offset, source.shape)
+    groups = list(_matching_axes(source.shape, shape))
+    layout = source.layout and _reshaped_layout(source.layout, source.shape, shape, groups)
 
-    return _view(source, shape, source_index)
+    def source_index(code: Code, index: Index) -> Index:
+        result = ["0"] * len(source.shape)
+        for old_axes, new_axes in groups:
+            offset = ravel([index[axis] for axis in new_axes], row_major_strides(_pick(shape, new_axes)))
+            for axis, at in zip(old_axes, unravel(code.integer(offset), _pick(source.shape, old_axes)), strict=True):
+                result[axis] = at
+        return tuple(result)
+
+    result = _rearranged(source, shape, source_index, layout)
+    result.reshaped_from = None if source.layout else source.reshaped_from or source
+    return result
+
+
+def _matching_axes(old_shape: Shape, new_shape: Shape) -> Iterator[_AxisGroup]:
+    """Yield the shortest runs of two shapes' axes that hold the same values. Axes of size 1 are in none."""
+    old_axes, new_axes = ([axis for axis, size in enumerate(shape) if size > 1] for shape in (old_shape, new_shape))
+    while old_axes:
+        old = [old_axes.pop(0)]
+        new = [new_axes.pop(0)]
+        while surplus := math.prod(_pick(old_shape, old)) - math.prod(_pick(new_shape, new)):
+            if surplus < 0:
+                old.append(old_axes.pop(0))
+            else:
+                new.append(new_axes.pop(0))
+        yield old, new
+
+
+def _reshaped_layout(layout: Layout, old_shape: Shape, new_shape: Shape, groups: list[_AxisGroup]) -> Layout | None:
+    """Return the layout of the same memory in another shape, or None if axes are merged that are not contiguous."""
+    strides = [0] * len(new_shape)
+    for old_axes, new_axes in groups:
+        step = layout.strides[old_axes[-1]]
+        contiguous = tuple(step * stride for stride in row_major_strides(_pick(old_shape, old_axes)))
+        if _pick(layout.strides, old_axes) != contiguous:
+            return None
+        for axis, stride in zip(new_axes, row_major_strides(_pick(new_shape, new_axes)), strict=True):
+            strides[axis] = step * stride
+    return replace(layout, strides=tuple(strides))
+
+
+def _pick(values: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(values[axis] for axis in axes)
 
 
 def transpose(source: Tensor, permutation: list[int]) -> Tensor:
     """Return the tensor with its axes in another order."""
+    shape = _pick(source.shape, permutation)
+    moved = [axis for axis in permutation if source.shape[axis] > 1]
+    if moved == sorted(moved):
+        return reshape(source, shape)
+    layout = source.layout and replace(source.layout, strides=_pick(source.layout.strides, permutation))
 
     def source_index(_: Code, index: Index) -> Index:
         return tuple(index[permutation.index(axis)] for axis in range(len(permutation)))
 
-    return _view(source, tuple(source.shape[axis] for axis in permutation), source_index)
+    return _rearranged(source, shape, source_index, layout)
+
+
+def _rearranged(
+    source: Tensor, shape: Shape, source_index: Callable[[Code, Index], Index], layout: Layout | None
+) -> Tensor:
+    """Return a view with this layout. It loads its values straight from memory if they lie there as they are."""
+    if layout and layout.scale == 1:
+        return from_layout(layout, shape)
+    return replace(_view(source, shape, source_index), layout=layout)
+
+
+def swap_last_axes(source: Tensor) -> Tensor:
+    """Return a matrix, or each of a stack of matrices, transposed."""
+    *stack_axes, row_axis, column_axis = range(len(source.shape))
+    return transpose(source, [*stack_axes, column_axis, row_axis])
 
 
 def columns(matrix: Tensor, start: int, end: int) -> Tensor:
@@ -88,6 +152,10 @@ def _slice(source: Tensor, shape: Shape, ranges: dict[int, _Range]) -> Tensor:
     channels = ranges.get(_CHANNEL_AXIS, _Range())
     keeps_vectors = channels.start % VECTOR_WIDTH == 0 and channels.step == 1
     result = _view(source, shape, source_index, keeps_vectors)
+    if layout := source.layout:
+        offset = layout.offset + sum(start * layout.strides[axis] for axis, (start, _) in ranges.items())
+        strides = tuple(stride * ranges.get(axis, _Range()).step for axis, stride in enumerate(layout.strides))
+        result.layout = replace(layout, strides=strides, offset=offset)
     if result.vectorizable and ranges.keys() == {_CHANNEL_AXIS}:
         result.slices = tuple(_select_channels(source.slices, channels.start, channels.start + shape[_CHANNEL_AXIS]))
     return result
@@ -108,10 +176,14 @@ def _lower_identity(context: LoweringContext) -> list[Tensor]:
     return [context.input(0, ANY_COST)]
 
 
+def _rearranged_input(context: LoweringContext) -> Tensor:
+    return context.input(0, ANY_COST) if context.feeds_linear else context.input(0)
+
+
 def _lower_reshape(context: LoweringContext) -> list[Tensor]:
     if context.input_shape(0) == context.output_shape:
         return _lower_identity(context)
-    return [reshape(context.input(0), context.output_shape)]
+    return [reshape(_rearranged_input(context), context.output_shape)]
 
 
 def _lower_transpose(context: LoweringContext) -> list[Tensor]:
@@ -119,7 +191,7 @@ def _lower_transpose(context: LoweringContext) -> list[Tensor]:
     permutation = context.attributes.get("perm", axes[::-1])
     if permutation == axes:
         return _lower_identity(context)
-    return [transpose(context.input(0), permutation)]
+    return [transpose(_rearranged_input(context), permutation)]
 
 
 def _lower_slice(context: LoweringContext) -> list[Tensor]:
@@ -173,31 +245,11 @@ def concatenate(sources: Sequence[Tensor], axis: int) -> Tensor:
     return output
 
 
-def _lower_gather(context: LoweringContext) -> list[Tensor]:
-    indices = context.constant_input(1)
-    axis = context.axis()
+def _lower_tile(context: LoweringContext) -> list[Tensor]:
     source = context.input(0)
-    table = constant(indices % source.shape[axis])
-    end = axis + indices.ndim
 
-    def source_index(code: Code, index: Index) -> Index:
-        position = code.read(table, index[axis:end])
-        return *index[:axis], f"static_cast<int>({position})", *index[end:]
-
-    return [_view(source, context.output_shape, source_index)]
-
-
-def _lower_gather_elements(context: LoweringContext) -> list[Tensor]:
-    axis = context.axis()
-    source = context.input(0)
-    positions = context.input(1)
-    size = source.shape[axis]
-
-    def source_index(code: Code, index: Index) -> Index:
-        # The positions may come from the frame, and none must read outside the tensor.
-        position = code.read(positions, index)
-        bounded = code.integer(f"static_cast<int>(fminf(fmaxf({position}, {-size}), {size - 1}))")
-        return with_axis(index, axis, f"({bounded} + {size}) % {size}")
+    def source_index(_: Code, index: Index) -> Index:
+        return tuple(f"{at} % {size}" for at, size in zip(index, source.shape, strict=True))
 
     return [_view(source, context.output_shape, source_index)]
 
@@ -244,14 +296,13 @@ OPERATORS: dict[str, Lowering] = {
     "Concat": _lower_concat,
     "DepthToSpace": _lower_depth_to_space,
     "Flatten": _lower_reshape,
-    "Gather": _lower_gather,
-    "GatherElements": _lower_gather_elements,
     "Identity": _lower_identity,
     "Pad": _lower_pad,
     "Reshape": _lower_reshape,
     "Slice": _lower_slice,
     "Split": _lower_split,
     "Squeeze": _lower_reshape,
+    "Tile": _lower_tile,
     "Transpose": _lower_transpose,
     "Unsqueeze": _lower_reshape,
 }

@@ -12,12 +12,11 @@ from jsk_dl_perception.engines.cuda.compiler.operators.context import (
     UnsupportedError,
 )
 from jsk_dl_perception.engines.cuda.compiler.operators.movement import columns, concatenate, reshape
+from jsk_dl_perception.engines.cuda.compiler.operators.top_k import sort_keys
 from jsk_dl_perception.engines.cuda.compiler.plan import BLOCK_SIZE, Buffer, Launch, ceil_div, round_up
 from jsk_dl_perception.graph.regions import SELECT_PROPOSALS
 
 # The same as in kernels/proposals.cu.
-_SORTED_RUN = 1024
-_MERGED_RUNS = 8
 _SUPPRESSED_AT_ONCE = 512
 _WORD_BITS = 32
 # A `Proposal` is a box and a score.
@@ -25,7 +24,6 @@ _PROPOSAL_WIDTH = 5
 # NMS takes a bit for each pair of a level's candidates, which makes 128 MiB for this many.
 _MAX_CANDIDATES = 1 << 15
 
-_KEY = np.dtype(np.uint64)
 _WORD = np.dtype(np.uint32)
 _FLOAT32 = np.dtype(np.float32)
 
@@ -64,26 +62,13 @@ def _boxes_and_scores(proposals: Tensor) -> list[Tensor]:
 
 
 def _rank(context: LoweringContext, boxes: Tensor, scores: Tensor, min_size: Tensor, count: int) -> _Ranking:
-    """Add the steps of top-k: short runs are sorted, and then merged until one is left."""
+    """Add the steps of top-k."""
     program = context.program
     stored_boxes = program.store_row_major(boxes)
     inputs = (stored_boxes, program.store_row_major(scores), program.store_row_major(min_size))
     (total,) = scores.shape
-    run_count = ceil_div(total, _SORTED_RUN)
-    run_length = _SORTED_RUN
-    runs = Buffer(_KEY, run_count * run_length)
     scalars = (total, context.attributes["min_size_first"], context.attributes["min_score"])
-    program.steps.append(Launch("proposals_sort", (runs, *inputs), run_count, scalars, block_size=_SORTED_RUN // 2))
-
-    while run_count > 1:
-        merged_count = ceil_div(run_count, _MERGED_RUNS)
-        merged_length = min(count, _MERGED_RUNS * run_length)
-        merged = Buffer(_KEY, merged_count * merged_length)
-        blocks = ceil_div(merged_count * _MERGED_RUNS * run_length, BLOCK_SIZE)
-        program.steps.append(Launch("proposals_merge", (merged, runs), blocks, (run_count, run_length, merged_length)))
-        runs = merged
-        run_count = merged_count
-        run_length = merged_length
+    runs = sort_keys(program, "proposals_sort", inputs, scalars, rows=1, length=total, count=count)
     return _Ranking(runs, stored_boxes, count)
 
 

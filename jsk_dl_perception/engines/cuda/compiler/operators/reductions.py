@@ -1,4 +1,4 @@
-"""Operators that sum along an axis: reductions, normalisations and matrix products (kernels/matmul.cu).
+"""Operators that sum along an axis: reductions, softmax and layer normalisation (kernels/layer_norm.cuh).
 
 Totals are stored in FP32, since a sum of squares would overflow FP16.
 """
@@ -16,6 +16,7 @@ from jsk_dl_perception.engines.cuda.compiler.expressions import (
     constant,
     from_row_major,
     literal,
+    unravel,
     with_axis,
 )
 from jsk_dl_perception.engines.cuda.compiler.fusion import DEFAULT_EPSILON
@@ -27,11 +28,17 @@ from jsk_dl_perception.engines.cuda.compiler.operators.context import (
     UnsupportedError,
 )
 from jsk_dl_perception.engines.cuda.compiler.operators.elementwise import elementwise
-from jsk_dl_perception.engines.cuda.compiler.operators.movement import reshape, transpose
-from jsk_dl_perception.engines.cuda.compiler.plan import PLAIN_TILE, Buffer, Launch, ceil_div
+from jsk_dl_perception.engines.cuda.compiler.operators.movement import reshape
+from jsk_dl_perception.engines.cuda.compiler.plan import Buffer, ceil_div
+from jsk_dl_perception.engines.cuda.compiler.program import KernelTemplate
 
 # An input is read once for each total and again for the result, so only a cheap one stays an expression.
 _MAX_INPUT_COST = 8
+_MAX_UNROLLED_SUM = 16
+_WARP_SIZE = 32
+_ROWS_PER_BLOCK = 4
+# A longer row would not fit into a warp's registers.
+_MAX_NORMALISED_ROW = 48 * _WARP_SIZE
 #: Reduces a tensor along some axes, which stay with a size of 1.
 _Reduction = Callable[[LoweringContext, Tensor, Iterable[int]], Tensor]
 
@@ -130,6 +137,23 @@ def _reduce_operator(reduction: _Reduction) -> Lowering:
     return lower
 
 
+def _lower_sum(context: LoweringContext) -> list[Tensor]:
+    """Lower a ReduceSum. A short one before a linear layer stays lazy: deformable attention is then one kernel."""
+    *kept_shape, length = context.input_shape(0) or (1,)
+    is_last_axis = context.attribute_or_input("axes", 1) in ([-1], [len(kept_shape)])
+    if not (context.feeds_linear and is_last_axis and length <= _MAX_UNROLLED_SUM):
+        return _reduce_operator(_sum)(context)
+    source = context.input(0, 2 * LOOP_COST)
+
+    def emit(code: Code, index: Index, _: bool) -> str:
+        total = code.variable("0.0f")
+        with code.loop(length, unrolled=True) as position:
+            code.add(f"{total} += {code.read(source, (*index, position))};")
+        return total
+
+    return [reshape(Tensor(tuple(kept_shape), emit, cost=LOOP_COST), context.output_shape)]
+
+
 def _lower_global_average_pool(context: LoweringContext) -> list[Tensor]:
     return [_mean(context, context.input(0), axes=range(2, len(context.output_shape)))]
 
@@ -140,6 +164,8 @@ def _lower_layer_norm(context: LoweringContext) -> list[Tensor]:
     shape = context.output_shape
     axes = range(context.axis(default=-1), len(shape))
     epsilon = literal(context.attributes.get("epsilon", DEFAULT_EPSILON))
+    if math.prod(shape[axes.start :]) <= _MAX_NORMALISED_ROW:
+        return [_layer_norm_kernel(context, axes.start)]
     source = _cheap_input(context)
     centred = elementwise("Sub({}, {})", [source, _mean(context, source, axes)], shape)
     variance = _mean(context, _square(centred), axes)
@@ -148,6 +174,26 @@ def _lower_layer_norm(context: LoweringContext) -> list[Tensor]:
     if not context.has_input(2):
         return [scaled]
     return [elementwise("Add({}, {})", [scaled, context.input(2)], shape)]
+
+
+def _layer_norm_kernel(context: LoweringContext, first_axis: int) -> Tensor:
+    """Add the step that normalises each row in one pass, and return its output."""
+    shape = context.output_shape
+    rows = math.prod(shape[:first_axis])
+    columns = math.prod(shape[first_axis:])
+    bias = context.input(2) if context.has_input(2) else constant(np.zeros(()))
+    code = Code()
+    index = (*unravel("row", shape[:first_axis]), *unravel("column", shape[first_axis:]))
+    operands = (_cheap_input(context), context.input(1), bias)
+    terms = [code.read(operand, index[len(shape) - len(operand.shape) :]) for operand in operands]
+    code.add(f"return LayerNormTerms{{{', '.join(terms)}}};")
+    epsilon = context.attributes.get("epsilon", DEFAULT_EPSILON)
+    function = f"layer_norm<{rows}, {columns}>"
+    template = KernelTemplate(function, "int row, int column", (epsilon,), "layer_norm", _WARP_SIZE * _ROWS_PER_BLOCK)
+    output = Buffer(np.dtype(np.float32), rows * columns)
+    context.program.included.add("layer_norm.cuh")
+    context.program.add_kernel(template, code, output, ceil_div(rows, _ROWS_PER_BLOCK))
+    return from_row_major(output, shape)
 
 
 def _softmax_axis(context: LoweringContext) -> int:
@@ -197,68 +243,13 @@ def _lower_hardmax(context: LoweringContext) -> list[Tensor]:
     return [Tensor(context.output_shape, emit_one_hot)]
 
 
-def _lower_matmul(context: LoweringContext) -> list[Tensor]:
-    return [_product(context, _matrix_input(context, 0), _matrix_input(context, 1))]
-
-
-def _lower_gemm(context: LoweringContext) -> list[Tensor]:
-    left = _matrix_input(context, 0, transposed=context.attributes.get("transA", 0))
-    right = _matrix_input(context, 1, transposed=context.attributes.get("transB", 0))
-    operands = [_product(context, left, right)]
-    template = f"Mul({{}}, {literal(context.attributes.get('alpha', 1))})"
-    if context.has_input(2):
-        operands.append(context.input(2))
-        template = f"Add({template}, Mul({{}}, {literal(context.attributes.get('beta', 1))}))"
-    return [elementwise(template, operands, context.output_shape)]
-
-
-def _matrix_input(context: LoweringContext, position: int, transposed: bool = False) -> Tensor:
-    weights = context.graph.constants.get(context.node.input[position])
-    if weights is not None:
-        return constant(weights.T if transposed else weights)
-    if transposed:
-        return transpose(context.input(position), [1, 0])
-    return context.input(position, ANY_COST)
-
-
-def _product(context: LoweringContext, left: Tensor, right: Tensor) -> Tensor:
-    """Add the step that multiplies two matrices, or two stacks of them, and return its output."""
-    if min(len(left.shape), len(right.shape)) < 2:
-        raise UnsupportedError
-    *stack_shape, rows, columns = context.output_shape
-    depth = left.shape[-1]
-    product_count = math.prod(stack_shape)
-    left_buffer, left_stride = _store_operand(context, left)
-    right_buffer, right_stride = _store_operand(context, right)
-    output = Buffer(np.dtype(np.float32), product_count * rows * columns)
-    blocks = product_count * ceil_div(rows, PLAIN_TILE) * ceil_div(columns, PLAIN_TILE)
-    scalars = (rows, columns, depth, left_stride, right_stride)
-    context.program.steps.append(Launch("matmul", (output, left_buffer, right_buffer), blocks, scalars))
-    return from_row_major(output, context.output_shape)
-
-
-def _store_operand(context: LoweringContext, operand: Tensor) -> tuple[Buffer, int]:
-    """Store an operand, and return its buffer and the stride from one product's matrix to the next one's."""
-    stack_shape = context.output_shape[:-2]
-    matrix_shape = operand.shape[-2:]
-    matrix_count = math.prod(operand.shape[:-2])
-    if matrix_count == 1:
-        return context.program.store_row_major(operand), 0
-    if matrix_count != math.prod(stack_shape):
-        # The kernel has only one stride, so a broadcast along some of the axes is written out.
-        operand = elementwise("{}", [operand], (*stack_shape, *matrix_shape))
-    return context.program.store_row_major(operand), math.prod(matrix_shape)
-
-
 OPERATORS: dict[str, Lowering] = {
-    "Gemm": _lower_gemm,
     "GlobalAveragePool": _lower_global_average_pool,
     "Hardmax": _lower_hardmax,
     "LayerNormalization": _lower_layer_norm,
-    "MatMul": _lower_matmul,
     "ReduceL2": _reduce_operator(_l2_norm),
     "ReduceMax": _reduce_operator(_max),
     "ReduceMean": _reduce_operator(_mean),
-    "ReduceSum": _reduce_operator(_sum),
+    "ReduceSum": _lower_sum,
     "Softmax": _lower_softmax,
 }
