@@ -32,11 +32,11 @@ EXPORTS = {
     **dict.fromkeys(("yolov8-nms", "yolo11-nms", "yolo26-nms"), Expected("finished", "ArgMax", {})),
     **dict.fromkeys(("yolov8-rect", "yolo11-rect"), Expected("yolov8", None, MATCH_ASPECT)),
     "yolo26-end2end-rect": Expected("finished", None, EVERY_CLASS | MATCH_ASPECT),
-    "rtdetr": Expected("finished", "TopK", EVERY_CLASS),
+    "rtdetr": Expected("finished", None, EVERY_CLASS),
     **dict.fromkeys(("ssd300", "ssdlite-camera", "ssdlite-dynamic"), Expected("torchvision", "NonZero", EVERY_CLASS)),
     **dict.fromkeys(("faster-rcnn", "faster-rcnn-dynamic"), Expected("torchvision", None, EVERY_CLASS)),
     **dict.fromkeys(("detr", "detr-dynamic", "detr-published"), Expected("detr", None, {})),
-    "rt-detr": Expected("rt_detr", "TopK", EVERY_CLASS),
+    "rt-detr": Expected("rt_detr", None, EVERY_CLASS),
 }
 
 

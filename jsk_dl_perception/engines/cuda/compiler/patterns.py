@@ -1,7 +1,7 @@
 """Find the layers of a transformer that an export spreads over several nodes: linear, layer norm and attention."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnx import NodeProto, helper
 
@@ -75,7 +75,7 @@ class _Chain:
         node = self.take(op_type, when=fits)
         return other(node) if node else None
 
-    def as_layer(self, op_type: str, inputs: list[str | None], **settings: float) -> Layer:
+    def as_layer(self, op_type: str, inputs: list[str | None], **settings: Any) -> Layer:
         node = helper.make_node(op_type, [name or "" for name in inputs], [self.output], **settings)
         return Layer(node, tuple(self.nodes))
 
@@ -122,7 +122,7 @@ class _Matcher:
 
         chain = _Chain(self, product)
         chain.take(*RESHAPES, when=keeps_columns)
-        bias = bias or chain.take_term("Add", lambda name: self._is_row(name, columns))
+        bias = bias or chain.take_term("Add", lambda name: self._is_row(name, columns)) or ""
         chain.take(*RESHAPES, when=keeps_columns)
         has_relu = bool(chain.take("Relu"))
         return chain.as_layer(LINEAR, [source, weights, bias], transposed=settings.get("transB", 0), relu=has_relu)
