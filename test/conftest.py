@@ -71,6 +71,9 @@ def saboteur(request, tmp_path_factory, monkeypatch):
     """Brings faults into the `cuda` workers that this test starts."""
     found = Saboteur(tmp_path_factory.mktemp("sabotage"), real=request.param == "gpu")
     monkeypatch.setenv("PYTHONPATH", found.path, prepend=os.pathsep)
+    if not found.real:
+        # A spare doubles what a short test costs. Those that are about it turn it on.
+        monkeypatch.setenv("JSK_DL_SPARE_WORKER", "0")
     return found
 
 

@@ -3,7 +3,9 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from importlib.util import find_spec
+from typing import cast
 
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
@@ -11,7 +13,16 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from jsk_dl_perception.doctor.error_kinds import BrokenGpuError, OutOfMemoryError, WrongValuesError, as_backend_errors
 from jsk_dl_perception.doctor.gather import SELF_TEST_SECONDS
 from jsk_dl_perception.engines.backends import Backend, EngineSpec
-from jsk_dl_perception.engines.base import DetectionParams, Engine, Job, NotFiniteError, Runner, sample_job
+from jsk_dl_perception.engines.base import (
+    DetectionParams,
+    Engine,
+    GpuEngine,
+    GpuRunner,
+    Job,
+    NotFiniteError,
+    Runner,
+    sample_job,
+)
 from jsk_dl_perception.engines.cpu import CpuRunner
 from jsk_dl_perception.engines.results import Result
 from jsk_dl_perception.errors import BackendError, DetectorError, GpuUnavailableError, one_line
@@ -51,7 +62,6 @@ class GuardedRunner:
 
     def __init__(self, runner: Runner) -> None:
         self.backend = runner.backend
-        self.capacity = runner.capacity
         #: The longest that a frame has taken.
         self.slowest_seconds = 0.0
         self._runner = runner
@@ -63,6 +73,11 @@ class GuardedRunner:
             params = replace(params, score_thresh=0.5)
             (self._sample_result,) = self._run_timed([(frame, params)])
         self._sample_job = (frame, params)
+
+    @property
+    def capacity(self) -> int:
+        """The most frames in a batch, for now."""
+        return self._runner.capacity
 
     def run(self, frame: Frame, params: DetectionParams) -> Result:
         """Return the frame's detections. Raises DetectorError if it fails."""
@@ -82,6 +97,10 @@ class GuardedRunner:
     def recheck_if_due(self) -> None:
         """Do nothing: this runner is trusted."""
 
+    def add_batch_size(self) -> bool:
+        """Return False: this runner has all its batches from the start."""
+        return False
+
     def _run_batch(self, jobs: Sequence[Job]) -> list[Result]:
         try:
             return self._run_timed(jobs)
@@ -100,8 +119,9 @@ class GuardedRunner:
 class RecheckedRunner(GuardedRunner):
     """Also runs the sample frame again from time to time. The kernels are deterministic, so its result must stay."""
 
-    def __init__(self, engine: Engine, runner: Runner) -> None:
+    def __init__(self, engine: Engine, runner: GpuRunner) -> None:
         super().__init__(runner)
+        self._add_batch_size = runner.add_batch_size
         self._engine = engine
         self._what_failed = f"a frame failed on {runner.backend.name}"
         self._recheck_at = time.monotonic() + _RECHECK_SECONDS
@@ -118,6 +138,19 @@ class RecheckedRunner(GuardedRunner):
         if not _nearly_equal(result, self._sample_result):
             raise BrokenGpuError("the GPU's answer to a test frame has changed")
         self._recheck_at = started + max(_RECHECK_SECONDS, (time.monotonic() - started) / _RECHECK_SHARE)
+
+    def add_batch_size(self) -> bool:
+        """Prepare and check a batch of one more frame. Return False if there is to be none, or no room for it.
+
+        Raises BrokenGpuError if it fails, since an earlier worker has passed the same check.
+        """
+        try:
+            with as_backend_errors(self._engine, f"a batch failed on {self.backend.name}"):
+                return self._add_batch_size()
+        except OutOfMemoryError:
+            return False
+        except DetectorError as error:
+            raise BrokenGpuError(str(error)) from None
 
     def _run_batch(self, jobs: Sequence[Job]) -> list[Result]:
         """Run the frames. Raises BackendError if a lower back end may do better."""
@@ -163,12 +196,26 @@ class CheckedEngine:
         self._passed.add(backend)
         return backend
 
-    def prepare(self, model: Model, backend: Backend, cpu_threads: int) -> GuardedRunner:
+    def compile(self, model: Model, backend: Backend) -> Model:
+        """Compile a model for a GPU's back end from `test_backend`. Raises as `prepare` does."""
+        with as_backend_errors(self.engine, f"the model failed on {backend.name}"):
+            return cast(GpuEngine, self.engine).compile(model, backend)
+
+    def prepare(self, model: Model, backend: Backend, cpu_threads: int, defer_batches: bool = False) -> GuardedRunner:
         """Make a model ready on a back end from `test_backend`. Raises BackendError if a lower one may do better."""
         if backend.is_last_resort:
             return GuardedRunner(self.engine.prepare(model, backend, cpu_threads))
         with as_backend_errors(self.engine, f"the model failed on {backend.name}"):
-            return RecheckedRunner(self.engine, self.engine.prepare(model, backend, cpu_threads))
+            runner = cast(GpuEngine, self.engine).prepare(model, backend, cpu_threads, defer_batches)
+            return RecheckedRunner(self.engine, runner)
+
+
+def preload(backend: Backend) -> None:
+    """Do what can be done towards starting and testing a back end without touching the GPU."""
+    engine_class = backend.engine.import_class()
+    if not backend.is_last_resort:
+        engine_class.preload(backend)
+    _convolution_test()
 
 
 def _start_engine(spec: EngineSpec, index: int, begin_task: BeginTask) -> Engine:
@@ -204,13 +251,19 @@ def convolution_model() -> Model:
     return Model(finish_graph(builder, canvas, boxes, scores), canvas, class_count=1, nms_thresh=1.0)
 
 
-def check_convolution(engine: Engine, backend: Backend) -> None:
-    """Run real convolutions on a back end. Raises ArithmeticError unless the CPU agrees with them."""
+@cache
+def _convolution_test() -> tuple[Model, Job, Result]:
+    """Return the model and the frame that test a back end, and the CPU's result for them."""
     model = convolution_model()
     params = DetectionParams(score_thresh=0, nms_thresh=1, max_detections=_BOX_COUNT)
     frame = Frame(np.random.default_rng(1).integers(0, 256, (_SIDE, _SIDE, 3), np.uint8), "bgr8")
-    result = engine.prepare(model, backend).run(frame, params)
-    expected = CpuRunner(model, threads=1).run(frame, params)
+    return model, (frame, params), CpuRunner(model, threads=1).run(frame, params)
+
+
+def check_convolution(engine: Engine, backend: Backend) -> None:
+    """Run real convolutions on a back end. Raises ArithmeticError unless the CPU agrees with them."""
+    model, job, expected = _convolution_test()
+    result = engine.prepare(model, backend).run(*job)
     if len(result) != len(expected):
         raise ArithmeticError(f"it gave {len(result)} rows in place of {len(expected)}")
     values = structured_to_unstructured(result.rows)

@@ -1,12 +1,11 @@
 """The back ends on which a model can run, best first, and the engines behind them.
 
-Inference and training both fall back along `BACKENDS`. To add an engine, write a class that follows `base.Engine`, and
-give it an `EngineSpec` and its entries in that list.
+Inference and training both fall back along `BACKENDS`. To add an engine, write a class that follows `base.GpuEngine`,
+and give it an `EngineSpec` and its entries in that list.
 
 No library is loaded here until an engine is asked for, so clients and the supervisor can import this module.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
@@ -32,10 +31,9 @@ class EngineSpec:
     #: What a user is told while it prepares a model.
     preparing_message: str
 
-    def import_class(self) -> Callable[[int], Any]:
+    def import_class(self) -> Any:
         """Import and return the engine's class, which takes the index of a device."""
-        engine_class: Callable[[int], Any] = resolve_name(self.class_path)
-        return engine_class
+        return resolve_name(self.class_path)
 
 
 CUDA_ENGINE = EngineSpec(

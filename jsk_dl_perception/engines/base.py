@@ -120,3 +120,24 @@ class Engine(Protocol):
 
     def unpin(self, memory: NDArray[Any]) -> None:
         """Let go of memory that is about to be unmapped."""
+
+
+class GpuRunner(Runner, Protocol):
+    """A runner whose `capacity` can grow while it serves frames."""
+
+    def add_batch_size(self) -> bool:
+        """Prepare and check a batch of one more frame. Return False, and do nothing, if there is to be none."""
+
+
+class GpuEngine(Engine, Protocol):
+    """An engine above the last resort. Its workers are lost more often, so it helps the next one to start quickly."""
+
+    @staticmethod
+    def preload(backend: Backend) -> None:
+        """Load a back end's libraries as far as that can be done without touching the GPU."""
+
+    def compile(self, model: "Model", backend: Backend) -> "Model":
+        """Do the part of `prepare` that runs nothing on the GPU. The result can be pickled, and given to `prepare`."""
+
+    def prepare(self, model: "Model", backend: Backend, cpu_threads: int = 1, defer_batches: bool = False) -> GpuRunner:
+        """Make a model ready for frames. With `defer_batches` it takes one at a time, until `add_batch_size`."""

@@ -96,8 +96,8 @@ def reset_limits() -> None:
         ctypes.CDLL(None).syscall(system_call, _IOPRIO_WHO_PROCESS, 0, _IOPRIO_DEFAULT)
 
 
-def match_client(client_id: int, worker_id: int | None) -> None:
-    """Give this process and its worker the cores and the priority of a client's process, where those are better.
+def match_client(client_id: int, worker_ids: Iterable[int]) -> None:
+    """Give this process and its workers the cores and the priority of a client's process, where those are better.
 
     So a worker whose clients are all pinned, or all nice, stays so. A client in another PID namespace has the id 0.
     """
@@ -110,11 +110,12 @@ def match_client(client_id: int, worker_id: int | None) -> None:
         if (cores, nice_value) == (own_cores, own_nice_value):
             return
         done: set[int] = set()
-        # Both belong to each thread, and the worker may be starting more threads.
-        while worker_id and (threads := set(map(int, os.listdir(f"/proc/{worker_id}/task"))) - done):
-            for thread in threads:
-                _schedule(thread, cores, nice_value)
-            done |= threads
+        for worker_id in worker_ids:
+            # Both belong to each thread, and the worker may be starting more threads.
+            while threads := set(map(int, os.listdir(f"/proc/{worker_id}/task"))) - done:
+                for thread in threads:
+                    _schedule(thread, cores, nice_value)
+                done |= threads
         _schedule(0, cores, nice_value)
 
 

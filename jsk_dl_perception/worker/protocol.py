@@ -54,7 +54,8 @@ _SHORTAGES = {
 }
 
 
-def _code_checksum() -> str:
+def code_checksum() -> str:
+    """Return the checksum of the package's code as it is on disk now."""
     digest = hashlib.sha256()
     package = Path(__file__).parents[1]
     for path in sorted(path for path in package.rglob("*") if path.suffix in (".py", ".cu", ".cuh")):
@@ -64,7 +65,7 @@ def _code_checksum() -> str:
 
 
 #: Identifies the package's code as this process imported it. The version will not do, since commits can share one.
-CODE_CHECKSUM = _code_checksum()
+CODE_CHECKSUM = code_checksum()
 
 
 def socket_path(device: str, environment: Mapping[str, str]) -> Path:

@@ -12,6 +12,8 @@ import psutil
 import pytest
 
 ROOT = Path(__file__).parents[2]
+GPU_DEVICES = ("/dev/nvidia", "/dev/nvhost", "/dev/nvgpu", "/dev/dxg")
+ROLES = {"supervisor": "supervisor.main", "server": "server.main", "spare": "server.spare"}
 
 
 def shared(relative):
@@ -43,13 +45,13 @@ def why_no_gpu():
 
 
 def processes(role="", folder=None):
-    """Return the live processes that inherited this test's runtime folder. `role` is `supervisor` or `server`."""
+    """Return the live processes that inherited this test's runtime folder. `role` is a key of ROLES, or empty."""
     folder = str(folder or os.environ["JSK_DL_RUNTIME_DIR"])
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             # `start_child` gives the module as an argument of its own.
-            has_role = not role or f"jsk_dl_perception.worker.{role}.main" in process.cmdline()
+            has_role = not role or f"jsk_dl_perception.worker.{ROLES[role]}" in process.cmdline()
             if has_role and process.environ().get("JSK_DL_RUNTIME_DIR") == folder:
                 found.append(process)
     return found
@@ -59,6 +61,29 @@ def worker_of(device):
     """Return this test's one worker process for `cpu` or `cuda:N`."""
     (found,) = (process for process in processes("server") if device in process.cmdline())
     return found
+
+
+def ready_spare():
+    """Wait until this test's spare worker has loaded its libraries and sleeps, and return it."""
+
+    def sleeping():
+        with suppress(ValueError, psutil.Error):
+            (spare,) = processes("spare")
+            before = spare.cpu_times()
+            time.sleep(0.15)
+            is_idle = spare.status() == psutil.STATUS_SLEEPING and spare.cpu_times() == before and not spare.children()
+            return is_idle and has_mapped(spare, "onnxruntime") and spare
+
+    return wait_for(sleeping)
+
+
+def has_opened_gpu(process):
+    """Return whether a process has opened a device of the NVIDIA driver, without which it has no context or memory."""
+    opened = []
+    for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            opened.append(os.readlink(descriptor))
+    return any(path.startswith(GPU_DEVICES) for path in opened) or any(has_mapped(process, at) for at in GPU_DEVICES)
 
 
 def has_mapped(process, part):

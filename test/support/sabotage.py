@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 SERVER = "jsk_dl_perception.worker.server.main"
+SPARE = "jsk_dl_perception.worker.server.spare"
 SUPERVISOR = "jsk_dl_perception.worker.supervisor.main"
 STAGES = "jsk_dl_perception.doctor.stages"
 CUDA_ENGINE = "jsk_dl_perception.engines.cuda.runtime.engine"
@@ -32,7 +33,7 @@ class Saboteur:
         self.folder = Path(folder)
         self.real = real
         self.path = f"{folder}{os.pathsep}{Path(__file__).parents[1]}"
-        hook = SITECUSTOMIZE.format(modules={SERVER, SUPERVISOR, STAGES}, folder=str(folder), real=real)
+        hook = SITECUSTOMIZE.format(modules={SERVER, SPARE, SUPERVISOR, STAGES}, folder=str(folder), real=real)
         (self.folder / "sitecustomize.py").write_text(hook)
         if not real:
             (self.folder / "cupy.py").touch()
@@ -41,8 +42,8 @@ class Saboteur:
     def inject(self, fault, backends="", when="frame", once=False, classes=None):
         """Make runners fail. The faults are listed in `FaultyRunner`.
 
-        `backends` is how their names start. `when` is `test` (the self-test), `load` or `frame`. `classes` picks one
-        model by its number of classes.
+        `backends` is how their names start. `when` is `test` (the self-test), `load`, `frame`, or `batch` for the
+        batches that are prepared after a fault. `classes` picks one model by its number of classes.
         """
         self._write({"fault": fault, "backends": backends, "when": when, "once": once, "classes": classes})
 
@@ -53,6 +54,10 @@ class Saboteur:
     def prepared(self):
         """Return the input size of each model that the engine has prepared."""
         return [tuple(map(int, line.split())) for line in (self.folder / "prepared").read_text().splitlines()]
+
+    def compiled(self):
+        """Return the back end of each model that the engine has compiled, but for the self-test's."""
+        return (self.folder / "compiled").read_text().split()
 
     def batches(self):
         """Return the number of frames in each batch that has run."""
@@ -76,7 +81,7 @@ def install(folder, real):
         from jsk_dl_perception.worker import faults
 
         faults._FIRST_WAIT_SECONDS = float((folder / "wait").read_text())
-    is_gpu_worker = SERVER in sys.orig_argv and "cpu" not in sys.orig_argv
+    is_gpu_worker = {SERVER, SPARE} & set(sys.orig_argv) and "cpu" not in sys.orig_argv
     is_doctor_with_model = STAGES in sys.orig_argv and "model" in sys.orig_argv
     if not (is_gpu_worker or (real and is_doctor_with_model)):
         return
@@ -86,8 +91,14 @@ def install(folder, real):
         sys.modules[CUDA_ENGINE] = SimpleNamespace(CudaEngine=stand_in_class())
 
     class FaultyEngine(sys.modules[CUDA_ENGINE].CudaEngine):
-        def prepare(self, model, backend, cpu_threads=1):
-            runner = super().prepare(model, backend, cpu_threads)
+        def compile(self, model, backend):
+            if model.canvas.size != SELF_TEST_CANVAS:
+                with (folder / "compiled").open("a") as file:
+                    print(backend.name, file=file)
+            return super().compile(model, backend)
+
+        def prepare(self, model, backend, cpu_threads=1, defer_batches=False):
+            runner = super().prepare(model, backend, cpu_threads, defer_batches)
             with (folder / "prepared").open("a") as file:
                 print(*model.canvas.size, file=file)
             return FaultyRunner(runner, self, folder, model)
@@ -99,17 +110,32 @@ def stand_in_class():
     """Return a CPU engine that passes for a GPU with tensor cores."""
     from jsk_dl_perception.engines.backends import TENSOR_CORES
     from jsk_dl_perception.engines.base import MAX_BATCH_SIZE
-    from jsk_dl_perception.engines.cpu import CpuEngine
+    from jsk_dl_perception.engines.cpu import CpuEngine, CpuRunner
     from jsk_dl_perception.engines.cuda.compiler.lowering import fixed_canvas_size
+
+    class StandInRunner(CpuRunner):
+        def add_batch_size(self):
+            if self.capacity == MAX_BATCH_SIZE:
+                return False
+            self.capacity += 1
+            return True
 
     class StandIn(CpuEngine):
         has_sticky_error = False
 
+        @staticmethod
+        def preload(backend):
+            pass
+
+        def compile(self, model, backend):
+            # The CPU never calls `padded`, which cannot be pickled.
+            return replace(model, padded=model.padded and dict)
+
         def resolve(self, backend):
             return backend.resolve(TENSOR_CORES)
 
-        def prepare(self, model, backend, cpu_threads=1):
-            runner = super().prepare(model, backend, cpu_threads)
+        def prepare(self, model, backend, cpu_threads=1, defer_batches=False):
+            runner = StandInRunner(model, cpu_threads)
             backend = self.resolve(backend)
             runner.backend = replace(
                 runner.backend,
@@ -118,7 +144,7 @@ def stand_in_class():
                 name=backend.name,
                 only_size=fixed_canvas_size(model),
             )
-            runner.capacity = MAX_BATCH_SIZE
+            runner.capacity = 1 if defer_batches else MAX_BATCH_SIZE
             return runner
 
         def check_health(self):
@@ -133,23 +159,39 @@ class FaultyRunner:
 
     def __init__(self, runner, engine, folder, model):
         self.backend = runner.backend
-        self.capacity = runner.capacity
         self._runner = runner
         self._engine = engine
         self._folder = folder
         self._class_count = model.class_count
         self._phase = "test" if model.canvas.size == SELF_TEST_CANVAS else "load"
 
+    @property
+    def capacity(self):
+        return self._runner.capacity
+
+    def add_batch_size(self):
+        self._fail(self._take_fault("batch"))
+        return self._runner.add_batch_size()
+
     def run(self, frame, params):
         return self.run_batch([(frame, params)])[0]
 
     def run_batch(self, jobs):
-        from jsk_dl_perception.engines.base import NotFiniteError
-
         if self._phase == "frame":
             with (self._folder / "batches").open("a") as file:
                 print(len(jobs), file=file)
-        fault = self._take_fault()
+        fault = self._take_fault(self._phase)
+        self._fail(fault)
+        results = self._runner.run_batch(jobs)
+        self._phase = "frame"
+        if fault == "nonsense":
+            for result in results:
+                result.rows["box"] *= 0.5
+        return results
+
+    def _fail(self, fault):
+        from jsk_dl_perception.engines.base import NotFiniteError
+
         if fault == "crash":
             os.abort()
         if fault == "hang":
@@ -164,18 +206,12 @@ class FaultyRunner:
             self._access_illegal_address()
         if fault == "slow":
             time.sleep(1.2)
-        results = self._runner.run_batch(jobs)
-        self._phase = "frame"
-        if fault == "nonsense":
-            for result in results:
-                result.rows["box"] *= 0.5
-        return results
 
-    def _take_fault(self):
+    def _take_fault(self, phase):
         """Return the fault that is meant for this batch, or None."""
         path = self._folder / "injection"
         injection = json.loads(path.read_text())
-        if injection.get("when") != self._phase or injection["classes"] not in (None, self._class_count):
+        if injection.get("when") != phase or injection["classes"] not in (None, self._class_count):
             return None
         if not self.backend.name.startswith(injection["backends"]):
             return None

@@ -12,7 +12,7 @@ import cv2
 
 from jsk_dl_perception import Detector
 from support import spotter as spotters
-from support.machine import ROOT, has_mapped, jsk_dl, processes, start_python, wait_for
+from support.machine import ROOT, has_mapped, has_opened_gpu, jsk_dl, processes, ready_spare, start_python, wait_for
 from support.spotter import scene
 
 RED = scene(("red", 0, 0))
@@ -36,8 +36,11 @@ def test_clients_that_start_together_share_a_worker_that_leaves_with_the_last(sp
     assert [client.stdout.readline() for client in clients] == ["blue\n"] * 8
     (server,) = processes("server")
     (_,) = processes("supervisor")
-    cuda_users = [process for process in processes() if has_mapped(process, "libcuda.so")]
-    assert cuda_users == ([server] if on_device["device"] == "cuda" else [])
+    on_gpu = [server] if on_device["device"] == "cuda" else []
+    spares = [ready_spare()] if on_gpu else []
+    # Importing CuPy maps the driver's library, which the spare then never calls.
+    cuda_users = [process for process in processes() if has_mapped(process, "libcuda.so") and process not in spares]
+    assert cuda_users == list(filter(has_opened_gpu, processes())) == on_gpu and processes("spare") == spares
     assert not has_mapped(server, "libtorch")
     for client in clients[:-1]:
         client.kill()
@@ -72,6 +75,8 @@ def test_an_idle_worker_sleeps(spotter, on_device):
 
     with Detector(spotter, **on_device) as detector:
         detector.detect(RED)
+        if on_device["device"] == "cuda":
+            ready_spare()
         time.sleep(0.5)
         before = cpu_seconds()
         time.sleep(2)

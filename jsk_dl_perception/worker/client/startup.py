@@ -16,6 +16,7 @@ from jsk_dl_perception.worker.protocol import (
     socket_path,
     try_connect,
 )
+from jsk_dl_perception.worker.supervisor.spare import wants_spare
 
 _SUPERVISOR_MODULE = "jsk_dl_perception.worker.supervisor.main"
 _START_TRIES = 3
@@ -51,6 +52,7 @@ def _start_supervisor(device: str, path: Path, environment: Mapping[str, str]) -
     """Start a supervisor, wait until it listens or has failed, and return the errors that it has printed."""
     # A bad value is refused here, where the error reaches the user.
     timeout_scale()
+    wants_spare(device)
     with start_child(
         _SUPERVISOR_MODULE,
         device,

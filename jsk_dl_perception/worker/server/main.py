@@ -94,12 +94,14 @@ class Scheduler(Generic[_Job]):
 class Server:
     """The serving thread's loop. The supervisor passes it each new connection through the `control` socket."""
 
-    def __init__(self, device: str, control: socket.socket, watchdog_page: mmap.mmap, blocklist: Blocklist) -> None:
+    def __init__(
+        self, device: str, control: socket.socket, watchdog_page: mmap.mmap, store: socket.socket, blocklist: Blocklist
+    ) -> None:
         self._control = control
         self._heartbeat = Heartbeat(watchdog_page, SERVING_THREAD)
         self._heartbeat.idle()
-        self._models = ModelCache(device, Heartbeat(watchdog_page, LOADING_THREAD), blocklist)
         self._memories = FrameMemories()
+        self._models = ModelCache(device, Heartbeat(watchdog_page, LOADING_THREAD), store, blocklist)
         self._waiting: Scheduler[QueuedJob] = Scheduler()
         self._selector = selectors.DefaultSelector()
         self._selector.register(control, selectors.EVENT_READ, self._accept)
@@ -164,7 +166,14 @@ def _exit_with(error: BaseException | None) -> NoReturn:
     os._exit(1)
 
 
-def main(device: str, supervisor_id: str, control_descriptor: str, page_descriptor: str, blocklist_json: str) -> None:
+def main(
+    device: str,
+    supervisor_id: str,
+    control_descriptor: str,
+    page_descriptor: str,
+    store_descriptor: str,
+    blocklist_json: str,
+) -> None:
     """Serve the connections that the supervisor passes on."""
     die_with_parent(int(supervisor_id))
     threading.excepthook = lambda caught: _exit_with(caught.exc_value)
@@ -178,6 +187,7 @@ def main(device: str, supervisor_id: str, control_descriptor: str, page_descript
         control = socket.socket(fileno=int(control_descriptor))
         watchdog_page = mmap.mmap(int(page_descriptor), 0)
         blocklist = {task: Block(*block) for task, block in json.loads(blocklist_json).items()}
-        Server(device, control, watchdog_page, blocklist).run()
+        store = socket.socket(fileno=int(store_descriptor))
+        Server(device, control, watchdog_page, store, blocklist).run()
     except BaseException as error:
         _exit_with(error)

@@ -4,10 +4,11 @@ import ctypes
 import gc
 import os
 import queue
+import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -22,7 +23,11 @@ from jsk_dl_perception.models.model import Model
 from jsk_dl_perception.worker.faults import Blocklist, Heartbeat, shorten_task
 from jsk_dl_perception.worker.messages import LoadRequest, ModelInfo
 from jsk_dl_perception.worker.model_copy import ModelCopy
+from jsk_dl_perception.worker.server.compiled_models import Compiled, SupervisorStore, in_memory_file
 from jsk_dl_perception.worker.server.model_reader import ModelReader
+
+# After a fault, a model's batches are prepared one size at a time, each when nothing has had to load for this long.
+_BATCH_PAUSE_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -64,12 +69,12 @@ class ModelCache:
     The serving thread must call `deliver_event` whenever the file descriptor `event_pipe` can be read.
     """
 
-    def __init__(self, device: str, heartbeat: Heartbeat, blocklist: Blocklist) -> None:
+    def __init__(self, device: str, heartbeat: Heartbeat, store: socket.socket, blocklist: Blocklist) -> None:
         self.event_pipe, self._event_pipe_writer = os.pipe()
         self._events: queue.SimpleQueue[tuple[LoadRequest, LoadEvent]] = queue.SimpleQueue()
         self._entries: dict[LoadRequest, _CacheEntry] = {}
         self._reader = ModelReader()
-        self._loader = _Loader(device, heartbeat, blocklist, self._reader, self._post_event)
+        self._loader = _Loader(device, heartbeat, blocklist, self._reader, SupervisorStore(store), self._post_event)
 
     def acquire(self, request: LoadRequest, listener: Listener, copy: ModelCopy | None = None) -> None:
         """Start to use a model. The listener gets it at once if it is loaded, or else the events of its load."""
@@ -116,7 +121,7 @@ class ModelCache:
             del self._entries[request]
             last_reference = [entry.model]
             entry.model = None
-            self._loader.free_later(last_reference)
+            self._loader.free_later(request, last_reference)
 
 
 class _Loader:
@@ -128,14 +133,18 @@ class _Loader:
         heartbeat: Heartbeat,
         blocklist: Blocklist,
         reader: ModelReader,
+        store: SupervisorStore,
         post_event: Callable[[LoadRequest, LoadEvent], None],
     ) -> None:
         self._device = device
         self._heartbeat = heartbeat
         self._blocklist = blocklist
         self._reader = reader
+        self._store = store
         self._post_event = post_event
         self._engines: dict[EngineSpec, CheckedEngine] = {}
+        # The models that serve frames, but not yet in batches of every size.
+        self._unfinished: dict[LoadRequest, LoadedModel] = {}
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="loader", daemon=True).start()
 
@@ -143,18 +152,35 @@ class _Loader:
         """Queue the load of a model."""
         self._jobs.put(partial(self._load, request))
 
-    def free_later(self, models: list[LoadedModel]) -> None:
+    def free_later(self, request: LoadRequest, models: list[LoadedModel]) -> None:
         """Queue the emptying of a list. The loading thread owns the cuDNN handle, so the models must end there."""
-        self._jobs.put(partial(self._free, models))
+        self._jobs.put(partial(self._free, request, models))
 
     def _run(self) -> None:
         while True:
             self._heartbeat.idle()
-            self._jobs.get()()
+            self._next_job()()
 
-    def _free(self, models: list[LoadedModel]) -> None:
+    def _next_job(self) -> Callable[[], None]:
+        try:
+            return self._jobs.get(timeout=_BATCH_PAUSE_SECONDS if self._unfinished else None)
+        except queue.Empty:
+            return self._add_batch_size
+
+    def _add_batch_size(self) -> None:
+        request, model = next(iter(self._unfinished.items()))
+        self._heartbeat.begin(model.task, MODEL_SECONDS)
+        if not model.runner.add_batch_size():
+            del self._unfinished[request]
+
+    def _free(self, request: LoadRequest, models: list[LoadedModel]) -> None:
         self._heartbeat.begin("", SELF_TEST_SECONDS)
+        self._store.report_freed(request)
+        self._unfinished.pop(request, None)
         models.clear()
+        self._release_memory()
+
+    def _release_memory(self) -> None:
         gc.collect()
         for checked in self._engines.values():
             checked.engine.release_memory()
@@ -175,7 +201,8 @@ class _Loader:
             outcome = DetectorError(f"{weights} could not be loaded: {type(error).__name__}: {error}")
         self._post_event(request, outcome)
         # Give back what only the load itself has needed.
-        self._free([])
+        self._heartbeat.begin("", SELF_TEST_SECONDS)
+        self._release_memory()
 
     def _build(self, request: LoadRequest) -> LoadedModel:
         self._post_event(request, Progress(f"starting and checking {self._device}"))
@@ -184,6 +211,25 @@ class _Loader:
         task = shorten_task(f"running {request.descriptor.weights} on {backend.name}")
         self._begin_task(task, MODEL_SECONDS, caused_by_machine=False)
 
+        # A client that has outlived a worker brings its copy of the files. Without one they must be read anyway.
+        copy = self._reader.copy_for(request)
+        compiled = self._store.take(request) if copy and not backend.is_last_resort else None
+        has_run_before = compiled is not None
+        if compiled is None:
+            compiled, copy = self._compile(request, checked, backend)
+        with compiled.file or nullcontext():
+            runner = checked.prepare(compiled.model, backend, request.cpu_threads, defer_batches=has_run_before)
+            self._store.report_loaded(request, compiled)
+        info = _model_info(compiled.model, compiled.canvas, runner.backend)
+        loaded = LoadedModel(checked.engine, runner, info, task, copy)
+        if has_run_before:
+            self._unfinished[request] = loaded
+        return loaded
+
+    def _compile(
+        self, request: LoadRequest, checked: CheckedEngine, backend: Backend
+    ) -> tuple[Compiled, ModelCopy | None]:
+        """Read and compile a model. Return it, and the copy of its files."""
         self._post_event(request, Progress("reading the model"))
         model, copy = self._reader.read(request)
         if request.crop:
@@ -191,8 +237,9 @@ class _Loader:
         canvas = aspect_matching_canvas(model) if request.match_aspect and not request.crop else model.canvas
 
         self._post_event(request, Progress(backend.engine.preparing_message))
-        runner = checked.prepare(model, backend, request.cpu_threads)
-        return LoadedModel(checked.engine, runner, _model_info(model, canvas, runner.backend), task, copy)
+        if backend.is_last_resort:
+            return Compiled(model, canvas), copy
+        return in_memory_file(Compiled(checked.compile(model, backend), canvas)), copy
 
     def _engine_for(self, backend: Backend) -> CheckedEngine:
         if backend.device(self._device) != self._device:

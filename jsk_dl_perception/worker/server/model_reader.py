@@ -29,13 +29,17 @@ class ModelReader:
         """Take note of a copy of the request's files, unless one is known. Return the one that `read` will use."""
         return self._copies.setdefault(_version(request), copy)
 
+    def copy_for(self, request: LoadRequest) -> ModelCopy | None:
+        """Return the copy of the request's files, if one is known."""
+        return self._copies.get(_version(request))
+
     def read(self, request: LoadRequest) -> tuple[Model, ModelCopy | None]:
         """Return the model, and the copy of its files, or None if there is no room for one.
 
         Raises InputError for a bad model, and ModelChangedError if the files are not the ones that were asked for.
         """
         descriptor = request.descriptor
-        if copy := self._copies.get(_version(request)):
+        if copy := self.copy_for(request):
             return import_model(descriptor, copies=copy.paths), copy
 
         stamp = _stamp_if_unchanged(request)

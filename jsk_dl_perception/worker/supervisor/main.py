@@ -30,6 +30,8 @@ from jsk_dl_perception.worker.protocol import (
     send,
     socket_lock,
 )
+from jsk_dl_perception.worker.supervisor.compiled_models import Action, CompiledModelStore
+from jsk_dl_perception.worker.supervisor.spare import Spare
 from jsk_dl_perception.worker.supervisor.worker_process import Fault, FaultKind, WorkerProcess
 
 # Long enough for a client that is reconnecting, short enough to give the GPU back promptly.
@@ -56,9 +58,11 @@ class Supervisor:
         self._clients: dict[int, socket.socket] = {}
         self._max_connections = _max_connections()
         # Given up for a moment, it lets a client be told that there is no other.
-        self._spare_descriptor: int | None = os.open(os.devnull, os.O_RDONLY)
+        self._reserved_descriptor: int | None = os.open(os.devnull, os.O_RDONLY)
         self._poll = select.poll()
         self._poll.register(listener, select.POLLIN)
+        self._spare = Spare(device, self._poll)
+        self._compiled_models = CompiledModelStore()
 
     def run(self) -> None:
         """Supervise until there has been no client for a moment."""
@@ -72,8 +76,12 @@ class Supervisor:
                 self._handle_event(descriptor)
             if self._worker and (fault := self._worker.check_progress()):
                 self._handle_fault(self._worker, fault)
+            if self._clients and self._worker and not self._worker.watchdog.is_loading:
+                self._spare.start_if_due()
+            self._compiled_models.drop_expired(time.monotonic())
             if had_clients or self._clients:
                 last_needed = time.monotonic()
+        self._spare.stop()
         if self._worker:
             self._worker.kill()
 
@@ -83,6 +91,10 @@ class Supervisor:
             self._clients.pop(descriptor).close()
         elif descriptor == self._listener.fileno():
             self._accept()
+        elif self._spare.process and descriptor == self._spare.process.output_pipe:
+            self._spare.read_output()
+        elif self._worker and descriptor == self._worker.store.fileno():
+            self._read_model_message(self._worker)
         elif self._worker and descriptor == self._worker.control.fileno():
             self._read_dropped_connection(self._worker)
         elif self._worker and (fault := self._worker.read_output()):
@@ -101,7 +113,8 @@ class Supervisor:
             return
         self._clients[client.fileno()] = client
         self._poll.register(client, select.POLLRDHUP)
-        match_client(peer_process_id(client), self._worker.process_id if self._worker else None)
+        workers = filter(None, (self._worker, self._spare.process))
+        match_client(peer_process_id(client), [worker.process_id for worker in workers])
         try:
             self._pass_on(client, self._worker or self._start_worker())
         except DetectorError as error:
@@ -109,27 +122,28 @@ class Supervisor:
 
     def _refuse_next(self, error: DetectorError) -> None:
         """Give the error to the client whose connection could not be taken."""
-        if self._spare_descriptor is not None:
-            os.close(self._spare_descriptor)
-            self._spare_descriptor = None
+        if self._reserved_descriptor is not None:
+            os.close(self._reserved_descriptor)
+            self._reserved_descriptor = None
         try:
             _refuse(self._listener.accept()[0], error)
-            self._spare_descriptor = os.open(os.devnull, os.O_RDONLY)
+            self._reserved_descriptor = os.open(os.devnull, os.O_RDONLY)
         except OSError:
             # The client waits until there is room.
             time.sleep(TICK_SECONDS)
 
     def _start_worker(self) -> WorkerProcess:
-        """Start a worker and return it. Raises DetectorError if none can be started now."""
+        """Promote the spare or else start a worker, and return it. Raises DetectorError if none can be started now."""
         blocklist = self._faults.blocklist(time.monotonic())
         if STARTUP_TASK in blocklist:
             raise GpuUnavailableError(blocklist[STARTUP_TASK].reason, caused_by_machine=True)
         time.sleep(min(_RESTART_PAUSE_SECONDS * max(self._early_failures - 1, 0), _MAX_RESTART_PAUSE_SECONDS))
         try:
-            self._worker = WorkerProcess(self._device, blocklist)
+            self._worker = self._spare.promote(blocklist) or WorkerProcess(self._device, blocklist)
         except OSError as error:
             raise self._describe(error) from None
         self._poll.register(self._worker.control, select.POLLIN)
+        self._poll.register(self._worker.store, select.POLLIN)
         self._poll.register(self._worker.output_pipe, select.POLLIN)
         return self._worker
 
@@ -157,6 +171,16 @@ class Supervisor:
             if _connection_name(client) == name:
                 _send_last_error(client, self._describe(FilesDroppedError(name), "worker"))
 
+    def _read_model_message(self, worker: WorkerProcess) -> None:
+        try:
+            message = self._compiled_models.read_message(worker.store)
+        except OSError:
+            # It has ended, which its output shows.
+            self._poll.unregister(worker.store)
+            return
+        if message.action is Action.LOADED:
+            self._spare.model_loaded(message.backend_name)
+
     def _describe(self, error: OSError, process: str = "worker's supervisor") -> DetectorError:
         name = f"the {self._device} {process}"
         return resource_error(error, name) or WorkerFaultError(f"{name} has failed: {error}")
@@ -164,9 +188,11 @@ class Supervisor:
     def _handle_fault(self, worker: WorkerProcess, fault: Fault) -> None:
         """Kill the worker, count the fault against its tasks, and tell every client. The next to connect starts one."""
         self._poll.unregister(worker.output_pipe)
-        with suppress(KeyError):
-            self._poll.unregister(worker.control)
+        for connection in (worker.control, worker.store):
+            with suppress(KeyError):
+                self._poll.unregister(connection)
         self._worker = None
+        self._compiled_models.worker_ended(time.monotonic())
         code = worker.kill()
         reason = worker.describe(fault)
         # A kill comes from outside, as when memory runs out. It counts only where a lower back end may need less.

@@ -3,8 +3,10 @@
 import json
 import mmap
 import os
+import select
 import socket
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -16,13 +18,17 @@ from jsk_dl_perception.processes import (
     last_output_line,
     open_memory_file,
     start_child,
-    stop_child,
 )
 from jsk_dl_perception.worker.faults import PAGE_BYTES, Blocklist, Watchdog
+from jsk_dl_perception.worker.protocol import receive, send
 
-_SERVER_MODULE = "jsk_dl_perception.worker.server.main"
+SERVER_MODULE = "jsk_dl_perception.worker.server.main"
+_SPARE_MODULE = "jsk_dl_perception.worker.server.spare"
 # Waiting for a killed worker lets the next one have its GPU memory, but one that is stuck in the driver never ends.
 _KILL_SECONDS = 2.0
+_KILL_POLL_SECONDS = 0.002
+# A spare that is still loading its libraries may answer in this time. Otherwise it is taken to hang.
+_PROMOTION_SECONDS = 1.5
 
 
 class FaultKind(Enum):
@@ -44,8 +50,8 @@ class Fault(NamedTuple):
 class WorkerProcess:
     """A running worker, with its watchdog and the end of what it has printed."""
 
-    def __init__(self, device: str, blocklist: Blocklist) -> None:
-        """Start the worker. Raises OSError, and then leaves nothing open."""
+    def __init__(self, device: str, blocklist: Blocklist | None) -> None:
+        """Start the worker, or without a blocklist a spare. Raises OSError, and then leaves nothing open."""
         self._device = device
         self._output = b""
         self._clock = RunningTime()
@@ -55,26 +61,45 @@ class WorkerProcess:
             self.control, worker_control = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             close_on_failure.enter_context(self.control)
             close_always.enter_context(worker_control)
+            #: The connection on which its loading thread speaks to the `CompiledModelStore`.
+            self.store, worker_store = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            close_on_failure.enter_context(self.store)
+            close_always.enter_context(worker_store)
             self.output_pipe, output_writer = os.pipe()
             close_on_failure.callback(os.close, self.output_pipe)
             close_always.callback(os.close, output_writer)
             page = close_always.enter_context(open_memory_file("jsk_dl_watchdog"))
             page.truncate(PAGE_BYTES)
             self.watchdog = Watchdog(close_on_failure.enter_context(mmap.mmap(page.fileno(), 0)))
+            descriptors = [worker_control.fileno(), page.fileno(), worker_store.fileno()]
             self._process = start_child(
-                _SERVER_MODULE,
+                _SPARE_MODULE if blocklist is None else SERVER_MODULE,
                 device,
                 os.getpid(),
-                worker_control.fileno(),
-                page.fileno(),
-                json.dumps(blocklist),
+                *descriptors,
+                *([] if blocklist is None else [json.dumps(blocklist)]),
                 env=os.environ,
-                pass_fds=[worker_control.fileno(), page.fileno()],
+                pass_fds=descriptors,
                 stdout=output_writer,
                 stderr=output_writer,
             )
             close_on_failure.pop_all()
         self.process_id = self._process.pid
+
+    def preload(self, backend_name: str) -> None:
+        """Have a spare load the libraries of a back end."""
+        # If it has ended, its output shows that.
+        with suppress(OSError):
+            send(self.control, json.dumps({"backend": backend_name}).encode())
+
+    def promote(self, blocklist: Blocklist) -> bool:
+        """Tell a spare to serve, and return whether it has answered in time."""
+        poll = select.poll()
+        poll.register(self.control, select.POLLIN)
+        with suppress(OSError):
+            send(self.control, json.dumps({"blocklist": blocklist}).encode())
+            return not self._is_stopped() and bool(poll.poll(_PROMOTION_SECONDS * 1000) and receive(self.control))
+        return False
 
     def read_output(self) -> Fault | None:
         """Keep what the worker has printed. Return a fault if it has ended."""
@@ -90,8 +115,7 @@ class WorkerProcess:
         elapsed_seconds = self._unchecked_seconds
         self._unchecked_seconds = 0.0
 
-        state = os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        is_stopped = state is not None and state.si_code == os.CLD_STOPPED
+        is_stopped = self._is_stopped()
         # Twice, since after a pause of both processes this one may go on first.
         if is_stopped and self._was_stopped:
             return Fault(FaultKind.STOPPED)
@@ -102,10 +126,15 @@ class WorkerProcess:
     def kill(self) -> int | None:
         """End the worker, and return its return code, or None if it does not end."""
         # It holds nothing that the kernel does not free, and a teardown of CUDA can hang or abort.
-        code = stop_child(self._process, _KILL_SECONDS)
+        self._process.kill()
+        # Popen's own wait would look only every 50 ms, during which no frame flows.
+        deadline = time.monotonic() + _KILL_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            time.sleep(_KILL_POLL_SECONDS)
         self.control.close()
+        self.store.close()
         os.close(self.output_pipe)
-        return code
+        return self._process.returncode
 
     def describe(self, fault: Fault) -> str:
         """Return, after `kill`, how the worker has failed and what it was doing."""
@@ -119,3 +148,7 @@ class WorkerProcess:
         code = self._process.returncode
         ending = "cannot be ended" if code is None else describe_exit(code)
         return f"{worker} {ending}{during}{last_output_line(self._output)}"
+
+    def _is_stopped(self) -> bool:
+        state = os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return state is not None and state.si_code == os.CLD_STOPPED

@@ -17,7 +17,7 @@ from vision_msgs.msg import Detection2DArray
 from jsk_dl_perception.ros.launch.environment import node_environment
 from launch import LaunchDescription
 from support import oracle
-from support.machine import has_mapped, processes, shared
+from support.machine import has_mapped, has_opened_gpu, processes, ready_spare, shared
 from support.ros import PACKAGE, Peer, boxes, image
 
 DEVICE = os.environ["JSK_DL_TEST_DEVICE"]
@@ -65,11 +65,14 @@ class WhileRunning(unittest.TestCase):
         ]
         self.assertEqual(len(nodes), 2)
         (server,) = processes("server")
-        with_cuda = [process for process in processes() if has_mapped(process, "libcuda")]
+        spares = [] if DEVICE == "cpu" else [ready_spare()]
+        # Importing CuPy maps the driver's library, which the spare then never calls.
+        with_cuda = [process for process in processes() if has_mapped(process, "libcuda") and process not in spares]
         print(
             f"measured: {len(nodes)} node processes; {len(with_cuda)} of {len(processes())} processes have CUDA loaded"
         )
         self.assertEqual(with_cuda, [] if DEVICE == "cpu" else [server])
+        self.assertEqual(list(filter(has_opened_gpu, processes())), with_cuda)
 
         for prefix, (path, reference) in NODES.items():
             session = oracle.session(path)

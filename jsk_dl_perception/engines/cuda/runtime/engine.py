@@ -1,7 +1,7 @@
 """The CUDA engine: the owner of the context, the streams and the cuDNN handle."""
 
 # ruff: noqa: E402
-from jsk_dl_perception.engines.cuda.runtime.libraries import open_kernel_cache, prefer_cuda_of_cupy
+from jsk_dl_perception.engines.cuda.runtime.libraries import open_kernel_cache, prefer_cuda_of_cupy, preload_cudnn
 
 # Importing CuPy fails if it cannot create the folder for its compiled kernels.
 open_kernel_cache()
@@ -11,12 +11,12 @@ from contextlib import suppress
 from typing import Any
 
 import cupy
-from cupy.cuda import runtime
+from cupy.cuda import nvrtc, runtime
 from numpy.typing import NDArray
 
 from jsk_dl_perception.engines.backends import Backend
 from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
-from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
+from jsk_dl_perception.engines.cuda.runtime.compiled_model import CompiledModel
 from jsk_dl_perception.engines.cuda.runtime.gpu import Cudnn, Gpu
 from jsk_dl_perception.engines.cuda.runtime.runner import CudaRunner
 from jsk_dl_perception.models.model import Model
@@ -37,6 +37,16 @@ class CudaEngine:
         self._capability = divmod(int(self._gpu.device.compute_capability), 10)
         self._cudnn: Cudnn | None = None
 
+    @staticmethod
+    def preload(backend: Backend) -> None:
+        """Load NVRTC, and cuDNN if the back end uses it. Neither starts CUDA."""
+        # CuPy compiles an empty file before it looks into its cache, and NVRTC's first compilation is slow.
+        program = nvrtc.createProgram("", "empty.cu", [], [])
+        nvrtc.compileProgram(program, [])
+        nvrtc.destroyProgram(program)
+        if backend.use_cudnn:
+            preload_cudnn()
+
     def resolve(self, backend: Backend) -> Backend:
         """Return the back end with `auto` replaced by the best precision for this GPU."""
         return backend.resolve(self._capability)
@@ -47,18 +57,26 @@ class CudaEngine:
         if backend.use_cudnn and self._cudnn is None:
             self._cudnn = Cudnn(self._gpu.loading_stream.ptr)
 
-    def prepare(self, model: Model, backend: Backend, cpu_threads: int = 1) -> CudaRunner:
-        """Compile a model and capture its CUDA graphs."""
-        self._gpu.device.use()
+    def compile(self, model: Model, backend: Backend) -> CompiledModel:
+        """Return the model with its plan for this GPU."""
         backend = self.resolve(backend)
-        self.load_libraries(backend)
         use_tiles = backend.precision == "fp16" and self._capability >= _TILED_CONVOLUTION
         hardware = Hardware(
             use_cudnn=backend.use_cudnn, use_tiles=use_tiles, multiprocessor_count=self._gpu.multiprocessor_count
         )
-        plan = compile_model(model, backend.precision, hardware)
+        return CompiledModel.of(model, backend.precision, hardware)
+
+    def prepare(self, model: Model, backend: Backend, cpu_threads: int = 1, defer_batches: bool = False) -> CudaRunner:
+        """Compile a model unless that has been done, and capture its CUDA graphs."""
+        backend = self.resolve(backend)
+        self.load_libraries(backend)
+        if not isinstance(model, CompiledModel):
+            model = self.compile(model, backend)
         cudnn = self._cudnn if backend.use_cudnn else None
-        return CudaRunner(self._gpu, hardware, cudnn, model, plan, backend=backend, cpu_threads=cpu_threads)
+        runner = CudaRunner(self._gpu, model.hardware, cudnn, model, model.plan, backend, cpu_threads)
+        while not defer_batches and runner.add_batch_size():
+            pass
+        return runner
 
     def check_health(self) -> None:
         """Raise if CUDA has met a sticky error, which every later call repeats. Only a new process recovers."""

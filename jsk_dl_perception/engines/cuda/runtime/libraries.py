@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import distributions
+from pathlib import Path
 from typing import Any
 
 # The pip packages of CUDA 12, each with its library.
@@ -14,6 +15,8 @@ _CUDA_12_LIBRARIES = {
     "nvidia-cuda-nvrtc-cu12": "nvidia/cuda_nvrtc/lib/libnvrtc.so.12",
     "nvidia-cublas-cu12": "nvidia/cublas/lib/libcublasLt.so.12",
 }
+# The parts that cuDNN 9 opens for its first convolution.
+_CUDNN_PARTS = ("graph", "engines_precompiled", "engines_runtime_compiled", "heuristic")
 
 
 def preload(name: str) -> str | None:
@@ -73,3 +76,14 @@ def import_frontend() -> Any:
     import cudnn
 
     return cudnn
+
+
+def preload_cudnn() -> None:
+    """Load the frontend and the parts of cuDNN, which it would otherwise do only once CUDA has started."""
+    import_frontend()
+    if path := preload("cudnn"):
+        # The parts lie beside it, and end in the same version.
+        library = Path(path)
+        for part in _CUDNN_PARTS:
+            with suppress(OSError):
+                ctypes.CDLL(str(library.with_name(library.name.replace("libcudnn", f"libcudnn_{part}"))))

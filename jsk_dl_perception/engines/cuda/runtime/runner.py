@@ -1,5 +1,6 @@
 """`CudaRunner`: a plan on the GPU, with its memory and a CUDA graph for each batch size."""
 
+import threading
 import time
 import weakref
 from collections.abc import Sequence
@@ -49,14 +50,19 @@ class CudaRunner:
         self._plan = plan
         self._precision = backend.precision
 
-        assignments = assign_streams(plan)
-        arena, self._arena_memory = _allocate_arena(plan, assignments)
-        #: The most frames in a batch.
-        self.capacity = arena.batch_size
-        self._requests = allocate_pinned(plan.request.allocation_size(self.capacity)).reshape(self.capacity, -1)
+        self._assignments = assign_streams(plan)
+        arena, self._arena_memory = _allocate_arena(plan, self._assignments)
+        #: The most frames in a batch. `add_batch_size` raises it, up to what the arena has room for.
+        self.capacity = 1
+        self._max_capacity = arena.batch_size
+        # Held while frames are in the arena, since the loading thread may check a new size of batch there.
+        self._arena_lock = threading.Lock()
+        self._requests = allocate_pinned(plan.request.allocation_size(arena.batch_size)).reshape(arena.batch_size, -1)
         self._request_rows = [row[: plan.request.size] for row in self._requests]
         self._host = {
-            buffer: allocate_pinned(buffer.allocation_size(self.capacity)) for buffer in plan.buffers if buffer.on_host
+            buffer: allocate_pinned(buffer.allocation_size(arena.batch_size))
+            for buffer in plan.buffers
+            if buffer.on_host
         }
         self._addresses = self._place_buffers(arena)
         # The raw pixels of a batch. It grows with the frames.
@@ -71,11 +77,24 @@ class CudaRunner:
         else:
             self._outputs = plan.outputs
 
-        self._graph_builder = GraphBuilder(gpu, hardware, plan, self._addresses, self.capacity)
+        self._graph_builder = GraphBuilder(gpu, hardware, plan, self._addresses, arena.batch_size)
         cudnn_summary = self._graph_builder.build_cudnn_plans(cudnn, backend.precision) if cudnn else None
         self.backend = self._describe(model, backend, cudnn_summary)
-        self._graphs = self._capture_graphs(assignments)
-        self._check_batches()
+        self._warm_up()
+        self._graphs = {1: self._capture(batch_size=1)}
+
+    def add_batch_size(self) -> bool:
+        """Capture and check the graph for one more frame. Return False, and do nothing, if there is no room for it."""
+        if self.capacity == self._max_capacity:
+            return False
+        self._gpu.device.use()
+        batch_size = self.capacity + 1
+        self._graphs[batch_size] = self._capture(batch_size)
+        # Lets the serving thread take the GIL.
+        time.sleep(0)
+        self._check_batch(batch_size)
+        self.capacity = batch_size
+        return True
 
     def run(self, frame: Frame, params: DetectionParams) -> Result:
         """Return the frame's detections on the model's canvas, best first."""
@@ -83,6 +102,10 @@ class CudaRunner:
 
     def run_batch(self, jobs: Sequence[Job]) -> list[Result]:
         """Return what `run` gives for each of up to `capacity` frames."""
+        with self._arena_lock:
+            return self._run_batch(jobs)
+
+    def _run_batch(self, jobs: Sequence[Job]) -> list[Result]:
         self._gpu.device.use()
         self._upload_frames(jobs, self._gpu.serving_stream)
         launch = partial(self._launch, len(jobs))
@@ -156,28 +179,23 @@ class CudaRunner:
             only_size=fixed_canvas_size(model),
         )
 
-    def _capture_graphs(self, assignments: Sequence[StreamAssignment]) -> dict[int, Any]:
-        """Warm the kernels up on a sample frame, and return a CUDA graph for each batch size."""
+    def _warm_up(self) -> None:
+        """Run and check the kernels on a sample frame."""
         self._upload_frames([sample_job()], self._gpu.loading_stream)
         self._upload_requests(batch_size=1)
         self._graph_builder.warm_up()
-        graphs = {}
-        for batch_size in range(1, self.capacity + 1):
-            prologue = partial(self._upload_requests, batch_size)
-            graphs[batch_size] = self._graph_builder.capture(prologue, assignments, batch_size)
-            # Lets the serving thread take the GIL.
-            time.sleep(0)
-        return graphs
 
-    def _check_batches(self) -> None:
-        """Raise ArithmeticError unless a frame gets exactly the same result in a batch of every size."""
+    def _capture(self, batch_size: int) -> Any:
+        return self._graph_builder.capture(partial(self._upload_requests, batch_size), self._assignments, batch_size)
+
+    def _check_batch(self, batch_size: int) -> None:
+        """Raise ArithmeticError unless a frame gets exactly the same result in a batch of this size as alone."""
         job = sample_job()
         # A model whose output is not finite is reported when its first frame is checked.
         with suppress(NotFiniteError):
-            for batch_size in range(2, self.capacity + 1):
-                alone = self.run(*job)
-                if not all(result.equals(alone) for result in self.run_batch([job] * batch_size)):
-                    raise ArithmeticError(f"a frame's boxes change in a batch of {batch_size}")
+            alone = self.run(*job)
+            if not all(result.equals(alone) for result in self.run_batch([job] * batch_size)):
+                raise ArithmeticError(f"a frame's boxes change in a batch of {batch_size}")
 
 
 def _allocate_arena(plan: Plan, assignments: Sequence[StreamAssignment]) -> tuple[Arena, Any]:
