@@ -1,94 +1,267 @@
-"""Whether memory and descriptors stay flat: frames of changing sizes, and a model that is loaded again and again.
+"""Whether results stay right and memory flat over many frames, through forced faults of the worker.
 
-python benchmarks/soak.py model.onnx other.onnx video.avi
+python benchmarks/soak.py yolov8n-seg.onnx video.avi [--frames 1000000] [--faults 20]
 
-`other` stays loaded throughout, so that one worker does it all. It exits 1 if anything has grown too much.
+Several client processes send frames of mixed sizes, copied and from shared memory, and compare every result exactly
+with that frame's first one. The run has stages, after each of which memory and descriptors are sampled. Each stage of
+the first half has two faults, and shows what leaks from one worker to the next. One worker lives through the second
+half. A third fault would take a model off its back end, so each stage with faults loads it under a new name.
+
+It exits 1 if a result differs, a frame is lost, a fault is not met, the back end changes, or anything has grown.
 """
 
 import argparse
+import multiprocessing
 import os
 import random
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
+from itertools import cycle, takewhile, tee
 from pathlib import Path
 
 import cv2
+import numpy as np
 import psutil
 from frames import frames_720p
 
 from jsk_dl_perception import Detector
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
-from support.machine import processes
+from support.machine import processes, ready_spare, worker_of
+from support.sabotage import Saboteur
 
-WARM_UP_ROUNDS = 2
-LARGEST = 1920, 1080
+# The width, the height, and how often a frame of this size comes.
+SIZES = [(1920, 1080, 1), (1280, 720, 3), (640, 480, 14), (641, 479, 6), (360, 640, 6), (320, 240, 14), (97, 61, 6)]
+PICTURES = 3
+# A hang is noticed later where more boxes are allowed.
+SETTINGS = {"cpu_fallback": False, "max_detections": 20}
+FAULTS = ["kill", "illegal address", "stop", "kill", "illegal address", "hang", "kill", "illegal address"]
+FAULTS_PER_STAGE = 2
 MAX_MEMORY_GROWTH = 0.02
+STALL_SECONDS = 60
 
 
-def measure(watched, device):
-    """Return the memory and the open descriptors of the watched processes, by name."""
-    figures = {f"{role}, resident MiB": process.memory_info().rss / 2**20 for role, process in watched.items()}
-    if device != "cpu":
-        command = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-        figures["GPU, MiB in use"] = sum(map(float, subprocess.check_output(command).split()))
-    return figures | {f"{role}, descriptors": process.num_fds() for role, process in watched.items()}
+def make_frames(video):
+    """Return the frames, and how often each comes."""
+    pictures = frames_720p(video, 10 * PICTURES)[::10]
+    frames = [cv2.resize(picture, (width, height)) for width, height, _ in SIZES for picture in pictures]
+    return frames, [weight for _, _, weight in SIZES for _ in pictures]
 
 
-def report_growth(samples):
-    """Print how each figure has changed since the warm-up, and return whether any has grown too much."""
-    grown = False
-    for name, first in samples[WARM_UP_ROUNDS - 1].items():
-        later = [sample[name] for sample in samples[WARM_UP_ROUNDS:]]
+def content(found):
+    """Return every bit of a result."""
+    masks = found.packed_masks
+    arrays = (found.boxes, found.scores, found.class_ids, masks.windows, masks.bits)
+    return [array.tobytes() for array in arrays]
+
+
+def in_shared_memory(detector, frame):
+    shared = detector.allocate_frame(frame.shape)
+    np.copyto(shared, frame)
+    return shared
+
+
+def run_client(number, frames, weights, expected, orders, counts, running):
+    """In a client's process: load each model that is ordered, and detect while `running` is set."""
+    cv2.setNumThreads(0)
+    chance = random.Random(number)
+    detector = None
+    model = None
+    while ordered := orders.recv():
+        if ordered != model:
+            model = ordered
+            # The new one opens first, so that the supervisor always has a client.
+            previous, detector = detector, Detector(model, **SETTINGS)
+            if previous:
+                previous.close()
+            sources = [frames, [in_shared_memory(detector, frame) for frame in frames]]
+            faults = 0
+        orders.send("ready")
+        orders.recv()
+        choices = iter(lambda: chance.choices(range(len(frames)), weights)[0], None)
+        sent, indices = tee(takewhile(lambda _: running.value, choices))
+        wrong = 0
+        results = detector.detect_many(chance.choice(sources)[index] for index in sent)
+        for found, index in zip(results, indices, strict=True):
+            wrong += content(found) != expected[index]
+            counts[number] += 1
+        orders.send((wrong, detector.worker_faults - faults, detector.rung))
+        faults = detector.worker_faults
+
+
+class Clients:
+    """The client processes, which start and stop together."""
+
+    def __init__(self, count, frames, weights, expected):
+        context = multiprocessing.get_context("spawn")
+        self._counts = context.RawArray("q", count)
+        self._running = context.RawValue("b")
+        self._orders = []
+        self._children = []
+        for number in range(count):
+            ours, theirs = context.Pipe()
+            arguments = (number, frames, weights, expected, theirs, self._counts, self._running)
+            self._children.append(context.Process(target=run_client, args=arguments, daemon=True))
+            self._children[-1].start()
+            theirs.close()
+            self._orders.append(ours)
+        self.processes = [psutil.Process(child.pid) for child in self._children]
+
+    @property
+    def frame_count(self):
+        return sum(self._counts)
+
+    def start(self, model):
+        self._send(str(model))
+        self._replies()
+        self._running.value = True
+        self._send("go")
+
+    def stop(self):
+        """Return each client's wrong results and faults since `start`, and its back end."""
+        self._running.value = False
+        return self._replies()
+
+    def wait_for_frames(self, total=0):
+        """Wait until there are this many results in all, and each client has had new ones."""
+        # More than can have been in flight.
+        least = [count + 3 for count in self._counts]
+        self.wait_until(lambda: self.frame_count >= total and all(map(int.__ge__, self._counts, least)))
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + STALL_SECONDS
+        while not condition():
+            before = self.frame_count
+            time.sleep(0.02)
+            if self.frame_count > before:
+                deadline = time.monotonic() + STALL_SECONDS
+            if time.monotonic() > deadline or not all(child.is_alive() for child in self._children):
+                sys.exit("FAILED: a client has ended, or frames have stopped")
+
+    def _send(self, order):
+        for orders in self._orders:
+            orders.send(order)
+
+    def _replies(self):
+        return [orders.recv() for orders in self._orders]
+
+
+def force(fault, saboteur, clients):
+    """Bring about a fault, and wait until every client has results from the next worker."""
+    worker = worker_of("cuda:0")
+    if fault in ("kill", "stop"):
+        worker.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+    else:
+        saboteur.inject(fault, once=True)
+    worker.wait(STALL_SECONDS)
+    clients.wait_for_frames()
+
+
+def gpu_memory(worker):
+    """Return the MiB that the worker holds on the GPU, or else all that is in use there, as in some containers."""
+
+    def query(fields):
+        output = subprocess.check_output(["nvidia-smi", fields, "--format=csv,noheader,nounits"], text=True)
+        return [line.split(", ") for line in output.splitlines()]
+
+    own = [float(used) for pid, used in query("--query-compute-apps=pid,used_memory") if int(pid) == worker.pid]
+    if len(own) == 1:
+        return {"worker, MiB on the GPU": own[0]}
+    return {"GPU, MiB in use": float(query("--query-gpu=memory.used")[0][0])}
+
+
+def measure(clients, on_gpu):
+    """Return the memory and the open descriptors of each kind of process, by name."""
+    watched = {"spare": [ready_spare()], "worker": [worker_of("cuda:0")], "supervisor": processes("supervisor")}
+    watched["clients"] = clients.processes
+    figures = gpu_memory(*watched["worker"]) if on_gpu else {}
+    for role, members in watched.items():
+        figures[f"{role}, resident MiB"] = sum(each.memory_info().rss for each in members) / 2**20
+        figures[f"{role}, descriptors"] = sum(each.num_fds() for each in members)
+    return figures
+
+
+def report_growth(title, samples):
+    """Print how each figure has changed since the first sample, and return those that have grown too much."""
+    print(title)
+    grown = []
+    for name, first in samples[0].items():
+        later = [sample[name] for sample in samples[1:]]
         growth = max(later) / first - 1
-        grown |= growth > 0 if "descriptors" in name else growth >= MAX_MEMORY_GROWTH
-        print(f"{name:28} first {first:7.1f}  last {later[-1]:7.1f}  most {max(later):7.1f}  {growth:+.2%}")
+        if growth > (0 if "descriptors" in name else MAX_MEMORY_GROWTH):
+            grown.append(f"{name} has grown {title}")
+        print(f"    {name:26} first {first:7.1f}  last {later[-1]:7.1f}  most {max(later):7.1f}  {growth:+.2%}")
     return grown
+
+
+def soak(options, folder, saboteur):
+    """Run all stages, and return the checks that have failed."""
+    frames, weights = make_frames(options.video)
+    with Detector(options.model, **SETTINGS) as detector:
+        firsts = [detector.detect(frame) for frame in frames]
+        if not any(found.packed_masks is not None and found.packed_masks.bits.any() for found in firsts):
+            return ["the model finds no mask in these frames"]
+        clients = Clients(options.clients, frames, weights, list(map(content, firsts)))
+        clients.start(options.model)
+        rung = detector.rung
+    print(f"{len(frames)} frames with {np.mean(list(map(len, firsts))):.1f} masks each, on {rung}")
+    clients.stop()
+
+    stages_with_faults = options.faults // FAULTS_PER_STAGE
+    kinds = cycle(FAULTS)
+    forced = Counter()
+    failures = []
+    samples = []
+    wrong = 0
+    began = time.monotonic()
+    for stage in range(2 * stages_with_faults):
+        faults = [next(kinds) for _ in range(FAULTS_PER_STAGE)] if stage < stages_with_faults else []
+        if faults:
+            model = shutil.copy(options.model, folder / f"stage-{stage}.onnx")
+        clients.start(model)
+        # The faults come after a quarter and a half of the stage, which leaves the last worker time to warm up.
+        stage_frames = options.frames / (2 * stages_with_faults)
+        for quarter, fault in enumerate(faults, 1):
+            clients.wait_for_frames((stage + quarter / 4) * stage_frames)
+            force(fault, saboteur, clients)
+            forced[fault] += 1
+        ready_spare()
+        clients.wait_for_frames((stage + 1) * stage_frames)
+        for its_wrong, its_faults, its_rung in clients.stop():
+            wrong += its_wrong
+            if (its_faults, its_rung) != (len(faults), rung):
+                failures.append(f"in stage {stage}, a client met {its_faults} faults and ended on {its_rung}")
+        samples.append(measure(clients, saboteur.real))
+        figures = " ".join(f"{value:.1f}" for value in samples[-1].values())
+        print(f"{time.monotonic() - began:5.0f} s, {clients.frame_count:7} frames, {wrong} wrong: {figures}")
+
+    print(f"{clients.frame_count} frames, {wrong} wrong results, {forced.total()} faults: {dict(forced)}")
+    failures += report_growth("from worker to worker", samples[:stages_with_faults])
+    failures += report_growth("in one worker's life", samples[stages_with_faults - 1 :])
+    return failures + [f"{wrong} results differ from their frames' first ones"] * bool(wrong)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name in ("model", "other", "video"):
-        parser.add_argument(name)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--frames", type=int, default=100_000)
-    parser.add_argument("--reloads", type=int, default=20)
+    parser.add_argument("model", help="an ONNX file with masks")
+    parser.add_argument("video")
+    parser.add_argument("--frames", type=int, default=1_000_000)
+    parser.add_argument("--faults", type=int, default=20, choices=range(4, 101, FAULTS_PER_STAGE), metavar="EVEN")
+    parser.add_argument("--clients", type=int, default=6)
+    parser.add_argument("--no-gpu", action="store_true", help="let the CPU engine stand in, to try this script")
     options = parser.parse_args()
-    # Crops of a few large frames give every size without the cost of scaling.
-    pictures = [cv2.resize(frame, LARGEST) for frame in frames_720p(options.video, 4)]
-    sizes = random.Random(0)
-
-    def frames(count):
-        for _ in range(count - 1):
-            yield sizes.choice(pictures)[: sizes.randint(32, LARGEST[1]), : sizes.randint(32, LARGEST[0])]
-        # So that each round ends with buffers of the same size.
-        yield pictures[0]
-
-    settings = {"device": options.device, "cpu_fallback": False}
-    frames_per_round = options.frames // options.reloads
-    samples = []
     with tempfile.TemporaryDirectory() as folder:
+        saboteur = Saboteur(folder, real=not options.no_gpu)
         os.environ["JSK_DL_RUNTIME_DIR"] = folder
-        with Detector(options.other, **settings) as other:
-            watched = {"client": psutil.Process(), **{role: processes(role)[0] for role in ("supervisor", "server")}}
-            began = time.monotonic()
-            boxes = 0
-            for _ in range(WARM_UP_ROUNDS + options.reloads):
-                with Detector(options.model, **settings) as detector:
-                    boxes += sum(map(len, detector.detect_many(frames(frames_per_round))))
-                    other.detect(pictures[0])
-                    if detector.stepped_down or detector.worker_faults:
-                        sys.exit(f"the run did not stay on its first back end and worker: {detector.rung_reason}")
-                # Long enough for the worker to free the model, so that the next round loads it anew.
-                time.sleep(0.5)
-                samples.append(measure(watched, options.device))
-    print(
-        f"after warm-up: {frames_per_round * options.reloads} frames and {options.reloads} reloads on {detector.rung}"
-    )
-    print(f"in all: {boxes} boxes in {time.monotonic() - began:.0f} s")
-    sys.exit(int(report_growth(samples)))
+        os.environ["PYTHONPATH"] = f"{saboteur.path}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"
+        failures = soak(options, Path(folder), saboteur)
+    if failures:
+        sys.exit("\n".join(f"FAILED: {failure}" for failure in failures))
 
 
 if __name__ == "__main__":
