@@ -127,6 +127,11 @@ class Clients:
         self._running.value = False
         return self._replies()
 
+    def close(self):
+        self._send(None)
+        for child in self._children:
+            child.join()
+
     def wait_for_frames(self, total=0):
         """Wait until there are this many results in all, and each client has had new ones."""
         # More than can have been in flight.
@@ -240,6 +245,7 @@ def soak(options, folder, saboteur):
         figures = " ".join(f"{value:.1f}" for value in samples[-1].values())
         print(f"{time.monotonic() - began:5.0f} s, {clients.frame_count:7} frames, {wrong} wrong: {figures}")
 
+    clients.close()
     print(f"{clients.frame_count} frames, {wrong} wrong results, {forced.total()} faults: {dict(forced)}")
     failures += report_growth("from worker to worker", samples[:stages_with_faults])
     failures += report_growth("in one worker's life", samples[stages_with_faults - 1 :])
