@@ -39,11 +39,9 @@ class CudaEngine:
 
     @staticmethod
     def preload(backend: Backend) -> None:
-        """Load NVRTC, and cuDNN if the back end uses it. Neither starts CUDA."""
-        # CuPy compiles an empty file before it looks into its cache, and NVRTC's first compilation is slow.
-        program = nvrtc.createProgram("", "empty.cu", [], [])
-        nvrtc.compileProgram(program, [])
-        nvrtc.destroyProgram(program)
+        """Load NVRTC, and cuDNN if the back end uses it, without starting CUDA."""
+        # It must compile nothing, for which it would open the GPU.
+        nvrtc.getVersion()
         if backend.use_cudnn:
             preload_cudnn()
 
