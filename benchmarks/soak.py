@@ -182,7 +182,7 @@ def gpu_memory(worker):
 
 def measure(clients, on_gpu):
     """Return the memory and the open descriptors of each kind of process, by name."""
-    watched = {"spare": [ready_spare()], "worker": [worker_of("cuda:0")], "supervisor": processes("supervisor")}
+    watched = {"spare": processes("spare"), "worker": [worker_of("cuda:0")], "supervisor": processes("supervisor")}
     watched["clients"] = clients.processes
     figures = gpu_memory(*watched["worker"]) if on_gpu else {}
     for role, members in watched.items():
