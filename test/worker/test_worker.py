@@ -62,6 +62,8 @@ def test_the_first_clients_ctrl_c_spares_the_worker(spotter):
     first.stdout.readline()
     with Detector(spotter, device="cpu") as detector:
         servers = processes("server")
+        # In a session of its own, its threads together would get only one thread's share of busy cores.
+        assert os.getsid(servers[0].pid) == first.pid
         os.killpg(first.pid, signal.SIGINT)
         first.communicate()
         assert detector.detect(RED).labels == ["red"]

@@ -59,8 +59,9 @@ def _start_supervisor(device: str, path: Path, environment: Mapping[str, str]) -
         path,
         env=environment,
         cwd="/",
-        # Its own session spares it the Ctrl-C that is meant for one of its clients.
-        start_new_session=True,
+        # Linux's autogroups give each session one thread's share of the cores. That speeds up the GPU's worker, which
+        # serves on one thread, and slows down the CPU's.
+        start_new_session=device != "cpu",
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
     ) as launcher:

@@ -248,6 +248,9 @@ def _send_last_error(client: socket.socket, error: DetectorError) -> None:
 
 def main(device: str, socket_path: str) -> None:
     """Detach from the client that started this process, and supervise unless another process does."""
+    # A process group of its own spares it the Ctrl-C that is meant for one of its clients. A new session has one.
+    if os.getpgrp() != os.getpid():
+        os.setpgrp()
     if os.fork():
         os._exit(0)
     # A client that is being stopped ignores these, which a child would inherit.
