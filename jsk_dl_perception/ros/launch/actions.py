@@ -17,6 +17,7 @@ from jsk_dl_perception.files import expand_path
 from jsk_dl_perception.ros.launch.announcement import read_announcement
 from jsk_dl_perception.ros.launch.environment import PACKAGE, node_environment
 from jsk_dl_perception.ros.launch.pipeline import read_pipeline
+from jsk_dl_perception.ros.launch.respawn import Respawn
 from jsk_dl_perception.settings import LAUNCHED, TOPICS
 
 #: The detector's arguments that have no use beside a feeder, which sends the frames and waits for each answer.
@@ -89,7 +90,8 @@ def pipeline_nodes(arguments: Mapping[str, str]) -> list[Node]:
         namespace = f"{arguments['namespace'].rstrip('/')}/{spec.camera}" if arguments["namespace"] else spec.camera
         own = {"namespace": namespace, "name": spec.name or arguments["name"], "image": spec.values["image"]}
         parameters = {name: value for name, value in spec.values.items() if name in LAUNCHED}
-        nodes.append(detector_node("detector", {**arguments, **own}, defaults=parameters))
+        on_exit = Respawn(f"{spec.camera}.{own['name'] or 'detector'}")
+        nodes.append(detector_node("detector", {**arguments, **own}, defaults=parameters, on_exit=on_exit))
     return nodes
 
 
