@@ -11,6 +11,7 @@ from rclpy.node import Node
 from rclpy.publisher import Publisher
 
 from jsk_dl_perception.errors import DetectorError
+from jsk_dl_perception.ros.discovery import finding_all_local_processes
 from jsk_dl_perception.ros.process import SPIN_SECONDS
 from jsk_dl_perception.settings import DETECTOR, PixelRange
 
@@ -24,7 +25,8 @@ class Feeder(Node):  # type: ignore[misc]
     """A node that publishes a frame, and waits for the detector's answer before it sends the next."""
 
     def __init__(self, name: str) -> None:
-        super().__init__(name)
+        with finding_all_local_processes():
+            super().__init__(name)
         #: For 16-bit image files, which go out with 8 bits.
         self.pixel_range: PixelRange = DETECTOR["pixel_range"].parse(self.text_parameter("pixel_range"))
 
