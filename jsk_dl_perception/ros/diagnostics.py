@@ -23,6 +23,14 @@ class _Summary(NamedTuple):
     message: str
 
 
+class Losses(NamedTuple):
+    """The frames of a topic that have not reached the node."""
+
+    total: int
+    #: Set if some have been lost since the last report.
+    warning: str | None
+
+
 _NO_SUBSCRIBERS = _Summary(DiagnosticStatus.OK, "resting, since nobody listens")
 
 
@@ -127,7 +135,7 @@ class DetectionDiagnostics(_Diagnostics):
             self._faults_at_last_result = self._worker_faults()
             self._last_frame_failed = False
 
-    def report(self, name: str, warning: str | None, wants_frames: bool) -> DiagnosticStatus:
+    def report(self, name: str, warning: str | None, wants_frames: bool, losses: Losses) -> DiagnosticStatus:
         """Return the status, with the rate and the latency since the last report. `warning` says why none come."""
         detector = self._detector
         assert detector
@@ -139,6 +147,8 @@ class DetectionDiagnostics(_Diagnostics):
             self._period_start = now
         faults = self._worker_faults()
         summary = self._summarise(detector, faults, wants_frames)
+        if losses.warning and summary.level == DiagnosticStatus.OK:
+            summary = _Summary(DiagnosticStatus.WARN, losses.warning)
         self._faults_at_last_report = faults
         latency = statistics.median(latencies) if latencies else math.nan
         values = {
@@ -151,6 +161,7 @@ class DetectionDiagnostics(_Diagnostics):
             "worker_faults": str(faults),
             "rate_hz": f"{len(latencies) / seconds:.1f}",
             "latency_ms": f"{latency * 1000:.1f}",
+            "frames_lost": str(losses.total),
         }
         return self._status(name, warning, summary, values)
 
@@ -196,10 +207,10 @@ class DepthDiagnostics(_Diagnostics):
         """Return whether a frame has had a 3D result in the last few seconds."""
         return time.monotonic() - self._processed_at < _RECENT_SECONDS
 
-    def report(self, name: str, warning: str | None, wants_depth: bool) -> DiagnosticStatus:
+    def report(self, name: str, warning: str | None, wants_depth: bool, losses: Losses) -> DiagnosticStatus:
         """Return the status. `warning` says why no depth comes."""
         summary = _Summary(DiagnosticStatus.OK, "ready") if wants_depth else _NO_SUBSCRIBERS
-        return self._status(name, warning, summary, {})
+        return self._status(name, warning or losses.warning, summary, {"depth_images_lost": str(losses.total)})
 
     def _totals(self) -> dict[str, int]:
         return {**super()._totals(), "boxes_without_depth": self._boxes_without_depth}

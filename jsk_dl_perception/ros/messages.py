@@ -28,6 +28,7 @@ from jsk_dl_perception.doctor.gather import gather_facts
 from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.images.depth import Depth, decode_depth, unpack_depth
 from jsk_dl_perception.images.encodings import (
+    Allocator,
     Frame,
     Pixels,
     UnknownEncodingError,
@@ -38,6 +39,9 @@ from jsk_dl_perception.images.encodings import (
 )
 from jsk_dl_perception.oriented_boxes import from_upright
 from jsk_dl_perception.settings import PixelRange
+
+#: A message in CDR.
+Serialized = bytes | memoryview
 
 _LITTLE_ENDIAN = b"\0\1\0\0"
 _BYTE_ORDERS = {b"\0\1": "<", b"\0\0": ">"}
@@ -67,14 +71,14 @@ _OPENCV_CHANNEL_ORDERS = {(3,): "bgr", (4,): "bgra"}
 class RawMessage:
     """A message that is still serialised, so that one that is dropped costs nothing more."""
 
-    data: bytes
+    data: Serialized
     #: Its class, such as `Image`.
     message_type: Any
     #: On the steady clock.
     received_at: float
 
 
-def read_stamp(data: bytes) -> int | None:
+def read_stamp(data: Serialized) -> int | None:
     """Return the stamp, in nanoseconds, of a message that starts with a header. None if it is too short for one."""
     if len(data) < _STAMP_END:
         return None
@@ -83,36 +87,36 @@ def read_stamp(data: bytes) -> int | None:
     return int(seconds * 10**9 + nanoseconds)
 
 
-def without_stamp(data: bytes) -> bytes:
+def without_stamp(data: Serialized) -> bytes:
     """Return a message that starts with a header, with its stamp set to 0."""
-    return data[:_STAMP_START] + bytes(_STAMP.size) + data[_STAMP_END:]
+    return b"".join([data[:_STAMP_START], bytes(_STAMP.size), data[_STAMP_END:]])
 
 
-def split_image(data: bytes) -> tuple[Image, memoryview]:
+def split_image(data: Serialized) -> tuple[Image, memoryview]:
     """Return a serialised Image as a message, whose `data` may be empty, and a view of its pixels.
 
     Raises InputError if it is no Image.
     """
-    if byte_order := _BYTE_ORDERS.get(data[:2]):
+    if byte_order := _BYTE_ORDERS.get(bytes(data[:2])):
         with suppress(struct.error):
             start, end = _find_pixels(data, byte_order)
             if end <= len(data):
-                without_pixels = data[: start - _UINT32.size] + _UINT32.pack(0)
+                without_pixels = bytes(data[: start - _UINT32.size]) + _UINT32.pack(0)
                 return _deserialize(without_pixels, Image), memoryview(data)[start:end]
     # rclpy reads any other form of CDR, or says what is wrong with the message.
     message = _deserialize(data, Image)
     return message, memoryview(message.data)
 
 
-def _deserialize(data: bytes, message_type: Any) -> Any:
+def _deserialize(data: Serialized, message_type: Any) -> Any:
     try:
-        return deserialize_message(data, message_type)
+        return deserialize_message(bytes(data), message_type)
     # rclpy raises whatever its middleware or the conversion of a string meets.
     except Exception as error:
         raise InputError(f"the message is no {message_type.__name__} ({one_line(error)})") from None
 
 
-def _find_pixels(data: bytes, byte_order: str) -> tuple[int, int]:
+def _find_pixels(data: Serialized, byte_order: str) -> tuple[int, int]:
     """Return where the pixels of an Image start and end. Raises struct.error if it is cut off before them."""
 
     def skip_sequence(offset: int) -> int:
@@ -170,13 +174,18 @@ def _string(text: str) -> bytes:
     return _UINT32.pack(len(data)) + data + bytes(-len(data) % _UINT32.size)
 
 
-def read_frame(raw: RawMessage, pixel_range: PixelRange = "auto") -> tuple[Frame, Header]:
-    """Return the frame and the header of an Image or a CompressedImage. Raises InputError for a bad frame."""
+def read_frame(
+    raw: RawMessage, pixel_range: PixelRange = "auto", allocate: Allocator | None = None
+) -> tuple[Frame, Header]:
+    """Return the frame and the header of an Image or a CompressedImage. Raises InputError for a bad frame.
+
+    Raw pixels that must be converted are written into an array from `allocate`.
+    """
     if raw.message_type is CompressedImage:
         message = _deserialize(raw.data, CompressedImage)
         return decode_message(message.data, message.format, pixel_range), message.header
     message, data = split_image(raw.data)
-    return image_to_frame(message, data, pixel_range), message.header
+    return image_to_frame(message, data, pixel_range, allocate), message.header
 
 
 def read_depth(raw: RawMessage) -> tuple[Depth, Header]:
@@ -191,13 +200,15 @@ def read_depth(raw: RawMessage) -> tuple[Depth, Header]:
     return depth, message.header
 
 
-def image_to_frame(message: Image, data: memoryview, pixel_range: PixelRange = "auto") -> Frame:
+def image_to_frame(
+    message: Image, data: memoryview, pixel_range: PixelRange = "auto", allocate: Allocator | None = None
+) -> Frame:
     """Return the frame of an Image whose pixels are `data`. An encoding that is not built in goes to cv_bridge."""
     try:
         pixels = unpack_image(
             data, message.encoding, message.width, message.height, message.step, big_endian=bool(message.is_bigendian)
         )
-        return to_frame(pixels, message.encoding, pixel_range)
+        return to_frame(pixels, message.encoding, pixel_range, allocate)
     except UnknownEncodingError as unknown:
         message.data = array("B", bytes(data))
         return _convert_with_cv_bridge(message, unknown, pixel_range)

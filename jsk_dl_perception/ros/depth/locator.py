@@ -46,8 +46,6 @@ _RETRY_SECONDS = 0.05
 _MAX_BACKLOG = 3
 # Up to so many objects are located by the thread that has detected them. Another would take a third longer.
 _MAX_OBJECTS_AT_ONCE = 32
-# For how long the executor's thread leaves the GIL to the frames that a depth image may complete.
-_YIELD_SECONDS = 0.005
 _TF_QUEUE_DEPTH = 100
 #: Takes when a frame arrived and how it ended, which is None if it was passed over.
 OnOutcome = Callable[[float, Outcome | None], None]
@@ -94,14 +92,11 @@ class Locator:
         # Held while a frame's results go out. `submit` does not take it, so 2D never waits for a point cloud.
         self._publish_lock = threading.Lock()
         self._wake_up = threading.Event()
-        # Clear from a frame's `submit` until its boxes are out, or until it has to wait.
-        self._boxes_done = threading.Event()
-        self._boxes_done.set()
         self._closed = False
         self._drop_before = 0.0
         #: Returns whether depth should be subscribed to now.
         self.wants_depth = wants_depth
-        self.inputs = DepthInputs(node, settings, colour, wants_depth, self._on_depth_input)
+        self.inputs = DepthInputs(node, settings, colour, wants_depth, self.on_input)
         self._error_log = ThrottledLogger(node.get_logger(), "no 3D result for a frame")
         self._thread = threading.Thread(target=self._locate_loop, name="locate", daemon=True)
         self._thread.start()
@@ -163,12 +158,7 @@ class Locator:
                 with suppress(Exception):
                     self._publish_boxes(job, self._locate(job))
             self._jobs.append(job)
-        self._boxes_done.clear()
         self._wake_up.set()
-
-    def wait_for_boxes(self, timeout: float) -> None:
-        """Wait until the latest frame's boxes are out or have to wait for an input, for at most this many seconds."""
-        self._boxes_done.wait(timeout)
 
     def drop_frames_before(self, received_at: float) -> None:
         """Publish nothing for the frames that arrived before this time on the steady clock."""
@@ -189,15 +179,9 @@ class Locator:
             self._node.destroy_publisher(self._tf_publisher)
 
     def on_input(self) -> None:
-        """Try the waiting frames again, since the colour camera's calibration or a transform has come."""
+        """Try the waiting frames again, since a depth image, a calibration or a transform has come."""
         if self._jobs:
             self._wake_up.set()
-
-    def _on_depth_input(self) -> None:
-        if self._jobs:
-            self._boxes_done.clear()
-            self._wake_up.set()
-            self.wait_for_boxes(_YIELD_SECONDS)
 
     def _locate_loop(self) -> None:
         while True:
@@ -207,7 +191,6 @@ class Locator:
             with self._lock:
                 jobs = list(self._jobs)
             if not (jobs and self._try_oldest(jobs)):
-                self._boxes_done.set()
                 self._wake_up.wait(_RETRY_SECONDS if jobs else None)
 
     def _try_oldest(self, jobs: list[_Job]) -> bool:
@@ -268,7 +251,6 @@ class Locator:
 
     def _publish(self, job: _Job, result: LocatedResult) -> None:
         self._publish_boxes(job, result)
-        self._boxes_done.set()
         if job.settings.track:
             motions = self._filter_tracks(job, result)
             result = result._replace(motions=motions)

@@ -87,7 +87,7 @@ class TransformListener:
         target_frame = tf2_name(target.frame_id)
         source_frame = tf2_name(source.frame_id)
         fixed_frame = tf2_name(fixed_frame)
-        # The executor's thread may replace it meanwhile.
+        # The executor may replace it meanwhile.
         buffer = self._buffer
         target_time = Time(nanoseconds=max(target.stamp, 0))
         source_time = Time(nanoseconds=max(source.stamp, 0))
@@ -182,7 +182,7 @@ class TransformListener:
         self._on_input()
 
     def _on_dynamic(self, message: RawMessage) -> None:
-        for transform in deserialize_message(message.data, TFMessage).transforms:
+        for transform in deserialize_message(bytes(message.data), TFMessage).transforms:
             if _TRACK_FRAME.search(transform.child_frame_id):
                 continue
             self._note_parent(transform)

@@ -19,7 +19,6 @@ class Mailbox(Generic[Item]):
         self._item: Item | None = None
         self._closed = False
         self._taken_at = -math.inf
-        self._consumer_idle = threading.Event()
 
     def put(self, item: Item, reset_rate_limit: bool = False) -> bool:
         """Leave an item, and return whether it replaced one that was never taken."""
@@ -28,7 +27,6 @@ class Mailbox(Generic[Item]):
                 self._taken_at = -math.inf
             replaced = self._item is not None
             self._item = item
-            self._consumer_idle.clear()
             self._changed.notify()
         return replaced
 
@@ -42,13 +40,8 @@ class Mailbox(Generic[Item]):
                     self._item = None
                     self._taken_at = time.monotonic()
                     return item
-                self._consumer_idle.set()
                 self._changed.wait(None if self._item is None else min(delay, _MAX_WAIT_SECONDS))
         return None
-
-    def wait_for_idle_consumer(self, timeout: float) -> None:
-        """Wait until the other thread is waiting in `take`, for at most this many seconds."""
-        self._consumer_idle.wait(timeout)
 
     def set_max_rate(self, max_rate: float) -> None:
         """Change the rate, also for the item that is waiting."""

@@ -31,23 +31,25 @@ def _spin(name: str, default_model: str) -> int:
     """Start the node and spin until a signal comes. Returns only if it cannot start."""
     # Imported once signals are handled, since a Ctrl-C may come while OpenCV loads, which would swallow it.
     with defer_stop():
-        from rclpy.executors import SingleThreadedExecutor
         from rclpy.lifecycle import TransitionCallbackReturn
 
         from jsk_dl_perception.ros.detector.node import DetectorNode
+        from jsk_dl_perception.ros.inputs.executor import InputExecutor
 
     with ExitStack() as clean_up:
         # A node that is half made or half destroyed leaves its DDS segments in /dev/shm.
         with defer_stop():
             node = DetectorNode(name, default_model)
-            executor = SingleThreadedExecutor()
+            executor = InputExecutor()
+            executor.add_node(node)
             clean_up.callback(node.destroy_node)
             clean_up.callback(node.release)
+            clean_up.callback(executor.stop)
         forward_logging(node)
         if node.settings().autostart:
             for transition in (node.trigger_configure, node.trigger_activate):
                 if transition() != TransitionCallbackReturn.SUCCESS:
                     return exit_status(node.configure_error)
-        executor.add_node(node)
+        executor.start()
         while True:
             executor.spin_once(SPIN_SECONDS)

@@ -1,5 +1,7 @@
 """The detector node: its lifecycle, changes of its parameters, and its reports on /diagnostics."""
 
+import math
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -22,27 +24,35 @@ from jsk_dl_perception.ros.detector.detect_once import DetectOnceService
 from jsk_dl_perception.ros.detector.parameters import AsyncParameterServices, SettingParameters, check_changes
 from jsk_dl_perception.ros.detector.stream import DetectionStream, StreamConfig
 from jsk_dl_perception.ros.detector.unused import unused_input_warnings
-from jsk_dl_perception.ros.diagnostics import describe_error
+from jsk_dl_perception.ros.diagnostics import Losses, describe_error
+from jsk_dl_perception.ros.discovery import finding_all_local_processes
 from jsk_dl_perception.ros.inputs.subscription import ImageSubscription
 from jsk_dl_perception.settings import DETECTOR, NODE, NodeSettings
 from jsk_dl_perception.tracking.tracker import Tracker
 
 _REPORT_SECONDS = 1.0
+_LOSS_LOG_SECONDS = 60.0
 # Reports must not stop with a paused simulation.
 _STEADY_CLOCK = Clock(clock_type=ClockType.STEADY_TIME)
 
 
 class DetectorNode(LifecycleNode):  # type: ignore[misc]
-    """A lifecycle node. Configuring loads the model, and activating subscribes to the camera."""
+    """A lifecycle node. Configuring loads the model, and activating subscribes to the camera.
+
+    It needs an `InputExecutor`.
+    """
 
     def __init__(self, name: str, default_model: str) -> None:
-        super().__init__(name)
+        with finding_all_local_processes():
+            super().__init__(name)
         #: Why the last `configure` failed.
         self.configure_error: Exception | None = None
         self._tracker = Tracker()
         self._stream: DetectionStream | None = None
         # By topic: why it was silent at the last report.
         self._silence_reasons: dict[str, str | None] = {}
+        # By topic: when its lost frames were last logged.
+        self._losses_logged_at: dict[str, float] = {}
         self._unserved_warnings: list[str] = []
         self._setting_parameters = SettingParameters(self, default_model)
         for warning in unused_input_warnings(self):
@@ -180,10 +190,18 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
             return
         name = self.get_fully_qualified_name().removeprefix("/")
         warning = self._check_silence(stream.camera) if stream.active else "inactive"
-        statuses = [stream.diagnostics.report(f"{name}: detection", warning, stream.wants_frames())]
+        statuses = [
+            stream.diagnostics.report(
+                f"{name}: detection", warning, stream.wants_frames(), self._check_losses(stream.camera)
+            )
+        ]
         if locator := stream.locator:
             warning = self._check_silence(locator.inputs.depth) if stream.active else "inactive"
-            statuses.append(locator.diagnostics.report(f"{name}: 3D", warning, locator.wants_depth()))
+            statuses.append(
+                locator.diagnostics.report(
+                    f"{name}: 3D", warning, locator.wants_depth(), self._check_losses(locator.inputs.depth)
+                )
+            )
         self._calls.fail_overdue("; ".join(each.message for each in statuses if each.level != DiagnosticStatus.OK))
         report = DiagnosticArray(status=statuses)
         report.header.stamp = self.get_clock().now().to_msg()
@@ -197,6 +215,16 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
             if warning not in self._unserved_warnings:
                 self.get_logger().warning(warning)
         self._unserved_warnings = warnings
+
+    def _check_losses(self, camera: ImageSubscription) -> Losses:
+        """Return a camera's lost frames, and log new ones now and then."""
+        warning = camera.losses.explain_new_losses()
+        now = time.monotonic()
+        if warning and now >= self._losses_logged_at.get(camera.topic, -math.inf) + _LOSS_LOG_SECONDS:
+            self._losses_logged_at[camera.topic] = now
+            self.get_logger().warning(warning)
+        # A topic that is throttled on purpose has gaps in its stamps too.
+        return Losses(camera.losses.count, None if camera.losses.is_estimate else warning)
 
     def _check_silence(self, camera: ImageSubscription) -> str | None:
         """Return why a camera is silent, if it is, and log the reason when it changes."""

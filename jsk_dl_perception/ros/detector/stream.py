@@ -17,6 +17,7 @@ from jsk_dl_perception.ros.depth.transforms import StampedFrameId
 from jsk_dl_perception.ros.detector.detect_once import DetectOnceService
 from jsk_dl_perception.ros.detector.mailbox import Mailbox
 from jsk_dl_perception.ros.diagnostics import DetectionDiagnostics, ThrottledLogger, describe_error
+from jsk_dl_perception.ros.inputs.frame_pool import FramePool
 from jsk_dl_perception.ros.inputs.subscription import ImageSubscription
 from jsk_dl_perception.ros.inputs.timeline import FrameTime, Timeline
 from jsk_dl_perception.ros.messages import RawMessage, read_frame
@@ -33,9 +34,6 @@ from jsk_dl_perception.tracking.camera_motion import Viewpoint
 
 if TYPE_CHECKING:
     from jsk_dl_perception.ros.depth.locator import Locator
-
-# For how long the executor's thread leaves the GIL to each step of a new frame: detection, tracking and 3D.
-_YIELD_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class _WaitingFrame(NamedTuple):
 class DetectionStream:
     """Takes the camera's frames and publishes their results.
 
-    The executor's thread puts each frame in a mailbox. Detection has a thread of its own, so that services and newer
+    The executor puts each frame in a mailbox. Detection has a thread of its own, so that services and newer
     frames are taken while a frame runs. With depth, it hands its results on to the locator's thread.
     """
 
@@ -89,14 +87,14 @@ class DetectionStream:
         self._model_info = ModelInfoPublishers(node)
         self.diagnostics = DetectionDiagnostics()
         self._timeline = Timeline()
-        self._last_received_at = 0.0
         self._mailbox: Mailbox[_WaitingFrame] = Mailbox(max_rate=0)
         # Held while a frame's outcome goes out, so that none does once `set_active(False)` has returned.
         self._publish_lock = threading.Lock()
         self._active_changed_at = 0.0
         self._frame_done = threading.Event()
         self._frame_done.set()
-        self.camera = ImageSubscription(node, "image", self._on_image, self.wants_frames)
+        self.camera = ImageSubscription(node, "image", self._on_image, self.wants_frames, FramePool().allocate)
+        self._converted_frames = FramePool()
         self._error_log = ThrottledLogger(node.get_logger(), f"no result for a frame on {self.camera.topic}")
         self.set_config(config)
         threading.Thread(target=self._detection_loop, name="detect", daemon=True).start()
@@ -185,7 +183,7 @@ class DetectionStream:
             self.locator.on_input()
 
     def _on_image(self, message: RawMessage) -> None:
-        """Hand a frame to the detection thread. This runs on the executor's."""
+        """Hand a frame to the detection thread. It is one of the executor's callbacks."""
         frame_time = self._timeline.update(message)
         if frame_time.rewound:
             self._rewind(frame_time.stamp, message.received_at)
@@ -197,17 +195,6 @@ class DetectionStream:
         waiting = _WaitingFrame(message, frame_time, depth_match)
         replaced_another = self._mailbox.put(waiting, reset_rate_limit=frame_time.rewound)
         self.diagnostics.count_received(is_dropped=replaced_another)
-        interval = message.received_at - self._last_received_at
-        self._last_received_at = message.received_at
-        # Back in the executor this thread would hold the GIL for as long as a GPU takes over the frame. Frames that
-        # come in quick succession must not queue up behind it, though.
-        if not replaced_another and interval > 2 * _YIELD_SECONDS:
-            settings = self.config.settings
-            steps = 1 + settings.track + bool(depth_match)
-            deadline = time.monotonic() + min(steps * _YIELD_SECONDS, interval / 2)
-            self._mailbox.wait_for_idle_consumer(deadline - time.monotonic())
-            if self.locator:
-                self.locator.wait_for_boxes(deadline - time.monotonic())
 
     def _rewind(self, stamp: int, received_at: float) -> None:
         if self.locator:
@@ -232,7 +219,7 @@ class DetectionStream:
         return self.active and waiting.message.received_at >= self._active_changed_at
 
     def _process(self, waiting: _WaitingFrame, config: StreamConfig) -> None:
-        frame, header = read_frame(waiting.message, config.settings.pixel_range)
+        frame, header = read_frame(waiting.message, config.settings.pixel_range, self._converted_frames.allocate)
         find_viewpoint = partial(self._find_viewpoint, waiting, header.frame_id, frame.size, config.settings)
         timed = TimedFrame(frame, waiting.time.seconds, waiting.time.sequence, find_viewpoint)
         meanwhile = None

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from rclpy.impl.implementation_singleton import rclpy_implementation
@@ -12,14 +13,17 @@ from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
 from sensor_msgs.msg import CompressedImage, Image
 
 from jsk_dl_perception.errors import DetectorError
+from jsk_dl_perception.ros.inputs.executor import InputExecutor, LeftAloneGroup, Receiver
+from jsk_dl_perception.ros.inputs.losses import LossCounter
+from jsk_dl_perception.ros.inputs.take import AllocateBytes, TakenMessage, allocate_bytes
 from jsk_dl_perception.ros.messages import RawMessage
 
 _POLL_SECONDS = 0.2
 _IMAGE_TYPES = {"sensor_msgs/msg/Image": Image, "sensor_msgs/msg/CompressedImage": CompressedImage}
-# The callback only keeps the newest frame. A deeper queue lets it count the drops that DDS would make unseen.
+# The callback only keeps the newest frame. In a shorter queue a burst of frames would be lost, and not dropped.
 _IMAGE_QUEUE_DEPTH = 5
-# A camera that sends nothing for so long is reported.
 _VIDEO_TYPES = ("/FFMPEGPacket", "/CompressedVideo")
+# A camera that sends nothing for so long is reported.
 _SILENCE_SECONDS = 3.0
 
 
@@ -39,7 +43,7 @@ class AdaptiveSubscription:
     """Subscribes while `is_wanted()`, with the type and the QoS that suit the topic's publishers.
 
     `message_types` are the classes that it takes, by name. The first is assumed until there is a publisher. With
-    `latched`, it asks for the message that a publisher has kept for latecomers.
+    `latched`, it asks for the message that a publisher has kept for latecomers. The node needs an `InputExecutor`.
     """
 
     def __init__(
@@ -58,6 +62,7 @@ class AdaptiveSubscription:
         #: When the last message came, or the subscription was last not wanted.
         self.silent_since = time.monotonic()
         self._node = node
+        self._executor: InputExecutor = node.executor
         self._unresolved_topic = topic
         self._on_message = on_message
         self._is_wanted = is_wanted
@@ -73,7 +78,7 @@ class AdaptiveSubscription:
         self._poller.start()
 
     def update(self) -> None:
-        """Subscribe, subscribe anew or unsubscribe now, as needed. Call it on the executor's thread."""
+        """Subscribe, subscribe anew or unsubscribe now, as needed. Call it from one of the executor's callbacks."""
         if self._closed.is_set():
             return
         profile = self._wanted_profile()
@@ -124,32 +129,48 @@ class AdaptiveSubscription:
             self._subscription = self._node.create_subscription(
                 profile.message_type,
                 self._unresolved_topic,
-                lambda data: self._receive(data, profile.message_type),
+                lambda _: None,
                 QoSProfile(depth=self._queue_depth, reliability=profile.reliability, durability=profile.durability),
+                callback_group=LeftAloneGroup(),
                 event_callbacks=_no_event_callbacks(),
-                raw=True,
             )
+            self._executor.add_input(self._subscription, self._receiver(profile.message_type))
             self._profile = profile
 
     def _unsubscribe(self) -> None:
         if self._subscription:
+            self._executor.remove_input(self._subscription)
             self._node.destroy_subscription(self._subscription)
         self._subscription = None
         self._profile = None
 
-    def _receive(self, data: bytes, message_type: Any) -> None:
+    def _receiver(self, message_type: Any) -> Receiver:
+        """Return the receiver of a new subscription."""
+        return Receiver(allocate_bytes, partial(self._receive, message_type))
+
+    def _receive(self, message_type: Any, message: TakenMessage) -> None:
         now = time.monotonic()
         self.silent_since = now
-        self._on_message(RawMessage(data, message_type, now))
+        self._on_message(RawMessage(message.data, message_type, now))
 
 
 class ImageSubscription(AdaptiveSubscription):
-    """Subscribes to a camera's colour or depth, raw or compressed, and can say why no frames come."""
+    """Subscribes to a camera's colour or depth, raw or compressed, and can say why no frames come.
+
+    Raw frames are written into arrays from `allocate`.
+    """
 
     def __init__(
-        self, node: Node, topic: str, on_message: Callable[[RawMessage], None], is_wanted: Callable[[], bool]
+        self,
+        node: Node,
+        topic: str,
+        on_message: Callable[[RawMessage], None],
+        is_wanted: Callable[[], bool],
+        allocate: AllocateBytes = allocate_bytes,
     ) -> None:
         super().__init__(node, topic, on_message, is_wanted, message_types=_IMAGE_TYPES, queue_depth=_IMAGE_QUEUE_DEPTH)
+        self._allocate = allocate
+        self.losses = LossCounter(self.topic)
         # How far the node's clock has run since the last frame. It may be a simulation's, which stops and jumps.
         self._ros_silence = 0.0
         self._last_ros_time = self._ros_time()
@@ -185,9 +206,15 @@ class ImageSubscription(AdaptiveSubscription):
         own = {name for name, _ in node.get_publisher_names_and_types_by_node(node.get_name(), node.get_namespace())}
         return [name for name in published_topics(node, _IMAGE_TYPES) if name not in own]
 
-    def _receive(self, data: bytes, message_type: Any) -> None:
+    def _receiver(self, message_type: Any) -> Receiver:
+        self.losses.restart()
+        receiver = super()._receiver(message_type)
+        return receiver._replace(allocate=self._allocate) if message_type is Image else receiver
+
+    def _receive(self, message_type: Any, message: TakenMessage) -> None:
         self._ros_silence = 0.0
-        super()._receive(data, message_type)
+        self.losses.update(message)
+        super()._receive(message_type, message)
 
     def _ros_time(self) -> float:
         return float(self._node.get_clock().now().nanoseconds) * 1e-9

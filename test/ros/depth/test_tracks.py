@@ -13,6 +13,7 @@ from visualization_msgs.msg import Marker, MarkerArray
 from jsk_dl_perception.ros.depth import colour_camera
 from jsk_dl_perception.ros.depth.inputs import DepthSynchronizer
 from jsk_dl_perception.ros.depth.transforms import StampedFrameId
+from jsk_dl_perception.ros.inputs.executor import InputExecutor
 from jsk_dl_perception.ros.messages import RawMessage
 from jsk_dl_perception.settings import DepthSettings
 from support.depth_camera import DepthCamera, camera_info, position_of, transform
@@ -93,9 +94,13 @@ def test_without_depth_tf_gives_the_rotation_even_if_it_lags(peer, outliner):
 
 def test_tf_that_comes_just_after_its_images_is_waited_for_again_after_an_outage(peer, monkeypatch, request):
     monkeypatch.setattr(colour_camera, "_MAX_WAIT_SECONDS", 1)
+    executor = peer._test_executor = InputExecutor(peer.context)
+    executor.add_node(peer)
     colour = colour_camera.ColourCamera(peer, DepthSettings(), lambda: True, lambda: None)
     request.addfinalizer(colour.close)
     colour.update_subscriptions(DepthSettings(target_frame="odom"))
+    executor.start()
+    request.addfinalizer(executor.stop)
     head = Head(peer)
 
     def viewpoint_when_tf_follows(seconds):
