@@ -1,17 +1,20 @@
-"""The nodes that through_ros.py compares with. Without a model it only echoes each frame's header.
+"""The nodes that through_ros.py and cameras.py compare with. Without a model it only echoes each frame's header.
 
-python benchmarks/peer_nodes.py NAMESPACE [ULTRALYTICS_MODEL BITS]
+python benchmarks/peer_nodes.py NAMESPACE [ULTRALYTICS_MODEL BITS] [--best-effort]
 """
 
+import argparse
 import os
-import sys
 from contextlib import suppress
 from functools import partial
 
 import numpy as np
 import rclpy
+from rclpy.qos import qos_profile_sensor_data
 from sensor_msgs.msg import Image
 from vision_msgs.msg import Detection2D, Detection2DArray, ObjectHypothesisWithPose
+
+from jsk_dl_perception.ros.discovery import finding_all_local_processes
 
 
 def echo(data):
@@ -39,7 +42,7 @@ def detect(predict, image):
     return found
 
 
-def main(namespace, weights=None, bits=32):
+def main(namespace, weights, bits, best_effort):
     answer = echo
     if weights:
         os.environ["YOLO_OFFLINE"] = "true"
@@ -47,12 +50,19 @@ def main(namespace, weights=None, bits=32):
 
         answer = partial(detect, partial(ultralytics.YOLO(weights).predict, quantize=int(bits), verbose=False))
     rclpy.init()
-    node = rclpy.create_node("detector", namespace=namespace)
+    with finding_all_local_processes():
+        node = rclpy.create_node("detector", namespace=namespace)
     results = node.create_publisher(Detection2DArray, "~/detections", 10)
-    node.create_subscription(Image, "image", lambda image: results.publish(answer(image)), 5, raw=not weights)
+    qos = qos_profile_sensor_data if best_effort else 5
+    node.create_subscription(Image, "image", lambda image: results.publish(answer(image)), qos, raw=not weights)
     with suppress(KeyboardInterrupt):
         rclpy.spin(node)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("namespace")
+    parser.add_argument("weights", nargs="?")
+    parser.add_argument("bits", nargs="?", default=32)
+    parser.add_argument("--best-effort", action="store_true")
+    main(**vars(parser.parse_args()))

@@ -1,12 +1,10 @@
 """Detector nodes as real processes, with 720p cameras at 30 Hz and the package's DDS profile for all.
 
     scripts/env python benchmarks/through_ros.py latency video.avi yolov8n.onnx
-    scripts/env python benchmarks/through_ros.py cameras video.avi yolov8n.onnx yolox_nano.onnx
     scripts/env python benchmarks/through_ros.py depth video.avi yolov8n.onnx
     scripts/env python benchmarks/through_ros.py idle video.avi yolov8n.onnx
 
 latency: from publishing a frame to receiving its detections, beside the nodes of peer_nodes.py. It needs Ultralytics.
-cameras: eight that publish together, each with a node of its own. The models take turns among them.
 depth: nodes with 3D for 10 objects, from 848x480 depth in another frame, beside a plain one that is sent the same.
 idle: the processor time of a node, its supervisor and its worker once the frames have stopped.
 """
@@ -140,17 +138,6 @@ def latency(peer, clip, options):
     print(f"ours adds {added['ours'] / min(added['ultralytics_fp32'], added['ultralytics_fp16']):.2f} of the peer's")
 
 
-def cameras(peer, clip, options):
-    eight = [Camera(peer, f"camera_{index}", clip) for index in range(8)]
-    count = int(options.seconds * RATE)
-    start(peer, eight, options.models, options.device)
-    warm_up(peer, eight)
-    answered, rate = play(peer, eight, count)
-    median, p99, worst = np.percentile(np.concatenate(answered), [50, 99, 100])
-    print(f"{sum(map(len, answered))} of {8 * count} frames answered at {rate:.1f} Hz", end="; ")
-    print(f"median {median:.1f} ms, p99 {p99:.1f} ms, worst {worst:.1f} ms; {len(processes('server'))} worker")
-
-
 def depth(peer, clip, options):
     in_3d = {"depth": "depth/image", "target_frame": "odom"}
     nodes = {
@@ -196,7 +183,7 @@ def idle(peer, clip, options):
 
 
 def main():
-    cases = {case.__name__: case for case in (latency, cameras, depth, idle)}
+    cases = {case.__name__: case for case in (latency, depth, idle)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("case", choices=cases)
     parser.add_argument("video")
