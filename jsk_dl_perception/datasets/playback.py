@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import cv2
@@ -79,6 +80,14 @@ class RecordedFrame:
         )
         return to_frame(pixels, content.encoding, pixel_range)
 
+    def picklable(self) -> "RecordedFrame":
+        """Return an image file's or a compressed image's frame in a form that can be sent to another process."""
+        if self._message_type != COMPRESSED_IMAGE:
+            return self
+        # rosbags makes the classes of its messages as it runs.
+        message = SimpleNamespace(__msgtype__=COMPRESSED_IMAGE, format=self.content.format, data=self.content.data)
+        return RecordedFrame(self.stamp, self.time, self.tag, message)
+
     def as_file(self, decoded: Frame, keep_16_bits: bool = False) -> tuple[str, bytes]:
         """Return `jpeg` or `png`, and the bytes of a file that every reader decodes to this frame.
 
@@ -117,6 +126,11 @@ class Playback:
         if self.bag and self.topic:
             return self.bag.message_counts[self.topic]
         return len(self.recording.images) or None
+
+    @property
+    def has_compressed_images(self) -> bool:
+        """Whether each frame is an image file or holds one, so that it is small until it is decoded."""
+        return self.topic.type == COMPRESSED_IMAGE if self.topic else self.recording.kind == "images"
 
     def frames(self) -> Iterator[RecordedFrame]:
         """Yield every frame, also those that cannot be decoded."""

@@ -17,6 +17,7 @@ from jsk_dl_perception.datasets.labels.classes import ClassMapping
 from jsk_dl_perception.datasets.labels.reading import LabelSource, read_labels
 from jsk_dl_perception.datasets.recordings import Recording
 from jsk_dl_perception.errors import InputError, require_extra
+from jsk_dl_perception.evaluation.forking import useful_process_count
 from jsk_dl_perception.evaluation.inference.detector import DetectorInfo
 from jsk_dl_perception.evaluation.inference.executor import Executor
 from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth, gather_ground_truth, why_nothing_is_labelled
@@ -149,7 +150,8 @@ class Result:
         def score_by(measure: Measure) -> Scores:
             thresholds = self.source.operating_threshold, self.plan.iou_threshold
             matcher = FrameMatcher(runs, ground_truth, classes, *thresholds, measure)
-            return compute_scores(match_frames(matcher, np.arange(len(ground_truth.frames))), self.source.min_score)
+            matches = match_frames(matcher, np.arange(len(ground_truth.frames)), useful_process_count())
+            return compute_scores(matches, self.source.min_score)
 
         self.scores = score_by(BOX_MEASURE)
         self.shape_choice = choose_shapes(self.source.shapes, ground_truth, classes)

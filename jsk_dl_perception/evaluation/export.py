@@ -5,7 +5,8 @@ import io
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ from jsk_dl_perception.datasets.playback import RecordedFrame, open_playback
 from jsk_dl_perception.datasets.recordings import FrameNamer
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.evaluation.evaluate import Result
+from jsk_dl_perception.evaluation.forking import forked_map, useful_process_count
 from jsk_dl_perception.evaluation.inference.run import Run
 from jsk_dl_perception.evaluation.inference.shapes import RLES
 from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth
@@ -44,6 +46,9 @@ from jsk_dl_perception.writing import atomic_file, write_atomically
 
 _LOG = logging.getLogger(__name__)
 _Entry = dict[str, object]
+#: Yields the entries of the image with this index.
+_EntriesOf = Callable[[int], Iterator[_Entry]]
+_IMAGES_PER_PART = 100
 # A spreadsheet runs a cell that starts with one of these.
 _FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")
 
@@ -57,49 +62,65 @@ def save_coco(path: Path, result: Result) -> None:
         # pycocotools pairs keypoints by their order, so they are written in that of the labels.
         measure = result.shape_choice.measures.get("keypoints")
         order = measure.detected_indices if isinstance(measure, KeypointMeasure) else None
-        entries = _entries_with_label_ids(result.source.runs, result.ground_truth, result.classes, order)
+        entries_of = _entries_with_label_ids(result.source.runs, result.ground_truth, result.classes, order)
+        images = range(len(result.ground_truth.frames))
     else:
-        entries = _entries_numbered_in_order(result.source.runs)
+        entries_of = _entries_numbered_in_order(result.source.runs)
+        images = range(sum(len(run.frames) for run in result.source.runs))
+    parts = [images[start : start + _IMAGES_PER_PART] for start in images[::_IMAGES_PER_PART]]
     with atomic_file(path) as file:
         file.write(b"[")
-        separator = "\n"
-        for entry in entries:
-            file.write((separator + json.dumps(entry)).encode())
-            separator = ",\n"
+        separator = b"\n"
+        for lines in filter(None, forked_map(partial(_json_lines, entries_of), parts, useful_process_count())):
+            file.write(separator + lines)
+            separator = b",\n"
         file.write(b"\n]\n")
+
+
+def _json_lines(entries_of: _EntriesOf, images: range) -> bytes:
+    return ",\n".join(json.dumps(entry) for image in images for entry in entries_of(image)).encode()
 
 
 def _entries_with_label_ids(
     runs: list[Run], ground_truth: GroundTruth, classes: ClassMapping, keypoint_order: list[int] | None
-) -> Iterator[_Entry]:
-    """Yield only what was scored, since pycocotools refuses results for an image that its labels lack."""
+) -> _EntriesOf:
+    """Give only what was scored, since pycocotools refuses results for an image that its labels lack."""
     # Where several of the labels' classes are scored as one, the first gives the id.
     category_ids = {scored: ground_truth.category_ids[name] for name, scored in reversed(classes.of_labels.items())}
-    for (run_index, frame_index), image_id in zip(ground_truth.frames, ground_truth.image_ids or (), strict=True):
+    image_ids = ground_truth.image_ids or ()
+
+    def entries_of(image: int) -> Iterator[_Entry]:
+        run_index, frame_index = ground_truth.frames[image]
         for label, fields in _coco_rows(runs[run_index].detections_in(frame_index), keypoint_order):
             if label in classes.of_detector:
                 category_id = category_ids[classes.of_detector[label]]
-                yield {"image_id": image_id, "category_id": category_id, **fields}
+                yield {"image_id": image_ids[image], "category_id": category_id, **fields}
+
+    return entries_of
 
 
-def _entries_numbered_in_order(runs: list[Run]) -> Iterator[_Entry]:
-    """Yield every detection. Images and classes are numbered from 1, and their names are added."""
+def _entries_numbered_in_order(runs: list[Run]) -> _EntriesOf:
+    """Give every detection. Images and classes are numbered from 1, and their names are added."""
     class_names = dict.fromkeys(name for run in runs for name in run.names)
     category_ids = {name: number for number, name in enumerate(class_names, 1)}
-    image_id = 0
+    images = []
     for run in runs:
         namer = FrameNamer(run.recording, run.topic)
-        for index, stamp in enumerate(run.frames["stamp"]):
-            image_id += 1
-            image_name = namer.names(index, int(stamp), run.tag(index))[0]
-            for label, fields in _coco_rows(run.detections_in(index)):
-                yield {
-                    "image_id": image_id,
-                    "category_id": category_ids[label],
-                    **fields,
-                    "image": image_name,
-                    "category": label,
-                }
+        for index, stamp in enumerate(run.frames["stamp"].tolist()):
+            images.append((run, index, namer.names(index, stamp, run.tag(index))[0]))
+
+    def entries_of(image: int) -> Iterator[_Entry]:
+        run, index, name = images[image]
+        for label, fields in _coco_rows(run.detections_in(index)):
+            yield {
+                "image_id": image + 1,
+                "category_id": category_ids[label],
+                **fields,
+                "image": name,
+                "category": label,
+            }
+
+    return entries_of
 
 
 def _coco_rows(found: Detections, keypoint_order: list[int] | None = None) -> Iterator[tuple[str, _Entry]]:

@@ -191,11 +191,16 @@ class FixedBackendDetector:
                 message += "; ask for a lower rung with --precision fp32, --no-use-cudnn or --device cpu"
             raise DetectorError(message) from None
 
+    @property
+    def loads_for_each_size(self) -> bool:
+        """Whether a frame of a new shape may need the model to be loaded anew."""
+        return self._detector.model_info.backend.only_size is not None
+
     def warm_up(self, frame: Frame) -> None:
         """Run the frame once if its shape needs the model to be loaded anew, which is no part of its latency."""
         model_info = self._detector.model_info
         canvas_size = fit_to_canvas(frame.size, model_info.canvas).canvas
-        if model_info.backend.only_size and canvas_size != self._warm_canvas_size:
+        if self.loads_for_each_size and canvas_size != self._warm_canvas_size:
             self.detect(frame)
             self._warm_canvas_size = canvas_size
 

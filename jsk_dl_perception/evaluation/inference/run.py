@@ -7,6 +7,7 @@ Checkpoints store the tables as they are, so their dtypes and field names must n
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,16 +86,18 @@ class Run:
 
     def set_detections(self, by_frame: Iterable[Detections | None], shapes: ShapeKinds = NO_SHAPES) -> None:
         """Replace all detections by ones that have these shapes. `by_frame` has one item for each frame."""
-        packed = bytearray()
+        rows = bytearray()
         tracks = bytearray()
         self.shapes = shapes
         self.shape_records = Spool()
         for index, found in enumerate(by_frame):
-            self.frames["end"][index] = _pack(found, packed)
+            packed = PackedDetections.of(found, shapes)
+            rows += packed.rows
+            self.frames["end"][index] = len(rows) // DETECTION_DTYPE.itemsize
             _pack_tracks(found, index, tracks)
             if shapes:
-                self.shape_records.append(shapes.encode(found))
-        self.detections = np.frombuffer(packed, DETECTION_DTYPE)
+                self.shape_records.append(packed.shape_record)
+        self.detections = np.frombuffer(rows, DETECTION_DTYPE)
         self.tracks = np.frombuffer(tracks, TRACK_DTYPE)
 
     def tag(self, index: int) -> str:
@@ -122,6 +125,25 @@ class Run:
             self.skipped.append(f"{self.title(index)}: {reason}")
 
 
+class PackedDetections(NamedTuple):
+    """One frame's detections as a run keeps them."""
+
+    #: Of DETECTION_DTYPE.
+    rows: bytes
+    shape_record: bytes
+
+    @classmethod
+    def of(cls, found: Detections | None, shapes: ShapeKinds) -> "PackedDetections":
+        """Pack detections that have these shapes."""
+        if not found:
+            return cls(b"", b"")
+        rows = np.empty(len(found), DETECTION_DTYPE)
+        rows["box"] = found.boxes
+        rows["score"] = found.scores
+        rows["name"] = found.class_ids
+        return cls(rows.tobytes(), shapes.encode(found))
+
+
 class RunBuilder:
     """Collects a `Run` frame by frame, without keeping a Python object for each."""
 
@@ -141,7 +163,7 @@ class RunBuilder:
 
     def append(
         self,
-        found: Detections | None,
+        found: Detections | PackedDetections | None,
         *,
         tag: str,
         size: tuple[int, int],
@@ -157,9 +179,11 @@ class RunBuilder:
         if skip_reason and len(self._skip_reasons) < _MAX_SKIP_REASONS:
             self._skip_reasons[index] = skip_reason
         tag_index = self._tag_indices.setdefault(tag, len(self._tag_indices))
-        end = _pack(found, self._detections)
+        packed = found if isinstance(found, PackedDetections) else PackedDetections.of(found, self._shapes)
+        self._detections += packed.rows
+        end = len(self._detections) // DETECTION_DTYPE.itemsize
         if self._shapes:
-            self._shape_records.append(self._shapes.encode(found))
+            self._shape_records.append(packed.shape_record)
         done = skip_reason is None
         self._frames += np.array((stamp, time, tag_index, size, end, ms, done), FRAME_DTYPE).tobytes()
 
@@ -179,17 +203,6 @@ class RunBuilder:
         for index, reason in self._skip_reasons.items():
             run.skip(index, reason)
         return run
-
-
-def _pack(found: Detections | None, packed: bytearray) -> int:
-    """Append the detections as rows of DETECTION_DTYPE, and return how many rows there then are."""
-    if found:
-        rows = np.empty(len(found), DETECTION_DTYPE)
-        rows["box"] = found.boxes
-        rows["score"] = found.scores
-        rows["name"] = found.class_ids
-        packed += rows.tobytes()
-    return len(packed) // DETECTION_DTYPE.itemsize
 
 
 def _pack_tracks(found: Detections | None, frame_index: int, packed: bytearray) -> None:

@@ -4,6 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from jsk_dl_perception.boxes import Array, area, greedy_match
 from jsk_dl_perception.datasets.labels.annotations import CROWD, DIFFICULT, NORMAL, Table
 from jsk_dl_perception.datasets.labels.classes import ClassMapping
 from jsk_dl_perception.detections import Detections
+from jsk_dl_perception.evaluation.forking import forked_map
 from jsk_dl_perception.evaluation.inference.run import Run
 from jsk_dl_perception.evaluation.scoring.ground_truth import GroundTruth
 from jsk_dl_perception.evaluation.scoring.measures import BOX_MEASURE, Measure
@@ -32,6 +35,7 @@ FRAME_STATS_DTYPE = np.dtype(
 #: In the confusion matrix, the detected class of a false negative and the labelled class of a false positive.
 BACKGROUND = -1
 _NOT_SCORED = -1
+_FRAMES_PER_PART = 100
 
 
 @dataclass(frozen=True)
@@ -181,34 +185,71 @@ class Matches:
         return blocks
 
 
-def match_frames(matcher: FrameMatcher, frames: Array) -> Matches:
+class _PartMatches(NamedTuple):
+    """What `Matches` holds, for some of its frames."""
+
+    detections: Table
+    detection_counts: list[int]
+    frame_stats: Table
+    confusion: Counter[tuple[int, int]]
+    object_counts: Array
+    object_counts_by_area: Array
+
+
+def match_frames(matcher: FrameMatcher, frames: Array, max_processes: int = 0) -> Matches:
     """Match the frames with these numbers, by VOC's rule and by COCO's."""
     frame_refs = matcher.ground_truth.frames[frames]
-    detection_counts = [run.detection_counts() for run in matcher.runs]
+    counts_by_run = [run.detection_counts() for run in matcher.runs]
     # This is an upper bound, since some classes may not be scored.
-    table = np.zeros(sum(detection_counts[run_index][index] for run_index, index in frame_refs), MATCH_DTYPE)
-    ends = np.zeros(len(frames), np.int64)
+    table = np.zeros(sum(counts_by_run[run_index][index] for run_index, index in frame_refs), MATCH_DTYPE)
+    detection_counts = np.zeros(len(frames), np.int64)
     frame_stats = np.zeros(len(frames), FRAME_STATS_DTYPE)
     object_counts = np.zeros(len(matcher.classes.names), np.int64)
+    object_counts_by_area = coco.Matcher(len(object_counts), matcher.measure.protocol).object_counts
     confusion = Counter[tuple[int, int]]()
-    coco_matcher = coco.Matcher(len(object_counts), matcher.measure.protocol)
+    positions = [slice(start, start + _FRAMES_PER_PART) for start in range(0, len(frames), _FRAMES_PER_PART)]
+    parts = forked_map(partial(_match_part, matcher), [frames[each] for each in positions], max_processes)
     end = 0
-    for position, number in enumerate(with_progress(frames, "scoring", len(frames))):
-        frame = matcher.match(number)
+    for position, part in zip(positions, with_progress(parts, "scoring", len(positions)), strict=True):
         start = end
-        end += len(frame.detections)
-        ends[position] = end
-        table["outcome"][start:end] = frame.outcomes
-        areas = matcher.measure.detection_areas(frame.detections)
-        coco_matcher.match(table[start:end], frame.detections, areas, _coco_objects(frame.objects), frame.ious)
-        np.add.at(object_counts, _counted_class_ids(frame.objects), 1)
-        frame_stats[position] = _frame_stats(frame, math.prod(matcher.frame_size(number)))
-        confusion.update(_confusion_cells(frame, matcher.iou_threshold))
+        end += len(part.detections)
+        table[start:end] = part.detections
+        detection_counts[position] = part.detection_counts
+        frame_stats[position] = part.frame_stats
+        object_counts += part.object_counts
+        object_counts_by_area += part.object_counts_by_area
+        confusion.update(part.confusion)
     return Matches(
         matcher=matcher,
         frames=frames,
         detections=table[:end],
-        ends=ends,
+        ends=np.cumsum(detection_counts),
+        frame_stats=frame_stats,
+        confusion=confusion,
+        object_counts=object_counts,
+        object_counts_by_area=object_counts_by_area,
+    )
+
+
+def _match_part(matcher: FrameMatcher, frames: Array) -> _PartMatches:
+    tables = []
+    frame_stats = np.zeros(len(frames), FRAME_STATS_DTYPE)
+    object_counts = np.zeros(len(matcher.classes.names), np.int64)
+    confusion = Counter[tuple[int, int]]()
+    coco_matcher = coco.Matcher(len(object_counts), matcher.measure.protocol)
+    for position, number in enumerate(frames):
+        frame = matcher.match(number)
+        table = np.zeros(len(frame.detections), MATCH_DTYPE)
+        tables.append(table)
+        table["outcome"] = frame.outcomes
+        areas = matcher.measure.detection_areas(frame.detections)
+        coco_matcher.match(table, frame.detections, areas, _coco_objects(frame.objects), frame.ious)
+        np.add.at(object_counts, _counted_class_ids(frame.objects), 1)
+        frame_stats[position] = _frame_stats(frame, math.prod(matcher.frame_size(number)))
+        confusion.update(_confusion_cells(frame, matcher.iou_threshold))
+    return _PartMatches(
+        detections=np.concatenate(tables),
+        detection_counts=[len(table) for table in tables],
         frame_stats=frame_stats,
         confusion=confusion,
         object_counts=object_counts,

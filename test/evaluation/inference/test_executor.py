@@ -1,17 +1,22 @@
 """The inference loop on a GPU, where many frames of a recording are in flight at once."""
 
+import os
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 
 from jsk_dl_perception.datasets.playback import RecordedFrame
 from jsk_dl_perception.datasets.recordings import find_recording
 from jsk_dl_perception.evaluation.inference.detector import DetectorConfig, FixedBackendDetector
-from jsk_dl_perception.evaluation.inference.executor import process_frames, run_recording
+from jsk_dl_perception.evaluation.inference.executor import run_recording
+from jsk_dl_perception.evaluation.inference.loop import process_frames
 from jsk_dl_perception.settings import ProcessorSettings
 from support import bags
 from support.exports import queries, saved
+from support.labels import coco, folder_of
 from support.networks import noise
+from support.scoring import result_of, without_timing
 
 
 def open_detector(model, **settings):
@@ -43,6 +48,64 @@ def test_frames_that_are_in_flight_together_are_tracked_in_order(saboteur, spott
     for run in runs:
         assert run.tracks["frame"].tolist() == list(range(60))
         assert run.tracks["track_id"].tolist() == [1] * 30 + [2] * 30
+
+
+@pytest.fixture
+def forks(monkeypatch):
+    """Let a few dozen frames be split as a long recording's are, and return a mock that counts the forks."""
+    for name, value in {
+        "inference.executor._MIN_FRAMES_FOR_PROCESSES": 30,
+        "inference.loop._FRAMES_PER_TASK": 5,
+        "inference.loop._Processes.untimed_frames": 23,
+        "scoring.matching._FRAMES_PER_PART": 7,
+        "export._IMAGES_PER_PART": 7,
+    }.items():
+        monkeypatch.setattr(f"jsk_dl_perception.evaluation.{name}", value)
+    with patch("os.fork", wraps=os.fork) as fork:
+        yield fork
+
+
+def test_processes_keep_the_order_through_bad_frames_and_a_crash_of_the_worker(
+    saboteur, spotter, tmp_path, forks, monkeypatch
+):
+    numbers = range(60)
+    records = bags.frames(numbers)
+    records[31] = (*records[31][:2], bags.compressed(b"broken", bags.stamp(31)))
+    recording = find_recording(str(bags.mcap_file(tmp_path / "run", records)))
+    make_picklable = RecordedFrame.picklable
+
+    def crash_at_frame_35(recorded):
+        if recorded.stamp == bags.stamp(35):
+            saboteur.inject("crash", once=True)
+        return make_picklable(recorded)
+
+    monkeypatch.setattr(RecordedFrame, "picklable", crash_at_frame_35)
+    with open_detector(spotter, cpu_fallback=False) as detector:
+        run = run_recording(recording, detector, topic=None, max_processes=3)
+    assert forks.call_count == 3 and saboteur.prepared().count((64, 64)) == 2
+    assert run.frames["stamp"].tolist() == [bags.stamp(number) for number in numbers]
+    expected_boxes = [[] if number == 31 else [bags.square(number)] for number in numbers]
+    assert [run.detections_in(number).boxes.tolist() for number in numbers] == expected_boxes
+    assert np.flatnonzero(~run.frames["done"]).tolist() == [31] and "frame 31" in run.skipped[0]
+    assert np.flatnonzero(np.isfinite(run.frames["ms"])).tolist() == [*range(20), *range(43, 47)]
+
+
+def test_processes_change_no_output_of_the_command(saboteur, spotter, tmp_path, forks, monkeypatch):
+    images = folder_of(tmp_path / "images", {f"{number}.png": bags.picture(number) for number in range(40)})
+    # Every third label is wrong.
+    objects = {f"{number}.png": [("red", bags.square(number + (number % 3 == 0)))] for number in range(40)}
+    labels = coco(tmp_path / "labels", objects, size=(320, 320))
+    outputs = []
+    with open_detector(spotter):
+        for count in (0, 2):
+            for module in ("inference.executor", "evaluate", "export"):
+                monkeypatch.setattr(f"jsk_dl_perception.evaluation.{module}.useful_process_count", count.__int__)
+            saved_boxes = tmp_path / f"{count}.json"
+            result = result_of("eval", images, "--labels", labels, "--model", spotter, "--save-coco", saved_boxes)
+            outputs.append((without_timing(result), saved_boxes.read_bytes()))
+            # To detect, to match and to save.
+            assert forks.call_count == 3 * count
+    assert outputs[0] == outputs[1] and result["metrics"]["working"]["hits"] == 26
 
 
 def test_the_load_for_a_new_shape_is_not_timed(saboteur, tmp_path):
