@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 
 from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.images.preprocess import FRAME_SIZE, Canvas
+from jsk_dl_perception.models.built_in_nms import BuiltInNms
 from jsk_dl_perception.models.descriptor import DEFAULT_PAD, InputSpec, Provenance
 from jsk_dl_perception.models.extras import KEYPOINTS, MASK_WEIGHTS, check_extras
 
@@ -50,6 +51,8 @@ class NmsRules:
     box_per_class: bool = False
     #: The threshold of a file's own NMS that the engine runs in its place. `nms_thresh` can only tighten it.
     max_iou: float = 1.0
+    #: The NMS of an export that has been cut before it. It runs first, and what it keeps are the candidates.
+    built_in: BuiltInNms | None = None
 
 
 @dataclass(frozen=True)

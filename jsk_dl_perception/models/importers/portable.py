@@ -6,16 +6,17 @@ Those that only some models need are left out of the others' files.
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import get_args
+from dataclasses import asdict, dataclass, replace
+from typing import Any, get_args
 
 import onnx
 from onnx import helper
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.images.preprocess import Scaling
+from jsk_dl_perception.models.built_in_nms import BuiltInNms
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, parse_input, resolve_input
-from jsk_dl_perception.models.extras import KEYPOINTS, MASK_WEIGHTS, check_extras
+from jsk_dl_perception.models.extras import KEYPOINTS, MASK_WEIGHTS, ORIENTED_BOX, check_extras
 from jsk_dl_perception.models.heads.export import ImageInput, find_image_input, read_class_names, run_on_noise
 from jsk_dl_perception.models.model import BOXES, PIXELS, PROTOTYPES, SCORES, Model, NmsRules, extra_output, make_canvas
 
@@ -63,6 +64,7 @@ def as_portable(model: Model, names: Sequence[str] | None) -> onnx.ModelProto:
         "keypoint_names": model.keypoint_names,
         "box_per_class": model.nms_rules.box_per_class,
         "scaling": canvas.scaling,
+        "built_in_nms": model.nms_rules.built_in and asdict(model.nms_rules.built_in),
     }
     metadata.update({key: value for key, value in optional.items() if value})
     if model.nms_rules.max_iou < 1:
@@ -147,6 +149,7 @@ def _read_metadata(proto: onnx.ModelProto) -> _Metadata:
                 class_limit=int(content["class_limit"]),
                 box_per_class=bool(content.get("box_per_class")),
                 max_iou=float(content.get("max_iou", 1)),
+                built_in=_parse_built_in_nms(content, extras) if content.get("built_in_nms") else None,
             ),
             extras=extras,
             keypoint_names=_parse_keypoint_names(content.get("keypoint_names"), extras),
@@ -165,6 +168,27 @@ def _read_metadata(proto: onnx.ModelProto) -> _Metadata:
     if not (in_range and is_scaling_known and metadata.input.size and are_ious):
         raise _damaged("a value is out of range")
     return metadata
+
+
+def _parse_built_in_nms(content: Mapping[str, Any], extras: Mapping[str, tuple[int, ...]]) -> BuiltInNms:
+    fields = content["built_in_nms"]
+    nms = BuiltInNms(
+        score_thresh=float(fields["score_thresh"]),
+        iou_thresh=float(fields["iou_thresh"]),
+        box_limit=int(fields["box_limit"]),
+        agnostic=bool(fields["agnostic"]),
+        multi_label=bool(fields["multi_label"]),
+        candidate_limit=int(fields["candidate_limit"]),
+        gaussian_scale=float(fields["gaussian_scale"]),
+        clip_to=(int(fields["clip_to"][0]), int(fields["clip_to"][1])) if fields["clip_to"] else None,
+    )
+    are_fractions = all(0 <= value <= 1 for value in (nms.score_thresh, nms.iou_thresh))
+    sizes = (nms.box_limit, nms.candidate_limit or 1, nms.gaussian_scale or 1, *(nms.clip_to or ()))
+    in_range = all(0 < value < _INT32_LIMIT for value in sizes)
+    fits_the_boxes = not content.get("box_per_class") and (ORIENTED_BOX in extras or not nms.gaussian_scale)
+    if not (are_fractions and in_range and fits_the_boxes):
+        raise _damaged("`built_in_nms` is out of range, or does not fit the boxes")
+    return nms
 
 
 def _parse_extras(content: object) -> dict[str, tuple[int, ...]]:
