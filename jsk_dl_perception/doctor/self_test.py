@@ -21,6 +21,7 @@ from jsk_dl_perception.engines.base import (
     Job,
     NotFiniteError,
     Runner,
+    Upcoming,
     sample_job,
 )
 from jsk_dl_perception.engines.cpu import CpuRunner
@@ -83,10 +84,10 @@ class GuardedRunner:
         """Return the frame's detections. Raises DetectorError if it fails."""
         return self._run_batch([(frame, params)])[0]
 
-    def run_each(self, jobs: Sequence[Job]) -> Sequence[Result | DetectorError]:
+    def run_each(self, jobs: Sequence[Job], upcoming: Upcoming = ()) -> Sequence[Result | DetectorError]:
         """Return each frame's detections or its error. A frame that fails does not take its batch with it."""
         try:
-            return self._run_batch(jobs)
+            return self._run_batch(jobs, upcoming)
         except DetectorError as error:
             if len(jobs) == 1:
                 # Its traceback would keep the frame's memory.
@@ -101,17 +102,17 @@ class GuardedRunner:
         """Return False: this runner has all its batches from the start."""
         return False
 
-    def _run_batch(self, jobs: Sequence[Job]) -> list[Result]:
+    def _run_batch(self, jobs: Sequence[Job], upcoming: Upcoming = ()) -> list[Result]:
         try:
-            return self._run_timed(jobs)
+            return self._run_timed(jobs, upcoming)
         except DetectorError:
             raise
         except Exception as error:
             raise DetectorError(f"a frame failed: {type(error).__name__}: {one_line(error)}") from None
 
-    def _run_timed(self, jobs: Sequence[Job]) -> list[Result]:
+    def _run_timed(self, jobs: Sequence[Job], upcoming: Upcoming = ()) -> list[Result]:
         started = time.monotonic()
-        results = self._runner.run_batch(jobs)
+        results = self._runner.run_batch(jobs, upcoming)
         self.slowest_seconds = max(self.slowest_seconds, (time.monotonic() - started) / len(jobs))
         return results
 
@@ -152,11 +153,11 @@ class RecheckedRunner(GuardedRunner):
         except DetectorError as error:
             raise BrokenGpuError(str(error)) from None
 
-    def _run_batch(self, jobs: Sequence[Job]) -> list[Result]:
+    def _run_batch(self, jobs: Sequence[Job], upcoming: Upcoming = ()) -> list[Result]:
         """Run the frames. Raises BackendError if a lower back end may do better."""
         try:
             with as_backend_errors(self._engine, self._what_failed):
-                return self._run_timed(jobs)
+                return self._run_timed(jobs, upcoming)
         except OutOfMemoryError as error:
             # Only this frame was too large.
             raise DetectorError(str(error)) from None

@@ -1,6 +1,6 @@
 """The interface of an engine, and the types that pass through it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -53,6 +53,9 @@ class DetectionParams:
 
 
 Job = tuple[Frame, DetectionParams]
+#: What a runner that has to wait for its device may iterate over meanwhile. Each item is a frame of a later batch,
+#: whose pixels will not change, or None if there is none yet.
+Upcoming = Iterable[Frame | None]
 
 
 def sample_job() -> Job:
@@ -90,7 +93,7 @@ class Runner(Protocol):
     def run(self, frame: Frame, params: DetectionParams) -> Result:
         """Return the frame's detections on the model's canvas, best first."""
 
-    def run_batch(self, jobs: Sequence[Job]) -> list[Result]:
+    def run_batch(self, jobs: Sequence[Job], upcoming: Upcoming = ()) -> list[Result]:
         """Return exactly what `run` gives for each frame."""
 
 

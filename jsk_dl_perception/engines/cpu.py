@@ -8,7 +8,7 @@ import onnx
 from numpy.typing import NDArray
 
 from jsk_dl_perception.engines.backends import CPU, Backend
-from jsk_dl_perception.engines.base import BackendInfo, DetectionParams, Job
+from jsk_dl_perception.engines.base import BackendInfo, DetectionParams, Job, Upcoming
 from jsk_dl_perception.engines.postprocessing import Postprocessor
 from jsk_dl_perception.engines.results import Result
 from jsk_dl_perception.graph.ir import Builder, attributes
@@ -65,7 +65,7 @@ class CpuRunner:
             inputs[FRAME_SIZE] = np.array(frame.size, np.float32)
         return self._postprocessor.run(self._session.run(inputs), frame.size, params)
 
-    def run_batch(self, jobs: Sequence[Job]) -> list[Result]:
+    def run_batch(self, jobs: Sequence[Job], upcoming: Upcoming = ()) -> list[Result]:
         """Return what `run` gives for each frame."""
         return [self.run(*job) for job in jobs]
 

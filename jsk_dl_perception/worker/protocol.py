@@ -224,13 +224,15 @@ class SuccessReply:
     count: int
     #: For a tiled frame, how many of them each view has.
     view_counts: tuple[int, ...] = ()
+    #: Whether so many processes use the worker that they have no core to spare.
+    crowded: bool = False
 
 
-def encode_success(count: int, view_counts: Sequence[int] = ()) -> bytes:
+def encode_success(count: int, view_counts: Sequence[int] = (), crowded: bool = False) -> bytes:
     """Return the packet of a `SuccessReply`. The usual one is written by hand, since there is one for every frame."""
     if view_counts:
-        return json.dumps({"count": count, "view_counts": view_counts}).encode()
-    return b'{"count": %d}' % count
+        return json.dumps({"count": count, "view_counts": view_counts, "crowded": crowded}).encode()
+    return b'{"count": %d, "crowded": %d}' % (count, crowded)
 
 
 class ErrorCode(str, Enum):
@@ -313,6 +315,6 @@ def decode_reply(packet: bytes) -> SuccessReply | ErrorReply:
                 raise ValueError(f"{each!r} is no count")
         if view_counts and sum(view_counts) != count:
             raise ValueError(f"the views' counts do not add up to {count}")
-        return SuccessReply(count, view_counts)
+        return SuccessReply(count, view_counts, bool(fields.get("crowded")))
     except DECODING_ERRORS as error:
         raise UnreadableReplyError(error) from None

@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -176,13 +177,16 @@ class FaultyRunner:
     def run(self, frame, params):
         return self.run_batch([(frame, params)])[0]
 
-    def run_batch(self, jobs):
+    def run_batch(self, jobs, upcoming=()):
         if self._phase == "frame":
             with (self._folder / "batches").open("a") as file:
                 print(len(jobs), file=file)
         fault = self._take_fault(self._phase)
         self._fail(fault)
-        results = self._runner.run_batch(jobs)
+        results = self._runner.run_batch(jobs, upcoming)
+        if hasattr(self._engine, "has_sticky_error"):
+            # The stand-in has the worker serve its connections during a batch, as a GPU does.
+            list(islice(upcoming, 10))
         self._phase = "frame"
         if fault == "nonsense":
             for result in results:

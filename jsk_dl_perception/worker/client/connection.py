@@ -5,9 +5,6 @@ import os
 import select
 import socket
 import struct
-import threading
-import time
-import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -23,8 +20,9 @@ from jsk_dl_perception.engines.results import MASK_WINDOW, Result
 from jsk_dl_perception.errors import BackendError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.masks import packed_sizes
+from jsk_dl_perception.worker.client.sent_memories import SentMemories
 from jsk_dl_perception.worker.client.startup import connect, resume_supervisor
-from jsk_dl_perception.worker.frame_memory import FrameMemory, FramePlace, find_frame
+from jsk_dl_perception.worker.frame_memory import FramePlace, find_frame
 from jsk_dl_perception.worker.messages import (
     FrameRequest,
     LoadMessage,
@@ -54,57 +52,14 @@ from jsk_dl_perception.worker.shared_buffer import (
     copy_in_parallel,
     create_buffer_file,
 )
+from jsk_dl_perception.worker.spinning import Spinner
 
 _LOG = logging.getLogger(__name__)
-# Waking up takes a tenth as long as a small model, so an answer that is due this soon is waited for without sleeping.
-_SPIN_SECONDS = 0.0015
+# An answer that is due this soon is waited for without sleeping.
+_SPIN_SECONDS = 0.003
 _PROGRESS_REMINDER_SECONDS = 5
 # C's `struct timeval` for one second.
 _ONE_SECOND = struct.pack("ll", 1, 0)
-# So few that the socket has room for the packets that unmap them all. Frames in any other are copied.
-_MAX_MEMORIES = 128
-
-
-class _SentMemories:
-    """The `FrameMemory`s that one connection has brought to the worker, which is told when one is collected."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self._socket = connection
-        self._sent: dict[int, weakref.ref[FrameMemory]] = {}
-        #: The keys of those for which the worker has had no room.
-        self.refused: set[int] = set()
-        self._process_id = os.getpid()
-        # Any thread may collect a memory, at any step, and must not write to a descriptor that is being closed.
-        self._lock = threading.RLock()
-
-    def offer(self, memory: FrameMemory) -> bool:
-        """Send the worker a memory unless that has been done. Return whether a request may name it."""
-        key = memory.key
-        if key in self._sent:
-            return key not in self.refused
-        if len(self._sent) >= _MAX_MEMORIES:
-            return False
-        try:
-            send(self._socket, MemoryHeader(MemoryAction.MAP, key).encode(), [memory.descriptor])
-        except OSError:
-            return False
-        # Through a proxy, so that a connection that is dropped is in no cycle and ends at once.
-        self._sent[key] = weakref.ref(memory, partial(_SentMemories._withdraw, weakref.proxy(self), key))
-        return True
-
-    def close(self) -> None:
-        """Send no more. The worker lets go of all when the connection ends."""
-        with self._lock:
-            self._sent.clear()
-
-    def _withdraw(self, key: int, _: object) -> None:
-        # After a fork, the connection is still the parent's.
-        if self._process_id != os.getpid():
-            return
-        with self._lock, suppress(OSError):
-            self.refused.discard(key)
-            if self._sent.pop(key, None):
-                send(self._socket, MemoryHeader(MemoryAction.UNMAP, key).encode())
 
 
 class Connection:
@@ -127,14 +82,15 @@ class Connection:
         self._answer_format = MODEL_INFO_FORMAT
         # None while the worker has no buffer that a frame could use.
         self._buffer: SharedBuffer | None = None
-        self._memories = _SentMemories(self._socket)
+        self._memories = SentMemories(self._socket)
         # A camera's requests are all alike, so the last one's packet is kept.
         self._request: tuple[object, ...] = ()
         self._packet = b""
         # The job in flight and its memory's key, if its frame has not been copied.
         self._uncopied: tuple[Frame, DetectionParams, int] | None = None
         self._low_latency = False
-        self._last_wait_seconds = 0.0
+        self._is_crowded = False
+        self._spinner = Spinner(_SPIN_SECONDS)
 
     def load(
         self, request: LoadRequest, client_id: str, copy: ModelCopy | None = None
@@ -163,9 +119,10 @@ class Connection:
         """Hand a frame over, and return what the worker reads.
 
         That is the frame itself if it lies in a `FrameMemory`, or else a copy, which lasts until the next one.
-        With `low_latency`, processor time is spent on getting the answer sooner. Raises ResourceError.
+        With `low_latency`, processor time is spent on getting the answer sooner, unless the worker's other clients
+        need the cores. Raises ResourceError.
         """
-        self._low_latency = low_latency
+        self._low_latency = low_latency and not self._is_crowded
         place = find_frame(frame)
         if place and not self._memories.offer(place.memory):
             place = None
@@ -177,12 +134,9 @@ class Connection:
 
     def collect(self) -> Result:
         """Wait for the submitted frame's detections and return them. Raises DetectorError if it has failed."""
-        started = time.monotonic()
-        if self._low_latency and self._last_wait_seconds < _SPIN_SECONDS:
-            while time.monotonic() < started + _SPIN_SECONDS and not self._poll.poll(0):
-                pass
+        if self._low_latency:
+            self._spinner.wait(partial(self._poll.poll, 0))
         answer, view_counts, files = self._receive_frames_answer()
-        self._last_wait_seconds = time.monotonic() - started
         rows = answer.copy()
         mask_bits = self._read_mask_bits(rows[MASK_WINDOW], files) if self._answer_format.mask_bytes else None
         return Result(rows, mask_bits, view_counts)
@@ -271,6 +225,7 @@ class Connection:
         if reply.count > len(self._buffer.answer):
             raise UnreadableReplyError(ValueError(f"an answer of length {reply.count} does not fit"))
         self.busy = False
+        self._is_crowded = reply.crowded
         return self._buffer.answer[: reply.count], reply.view_counts, files
 
     def _read_mask_bits(self, windows: NDArray[np.int32], files: Sequence[FileIO]) -> NDArray[np.uint8]:

@@ -1,31 +1,38 @@
-"""The worker, which is the one process that uses CUDA, and the scheduler that chooses its next batch."""
+"""The worker, which is the one process that uses CUDA: its serving loop, and its start."""
 
 import gc
 import json
 import mmap
 import os
-import selectors
+import select
 import socket
 import sys
 import threading
+import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain, zip_longest
-from typing import Generic, NoReturn, TypeVar
+from typing import NoReturn
 
 import cv2
 
-from jsk_dl_perception.errors import one_line
+from jsk_dl_perception.engines.results import Result
+from jsk_dl_perception.errors import DetectorError, one_line
+from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.processes import die_with_parent, timeout_scale
 from jsk_dl_perception.worker.faults import LOADING_THREAD, SERVING_THREAD, Block, Blocklist, Heartbeat
-from jsk_dl_perception.worker.protocol import DECODING_ERRORS, FilesDroppedError, receive_descriptors, send
+from jsk_dl_perception.worker.protocol import (
+    DECODING_ERRORS,
+    FilesDroppedError,
+    peer_process_id,
+    receive_descriptors,
+    send,
+)
 from jsk_dl_perception.worker.server.frame_memories import FrameMemories
-from jsk_dl_perception.worker.server.model_cache import ModelCache
-from jsk_dl_perception.worker.server.session import QueuedJob, Session
-
-_Job = TypeVar("_Job")
+from jsk_dl_perception.worker.server.model_cache import LoadedModel, ModelCache
+from jsk_dl_perception.worker.server.scheduler import Scheduler
+from jsk_dl_perception.worker.server.session import Incoming, QueuedJob, Session
+from jsk_dl_perception.worker.spinning import Spinner
 
 # A batch has hung after this long, plus many times its slowest frame so far, plus what NMS may need for each box.
 _BATCH_SECONDS = 2.0
@@ -33,66 +40,20 @@ _SLOWDOWN_ALLOWED = 20
 _SECONDS_PER_BOX = 0.01
 _HEARTBEAT_SECONDS = 1.0
 _GIL_SWITCH_SECONDS = 0.0002
-
-
-@dataclass
-class _ClientQueue(Generic[_Job]):
-    jobs: deque[_Job] = field(default_factory=deque)
-    priority: int = 0
-    turns_waited: int = 0
-
-
-class Scheduler(Generic[_Job]):
-    """Round robin with ageing: a client with many frames in flight delays another by one batch at most.
-
-    A higher priority goes first, but each turn that a client waits raises its own by one, so none is starved.
-    """
-
-    def __init__(self) -> None:
-        self._queues: dict[str, _ClientQueue[_Job]] = {}
-        self._last_served: str | None = None
-
-    def __bool__(self) -> bool:
-        return bool(self._queues)
-
-    def add(self, client: str, job: _Job, priority: int = 0) -> None:
-        """Queue a job behind the client's earlier ones."""
-        queue = self._queues.setdefault(client, _ClientQueue())
-        queue.jobs.append(job)
-        queue.priority = priority
-
-    def take(self) -> _Job:
-        """Remove and return the job whose turn it is."""
-        queues = self._queues
-        # The client served last goes to the back only now, behind those that arrived while it was being served.
-        if self._last_served in queues:
-            queues[self._last_served] = queues.pop(self._last_served)
-        chosen = max(queues, key=lambda client: queues[client].priority + queues[client].turns_waited)
-        for client, queue in queues.items():
-            queue.turns_waited = 0 if client == chosen else queue.turns_waited + 1
-        self._last_served = chosen
-        return self._remove(chosen, queues[chosen].jobs[0])
-
-    def take_matching(self, matches: Callable[[_Job], bool], max_count: int) -> list[_Job]:
-        """Remove and return jobs to fill a batch, out of turn: the first of each client, then the second, and so on."""
-        if not self._queues:
-            return []
-        by_client = []
-        for client in sorted(self._queues, key=lambda client: -self._queues[client].priority):
-            by_client.append([(client, job) for job in self._queues[client].jobs if matches(job)])
-        interleaved = [entry for entry in chain.from_iterable(zip_longest(*by_client)) if entry]
-        return [self._remove(client, job) for client, job in interleaved[:max_count]]
-
-    def _remove(self, client: str, job: _Job) -> _Job:
-        jobs = self._queues[client].jobs
-        jobs.remove(job)
-        if not jobs:
-            del self._queues[client]
-        return job
+# Long enough for a client that sends frames back to back to copy its next one.
+_SPIN_SECONDS = 0.0006
+# Requests are read for this long while a batch runs. A slower model gains little from more.
+_OVERLAP_SECONDS = 0.003
+# With fewer cores for each process that is connected, nobody spins, and no threads share a frame's copy.
+_CORES_PER_CLIENT = 4
+_MAX_EVENTS = 64
 
 
 class Server:
-    """The serving thread's loop. The supervisor passes it each new connection through the `control` socket."""
+    """The serving thread's loop. The supervisor passes it each new connection through the `control` socket.
+
+    While a GPU runs one batch, the last one is answered and the next one is read and uploaded.
+    """
 
     def __init__(
         self, device: str, control: socket.socket, watchdog_page: mmap.mmap, store: socket.socket, blocklist: Blocklist
@@ -103,19 +64,41 @@ class Server:
         self._memories = FrameMemories()
         self._models = ModelCache(device, Heartbeat(watchdog_page, LOADING_THREAD), store, blocklist)
         self._waiting: Scheduler[QueuedJob] = Scheduler()
-        self._selector = selectors.DefaultSelector()
-        self._selector.register(control, selectors.EVENT_READ, self._accept)
-        self._selector.register(self._models.event_pipe, selectors.EVENT_READ, self._models.deliver_event)
+        # While a batch overlaps the next: the waiting jobs whose frames have not been offered for upload yet.
+        self._arrivals: deque[QueuedJob] | None = None
+        # The last batch's jobs with their outcomes, while they wait for the next batch to start.
+        self._unanswered: list[tuple[QueuedJob, Result | DetectorError]] = []
+        # What has come during a batch and must wait for its end.
+        self._postponed: Callable[[], None] | None = None
+        self._sessions: dict[int, Session] = {}
+        # The process of each session.
+        self._process_ids: dict[Session, int] = {}
+        self._is_crowded = False
+        self._spinner = Spinner(_SPIN_SECONDS)
+        self._poll = select.epoll()
+        self._poll.register(control, select.EPOLLIN)
+        self._poll.register(self._models.event_pipe, select.EPOLLIN)
 
     def run(self) -> None:
         """Serve until the supervisor goes. Raises BrokenGpuError if only a new process can go on."""
         idle_seconds = _HEARTBEAT_SECONDS * min(timeout_scale(), 1)
+        poll_now = partial(self._poll.poll, 0, _MAX_EVENTS)
         while True:
-            for key, _ in self._selector.select(0 if self._waiting else idle_seconds):
-                key.data()
+            events = None
             if self._waiting:
                 self._serve_batch()
-            self._heartbeat.idle()
+                self._heartbeat.idle()
+                if self._postponed:
+                    self._postponed()
+                    self._postponed = None
+                elif not (self._waiting or self._is_crowded):
+                    events = self._spinner.wait(poll_now)
+            for descriptor, _ in events or self._poll.poll(0 if self._waiting else idle_seconds, _MAX_EVENTS):
+                self._handle_event(descriptor)
+                # Pinning a large array takes a while, and there may be many.
+                self._heartbeat.idle()
+            if not self._waiting:
+                self._heartbeat.idle()
 
     def _serve_batch(self) -> None:
         """Run the job whose turn it is, together with those that wait for the same model. None waits for another."""
@@ -123,6 +106,7 @@ class Server:
         model = first.model
         if model is None:
             # Its connection has been closed, or another tile of its frame has failed.
+            self._answer()
             return
         runner = model.runner
         batch = [first, *self._waiting.take_matching(lambda queued: queued.model is model, runner.capacity - 1)]
@@ -133,11 +117,68 @@ class Server:
             limit_seconds += _SLOWDOWN_ALLOWED * runner.slowest_seconds + _SECONDS_PER_BOX * params.max_detections
         self._heartbeat.begin(model.task, limit_seconds)
 
-        outcomes = runner.run_each(jobs)
-        for queued, outcome in zip(batch, outcomes, strict=True):
-            queued.session.finish(queued, outcome)
-        if not any(isinstance(outcome, Exception) for outcome in outcomes):
+        outcomes = runner.run_each(jobs, self._upcoming_frames(model))
+        has_overlapped = self._arrivals is not None
+        self._arrivals = None
+        self._unanswered += zip(batch, outcomes, strict=True)
+        has_failed = any(isinstance(outcome, Exception) for outcome in outcomes)
+        if has_failed or self._postponed or not (has_overlapped and self._waiting):
+            self._answer()
+        if not has_failed:
             runner.recheck_if_due()
+
+    def _upcoming_frames(self, model: LoadedModel) -> Iterator[Frame | None]:
+        """While a batch runs, answer the last one, read requests, and yield the frames that wait for its model."""
+        self._arrivals = deque()
+        self._answer()
+        self._arrivals.extend(self._waiting)
+        deadline = time.monotonic() + _OVERLAP_SECONDS
+        room = model.runner.capacity
+        while time.monotonic() < deadline and not self._postponed:
+            while self._arrivals:
+                queued = self._arrivals.popleft()
+                if room and queued.model is model and queued.job:
+                    yield queued.job[0]
+                    room -= 1
+            yield None
+            self._read_frames()
+
+    def _read_frames(self) -> None:
+        """Queue the frames that have come. Anything else may take long or free the running model, and is postponed."""
+        for descriptor, _ in self._poll.poll(0, _MAX_EVENTS):
+            session = self._sessions.get(descriptor)
+            if session is None:
+                continue
+            incoming = session.receive()
+            if not session.is_plain_frame(incoming):
+                self._postponed = partial(self._handle_request, session, incoming)
+                return
+            try:
+                session.handle(incoming)
+            except (OSError, *DECODING_ERRORS):
+                self._postponed = partial(self._close, session)
+                return
+
+    def _answer(self) -> None:
+        for queued, outcome in self._unanswered:
+            queued.session.finish(queued, outcome, self._is_crowded)
+        self._unanswered.clear()
+
+    def _handle_event(self, descriptor: int) -> None:
+        if session := self._sessions.get(descriptor):
+            self._handle_request(session, session.receive())
+        elif descriptor == self._models.event_pipe:
+            self._models.deliver_event()
+        else:
+            self._accept()
+
+    def _handle_request(self, session: Session, incoming: Incoming) -> None:
+        if not session.is_plain_frame(incoming):
+            self._answer()
+        try:
+            session.handle(incoming)
+        except (OSError, *DECODING_ERRORS):
+            self._close(session)
 
     def _accept(self) -> None:
         try:
@@ -147,17 +188,25 @@ class Server:
             send(self._control, error.packet)
             return
         session = Session(socket.socket(fileno=descriptor), self._models, self._memories, self._enqueue)
-        self._selector.register(session.connection, selectors.EVENT_READ, partial(self._read, session))
+        self._sessions[descriptor] = session
+        self._poll.register(descriptor, select.EPOLLIN)
+        self._process_ids[session] = peer_process_id(session.connection)
+        self._count_clients()
+
+    def _close(self, session: Session) -> None:
+        self._poll.unregister(session.connection)
+        del self._sessions[session.connection.fileno()]
+        del self._process_ids[session]
+        self._count_clients()
+        session.close()
+
+    def _count_clients(self) -> None:
+        self._is_crowded = len(set(self._process_ids.values())) * _CORES_PER_CLIENT > len(os.sched_getaffinity(0))
 
     def _enqueue(self, queued: QueuedJob, priority: int) -> None:
         self._waiting.add(queued.session.client_id, queued, priority)
-
-    def _read(self, session: Session) -> None:
-        try:
-            session.read_request()
-        except (OSError, *DECODING_ERRORS):
-            self._selector.unregister(session.connection)
-            session.close()
+        if self._arrivals is not None:
+            self._arrivals.append(queued)
 
 
 def _exit_with(error: BaseException | None) -> NoReturn:

@@ -33,11 +33,11 @@ from jsk_dl_perception.worker.protocol import (
     send,
 )
 from jsk_dl_perception.worker.server.frame_memories import FrameMemories, MappedMemory
-from jsk_dl_perception.worker.server.model_cache import Listener, LoadedModel, LoadEvent, ModelCache, Progress
+from jsk_dl_perception.worker.server.model_cache import LoadedModel, LoadEvent, ModelCache, Progress
+from jsk_dl_perception.worker.server.recent_sizes import RecentSizes
 from jsk_dl_perception.worker.shared_buffer import MODEL_INFO_FORMAT, AnswerFormat, SharedBuffer
 
 _CODE_CHANGED = "the package has been changed on disk since this program imported it; start the program again"
-_MAX_RECENT_SIZES = 4
 
 
 class _LastFrame(NamedTuple):
@@ -49,6 +49,15 @@ class _LastFrame(NamedTuple):
     views: Sequence[Rectangle]
     #: One for each job.
     canvas_sizes: Sequence[tuple[int, int]]
+
+
+class Incoming(NamedTuple):
+    """What has come on a connection: a packet with its files, or an error."""
+
+    header: MemoryHeader | None
+    packet: bytes
+    files: Sequence[FileIO] = ()
+    error: OSError | None = None
 
 
 @dataclass(eq=False)
@@ -80,7 +89,7 @@ class Session:
         self._all_memories = memories
         self._memories: dict[int, MappedMemory] = {}
         self._enqueue = enqueue
-        self._recent_sizes = _RecentSizes(models)
+        self._recent_sizes = RecentSizes(models)
         self._request: LoadRequest | None = None
         self._model: LoadedModel | None = None
         self._buffer: SharedBuffer | None = None
@@ -92,14 +101,33 @@ class Session:
         # That of the memory in which the frame lies, or None if it is in the shared buffer.
         self._memory_key: int | None = None
 
-    def read_request(self) -> None:
-        """Read the next request and act on it. A frame's jobs are put in the queue.
+    def receive(self) -> Incoming:
+        """Return what has come next, for `handle`."""
+        try:
+            packet, files = receive(self.connection)
+        except FilesDroppedError as error:
+            header, packet = MemoryHeader.split(error.packet)
+            # The client expects no reply to that. It learns of the loss with its frame, and copies it.
+            is_harmless = header and header.action is MemoryAction.MAP
+            return Incoming(header, packet, error=None if is_harmless else error)
+        except OSError as error:
+            return Incoming(None, b"", error=error)
+        return Incoming(*MemoryHeader.split(packet), files)
+
+    def is_plain_frame(self, incoming: Incoming) -> bool:
+        """Return whether it asks for a frame and brings nothing to map, so that it can be handled during a batch."""
+        header, _, files, error = incoming
+        return bool(self._model and not files and not error and (not header or header.action is MemoryAction.READ))
+
+    def handle(self, incoming: Incoming) -> None:
+        """Act on a request. A frame's jobs are put in the queue.
 
         Raises OSError if the connection has ended, and one of `DECODING_ERRORS` if the client breaks the protocol.
         """
+        header, packet, files, failure = incoming
         try:
-            packet, files = self._receive()
-            header, packet = MemoryHeader.split(packet)
+            if failure:
+                raise failure
             if header and header.action is not MemoryAction.READ:
                 self._change_memories(header, files)
                 return
@@ -119,7 +147,7 @@ class Session:
         else:
             self._start_frame(packet, header)
 
-    def finish(self, queued: QueuedJob, outcome: Result | DetectorError) -> None:
+    def finish(self, queued: QueuedJob, outcome: Result | DetectorError, crowded: bool) -> None:
         """Take the outcome of a job. The frame is answered after its last job, or its first error."""
         if queued.job is None:
             return
@@ -132,7 +160,7 @@ class Session:
         results = [self._results[index] for index in range(len(self._jobs))]
         self._end_frame()
         try:
-            self._answer(Result.of_views(results) if len(results) > 1 else outcome)
+            self._answer(Result.of_views(results) if len(results) > 1 else outcome, crowded)
         except InputError as error:
             self._fail(error)
 
@@ -154,16 +182,6 @@ class Session:
     def _is_busy(self) -> bool:
         """Whether a request is still to be answered."""
         return bool(self._jobs or (self._request and not self._model))
-
-    def _receive(self) -> tuple[bytes, list[FileIO]]:
-        try:
-            return receive(self.connection)
-        except FilesDroppedError as error:
-            # The client expects no reply to this one. It learns of the loss with its frame, and copies that.
-            header, _ = MemoryHeader.split(error.packet)
-            if header and header.action is MemoryAction.MAP:
-                return error.packet, []
-            raise
 
     def _change_memories(self, header: MemoryHeader, files: Sequence[FileIO]) -> None:
         """Map a `FrameMemory` if there is room for it, or let go of one."""
@@ -281,10 +299,10 @@ class Session:
         self._end_frame()
         self._reply(encode_error(error))
 
-    def _answer(self, result: Result) -> None:
+    def _answer(self, result: Result, crowded: bool) -> None:
         assert self._buffer
         self._buffer.answer[: len(result)] = result.rows
-        packet = encode_success(len(result), result.counts)
+        packet = encode_success(len(result), result.counts, crowded)
         bits = result.mask_bits
         if bits is not None and len(bits) > len(self._buffer.mask_bits):
             self._reply_with_file(packet, bits)
@@ -344,31 +362,3 @@ def _frame_jobs(request: FrameRequest, content: Pixels, views: Sequence[Rectangl
     # A new object, by which an engine tells these pixels from the last frame's in the same place.
     whole = Frame(content[: math.prod(shape)].reshape(shape), request.layout)
     return [(Crop.of(whole, view), request.params) for view in views] or [(whole, request.params)]
-
-
-class _RecentSizes:
-    """Keeps a model loaded at the sizes that one connection has used last.
-
-    A GPU's plan is for one input size. So a model whose size follows the frame's is loaded anew for each size.
-    """
-
-    def __init__(self, models: ModelCache) -> None:
-        self._models = models
-        # The oldest comes first.
-        self._listeners: dict[LoadRequest, Listener] = {}
-
-    def acquire(self, request: LoadRequest, listener: Listener) -> None:
-        """Acquire the model at one size, as `ModelCache.acquire` does, and release the oldest if there are too many."""
-        previous = self._listeners.pop(request, None)
-        # A new object each time, so that releasing the previous use cannot end this one.
-        self._listeners[request] = partial(listener)
-        self._models.acquire(request, self._listeners[request])
-        if previous:
-            self._models.release(request, previous)
-        self.keep_latest(_MAX_RECENT_SIZES)
-
-    def keep_latest(self, count: int) -> None:
-        """Release all but this many sizes."""
-        while len(self._listeners) > count:
-            oldest = next(iter(self._listeners))
-            self._models.release(oldest, self._listeners.pop(oldest))

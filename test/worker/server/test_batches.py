@@ -1,5 +1,7 @@
 """Frames that wait for one model run together."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 
@@ -75,3 +77,18 @@ def test_a_model_whose_size_follows_the_frame_gets_a_plan_for_the_whole_and_one_
         views = [rows_of(detector.detect(pixels, tile_size=0, roi=view)) for view in tile_views((150, 100), 60)]
     assert len(found[0]) > len(views[0]) and np.array_equal(*found)
     assert set(found[0][:, 4]) <= set(np.vstack(views)[:, 4])
+
+
+def test_frames_that_are_read_and_uploaded_during_a_batch_get_their_own_results(saboteur, spotter):
+    frames = [scene(("red", 8 * index, 0), ("blue", 0, 80), size=(320 + index % 3, 200)) for index in range(24)]
+    with Detector(spotter, cpu_fallback=False) as detector:
+        for index in range(0, len(frames), 2):
+            frames[index], pixels = detector.allocate_frame(frames[index].shape), frames[index]
+            frames[index][:] = pixels
+        settings = [{"score_thresh": 0.01}, {"classes": ["blue"]}, {"tile_size": 200}, {"roi": [8, 0, 300, 200]}, {}]
+        params = cycle(map(detector._call_params, settings))
+        jobs = [(to_frame(pixels, "bgr8"), next(params)) for pixels in frames]
+        alone = [rows_of(detector.detect_frame(*job)).tolist() for job in jobs]
+        for in_flight in (2, 16):
+            assert [rows_of(found).tolist() for found in detector.detect_frames(jobs * 4, in_flight)] == alone * 4
+        assert max(saboteur.batches()) > 3 and detector.worker_faults == 0

@@ -7,7 +7,7 @@ from jsk_dl_perception import Detector
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.processor import FrameProcessor, TimedFrame
 from jsk_dl_perception.settings import ProcessorSettings
-from jsk_dl_perception.worker.server.main import Scheduler
+from jsk_dl_perception.worker.server.scheduler import Scheduler
 from support import spotter as spotters
 
 

@@ -12,13 +12,22 @@ import cupy
 import numpy as np
 
 from jsk_dl_perception.engines.backends import Backend
-from jsk_dl_perception.engines.base import MAX_BATCH_SIZE, BackendInfo, DetectionParams, Job, NotFiniteError, sample_job
+from jsk_dl_perception.engines.base import (
+    MAX_BATCH_SIZE,
+    BackendInfo,
+    DetectionParams,
+    Job,
+    NotFiniteError,
+    Upcoming,
+    sample_job,
+)
 from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import fixed_canvas_size
 from jsk_dl_perception.engines.cuda.compiler.plan import ALIGNMENT, Buffer, CpuSubgraph, GpuOutputs, Plan
-from jsk_dl_perception.engines.cuda.compiler.results import read_results, whole_of, write_request
+from jsk_dl_perception.engines.cuda.compiler.results import Bytes, read_results, whole_of, write_request
 from jsk_dl_perception.engines.cuda.compiler.schedule import Arena, StreamAssignment, assign_streams, plan_memory
 from jsk_dl_perception.engines.cuda.runtime.cpu_subgraph import CpuSubgraphRunner
+from jsk_dl_perception.engines.cuda.runtime.early_uploads import EarlyUploads
 from jsk_dl_perception.engines.cuda.runtime.gpu import Cudnn, Gpu, allocate, allocate_pinned, upload
 from jsk_dl_perception.engines.cuda.runtime.graphs import GraphBuilder
 from jsk_dl_perception.engines.results import Result
@@ -30,6 +39,7 @@ from jsk_dl_perception.models.model import Model
 _BATCH_MEMORY_SHARE = 1 / 8
 _MIN_BATCH_BYTES = 128 << 20
 _MAX_BATCH_BYTES = 1 << 30
+_MAX_KNOWN_REQUESTS = 512
 
 
 class CudaRunner:
@@ -69,8 +79,9 @@ class CudaRunner:
         self._pixel_memory = allocate(ALIGNMENT)
         # The frame at its start, if that was uploaded for its tiles, of which the next batch may have more.
         self._tiled_frame: weakref.ref[Frame] | None = None
-        # What each request was last written from. A camera's is the same from frame to frame.
-        self._request_keys: dict[int, object] = {}
+        self._early_uploads = EarlyUploads(gpu)
+        # The last request for each place and form of frame, with its parameters. A camera's are all alike.
+        self._known_requests: dict[object, tuple[DetectionParams, Bytes]] = {}
         self._outputs: GpuOutputs | CpuSubgraphRunner
         if isinstance(plan.outputs, CpuSubgraph):
             self._outputs = CpuSubgraphRunner(plan.outputs, model, backend.precision, cpu_threads)
@@ -100,38 +111,51 @@ class CudaRunner:
         """Return the frame's detections on the model's canvas, best first."""
         return self.run_batch([(frame, params)])[0]
 
-    def run_batch(self, jobs: Sequence[Job]) -> list[Result]:
+    def run_batch(self, jobs: Sequence[Job], upcoming: Upcoming = ()) -> list[Result]:
         """Return what `run` gives for each of up to `capacity` frames."""
         with self._arena_lock:
-            return self._run_batch(jobs)
+            return self._run_batch(jobs, upcoming)
 
-    def _run_batch(self, jobs: Sequence[Job]) -> list[Result]:
+    def _run_batch(self, jobs: Sequence[Job], upcoming: Upcoming) -> list[Result]:
         self._gpu.device.use()
         self._upload_frames(jobs, self._gpu.serving_stream)
         launch = partial(self._launch, len(jobs))
-        launch()
+        launch(upcoming)
         if isinstance(self._outputs, GpuOutputs):
             return read_results(self._outputs, self._host, self._request_rows[: len(jobs)], launch, self._precision)
         return [self._outputs.run(self._host, jobs[0])]
 
-    def _launch(self, batch_size: int) -> None:
-        """Run the graph on the frames that have been uploaded, and wait for it."""
-        self._graphs[batch_size].launch(self._gpu.serving_stream)
-        self._gpu.serving_stream.synchronize()
+    def _launch(self, batch_size: int, upcoming: Upcoming = ()) -> None:
+        """Run the graph on the frames that have been uploaded, and wait for it. Upload later ones meanwhile."""
+        stream = self._gpu.serving_stream
+        self._graphs[batch_size].launch(stream)
+        for frame in upcoming:
+            if frame:
+                self._early_uploads.add(whole_of(frame))
+            elif stream.done:
+                return
+        stream.synchronize()
 
     def _upload_frames(self, jobs: Sequence[Job], stream: Any) -> None:
         """Start to upload the frames' pixels, and write their requests, which the graph uploads."""
         addresses = self._upload_pixels([frame for frame, _ in jobs], stream)
         for index, ((frame, params), address) in enumerate(zip(jobs, addresses, strict=True)):
             place = (frame.left, frame.top, frame.whole.size) if isinstance(frame, Crop) else None
-            key = (address, frame.pixels.shape, place, frame.layout, params)
-            if self._request_keys.get(index) != key:
-                write_request(self._request_rows[index], address, frame, self._canvas, params)
-                self._request_keys[index] = key
+            key = (address, frame.pixels.shape, place, frame.layout)
+            row = self._request_rows[index]
+            known = self._known_requests.get(key)
+            if known and known[0] == params:
+                row[:] = known[1]
+                continue
+            write_request(row, address, frame, self._canvas, params)
+            if len(self._known_requests) == _MAX_KNOWN_REQUESTS:
+                self._known_requests.clear()
+            self._known_requests[key] = (params, row.copy())
 
     def _upload_pixels(self, frames: Sequence[Frame], stream: Any) -> list[int]:
         """Return the address of each frame's whole. Tiles are read in place, so their frame is uploaded once."""
-        wholes = {id(whole): whole for whole in map(whole_of, frames)}
+        addresses = self._early_uploads.addresses(stream)
+        wholes = {id(whole): whole for whole in map(whole_of, frames) if id(whole) not in addresses}
         on_device = self._tiled_frame() if self._tiled_frame else None
         self._tiled_frame = None
         needed = sum(whole.pixels.nbytes for whole in wholes.values())
@@ -140,14 +164,13 @@ class CudaRunner:
             with self._gpu.capture_lock:
                 self._pixel_memory = allocate(needed)
                 cupy.get_default_memory_pool().free_all_blocks()
-        addresses: dict[int, int] = {}
         address = self._pixel_memory.ptr
         for key, whole in wholes.items():
             if whole is not on_device or address != self._pixel_memory.ptr:
                 upload(address, np.ascontiguousarray(whole.pixels), stream)
             addresses[key] = address
             address += whole.pixels.nbytes
-        if isinstance(frames[0], Crop):
+        if isinstance(frames[0], Crop) and id(frames[0].whole) in wholes:
             self._tiled_frame = weakref.ref(frames[0].whole)
         return [addresses[id(whole_of(frame))] for frame in frames]
 
