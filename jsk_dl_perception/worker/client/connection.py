@@ -1,10 +1,12 @@
 """A client's connection to the worker of a device."""
 
 import logging
+import math
 import os
 import select
 import socket
 import struct
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -57,6 +59,8 @@ from jsk_dl_perception.worker.spinning import Spinner
 _LOG = logging.getLogger(__name__)
 # An answer that is due this soon is waited for without sleeping.
 _SPIN_SECONDS = 0.003
+# After a longer pause, as between a camera's frames, spinning gains nothing that can be measured.
+_MAX_PAUSE_SECONDS = 0.005
 _PROGRESS_REMINDER_SECONDS = 5
 # C's `struct timeval` for one second.
 _ONE_SECOND = struct.pack("ll", 1, 0)
@@ -91,6 +95,7 @@ class Connection:
         self._low_latency = False
         self._is_crowded = False
         self._spinner = Spinner(_SPIN_SECONDS)
+        self._answered_at = -math.inf
 
     def load(
         self, request: LoadRequest, client_id: str, copy: ModelCopy | None = None
@@ -134,9 +139,10 @@ class Connection:
 
     def collect(self) -> Result:
         """Wait for the submitted frame's detections and return them. Raises DetectorError if it has failed."""
-        if self._low_latency:
+        if self._low_latency and time.monotonic() < self._answered_at + _MAX_PAUSE_SECONDS:
             self._spinner.wait(partial(self._poll.poll, 0))
         answer, view_counts, files = self._receive_frames_answer()
+        self._answered_at = time.monotonic()
         rows = answer.copy()
         mask_bits = self._read_mask_bits(rows[MASK_WINDOW], files) if self._answer_format.mask_bytes else None
         return Result(rows, mask_bits, view_counts)
