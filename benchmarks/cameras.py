@@ -40,6 +40,7 @@ RATE = 30
 CLIP_FRAMES = 8
 QUEUE_DEPTH = 300
 START_SECONDS = 120
+STOP_SECONDS = 10
 # A publisher that cannot keep the rate stops after this many times the planned time.
 OVERTIME = 1.5
 
@@ -59,7 +60,7 @@ def publish(commands, cameras, clip, options):
     if options.default_profile:
         del os.environ[profile_variable(os.environ)]
     rclpy.init(signal_handler_options=rclpy.signals.SignalHandlerOptions.NO)
-    node = rclpy.create_node(f"driver_{cameras[0]}", start_parameter_services=False)
+    node = rclpy.create_node(f"driver_{cameras[0]}", enable_rosout=False, start_parameter_services=False)
     qos = qos_profile_sensor_data if options.best_effort else 5
     publishers = {camera: node.create_publisher(Image, f"/camera_{camera}/image", qos) for camera in cameras}
     commands.send(None)
@@ -114,6 +115,7 @@ class Rig:
     def nodes(self, kind):
         """Run a `detector` or an `echo` node for each camera, and yield their processes once all have answered."""
         started = [self.peer.start(*self.node_command(kind, camera)) for camera in range(self.options.cameras)]
+        running = [psutil.Process(node.process.pid) for node in started]
         try:
             waiting = set(range(self.options.cameras))
             deadline = time.monotonic() + START_SECONDS
@@ -124,12 +126,13 @@ class Rig:
                 if time.monotonic() > deadline:
                     sys.exit(f"cameras {sorted(waiting)} have had no answer in {START_SECONDS} s")
                 waiting -= {camera for camera, _ in self.play(1)[1]}
-            yield [psutil.Process(node.process.pid) for node in started]
+            yield running
         finally:
             for node in started:
                 node.process.send_signal(signal.SIGINT)
-            for node in started:
-                node.stop()
+            for node in psutil.wait_procs(running, STOP_SECONDS)[1]:
+                node.kill()
+            self.peer.started.clear()
             self._take(self._diagnostics, raw=True)
             self._counts.clear()
 

@@ -11,8 +11,9 @@ import struct
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -101,11 +102,20 @@ def split_image(data: Serialized) -> tuple[Image, memoryview]:
         with suppress(struct.error):
             start, end = _find_pixels(data, byte_order)
             if end <= len(data):
-                without_pixels = bytes(data[: start - _UINT32.size]) + _UINT32.pack(0)
-                return _deserialize(without_pixels, Image), memoryview(data)[start:end]
+                message = copy(_image_fields(without_stamp(data[: start - _UINT32.size])))
+                message.header = Header(frame_id=message.header.frame_id)
+                stamp = message.header.stamp
+                stamp.sec, stamp.nanosec = struct.unpack_from(f"{byte_order}iI", data, _STAMP_START)
+                return message, memoryview(data)[start:end]
     # rclpy reads any other form of CDR, or says what is wrong with the message.
     message = _deserialize(data, Image)
     return message, memoryview(message.data)
+
+
+@lru_cache(maxsize=4)
+def _image_fields(before_pixels: bytes) -> Image:
+    """Return an Image with no pixels. Without their stamps a camera's are all alike, and so are parsed only once."""
+    return _deserialize(before_pixels + _UINT32.pack(0), Image)
 
 
 def _deserialize(data: Serialized, message_type: Any) -> Any:

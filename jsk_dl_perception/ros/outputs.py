@@ -161,7 +161,8 @@ class ResultPublishers(Generic[_Result]):
     def publish_optional(self, result: _Result) -> None:
         """Build and publish a frame's message for each optional topic that has a subscriber."""
         for topic in self._optional:
-            if self.is_subscribed(topic.name) and (built := topic.build(result)) is not None:
+            is_wanted = topic.name not in self._unserved and self.is_subscribed(topic.name)
+            if is_wanted and (built := topic.build(result)) is not None:
                 for message in built if isinstance(built, list) else [built]:
                     self._publishers[topic.name].publish(message)
 
