@@ -9,6 +9,7 @@ would have no time to take them, and they would look lost.
 """
 
 import argparse
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -16,6 +17,7 @@ import struct
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -37,7 +39,7 @@ from support.machine import processes
 from support.ros import Peer, image
 
 RATE = 30
-CLIP_FRAMES = 8
+CLIP_FRAMES = 4
 QUEUE_DEPTH = 300
 START_SECONDS = 120
 STOP_SECONDS = 10
@@ -45,38 +47,51 @@ STOP_SECONDS = 10
 OVERTIME = 1.5
 
 
-def stamp_of(number):
-    return struct.pack("<iI", *divmod(number * 10**9 // RATE, 10**9))
-
-
 def number_of(message):
     seconds, nanoseconds = struct.unpack_from("<iI", message, 4)
     return round((seconds + nanoseconds / 1e9) * RATE)
 
 
-def publish(commands, cameras, clip, options):
-    """Be the process of these cameras. For each command, publish some frames and reply with when each was sent."""
+class Camera:
+    """Publishes through rcl, as a driver in C++ does. rclpy would copy each frame once more, and hold the GIL."""
+
+    def __init__(self, node, index, clip, qos):
+        self._index = index
+        self._clip = [np.frombuffer(frame, np.uint8).copy() for frame in clip]
+        self._publisher = node.create_publisher(Image, f"/camera_{index}/image", qos)
+        self._publish = ctypes.CDLL("librcl.so").rcl_publish_serialized_message
+
+    def play(self, numbers, began, stagger):
+        """Publish the frames of these numbers, and return when each was sent."""
+        sent = {}
+        for tick, number in enumerate(numbers):
+            frame = self._clip[number % len(self._clip)]
+            struct.pack_into("<iI", frame, 4, *divmod(number * 10**9 // RATE, 10**9))
+            # An rcl_serialized_message_t: the address, the length, the capacity, and an allocator that is not used.
+            message = (ctypes.c_size_t * 8)(frame.ctypes.data, len(frame), len(frame))
+            time.sleep(max(began + tick / RATE + self._index * stagger - time.time(), 0))
+            sent[self._index, number] = time.time()
+            if status := self._publish(ctypes.c_void_p(self._publisher.handle.pointer), message, None):
+                raise RuntimeError(f"rcl cannot publish: error {status}")
+            if time.time() > began + OVERTIME * len(numbers) / RATE:
+                break
+        return sent
+
+
+def drive(commands, indices, clip, options):
+    """Be the process of these cameras, with a thread for each. A command holds the arguments of `Camera.play`."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if options.default_profile:
         del os.environ[profile_variable(os.environ)]
     rclpy.init(signal_handler_options=rclpy.signals.SignalHandlerOptions.NO)
-    node = rclpy.create_node(f"driver_{cameras[0]}", enable_rosout=False, start_parameter_services=False)
-    qos = qos_profile_sensor_data if options.best_effort else 5
-    publishers = {camera: node.create_publisher(Image, f"/camera_{camera}/image", qos) for camera in cameras}
+    node = rclpy.create_node(f"driver_{indices[0]}", enable_rosout=False, start_parameter_services=False)
+    cameras = [Camera(node, index, clip, qos_profile_sensor_data if options.best_effort else 5) for index in indices]
     commands.send(None)
-    while commands.poll(10 * START_SECONDS) and (command := commands.recv()):
-        numbers, began, stagger = command
-        sent = {}
-        for tick, number in enumerate(numbers):
-            frame = memoryview(clip[number % len(clip)])
-            data = b"".join([frame[:4], stamp_of(number), frame[12:]])
-            for camera, publisher in publishers.items():
-                time.sleep(max(began + tick / RATE + camera * stagger - time.time(), 0))
-                sent[camera, number] = time.time()
-                publisher.publish(data)
-            if time.time() > began + OVERTIME * len(numbers) / RATE:
-                break
-        commands.send(sent)
+    with ThreadPoolExecutor(len(cameras)) as threads:
+        # The timeout ends a process whose parent has been killed.
+        while commands.poll(2 * START_SECONDS) and (command := commands.recv()):
+            plays = [threads.submit(camera.play, *command) for camera in cameras]
+            commands.send({key: at for play in plays for key, at in play.result().items()})
     node.destroy_node()
     rclpy.shutdown()
 
@@ -97,7 +112,7 @@ class Rig:
         # They are forked before this process starts ROS.
         for group in [cameras] if options.one_publisher else [[camera] for camera in cameras]:
             ours, theirs = multiprocessing.Pipe()
-            driver = multiprocessing.get_context("fork").Process(target=publish, args=(theirs, group, clip, options))
+            driver = multiprocessing.get_context("fork").Process(target=drive, args=(theirs, group, clip, options))
             driver.start()
             clean_up.callback(stop, driver)
             self._drivers[psutil.Process(driver.pid)] = ours
