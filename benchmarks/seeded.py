@@ -5,6 +5,7 @@
 It writes FOLDER/NAME.onnx, and FOLDER/NAME.pt for the peer. Each appears whole or not at all. It needs PyTorch and
 Ultralytics, and no GPU. As in test/peers, each layer is scaled to its own output on two pictures, so that a few boxes
 appear and FP16 does not overflow. They are frames of the video, or else the two photos that come with Ultralytics.
+RT-DETR's decoder is the settled one, whose layers move a box by small steps.
 """
 
 import argparse
@@ -50,7 +51,7 @@ def build(name, folder, video, threads):
         tool = (ultralytics.RTDETR if is_detr else ultralytics.YOLO)(f"{name}.yaml")
         network = tool.model.eval()
         with torch.no_grad():
-            standardise(network, lambda: network(batch), ultralytics_head_statistics(network))
+            standardise(network, lambda: network(batch), ultralytics_head_statistics(network, settled=True))
         weights = Path(scratch, f"{name}.pt")
         tool.save(weights)
         export = Path(type(tool)(weights).export(format="onnx", imgsz=SIZE, device="cpu"))

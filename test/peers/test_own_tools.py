@@ -9,7 +9,7 @@ import pytest
 from jsk_dl_perception import Detector, InputError
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from support.exports import load
-from support.oracle import CLASS_ID, assert_same, clipped, rows_of
+from support.oracle import CLASS_ID, assert_same, clipped, matched, rows_of
 
 pytestmark = pytest.mark.timeout(1200)
 EVERY_CLASS = {"multi_label": True}
@@ -36,7 +36,7 @@ EXPORTS = {
     **dict.fromkeys(("ssd300", "ssdlite-camera", "ssdlite-dynamic"), Expected("torchvision", "NonZero", EVERY_CLASS)),
     **dict.fromkeys(("faster-rcnn", "faster-rcnn-dynamic"), Expected("torchvision", None, EVERY_CLASS)),
     **dict.fromkeys(("detr", "detr-dynamic", "detr-published"), Expected("detr", None, {})),
-    "rt-detr": Expected("rt_detr", None, EVERY_CLASS),
+    **dict.fromkeys(("rt-detr", "rt-detr-v2-settled"), Expected("rt_detr", None, EVERY_CLASS)),
 }
 
 
@@ -87,6 +87,35 @@ def test_its_head_is_recognised_and_its_convolutions_are_planned_for_the_gpu(mad
     assert model.provenance.head == EXPORTS[case].head
     assert (on_cpu.first_op_type if on_cpu else None) == EXPORTS[case].first_cpu_op
     assert on_cpu is None or on_cpu.convolution_count == 0
+
+
+def shares_of_fp32_boxes(model, pairs):
+    """Return the shares of FP32's 50 best boxes of each frame that FP16 finds, and that FP32 finds in a noisy copy."""
+    frames = [np.ascontiguousarray(pixels[:, ::step]) for pixels, _ in pairs for step in (1, -1)]
+    random = np.random.default_rng(0)
+    noisy = [np.clip(frame + random.integers(-1, 2, frame.shape), 0, 255).astype(np.uint8) for frame in frames]
+    settings = {"cpu_fallback": False, "score_thresh": 0.001, "max_detections": 100, **EVERY_CLASS}
+    with Detector(model, precision="fp32", **settings) as fp32, Detector(model, precision="fp16", **settings) as fp16:
+        expected = [rows_of(fp32.detect(frame))[:50] for frame in frames]
+        found = [[rows_of(each.detect(frame)) for frame in seen] for each, seen in ((fp16, frames), (fp32, noisy))]
+    assert [len(rows) for rows in expected] == [50] * len(frames)
+    shares = [np.mean(matched(join_photos(expected), join_photos(rows), least_score=0)) for rows in found]
+    print(f"FP16 finds {shares[0]:.1%} of FP32's boxes, and FP32 with noise of one grey level {shares[1]:.1%}")
+    return shares
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["rtdetr-settled", "rt-detr-v2-settled"])
+def test_rt_detr_in_fp16_finds_the_boxes_of_fp32(made_by, case):
+    in_fp16, _ = shares_of_fp32_boxes(*made_by("torch", case))
+    assert in_fp16 >= 0.95
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["rtdetr", "rt-detr"])
+def test_fp16_changes_a_chaotic_rt_detr_less_than_noise_of_one_grey_level(made_by, case):
+    in_fp16, with_noise = shares_of_fp32_boxes(*made_by("torch", case))
+    assert in_fp16 > with_noise
 
 
 @pytest.mark.parametrize("case", ["yolov8", "yolo26-end2end", "yolo26-end2end-4", "yolo11-nms", "rtdetr"])

@@ -17,6 +17,10 @@ import torch
 THRESHOLD = 0.2
 # In place of a layer's mean: the one at which a few of its logits pass the threshold.
 FEW = object()
+# The mean and the spread of the step by which a layer of a settled RT-DETR's decoder moves a box, in logits. Each layer
+# samples the maps where the last one points. Trained steps lead to an object and damp an error. Seeded ones lead
+# anywhere: at the usual spread they multiply it, until noise of one grey level changes most boxes in FP32 too.
+SETTLED_STEP = (0, 0.01)
 WEIGHTED = (torch.nn.Conv2d, torch.nn.Linear)
 
 
@@ -59,7 +63,7 @@ def as_tensor(bgr):
     return torch.from_numpy(bgr[..., ::-1].transpose(2, 0, 1) / np.float32(255))
 
 
-def ultralytics_head_statistics(network):
+def ultralytics_head_statistics(network, settled=False):
     """Return the `special` of `standardise` with which one of Ultralytics' networks finds a few sound boxes."""
     special = {}
     for name, layer in network.model[-1].named_modules():
@@ -68,13 +72,15 @@ def ultralytics_head_statistics(network):
             special[layer] = (FEW, 1.5)
         elif is_last and "cv2" in name:
             special[layer] = (3, 0.7)
+        elif settled and name.startswith("dec_bbox_head") and name.endswith("layers.2"):
+            special[layer] = SETTLED_STEP
         elif "bbox_head" in name or "sampling_offsets" in name:
             # Each of six layers samples where the last one points, so at full strength rounding errors would grow.
             special[layer] = (0, 0.1)
     return special
 
 
-def ultralytics_model(architecture, photos, classes=80, size=(640, 640), rect=False, **export):
+def ultralytics_model(architecture, photos, classes=80, size=(640, 640), rect=False, settled=False, **export):
     """Export one of Ultralytics' models with the arguments `export`, and return its rows for each photo."""
     import ultralytics
 
@@ -84,7 +90,7 @@ def ultralytics_model(architecture, photos, classes=80, size=(640, 640), rect=Fa
     network.task = tool.task
     network.args = {"task": tool.task}
     batch = torch.stack([as_tensor(cv2.resize(photo, size[::-1])) for photo in photos])
-    standardise(network, lambda: network(batch), ultralytics_head_statistics(network))
+    standardise(network, lambda: network(batch), ultralytics_head_statistics(network, settled))
     tool.model = network
     tool.save("model.pt")
     load = partial(type(tool), "model.pt")
@@ -129,8 +135,8 @@ def torchvision_model(architecture, photos, size=None, dynamic=False, **options)
     return [np.column_stack([each["boxes"], each["scores"], each["labels"] - 1]) for each in found]
 
 
-def transformers_model(architecture, photos, size, dynamic=False, mask=False):
-    """Export `detr`, `rt_detr` or a model of the hub, and return its rows for each photo."""
+def transformers_model(architecture, photos, size, dynamic=False, mask=False, settled=False):
+    """Export `detr`, `rt_detr`, `rt_detr_v2` or a model of the hub, and return its rows for each photo."""
     import transformers
 
     special = None
@@ -145,9 +151,14 @@ def transformers_model(architecture, photos, size, dynamic=False, mask=False):
         special |= {layer: (0, 2) for name, layer in network.named_modules() if name.endswith(("q_proj", "k_proj"))}
         processor = transformers.DetrImageProcessor(do_resize=False)
     else:
-        config = transformers.RTDetrConfig(decoder_layers=2, num_labels=3)
-        network = transformers.RTDetrForObjectDetection(config).eval()
+        config = transformers.AutoConfig.for_model(architecture, decoder_layers=6 if settled else 2, num_labels=3)
+        network = transformers.AutoModelForObjectDetection.from_config(config).eval()
         special = dict.fromkeys(network.model.decoder.class_embed, (FEW, 1.5))
+        if settled:
+            special |= {head.layers[-1]: SETTLED_STEP for head in network.model.decoder.bbox_embed}
+            # As for Ultralytics' model, a proposal stays near its anchor and a sample near its box's centre.
+            offsets = [layer.encoder_attn.sampling_offsets for layer in network.model.decoder.layers]
+            special |= dict.fromkeys([network.model.enc_bbox_head.layers[-1], *offsets], (0, 0.1))
         processor = transformers.RTDetrImageProcessor(do_resize=False)
     # The processors shrink with Pillow, which blurs first. So the tool gets the pixels that the package makes.
     inputs = [processor(cv2.resize(photo, size)[..., ::-1].copy(), return_tensors="pt") for photo in photos]
@@ -198,6 +209,7 @@ CASES = {
     "yolo26-end2end-4": partial(ultralytics_model, "yolo26n", classes=4, nms=False, dynamic=True, simplify=False),
     "yolo26-nms": partial(ultralytics_model, "yolo26n", nms=True),
     "rtdetr": partial(ultralytics_model, "rtdetr-l", classes=3),
+    "rtdetr-settled": partial(ultralytics_model, "rtdetr-l", settled=True),
     "yolov8-rect": partial(ultralytics_model, "yolov8n", rect=True),
     "yolo11-rect": partial(ultralytics_model, "yolo11n", rect=True),
     "yolo26-end2end-rect": partial(ultralytics_model, "yolo26n", nms=False, rect=True),
@@ -210,6 +222,7 @@ CASES = {
     "detr-dynamic": partial(transformers_model, "detr", size=(1067, 800), dynamic=True),
     "detr-published": partial(transformers_model, "facebook/detr-resnet-50", size=(1067, 800), dynamic=True),
     "rt-detr": partial(transformers_model, "rt_detr", size=(640, 640)),
+    "rt-detr-v2-settled": partial(transformers_model, "rt_detr_v2", size=(640, 640), settled=True),
 }
 
 if __name__ == "__main__":
