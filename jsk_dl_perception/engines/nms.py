@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from jsk_dl_perception.boxes import intersection, intersection_and_union
 from jsk_dl_perception.engines.base import DetectionParams, NotFiniteError
+from jsk_dl_perception.models.built_in_nms import BuiltInNms, rank_in_class
 from jsk_dl_perception.models.model import NmsRules
 from jsk_dl_perception.oriented_boxes import MIN_ORIENTED_IOU, corners, oriented_iou
 
@@ -34,13 +35,18 @@ def nms(
     if not np.isfinite([scores.min(initial=0), scores.max(initial=0)]).all():
         raise NotFiniteError(precision)
     params = replace(params, nms_thresh=min(params.nms_thresh, rules.max_iou))
-    rows, class_ids = _candidates(scores, params, params.multi_label or rules.box_per_class)
+    if rules.built_in:
+        rows, class_ids = _kept_by(rules.built_in, boxes, oriented_boxes, scores, params)
+    else:
+        rows, class_ids = _candidates(scores, params, params.multi_label or rules.box_per_class)
     order = np.argsort(-scores[rows, class_ids], kind="stable")
     candidate_boxes = boxes_of(boxes, rows, class_ids, scores.shape[1], rules)
     if not np.isfinite(candidate_boxes).all():
         raise NotFiniteError(precision)
+    if rules.built_in:
+        candidate_boxes = rules.built_in.clip(candidate_boxes)
     if 0 < rules.class_limit < len(order):
-        order = order[_rank_in_class(class_ids[order]) < rules.class_limit]
+        order = order[rank_in_class(class_ids[order]) < rules.class_limit]
     if oriented_boxes is None:
         overlaps = partial(_overlaps, candidate_boxes[order], params.nms_thresh, rules.distance_power)
     else:
@@ -67,12 +73,19 @@ def _candidates(scores: Floats, params: DetectionParams, multi_label: bool) -> t
     return rows[wanted], class_ids[wanted]
 
 
-def _rank_in_class(class_ids: Indices) -> Indices:
-    """Return, for each candidate, how many of its class come before it."""
-    order = np.argsort(class_ids, kind="stable")
-    ranks = np.empty_like(class_ids)
-    ranks[order] = np.arange(len(class_ids)) - np.searchsorted(class_ids[order], class_ids[order])
-    return ranks
+def _kept_by(
+    built_in: BuiltInNms, boxes: Floats, oriented_boxes: Floats | None, scores: Floats, params: DetectionParams
+) -> tuple[Indices, Indices]:
+    """Return what `_candidates` does, of those that an export's own NMS keeps."""
+    compared = oriented_boxes if built_in.gaussian_scale and oriented_boxes is not None else boxes
+    # A box that is not finite is never suppressed, and is reported afterwards.
+    with np.errstate(all="ignore"):
+        rows, class_ids = built_in.select(compared, scores, params.score_thresh)
+    wanted = params.class_mask(scores.shape[1])[class_ids]
+    if built_in.multi_label and not params.multi_label:
+        _, best_of_each_box = np.unique(built_in.clip(boxes[rows]), axis=0, return_index=True)
+        wanted &= np.isin(np.arange(len(rows)), best_of_each_box)
+    return rows[wanted], class_ids[wanted]
 
 
 def _centre_distance(boxes: Floats, box: Floats) -> Floats:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto, helper
 
+from jsk_dl_perception.engines.cuda.compiler.built_in_nms import SUPPRESS_BLOCK_SIZE, add_built_in_nms
 from jsk_dl_perception.engines.cuda.compiler.expressions import Tensor, constant, from_row_major
 from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
 from jsk_dl_perception.engines.cuda.compiler.network import add_network
@@ -33,7 +34,6 @@ from jsk_dl_perception.settings import MAX_DETECTIONS
 
 _UINT8 = np.dtype(np.uint8)
 _FLOAT32 = np.dtype(np.float32)
-_SUPPRESS_BLOCK_SIZE = 512
 # A MaskPlace of kernels/masks.cu.
 _MASK_PLACE_BYTES = 40
 # A frame whose masks take more than a page runs again for each further one. That costs more with a mask head, whose
@@ -106,21 +106,25 @@ def _add_nms(
     max_count = min(MAX_DETECTIONS, scores.count)
     if model.mask_head and model.box_limit:
         max_count = min(max_count, model.box_limit)
-    keys = Buffer(np.dtype(np.uint64), scores.count)
     kept = Buffer(np.dtype(np.int32), 1 + max_count)
     blocks = ceil_div(scores.count, BLOCK_SIZE)
     steps = program.steps
-    counts = (scores.count, class_count, classes_per_box)
-    steps.append(Launch("nms_find_candidates", (keys, request, boxes, scores), blocks, counts))
+    if rules.built_in:
+        compared, keys = add_built_in_nms(program, rules.built_in, request, boxes, scores, class_count, oriented_boxes)
+    else:
+        compared = boxes
+        keys = Buffer(np.dtype(np.uint64), scores.count)
+        counts = (scores.count, class_count, classes_per_box)
+        steps.append(Launch("nms_find_candidates", (keys, request, boxes, scores), blocks, counts))
     if rules.class_limit:
         steps.append(Launch("nms_limit_per_class", (keys, request), blocks, (class_count, rules.class_limit)))
-    buffers = (kept, request, boxes, keys)
+    buffers = (kept, request, compared, keys)
     if oriented_boxes:
         suppress = Launch("nms_suppress_oriented", (*buffers, oriented_boxes), 1, (max_count, class_count))
     else:
         scalars = (max_count, class_count, classes_per_box, float(rules.distance_power), float(rules.max_iou))
         suppress = Launch("nms_suppress", buffers, 1, scalars)
-    steps.append(replace(suppress, block_size=_SUPPRESS_BLOCK_SIZE))
+    steps.append(replace(suppress, block_size=SUPPRESS_BLOCK_SIZE))
     return _Selection(request, kept, boxes, class_count, classes_per_box)
 
 
