@@ -16,13 +16,16 @@ from jsk_dl_perception.images.preprocess import Canvas
 from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.model import NmsRules
 from support import caffe_files, darknet_files, oracle
-from support.exports import load, queries, saved, self_contained, yolo
+from support.exports import load, queries, saved, self_contained, with_output_changed, yolo
 from support.machine import ROOT, jsk_dl, shared
 from support.networks import noise
 
 
 def test_each_value_comes_with_its_origin(tmp_path):
-    model = saved(yolo("nms", 2, names="['猫', 'dog']"), tmp_path, "input: {channels: bgr}")
+    # An NMS that changes its scores is none that the engines can run in its place.
+    proto = with_output_changed(yolo("nms", 2), lambda builder, rows: builder.op("Pow", rows, [1.0, 1, 1, 1, 2, 1]))
+    onnx.helper.set_model_props(proto, {"names": "['猫', 'dog']"})
+    model = saved(proto, tmp_path, "input: {channels: bgr}")
     result = jsk_dl("inspect", "--model", model, "--json", tmp_path / "r.json")
     lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
     assert {
@@ -75,7 +78,7 @@ def test_the_written_descriptor_and_the_export_are_the_same_model(tmp_path, name
         may_differ = {"graph": original.graph, "provenance": original.provenance, "names": original.names}
         assert replace(model, **may_differ) == original and len(expected)
         np.testing.assert_array_equal(CpuRunner(model, 1).run(noise(90, 70), params), expected)
-    assert (compile_model(exported, "fp32").cpu_subgraph is None) == (name not in ("tensorflow", "torchvision"))
+    assert (compile_model(exported, "fp32").cpu_subgraph is None) == (name != "torchvision")
 
 
 def test_the_export_runs_on_plain_onnx_runtime(tmp_path):

@@ -29,11 +29,12 @@ EXPORTS = {
         ("yolov5u", "yolov8", "yolov8-dynamic", "yolov9", "yolo11", "yolov10", "yolo26"), Expected("yolov8", None, {})
     ),
     **dict.fromkeys(("yolov10-end2end", "yolo26-end2end", "yolo26-end2end-4"), Expected("finished", None, EVERY_CLASS)),
-    **dict.fromkeys(("yolov8-nms", "yolo11-nms", "yolo26-nms"), Expected("finished", "ArgMax", {})),
+    **dict.fromkeys(("yolov8-nms", "yolo11-nms", "yolo26-nms"), Expected("finished", None, {})),
     **dict.fromkeys(("yolov8-rect", "yolo11-rect"), Expected("yolov8", None, MATCH_ASPECT)),
+    "yolov8-nms-rect": Expected("finished", None, MATCH_ASPECT),
     "yolo26-end2end-rect": Expected("finished", None, EVERY_CLASS | MATCH_ASPECT),
     "rtdetr": Expected("finished", None, EVERY_CLASS),
-    **dict.fromkeys(("ssd300", "ssdlite-camera", "ssdlite-dynamic"), Expected("torchvision", "NonZero", EVERY_CLASS)),
+    **dict.fromkeys(("ssd300", "ssdlite-camera", "ssdlite-dynamic"), Expected("torchvision", None, EVERY_CLASS)),
     **dict.fromkeys(("faster-rcnn", "faster-rcnn-dynamic"), Expected("torchvision", None, EVERY_CLASS)),
     **dict.fromkeys(("detr", "detr-dynamic", "detr-published"), Expected("detr", None, {})),
     **dict.fromkeys(("rt-detr", "rt-detr-v2-settled"), Expected("rt_detr", None, EVERY_CLASS)),
@@ -130,7 +131,7 @@ def test_without_its_metadata_an_export_is_recognised_by_its_structure(made_by, 
     assert_finds_the_same(tmp_path / "m.yaml", pairs, device="cpu", **EXPORTS[case].settings)
 
 
-@pytest.mark.parametrize("case", ["yolov8-nms", "rtdetr", "rt-detr", "detr"])
+@pytest.mark.parametrize("case", ["rtdetr", "rt-detr", "detr"])
 def test_an_export_that_works_at_one_size_only_is_refused_with_match_aspect(made_by, case):
     with pytest.raises(InputError, match=r"match_aspect needs a fully convolutional model, but its \w+ node"):
         Detector(made_by("torch", case)[0], device="cpu", match_aspect=True)

@@ -98,12 +98,11 @@ def test_it_finds_what_its_tool_finds(export, case, photos, on_device):
 
 
 @pytest.mark.parametrize("case", HEADS)
-def test_only_an_nms_inside_is_left_to_the_cpu(export, case):
+def test_nothing_is_left_to_the_cpu(export, case):
     model = load(export[0])
     on_cpu = compile_model(model, "fp16").cpu_subgraph
     assert model.provenance.head == HEADS[case]
-    assert (on_cpu is not None) == case.endswith("nms")
-    assert on_cpu is None or on_cpu.convolution_count == 0
+    assert on_cpu is None
     assert "pose" not in case or model.keypoint_names[0] == "point 0"
 
 

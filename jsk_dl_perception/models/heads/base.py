@@ -11,7 +11,7 @@ from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.images.preprocess import Canvas
 from jsk_dl_perception.models.descriptor import InputSpec, Provenance
 from jsk_dl_perception.models.heads.export import Export
-from jsk_dl_perception.models.heads.trial import MisreadError
+from jsk_dl_perception.models.heads.trial import MisreadError, Values
 from jsk_dl_perception.models.model import PIXELS, Decoded, Model, build_model, corner_boxes
 
 #: The `std` of a network that takes pixels from 0 to 1.
@@ -93,6 +93,11 @@ class SelectedOutputs(NamedTuple):
     boxes: str
     class_ids: str
     scores: str
+
+    @staticmethod
+    def to_rows(boxes: Values, class_ids: Values, scores: Values) -> Values:
+        """Return the outputs' values as rows of a box, a score and a class id, which then counts from 0."""
+        return np.column_stack([boxes.reshape(-1, 4), scores.ravel(), class_ids.ravel() - 1]).astype(boxes.dtype)
 
 
 def unknown_class_count() -> InputError:

@@ -19,6 +19,8 @@ from jsk_dl_perception.models.heads.base import (
     unknown_class_count,
     xywh_to_corners,
 )
+from jsk_dl_perception.models.heads.nms_cut import NmsCut, find_nms_cut
+from jsk_dl_perception.models.heads.nms_trials import NmsForm
 from jsk_dl_perception.models.heads.trial import (
     FRACTIONS,
     BoxForm,
@@ -103,6 +105,9 @@ class EndToEnd(Head):
     def read(self, builder: Builder) -> Predictions:
         """Add the nodes that give boxes, scores and further values."""
         output = self.export.matrix
+        if not self._candidates and (cut := self._find_nms_cut()):
+            decoded, values = cut.decode(builder)
+            return Predictions(decoded, decoded.boxes, values)
         if self._candidates:
             # The graph is cut before its selection, which ours then makes on the GPU.
             class_count = self._candidates.class_count
@@ -122,6 +127,19 @@ class EndToEnd(Head):
             boxes = scale_to_canvas(builder, xywh_to_corners(builder, boxes))
         decoded = Decoded(boxes, scores, class_count, NO_NMS, nms_in_file=True, box_limit=box_limit)
         return Predictions(decoded, boxes, values)
+
+    def _find_nms_cut(self) -> NmsCut | None:
+        export = self.export
+        if self._is_rt_detr():
+            return None
+        form = NmsForm(
+            export.class_count or self._class_count(),
+            frame=export.size,
+            value_count=self.value_count,
+            is_oriented=self.box_form != "corners",
+        )
+        columns = FINISHED_COLUMNS + self.value_count
+        return find_nms_cut(export, form, [export.matrix.name], lambda output: output[0, :, :columns])
 
     def _is_rt_detr(self) -> bool:
         """RT-DETR's boxes are centres and sizes from 0 to 1, and its frames are stretched."""

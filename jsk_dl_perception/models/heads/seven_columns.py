@@ -9,6 +9,8 @@ from onnx import NodeProto
 from jsk_dl_perception.graph.ir import Builder, ancestors
 from jsk_dl_perception.models.descriptor import InputSpec
 from jsk_dl_perception.models.heads.base import Head, as_rows, scores_by_class, swap_x_and_y, with_zero_row
+from jsk_dl_perception.models.heads.nms_cut import NmsCut, find_nms_cut
+from jsk_dl_perception.models.heads.nms_trials import NmsForm
 from jsk_dl_perception.models.heads.trial import MisreadError, Values, check_boxes, check_scores, first_axis
 from jsk_dl_perception.models.heads.yolo import ULTRALYTICS_INPUT
 from jsk_dl_perception.models.limits import MAX_BOXES
@@ -93,6 +95,8 @@ class SevenColumns(Head):
         assert selection
         if self._keeps_classes_apart(selection):
             decoded = _cut_before_nms(builder, selection)
+        elif cut := self._find_nms_cut(selection):
+            decoded, _ = cut.decode(builder)
         else:
             decoded = self._read_rows(builder, selection)
         if first_axis(selection.box_values, "corners") == "y":
@@ -109,6 +113,13 @@ class SevenColumns(Head):
         shifts = [self.export.producer(name) for name in shifted.input if name != selection.boxes]
         factors = [self.export.constant(name) for node in shifts if node.op_type == "Mul" for name in node.input]
         return shifted.op_type == "Add" and any(factor is not None and factor.all() for factor in factors)
+
+    def _find_nms_cut(self, selection: _Selection) -> NmsCut | None:
+        box, class_id, score = selection.order
+        columns = [*range(box, box + 4), score, class_id]
+        form = NmsForm(class_count=selection.score_values.shape[1], frame=self.export.size)
+        output = self.export.proto.graph.output[0].name
+        return find_nms_cut(self.export, form, [output], lambda rows: rows.reshape(-1, _COLUMNS)[:, columns])
 
     def _read_rows(self, builder: Builder, selection: _Selection) -> Decoded:
         """Add the nodes that read the export's own rows, so that its NMS stays."""

@@ -1,5 +1,6 @@
 """SSD's heads: plain scores and boxes, TFLite's, and that of TensorFlow's detection API."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +16,8 @@ from jsk_dl_perception.models.heads.base import (
     scores_by_class,
     unknown_class_count,
 )
+from jsk_dl_perception.models.heads.nms_cut import find_nms_cut
+from jsk_dl_perception.models.heads.nms_trials import NmsForm
 from jsk_dl_perception.models.heads.trial import (
     FRACTIONS,
     MisreadError,
@@ -26,7 +29,7 @@ from jsk_dl_perception.models.heads.trial import (
     first_axis,
     is_last_column_background,
 )
-from jsk_dl_perception.models.model import NO_NMS, Decoded
+from jsk_dl_perception.models.model import NO_NMS, Decoded, NmsRules
 
 _NMS = "NonMaxSuppression"
 # What the background of an empty scene scores at least.
@@ -165,6 +168,11 @@ class TfDetectionApi(Head):
     def decode(self, builder: Builder) -> Decoded:
         assert self._outputs
         class_count = self.export.class_count or self._class_count()
+        form = NmsForm(class_count, frame=FRACTIONS, multi_label=True, clips=True)
+        if cut := find_nms_cut(self.export, form, self._outputs, SelectedOutputs.to_rows):
+            decoded, _ = cut.decode(builder)
+            rules = NmsRules(built_in=replace(cut.nms, clip_to=cut.nms.clip_to and self.export.size))
+            return replace(decoded, boxes=scale_to_canvas(builder, decoded.boxes, y_first=True), nms_rules=rules)
         boxes = as_rows(builder, self._outputs.boxes, 4)
         class_ids = as_rows(builder, self._outputs.class_ids, 1)
         scores = as_rows(builder, self._outputs.scores, 1)

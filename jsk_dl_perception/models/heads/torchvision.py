@@ -17,6 +17,8 @@ from jsk_dl_perception.models.heads.base import (
     unknown_class_count,
     with_zero_row,
 )
+from jsk_dl_perception.models.heads.nms_cut import NmsCut, find_nms_cut
+from jsk_dl_perception.models.heads.nms_trials import NmsForm
 from jsk_dl_perception.models.heads.rcnn.layout import (
     Layout,
     UnknownLayoutError,
@@ -34,7 +36,8 @@ from jsk_dl_perception.models.model import NO_NMS, Decoded, Model, build_model
 class Torchvision(Head):
     """Three outputs: boxes [N, 4] in pixels, class ids [N] that count from 1, and scores [N]. Masks may follow.
 
-    An R-CNN is rebuilt with fixed shapes where that can be proved right. Any other export is read from those outputs.
+    An R-CNN is rebuilt with fixed shapes where that can be proved right, and an SSD is cut before its NMS. Any other
+    export is read from those outputs.
     """
 
     name = "torchvision"
@@ -69,7 +72,9 @@ class Torchvision(Head):
                 raise InputError(f"{loss}; to use its boxes alone, set `head: {self.name}` in a descriptor")
             provenance = replace(provenance, caution=loss)
         if not isinstance(self._layout, Layout):
-            return super().build(builder, canvas, provenance)
+            # The cut holds the factor from the network's size to the input's, so that must be fixed.
+            cut = None if canvas.resize == "short_side" else self._find_nms_cut()
+            return build_model(builder, canvas, cut.decode(builder)[0] if cut else self.decode(builder), provenance)
         if canvas.resize == "short_side":
             canvas = replace(canvas, scaling="torchvision")
         return build_model(builder, canvas, rebuild(builder, self.export.proto, self._layout, canvas), provenance)
@@ -82,6 +87,15 @@ class Torchvision(Head):
         scores = with_zero_row(builder, self._outputs.scores, 1)
         scores = scores_by_class(builder, class_ids, scores, range(1, class_count + 1), boxes)
         return Decoded(boxes, scores, class_count, NO_NMS, nms_in_file=True)
+
+    def _find_nms_cut(self) -> NmsCut | None:
+        assert self._outputs
+        export = self.export
+        if export.nodes("RoiAlign"):
+            return None
+        class_count = export.class_count or self._class_count()
+        form = NmsForm(class_count, frame=export.size, has_background=True, multi_label=True)
+        return find_nms_cut(export, form, self._outputs, SelectedOutputs.to_rows)
 
     @cached_property
     def _layout(self) -> Layout | str:

@@ -52,9 +52,7 @@ def test_yolov7s_rows_need_no_descriptor(tmp_path, nms, classes):
     model = load(saved(seven_columns(classes, nms=nms), tmp_path))
     assert (model.provenance.head, model.class_count) == ("finished", classes)
     assert_same(found_with_its_own_settings(model, multi_label=nms == "every class"), own_rows(tmp_path))
-    # Our NMS cannot stand in for one across classes.
-    keeps_its_nms = nms == "agnostic" and classes > 1
-    assert (compile_model(model, "fp16").cpu_subgraph is not None) == keeps_its_nms
+    assert compile_model(model, "fp16").cpu_subgraph is None
 
 
 @pytest.mark.parametrize("nms", ["shifted", "agnostic"])

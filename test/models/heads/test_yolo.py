@@ -44,7 +44,7 @@ def test_head_size_and_class_count_come_from_the_file(tmp_path, layout, classes)
         (416, 256),
         classes,
     )
-    assert (compile_model(model, "fp32").cpu_subgraph is None) == (layout != "nms")
+    assert compile_model(model, "fp32").cpu_subgraph is None
     assert_same(detect_on_cpu(model)[: model.box_limit], own_candidates(path, layout, classes))
 
 

@@ -212,6 +212,7 @@ CASES = {
     "rtdetr-settled": partial(ultralytics_model, "rtdetr-l", settled=True),
     "yolov8-rect": partial(ultralytics_model, "yolov8n", rect=True),
     "yolo11-rect": partial(ultralytics_model, "yolo11n", rect=True),
+    "yolov8-nms-rect": partial(ultralytics_model, "yolov8n", nms=True, rect=True),
     "yolo26-end2end-rect": partial(ultralytics_model, "yolo26n", nms=False, rect=True),
     "ssd300": partial(torchvision_model, "ssd300_vgg16", size=(300, 300)),
     "ssdlite-camera": partial(torchvision_model, "ssdlite320_mobilenet_v3_large"),

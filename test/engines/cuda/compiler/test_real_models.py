@@ -21,8 +21,4 @@ def test_a_real_models_plan_agrees_with_onnx_runtime_and_holds_every_convolution
     runner = EmulatedRunner(model, use_cudnn=False)
     frame = Frame(cv2.imread(str(shared("data/photos/faces.jpg"))), "bgr8")
     assert_agrees(runner, model, frame, DetectionParams(0.1, model.nms_thresh, 100, multi_label=True))
-    if name == "ssdlite_pedestrian":
-        assert runner.plan.cpu_subgraph.first_op_type == "Loop"
-        assert runner.plan.cpu_subgraph.convolution_count == 0
-    else:
-        assert runner.cpu_subgraph is None
+    assert runner.cpu_subgraph is None
