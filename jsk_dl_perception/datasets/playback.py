@@ -23,6 +23,7 @@ from jsk_dl_perception.datasets.bags.video_messages import VIDEO_TYPES, VideoPac
 from jsk_dl_perception.datasets.recordings import Recording
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.images.encodings import (
+    Allocator,
     Frame,
     decode_message,
     refuse_depth,
@@ -61,8 +62,11 @@ class RecordedFrame:
         """False for a message of detections that stands for its frame, in a bag without images."""
         return self._message_type not in DETECTION_TYPES
 
-    def decode(self, pixel_range: PixelRange = "auto") -> Frame:
-        """Return the pixels, as the live node or `jsk-dl detect` would read them. Raises InputError for a bad frame."""
+    def decode(self, pixel_range: PixelRange = "auto", allocate: Allocator | None = None) -> Frame:
+        """Return the pixels, as the live node or `jsk-dl detect` would read them. Raises InputError for a bad frame.
+
+        A raw image that has to be converted is written into the array that `allocate` returns.
+        """
         content = self.content
         if isinstance(content, InputError):
             raise content
@@ -78,7 +82,7 @@ class RecordedFrame:
         pixels = unpack_image(
             content.data, content.encoding, content.width, content.height, content.step, is_big_endian
         )
-        return to_frame(pixels, content.encoding, pixel_range)
+        return to_frame(pixels, content.encoding, pixel_range, allocate)
 
     def picklable(self) -> "RecordedFrame":
         """Return an image file's or a compressed image's frame in a form that can be sent to another process."""

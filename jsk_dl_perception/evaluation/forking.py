@@ -8,12 +8,16 @@ import ctypes
 import gc
 import logging
 import os
+import pickle
 import queue
 import signal
 import traceback
 import warnings
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from io import FileIO
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
@@ -21,17 +25,21 @@ from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 import cv2
 
 from jsk_dl_perception.errors import DetectorError
-from jsk_dl_perception.processes import describe_exit, die_with_parent
+from jsk_dl_perception.processes import describe_exit, die_with_parent, open_memory_file
 from jsk_dl_perception.signals import defer_stop
 
 _Task = TypeVar("_Task")
 _Value = TypeVar("_Value")
 
-_MAX_PROCESSES = 8
+_MAX_PROCESSES = 14
 # A board with fewer cores gains little, and is short of memory.
 _MIN_CORES = 6
+# For this process and the worker.
+_SPARE_CORES = 2
 _MIN_TASKS = 4
-# Results that are finished wait for an earlier one that is not. No task begins while so many for each process do.
+# A process finds its next task waiting, while the parent is busy with others.
+_TASKS_PER_PROCESS = 2
+# No task begins while so many results for each process wait for an earlier one.
 _RESULTS_PER_PROCESS = 2
 # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, at the most to which it raises them itself. Below that it returns the
 # memory of each frame to the system, and taking fresh pages costs as much as the decoding.
@@ -45,10 +53,49 @@ class _Reply(NamedTuple):
     records: list[logging.LogRecord]
 
 
+@dataclass
+class _Child:
+    """A forked process, as its parent sees it."""
+
+    process_id: int
+    #: Carries an empty message for each task, and the replies.
+    connection: Connection
+    #: Tasks go into these in turn. Through the socket, the parent would have to wait for the child to read them.
+    task_files: deque[FileIO]
+    #: The numbers of its tasks that are unanswered, oldest first.
+    pending: deque[int] = field(default_factory=deque)
+
+    def submit(self, number: int, task: object) -> None:
+        """Hand it a task. Raises DetectorError if there is no memory for that."""
+        file = self.task_files[0]
+        self.task_files.rotate()
+        try:
+            file.seek(0)
+            pickle.dump(task, file, pickle.HIGHEST_PROTOCOL)
+        except OSError as error:
+            raise DetectorError(f"cannot hand work to one of the evaluation's processes: {error.strerror}") from None
+        self.pending.append(number)
+        # If it has died, reading its reply says so.
+        with suppress(OSError):
+            self.connection.send_bytes(b"")
+
+    def reap(self) -> str:
+        """Wait for it to end, and return how it has."""
+        self.connection.close()
+        for file in self.task_files:
+            file.close()
+        try:
+            _, status = os.waitpid(self.process_id, 0)
+        except ChildProcessError:
+            # The program was started with SIGCHLD ignored.
+            return "has ended"
+        return describe_exit(os.waitstatus_to_exitcode(status))
+
+
 def useful_process_count() -> int:
     """Return how many processes are worth forking on this machine, or 0."""
     cores = len(os.sched_getaffinity(0))
-    return min(_MAX_PROCESSES, cores // 2) if cores >= _MIN_CORES else 0
+    return min(_MAX_PROCESSES, cores - _SPARE_CORES) if cores >= _MIN_CORES else 0
 
 
 def forked_map(
@@ -69,9 +116,7 @@ class ForkedPool(Generic[_Task, _Value]):
     def __init__(self, function: Callable[[_Task], _Value], max_processes: int) -> None:
         self._function = function
         self._max_processes = max_processes
-        self._process_ids: dict[Connection, int] = {}
-        # A process gets a task only when it has none, or each side might wait for the other to read.
-        self._idle: list[Connection] = []
+        self._children: list[_Child] = []
         self._logged: set[str] = set()
 
     def map(self, tasks: Iterable[_Task]) -> Iterator[_Value]:
@@ -79,80 +124,73 @@ class ForkedPool(Generic[_Task, _Value]):
 
         Unless it is run to its end, the pool can only be closed.
         """
-        running: dict[Connection, int] = {}
         replies: dict[int, _Reply] = {}
         next_due = 0
 
-        def collect() -> Iterator[_Value]:
+        def collect(timeout: float | None) -> Iterator[_Value]:
             nonlocal next_due
-            ready = wait(list(running))
-            for connection in [each for each in running if each in ready]:
-                replies[running.pop(connection)] = self._receive(connection)
+            ready = wait([child.connection for child in self._children if child.pending], timeout)
+            for child in [each for each in self._children if each.connection in ready]:
+                replies[child.pending.popleft()] = self._receive(child)
             while next_due in replies:
                 yield self._unpack(replies.pop(next_due))
                 next_due += 1
 
+        def least_busy() -> _Child:
+            return min(self._children, key=lambda child: len(child.pending))
+
         for number, task in enumerate(tasks):
-            if not self._idle and len(self._process_ids) < self._max_processes:
+            yield from collect(timeout=0)
+            if all(child.pending for child in self._children) and len(self._children) < self._max_processes:
                 self._fork()
-            if not self._process_ids:
+            if not self._children:
                 yield self._function(task)
                 continue
-            while not self._idle or len(replies) >= _RESULTS_PER_PROCESS * len(self._process_ids):
-                yield from collect()
-            connection = self._idle.pop()
-            running[connection] = number
-            # If the process has died, reading its reply says so.
-            with suppress(OSError):
-                connection.send(task)
-        while running:
-            yield from collect()
+            max_replies = _RESULTS_PER_PROCESS * len(self._children)
+            while len(least_busy().pending) == _TASKS_PER_PROCESS or len(replies) >= max_replies:
+                yield from collect(timeout=None)
+            least_busy().submit(number, task)
+        while any(child.pending for child in self._children):
+            yield from collect(timeout=None)
 
     def close(self) -> None:
         """End the processes, whatever they are doing."""
-        for process_id in self._process_ids.values():
-            os.kill(process_id, signal.SIGKILL)
-        for connection in list(self._process_ids):
-            self._reap(connection)
+        for child in self._children:
+            with suppress(ProcessLookupError):
+                os.kill(child.process_id, signal.SIGKILL)
+        while self._children:
+            self._children.pop().reap()
 
     def _fork(self) -> None:
-        """Add an idle process. If the system has no room for it, make do with those that there are."""
+        """Add a process. If the system has no room for it, make do with those that there are."""
         parent = os.getpid()
         # It is for both sides: one reads a bag's chunks, and the other decodes frames.
         for option, value in _MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, value)
         try:
-            ours, theirs = Pipe()
             # An interrupt must neither unwind the child's copy of the stack, nor come before its id is kept.
-            with theirs, defer_stop(), warnings.catch_warnings():
+            with defer_stop(), ExitStack() as close_on_failure, warnings.catch_warnings():
                 # Python warns of any other thread, such as the one that waits for a signal.
                 warnings.simplefilter("ignore", DeprecationWarning)
+                keep = close_on_failure.enter_context
+                task_files = deque(keep(open_memory_file("jsk_dl_task")) for _ in range(_TASKS_PER_PROCESS))
+                ours, theirs = map(keep, Pipe())
                 process_id = os.fork()
                 if not process_id:
-                    _serve(self._function, theirs, parent)
-                self._process_ids[ours] = process_id
-                self._idle.append(ours)
+                    _serve(self._function, theirs, task_files, parent)
+                theirs.close()
+                self._children.append(_Child(process_id, ours, task_files))
+                close_on_failure.pop_all()
         except OSError:
-            self._max_processes = len(self._process_ids)
+            self._max_processes = len(self._children)
 
-    def _receive(self, connection: Connection) -> _Reply:
+    def _receive(self, child: _Child) -> _Reply:
         try:
-            reply: _Reply = connection.recv()
+            reply: _Reply = child.connection.recv()
         except (EOFError, OSError):
-            raise DetectorError(f"one of the evaluation's processes {self._reap(connection)}") from None
-        self._idle.append(connection)
+            self._children.remove(child)
+            raise DetectorError(f"one of the evaluation's processes {child.reap()}") from None
         return reply
-
-    def _reap(self, connection: Connection) -> str:
-        """Wait for a process to end, and return how it has."""
-        process_id = self._process_ids.pop(connection)
-        connection.close()
-        try:
-            _, status = os.waitpid(process_id, 0)
-        except ChildProcessError:
-            # The program was started with SIGCHLD ignored.
-            return "has ended"
-        return describe_exit(os.waitstatus_to_exitcode(status))
 
     def _unpack(self, reply: _Reply) -> _Value:
         for record in reply.records:
@@ -166,12 +204,17 @@ class ForkedPool(Generic[_Task, _Value]):
         return value
 
 
-def _serve(function: Callable[[Any], object], connection: Connection, parent: int) -> NoReturn:
+def _serve(
+    function: Callable[[Any], object], connection: Connection, task_files: deque[FileIO], parent: int
+) -> NoReturn:
     """Answer tasks until this process is killed. It never returns, since all that would clean up is the parent's."""
     try:
         records = _prepare_child(parent)
         while True:
-            task = connection.recv()
+            connection.recv_bytes()
+            task_files[0].seek(0)
+            task = pickle.load(task_files[0])
+            task_files.rotate()
             value = None
             error: Exception | None = None
             try:

@@ -50,7 +50,7 @@ def test_results_are_in_order_and_few_wait_for_a_slow_one():
     process_ids = set()
     with closing(ForkedPool(work, 3)) as pool:
         for number, (data, process_id) in enumerate(pool.map(tasks())):
-            assert data == bytes([number]) * 500_000 and len(taken) <= number + 10
+            assert data == bytes([number]) * 500_000 and len(taken) <= number + 13
             process_ids.add(process_id)
     assert number == 39 and len(process_ids) == 3 and not any(map(psutil.pid_exists, process_ids))
 
@@ -86,7 +86,7 @@ def test_without_room_for_a_process_the_work_is_done_here(monkeypatch):
     assert list(forked_map(lambda _: os.getpid(), range(9), 2)) == [os.getpid()] * 9
 
 
-@pytest.mark.parametrize(("cores", "expected"), [(2, 0), (4, 0), (8, 4), (64, 8)])
+@pytest.mark.parametrize(("cores", "expected"), [(2, 0), (4, 0), (8, 6), (64, 14)])
 def test_a_small_board_forks_nothing(monkeypatch, cores, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)))
     assert useful_process_count() == expected

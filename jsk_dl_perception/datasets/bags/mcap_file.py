@@ -152,7 +152,7 @@ class McapFile:
         """Yield a chunk's whole messages, and report any damage."""
         try:
             chunk = Chunk.read(_stream(body))
-            data = decompress(chunk.compression, chunk.data)
+            data = decompress(chunk.compression, chunk.data, chunk.uncompressed_size)
             is_whole = len(data) == chunk.uncompressed_size
             if not is_whole:
                 self._report_loss("is cut off")

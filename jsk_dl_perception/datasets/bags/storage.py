@@ -13,6 +13,7 @@ MAX_RECORD_BYTES = 1 << 30
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 # lz4 and zstandard allocate all the memory that is asked for at once, so they are asked for a little at a time.
 _PIECE_BYTES = 1 << 20
+_MAX_FIRST_PIECE_BYTES = 16 << 20
 _MAX_PIECES = MAX_RECORD_BYTES // _PIECE_BYTES
 
 #: The time at which a message was recorded, in nanoseconds, and the serialized message.
@@ -51,8 +52,11 @@ def ros2_type_name(ros1_name: str) -> str:
     return ros1_name.replace("/", "/msg/", 1)
 
 
-def decompress(compression: str, data: bytes) -> bytes:
-    """Decompress a chunk or a message, or as much of it as is there. Raises ValueError for an unknown compression."""
+def decompress(compression: str, data: bytes, stated_size: int = 0) -> bytes:
+    """Decompress a chunk or a message, or as much of it as is there. Raises ValueError for an unknown compression.
+
+    `stated_size` need not be right. Where it is, it saves a copy.
+    """
     if compression in ("", "none"):
         return data
     if compression == "bz2":
@@ -60,7 +64,7 @@ def decompress(compression: str, data: bytes) -> bytes:
     if compression == "lz4":
         return _decompress_lz4(data)
     if compression == "zstd":
-        return _decompress_zstd(data)
+        return _decompress_zstd(data, min(stated_size, _MAX_FIRST_PIECE_BYTES) or _PIECE_BYTES)
     raise ValueError(f"compression {compression[:20]!r} is unknown")
 
 
@@ -72,9 +76,9 @@ def _decompress_lz4(data: bytes) -> bytes:
     return b"".join(pieces)
 
 
-def _decompress_zstd(data: bytes) -> bytes:
+def _decompress_zstd(data: bytes, first_piece_bytes: int) -> bytes:
     reader = zstandard.ZstdDecompressor().stream_reader(data)
     pieces: list[bytes] = []
-    while len(pieces) < _MAX_PIECES and (piece := reader.read(_PIECE_BYTES)):
+    while len(pieces) < _MAX_PIECES and (piece := reader.read(_PIECE_BYTES if pieces else first_piece_bytes)):
         pieces.append(piece)
     return b"".join(pieces)

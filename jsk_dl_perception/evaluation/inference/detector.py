@@ -1,16 +1,18 @@
 """The detector of an evaluation: how it is configured, what identifies it, and its fixed back end."""
 
+import threading
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.engines.backends import Backend, backend_named
-from jsk_dl_perception.engines.base import DetectionParams
-from jsk_dl_perception.errors import DetectorError
+from jsk_dl_perception.engines.base import DetectionParams, Job
+from jsk_dl_perception.errors import DetectorError, InputError
 from jsk_dl_perception.evaluation.inference.shapes import NO_SHAPES, ShapeKinds
 from jsk_dl_perception.files import checksum
-from jsk_dl_perception.images.encodings import Frame, to_frame
+from jsk_dl_perception.images.encodings import Frame, Pixels, to_frame
 from jsk_dl_perception.images.ignore_mask import IgnoreMask
 from jsk_dl_perception.images.preprocess import fit_to_canvas
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, RcnnSpec
@@ -151,6 +153,7 @@ class FixedBackendDetector:
         self._tracking_params = self.new_tracking_processor().params
         self._checked_size: tuple[int, int] | None = None
         self._warm_canvas_size: tuple[int, int] | None = None
+        self._of_thread = threading.local()
         self.info = DetectorInfo(
             model=settings.model,
             device=self._detector.device,
@@ -167,6 +170,32 @@ class FixedBackendDetector:
         """
         return self._detect(frame, self._processor.params)
 
+    def detect_many(self, frames: Iterable[Frame], in_flight: int) -> Iterator[Detections]:
+        """Yield what `detect` returns for each frame, and take up to `in_flight` frames before their results come."""
+        params = self._processor.params
+        unsuitable: list[InputError] = []
+
+        def jobs() -> Iterator[Job]:
+            try:
+                for frame in frames:
+                    yield self._job(frame, params)
+            except InputError as error:
+                unsuitable.append(error)
+
+        try:
+            yield from self._detector.detect_frames(jobs(), in_flight)
+        except DetectorError as error:
+            raise self._end_of_run(error) from None
+        if unsuitable:
+            raise unsuitable[0]
+
+    def reuse_frame(self, shape: tuple[int, int, int]) -> Pixels:
+        """Return this thread's array in shared memory, from which `detect` takes a frame without a copy."""
+        pixels: Pixels | None = getattr(self._of_thread, "pixels", None)
+        if pixels is None or pixels.shape != shape:
+            pixels = self._of_thread.pixels = self._detector.allocate_frame(shape)
+        return pixels
+
     def detect_for_tracking(self, frame: Frame) -> Detections:
         """Like `detect`, but return the boxes that a node would hand to its tracker.
 
@@ -179,17 +208,25 @@ class FixedBackendDetector:
         return FrameProcessor(self._detector, self._tracking_settings)
 
     def _detect(self, frame: Frame, params: DetectionParams) -> Detections:
+        # Outside the `try`, so that its error stays an InputError.
+        job = self._job(frame, params)
+        try:
+            return self._detector.detect_frame(*job)
+        except DetectorError as error:
+            raise self._end_of_run(error) from None
+
+    def _job(self, frame: Frame, params: DetectionParams) -> Job:
+        """Return a frame's job. Raises InputError if the parameters do not suit the frame."""
         if frame.size != self._checked_size:
-            # Outside the `try`, so that its error stays an InputError.
             FrameRegions(frame, params, self._detector.model_info)
             self._checked_size = frame.size
-        try:
-            return self._detector.detect_frame(to_frame(frame.pixels, frame.layout), params)
-        except DetectorError as error:
-            message = f"{error}. A run keeps one device and precision, so it ends here"
-            if not self.info.backend.is_last_resort:
-                message += "; ask for a lower rung with --precision fp32, --no-use-cudnn or --device cpu"
-            raise DetectorError(message) from None
+        return to_frame(frame.pixels, frame.layout), params
+
+    def _end_of_run(self, error: DetectorError) -> DetectorError:
+        message = f"{error}. A run keeps one device and precision, so it ends here"
+        if not self.info.backend.is_last_resort:
+            message += "; ask for a lower rung with --precision fp32, --no-use-cudnn or --device cpu"
+        return DetectorError(message)
 
     @property
     def loads_for_each_size(self) -> bool:

@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
@@ -32,10 +31,9 @@ _MAX_CHUNK_SIZE = 4
 # One chunk runs while the next waits.
 _CHUNKS_PER_THREAD = 2
 
-# While some threads of a process wait for the GPU, another decodes.
-_THREADS_PER_PROCESS = 3
-_FRAMES_PER_TASK = 24
-_MIN_PROCESSES = 2
+_FRAMES_PER_TASK = 16
+# A process decodes one frame while the worker has the others.
+_FRAMES_PER_PROCESS = 3
 
 
 class FrameResult(NamedTuple):
@@ -68,8 +66,12 @@ def process_frames(
         max_frame_pixels = max(max_frame_pixels, math.prod(result.size))
 
     max_frames = int(_MAX_PIXELS_IN_FLIGHT / max_frame_pixels)
-    process_count = min(max_processes, max_frames // _THREADS_PER_PROCESS)
-    pool = _Processes(detector, process_count) if process_count >= _MIN_PROCESSES else _Threads(detector, max_frames)
+    # Larger frames spend their time in the decoder, which needs no GIL.
+    use_processes = max_processes > 1 and max_frames // _CHUNKS_PER_THREAD > _MAX_THREADS
+    if detector and use_processes:
+        pool: _Processes | _Threads = _Processes(detector, min(max_processes, max_frames // _CHUNKS_PER_THREAD))
+    else:
+        pool = _Threads(detector, max_frames)
     with closing(pool):
         while True:
             yield from pool.process(islice(remaining, pool.untimed_frames))
@@ -117,11 +119,11 @@ class _Threads:
 class _Processes:
     """Like `_Threads`, but in forked processes, each of which has connections of its own to the worker."""
 
-    # Letting them all finish and start again takes as long as a hundred frames, so it is done more seldom.
-    untimed_frames = 4096
+    # Letting them all finish and start again takes as long as hundreds of frames, so it is done more seldom.
+    untimed_frames = 8192
     timed_frames = 4
 
-    def __init__(self, detector: FixedBackendDetector | None, count: int) -> None:
+    def __init__(self, detector: FixedBackendDetector, count: int) -> None:
         self._pool = ForkedPool(partial(_process_task, detector), count)
 
     def process(self, frames: Iterator[RecordedFrame]) -> Iterator[FrameResult]:
@@ -133,10 +135,24 @@ class _Processes:
         self._pool.close()
 
 
-def _process_task(detector: FixedBackendDetector | None, frames: list[RecordedFrame]) -> list[FrameResult]:
-    with ThreadPoolExecutor(_THREADS_PER_PROCESS) as threads:
-        results = list(threads.map(partial(_process, detector=detector, timed=False), frames))
-    return [result._replace(recorded=replace(result.recorded, content=None)) for result in results]
+def _process_task(detector: FixedBackendDetector, frames: list[RecordedFrame]) -> list[FrameResult]:
+    identity = detector.info.identity
+    results = []
+
+    def decode_all() -> Iterator[Frame]:
+        for recorded in frames:
+            without_content = RecordedFrame(recorded.stamp, recorded.time, recorded.tag, content=None)
+            try:
+                frame = recorded.decode(identity.pixel_range)
+            except InputError as error:
+                results.append(FrameResult(without_content, error=str(error)))
+            else:
+                results.append(FrameResult(without_content, frame.size))
+                yield frame
+
+    all_found = detector.detect_many(decode_all(), _FRAMES_PER_PROCESS)
+    packed = deque(PackedDetections.of(found, identity.shapes) for found in all_found)
+    return [result if result.error else result._replace(found=packed.popleft()) for result in results]
 
 
 def _chunks(frames: Iterator[RecordedFrame], size: int) -> Iterator[list[RecordedFrame]]:
@@ -147,8 +163,10 @@ def _chunks(frames: Iterator[RecordedFrame], size: int) -> Iterator[list[Recorde
 def _process(recorded: RecordedFrame, detector: FixedBackendDetector | None, timed: bool) -> FrameResult:
     if not recorded.has_pixels:
         return FrameResult(recorded)
+    # A tracker needs the pixels after the thread has gone on to the next frame.
+    allocate = detector.reuse_frame if detector and not detector.info.identity.tracking else None
     try:
-        frame = recorded.decode(detector.info.identity.pixel_range if detector else "auto")
+        frame = recorded.decode(detector.info.identity.pixel_range if detector else "auto", allocate)
     except InputError as error:
         return FrameResult(recorded, error=str(error))
     if detector is None:

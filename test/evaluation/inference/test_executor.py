@@ -3,14 +3,18 @@
 import os
 from unittest.mock import patch
 
+import cv2
 import numpy as np
 import pytest
 
+from jsk_dl_perception import InputError
 from jsk_dl_perception.datasets.playback import RecordedFrame
 from jsk_dl_perception.datasets.recordings import find_recording
 from jsk_dl_perception.evaluation.inference.detector import DetectorConfig, FixedBackendDetector
 from jsk_dl_perception.evaluation.inference.executor import run_recording
 from jsk_dl_perception.evaluation.inference.loop import process_frames
+from jsk_dl_perception.evaluation.inference.run import DETECTION_DTYPE
+from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.settings import ProcessorSettings
 from support import bags
 from support.exports import queries, saved
@@ -88,6 +92,25 @@ def test_processes_keep_the_order_through_bad_frames_and_a_crash_of_the_worker(
     assert [run.detections_in(number).boxes.tolist() for number in numbers] == expected_boxes
     assert np.flatnonzero(~run.frames["done"]).tolist() == [31] and "frame 31" in run.skipped[0]
     assert np.flatnonzero(np.isfinite(run.frames["ms"])).tolist() == [*range(20), *range(43, 47)]
+
+
+def test_a_frame_that_does_not_suit_the_settings_is_the_recordings_fault(spotter, model):
+    frames = [Frame(bags.picture(0)[:side, :side], "bgr8") for side in (320, 90)]
+    with open_detector(spotter, device="cpu", roi=(100, 100, 320, 320)) as detector:
+        results = detector.detect_many(frames, in_flight=3)
+        assert len(next(results)) == 0
+        with pytest.raises(InputError, match="lies outside the 90x90 frame"):
+            next(results)
+
+
+def test_frames_that_are_converted_into_shared_memory_keep_their_own_boxes(spotter, model):
+    images = [bags.image(cv2.cvtColor(bags.picture(n), cv2.COLOR_BGR2YUV_UYVY), 0, encoding="uyvy") for n in range(3)]
+    with open_detector(spotter, device="cpu") as detector:
+        results = list(process_frames([RecordedFrame(0, 0, "", image) for image in images], detector))
+        last_pixels = detector.reuse_frame((320, 320, 3))
+    boxes = [np.frombuffer(result.found.rows, DETECTION_DTYPE)["box"].tolist() for result in results]
+    assert boxes == [[bags.square(number)] for number in range(3)]
+    np.testing.assert_allclose(last_pixels, bags.picture(2), atol=2)
 
 
 def test_processes_change_no_output_of_the_command(saboteur, spotter, tmp_path, forks, monkeypatch):
