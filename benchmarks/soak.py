@@ -21,7 +21,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from itertools import cycle, takewhile, tee
+from itertools import chain, cycle, product, repeat, takewhile, tee
 from pathlib import Path
 
 import cv2
@@ -35,9 +35,13 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
 from support.machine import processes, ready_spare, worker_of
 from support.sabotage import Saboteur
 
-# The width, the height, and how often a frame of this size comes.
-SIZES = [(1920, 1080, 1), (1280, 720, 3), (640, 480, 14), (641, 479, 6), (360, 640, 6), (320, 240, 14), (97, 61, 6)]
+# The width, the height, and how many frames of this size a client sends in a row. The largest comes first.
+SIZES = [(1920, 1080, 2), (1280, 720, 8), (640, 480, 30), (641, 479, 10), (360, 640, 10), (320, 240, 30), (97, 61, 10)]
 PICTURES = 3
+# In one round a client sends each picture at each size, both copied and from shared memory.
+ROUND_FRAMES = 2 * PICTURES * sum(count for _, _, count in SIZES)
+# Each stage ends in so many of the largest frame, so that buffers which grow with the batches are at their largest.
+LARGEST_FRAMES = 30
 # A hang is noticed later where more boxes are allowed.
 SETTINGS = {"cpu_fallback": False, "max_detections": 20}
 FAULTS = ["kill", "illegal address", "stop", "kill", "illegal address", "hang", "kill", "illegal address"]
@@ -47,10 +51,23 @@ STALL_SECONDS = 60
 
 
 def make_frames(video):
-    """Return the frames, and how often each comes."""
+    """Return the frames by their size's and their picture's number."""
     pictures = frames_720p(video, 10 * PICTURES)[::10]
-    frames = [cv2.resize(picture, (width, height)) for width, height, _ in SIZES for picture in pictures]
-    return frames, [weight for _, _, weight in SIZES for _ in pictures]
+    return {
+        (size, picture): cv2.resize(pictures[picture], SIZES[size][:2])
+        for size, picture in product(range(len(SIZES)), range(PICTURES))
+    }
+
+
+def shuffled_rounds(chance):
+    """Yield without end a frame's key, and whether it is in shared memory."""
+    runs = list(product(range(len(SIZES)), range(PICTURES), (False, True)))
+    while True:
+        chance.shuffle(runs)
+        for size, first_picture, is_shared in runs:
+            # The picture changes with each frame, so that an answer to the frame before is a wrong one.
+            for step in range(SIZES[size][2]):
+                yield (size, (first_picture + step) % PICTURES), is_shared
 
 
 def content(found):
@@ -66,10 +83,10 @@ def in_shared_memory(detector, frame):
     return shared
 
 
-def run_client(number, frames, weights, expected, orders, counts, running):
+def run_client(number, frames, expected, orders, counts, running):
     """In a client's process: load each model that is ordered, and detect while `running` is set."""
     cv2.setNumThreads(0)
-    chance = random.Random(number)
+    rounds = shuffled_rounds(random.Random(number))
     detector = None
     model = None
     while ordered := orders.recv():
@@ -79,16 +96,16 @@ def run_client(number, frames, weights, expected, orders, counts, running):
             previous, detector = detector, Detector(model, **SETTINGS)
             if previous:
                 previous.close()
-            sources = [frames, [in_shared_memory(detector, frame) for frame in frames]]
+            shared = {key: in_shared_memory(detector, frame) for key, frame in frames.items()}
             faults = 0
         orders.send("ready")
         orders.recv()
-        choices = iter(lambda: chance.choices(range(len(frames)), weights)[0], None)
-        sent, indices = tee(takewhile(lambda _: running.value, choices))
+        largest = repeat(((0, 0), True), LARGEST_FRAMES)
+        to_send, sent = tee(chain(takewhile(lambda _: running.value, rounds), largest))
         wrong = 0
-        results = detector.detect_many(chance.choice(sources)[index] for index in sent)
-        for found, index in zip(results, indices, strict=True):
-            wrong += content(found) != expected[index]
+        results = detector.detect_many((shared if is_shared else frames)[key] for key, is_shared in to_send)
+        for found, (key, _) in zip(results, sent, strict=True):
+            wrong += content(found) != expected[key]
             counts[number] += 1
         orders.send((wrong, detector.worker_faults - faults, detector.rung))
         faults = detector.worker_faults
@@ -97,7 +114,7 @@ def run_client(number, frames, weights, expected, orders, counts, running):
 class Clients:
     """The client processes, which start and stop together."""
 
-    def __init__(self, count, frames, weights, expected):
+    def __init__(self, count, frames, expected):
         context = multiprocessing.get_context("spawn")
         self._counts = context.RawArray("q", count)
         self._running = context.RawValue("b")
@@ -105,7 +122,7 @@ class Clients:
         self._children = []
         for number in range(count):
             ours, theirs = context.Pipe()
-            arguments = (number, frames, weights, expected, theirs, self._counts, self._running)
+            arguments = (number, frames, expected, theirs, self._counts, self._running)
             self._children.append(context.Process(target=run_client, args=arguments, daemon=True))
             self._children[-1].start()
             theirs.close()
@@ -132,10 +149,9 @@ class Clients:
         for child in self._children:
             child.join()
 
-    def wait_for_frames(self, total=0):
-        """Wait until there are this many results in all, and each client has had new ones."""
-        # More than can have been in flight.
-        least = [count + 3 for count in self._counts]
+    def wait_for_frames(self, total=0, each=0):
+        """Wait until there are `total` results, and every client has had `each` more."""
+        least = [count + each for count in self._counts]
         self.wait_until(lambda: self.frame_count >= total and all(map(int.__ge__, self._counts, least)))
 
     def wait_until(self, condition):
@@ -158,13 +174,17 @@ class Clients:
 
 def force(fault, saboteur, clients):
     """Bring about a fault, and wait until every client has results from the next worker."""
+    if fault == "hang":
+        # By then nothing loads any more. A hang while loading would take the model off its back end at once.
+        ready_spare()
     worker = worker_of("cuda:0")
     if fault in ("kill", "stop"):
         worker.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
     else:
         saboteur.inject(fault, once=True)
     worker.wait(STALL_SECONDS)
-    clients.wait_for_frames()
+    # More than can have been on their way.
+    clients.wait_for_frames(each=4)
 
 
 def gpu_memory(worker):
@@ -180,11 +200,11 @@ def gpu_memory(worker):
     return {"GPU, MiB in use": float(query("--query-gpu=memory.used")[0][0])}
 
 
-def measure(clients, on_gpu):
+def measure(clients):
     """Return the memory and the open descriptors of each kind of process, by name."""
-    watched = {"spare": processes("spare"), "worker": [worker_of("cuda:0")], "supervisor": processes("supervisor")}
+    watched = {"spare": [ready_spare()], "worker": [worker_of("cuda:0")], "supervisor": processes("supervisor")}
     watched["clients"] = clients.processes
-    figures = gpu_memory(*watched["worker"]) if on_gpu else {}
+    figures = gpu_memory(*watched["worker"])
     for role, members in watched.items():
         figures[f"{role}, resident MiB"] = sum(each.memory_info().rss for each in members) / 2**20
         figures[f"{role}, descriptors"] = sum(each.num_fds() for each in members)
@@ -206,15 +226,15 @@ def report_growth(title, samples):
 
 def soak(options, folder, saboteur):
     """Run all stages, and return the checks that have failed."""
-    frames, weights = make_frames(options.video)
+    frames = make_frames(options.video)
     with Detector(options.model, **SETTINGS) as detector:
-        firsts = [detector.detect(frame) for frame in frames]
-        if not any(found.packed_masks is not None and found.packed_masks.bits.any() for found in firsts):
+        firsts = {key: detector.detect(frame) for key, frame in frames.items()}
+        if not any(found.packed_masks is not None and found.packed_masks.bits.any() for found in firsts.values()):
             return ["the model finds no mask in these frames"]
-        clients = Clients(options.clients, frames, weights, list(map(content, firsts)))
+        clients = Clients(options.clients, frames, {key: content(found) for key, found in firsts.items()})
         clients.start(options.model)
         rung = detector.rung
-    print(f"{len(frames)} frames with {np.mean(list(map(len, firsts))):.1f} masks each, on {rung}")
+    print(f"{len(frames)} frames with {np.mean(list(map(len, firsts.values()))):.1f} masks each, on {rung}")
     clients.stop()
 
     stages_with_faults = options.faults // FAULTS_PER_STAGE
@@ -235,15 +255,18 @@ def soak(options, folder, saboteur):
             clients.wait_for_frames((stage + quarter / 4) * stage_frames)
             force(fault, saboteur, clients)
             forced[fault] += 1
-        ready_spare()
-        clients.wait_for_frames((stage + 1) * stage_frames)
+        steady_since, steady_from = time.monotonic(), clients.frame_count
+        # After two rounds, a new worker has surely mapped every array.
+        clients.wait_for_frames((stage + 1) * stage_frames, each=2 * ROUND_FRAMES)
+        rate = (clients.frame_count - steady_from) / (time.monotonic() - steady_since)
         for its_wrong, its_faults, its_rung in clients.stop():
             wrong += its_wrong
             if (its_faults, its_rung) != (len(faults), rung):
                 failures.append(f"in stage {stage}, a client met {its_faults} faults and ended on {its_rung}")
-        samples.append(measure(clients, saboteur.real))
+        samples.append(measure(clients))
         figures = " ".join(f"{value:.1f}" for value in samples[-1].values())
-        print(f"{time.monotonic() - began:5.0f} s, {clients.frame_count:7} frames, {wrong} wrong: {figures}")
+        seconds = time.monotonic() - began
+        print(f"{seconds:5.0f} s, {clients.frame_count:7} frames, {rate:5.0f}/s, {wrong} wrong: {figures}")
 
     clients.close()
     print(f"{clients.frame_count} frames, {wrong} wrong results, {forced.total()} faults: {dict(forced)}")
@@ -258,11 +281,10 @@ def main():
     parser.add_argument("video")
     parser.add_argument("--frames", type=int, default=1_000_000)
     parser.add_argument("--faults", type=int, default=20, choices=range(4, 101, FAULTS_PER_STAGE), metavar="EVEN")
-    parser.add_argument("--clients", type=int, default=6)
-    parser.add_argument("--no-gpu", action="store_true", help="let the CPU engine stand in, to try this script")
+    parser.add_argument("--clients", type=int, default=8)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        saboteur = Saboteur(folder, real=not options.no_gpu)
+        saboteur = Saboteur(folder, real=True)
         os.environ["JSK_DL_RUNTIME_DIR"] = folder
         os.environ["PYTHONPATH"] = f"{saboteur.path}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"
         failures = soak(options, Path(folder), saboteur)

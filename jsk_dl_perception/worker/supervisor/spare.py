@@ -19,7 +19,7 @@ def wants_spare(device: str) -> bool:
     given = os.environ.get("JSK_DL_SPARE_WORKER", "")
     if given not in ("", "0", "1"):
         raise InputError(f"JSK_DL_SPARE_WORKER must be 0 or 1, not {given!r}")
-    # A CPU worker starts quickly, and is mostly lost for lack of memory, which a spare would only make worse.
+    # The CPU has no errors that need a new process, and a spare would worsen the usual cause: a lack of memory.
     return given == "1" if given else not fallback_order(device)[0].is_last_resort
 
 
