@@ -259,6 +259,8 @@ def read_clip(video):
 
 def main():
     options = parse_options()
+    if "fastrtps" not in rclpy.get_rmw_implementation_identifier():
+        sys.exit("this needs Fast DDS, since only that stamps a message as it arrives")
     keep_ros_local()
     with ExitStack() as clean_up:
         rig = Rig(options, read_clip(options.video), clean_up)

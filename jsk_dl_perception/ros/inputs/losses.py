@@ -5,7 +5,9 @@ Cyclone DDS none for any lost frame.
 """
 
 import os
+import shutil
 from collections import deque
+from contextlib import suppress
 from itertools import pairwise
 
 from rclpy.utilities import get_rmw_implementation_identifier
@@ -14,6 +16,9 @@ from jsk_dl_perception.ros.inputs.take import TakenMessage
 from jsk_dl_perception.ros.launch.environment import profile_variable, suitable_profile
 from jsk_dl_perception.ros.messages import read_stamp
 
+SEE_MANUAL = 'see "Large frames over DDS" in docs/nodes.md'
+# What the package's profiles take in /dev/shm for each process.
+_SEGMENT_BYTES = 64 << 20
 _MAX_PUBLISHERS = 64
 # The stamps from which a camera's period is found, and by what share of it a steady camera's may be off.
 _RECENT_STAMPS = 32
@@ -63,7 +68,7 @@ class LossCounter:
             cause = f"by their stamps, {new} frames are missing on {self._topic}; the camera or DDS has lost them"
         else:
             cause = f"DDS has lost {new} frames on {self._topic}"
-        return f"{cause}. {loss_remedy()}"
+        return f"{cause}. {_remedy()}; {SEE_MANUAL}"
 
     def _missing_stamps(self, stamp: int) -> int:
         """Return how many frames of a steady camera would lie between the last stamp and this one."""
@@ -81,13 +86,14 @@ class LossCounter:
         return round(gaps[-1] / period) - 1 if is_steady else 0
 
 
-def loss_remedy() -> str:
+def _remedy() -> str:
     """Return what helps against lost frames with the middleware that is in use."""
     middleware = get_rmw_implementation_identifier()
     if "fastrtps" in middleware:
-        remedy = f"Start the camera with {profile_variable(os.environ)}={suitable_profile(os.environ)}"
-    elif "cyclonedds" in middleware:
-        remedy = "Raise net.core.rmem_max and Cyclone DDS's SocketReceiveBufferSize to 10 MB"
-    else:
-        remedy = f"Give {middleware} larger buffers"
-    return f'{remedy}; see "Large frames over DDS" in docs/nodes.md'
+        with suppress(OSError):
+            if (free := shutil.disk_usage("/dev/shm").free) <= _SEGMENT_BYTES:
+                return f"/dev/shm has only {free >> 20} MB free; give a container --ipc=host or a larger --shm-size"
+        return f"Start the camera with {profile_variable(os.environ)}={suitable_profile(os.environ)}"
+    if "cyclonedds" in middleware:
+        return "Raise net.core.rmem_max and Cyclone DDS's SocketReceiveBufferSize to 10 MB"
+    return f"Give {middleware} larger buffers"

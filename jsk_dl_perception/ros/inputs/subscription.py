@@ -14,11 +14,13 @@ from sensor_msgs.msg import CompressedImage, Image
 
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.ros.inputs.executor import InputExecutor, LeftAloneGroup, Receiver
-from jsk_dl_perception.ros.inputs.losses import LossCounter
+from jsk_dl_perception.ros.inputs.losses import SEE_MANUAL, LossCounter
 from jsk_dl_perception.ros.inputs.take import AllocateBytes, TakenMessage, allocate_bytes
 from jsk_dl_perception.ros.messages import RawMessage
 
 _POLL_SECONDS = 0.2
+# While messages come, the subscription already suits a publisher.
+_RECEIVING_POLL_SECONDS = 1.0
 _IMAGE_TYPES = {"sensor_msgs/msg/Image": Image, "sensor_msgs/msg/CompressedImage": CompressedImage}
 # The callback only keeps the newest frame. In a shorter queue a burst of frames would be lost, and not dropped.
 _IMAGE_QUEUE_DEPTH = 5
@@ -96,7 +98,13 @@ class AdaptiveSubscription:
         self._unsubscribe()
 
     def _poll_publishers(self) -> None:
+        polled_at = time.monotonic()
         while not self._closed.wait(_POLL_SECONDS):
+            now = time.monotonic()
+            is_receiving = self._profile and now - self.silent_since < _POLL_SECONDS and self._is_wanted()
+            if is_receiving and now - polled_at < _RECEIVING_POLL_SECONDS:
+                continue
+            polled_at = now
             if self._wanted_profile() != self._profile:
                 self._needs_update.trigger()
 
@@ -199,6 +207,7 @@ class ImageSubscription(AdaptiveSubscription):
             return None
         else:
             cause = f"{self.topic} has a publisher, but no frame has come for {_SILENCE_SECONDS:g} s"
+            cause += f" (if it sends, DDS loses them all; {SEE_MANUAL})"
         return f"{cause}; image topics: {', '.join(self._image_topics_of_others()) or 'none'}"
 
     def _image_topics_of_others(self) -> list[str]:

@@ -1,10 +1,13 @@
 """Frames that DDS loses are counted, apart from those that the node drops."""
 
 import os
+import re
+import shutil
 import signal
 import struct
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from diagnostic_msgs.msg import DiagnosticStatus
@@ -55,6 +58,7 @@ print(subscription.losses.count, subscription.losses.explain_new_losses())
 """
 
 
+@pytest.mark.extended
 def test_a_stopped_node_reports_each_frame_that_it_has_missed(peer, spotter):
     # Each publisher numbers its own frames.
     cameras = [peer.create_publisher(Image, "image", qos_profile_sensor_data) for _ in range(2)]
@@ -76,18 +80,27 @@ def test_a_stopped_node_reports_each_frame_that_it_has_missed(peer, spotter):
     total = int(before["frames_received"]) + 702
     status, after = next_status(peer, lambda _, each: int(each["frames_received"]) + int(each["frames_lost"]) == total)
     assert int(after["frames_lost"]) >= 700 - 512 and status.level == DiagnosticStatus.WARN
-    for text in (status.message, node.output):
-        assert "DDS has lost" in text and "_DEFAULT_PROFILES_FILE=" in text and "fastdds_localhost.xml" in text
+    assert "DDS has lost" in status.message and "DDS has lost" in node.output
     _, last = next_status(peer, lambda status, _: status.level == DiagnosticStatus.OK)
     assert int(last["frames_received"]) == int(last["frames_processed"]) + int(last["frames_dropped"])
 
 
-@pytest.mark.parametrize(("middleware", "remedy"), [("fastrtps", "PROFILES_FILE"), ("cyclonedds", "rmem_max")])
+@pytest.mark.parametrize(("middleware", "remedy"), [("fastrtps", "Large frames"), ("cyclonedds", "rmem_max")])
 def test_frames_that_are_pushed_out_of_the_queue_are_lost(middleware, remedy):
     variables = os.environ | {"RMW_IMPLEMENTATION": f"rmw_{middleware}_cpp"}
     command = [sys.executable, "-c", OVERFLOW, "--ros-args", "-r", f"__ns:=/test_{os.getpid()}"]
     output = subprocess.check_output(command, env=variables, text=True, timeout=60)
     assert output.startswith("7 ") and remedy in output
+
+
+@pytest.mark.parametrize(("free", "remedy"), [(60, "only 60 MB free"), (600, r"PROFILES_FILE=\S+_localhost.xml")])
+def test_the_remedy_is_the_profile_if_there_is_room_for_it(monkeypatch, free, remedy):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free << 20))
+    counter = LossCounter("/image")
+    for number in (5, 8):
+        counter.update(TakenMessage(memoryview(b""), b"", number))
+    assert re.search(f"DDS has lost 2 frames on /image.*{remedy}", counter.explain_new_losses())
+    assert counter.explain_new_losses() is None
 
 
 @pytest.mark.parametrize(
