@@ -109,6 +109,10 @@ def main():
     options = parser.parse_args()
     if len(options.weights) not in (1, len(options.models)):
         parser.error("give --weights one file, or one for each model")
+    for weights in options.weights:
+        # Ultralytics would download it.
+        if weights.endswith(".pt") and not os.path.isfile(weights):
+            parser.error(f"there is no {weights}")
 
     frames = frames_720p(options.video)
     groups = [options.models] if len(options.weights) == 1 else [[model] for model in options.models]

@@ -24,6 +24,7 @@ from jsk_dl_perception.graph.onnx_runtime import import_onnxruntime
 CORES = 2
 # On the CPU a frame takes long, so calls take turns after few of them.
 CPU_TURN = 4
+WARM_UP_FRAMES = 10
 GPU_FRAMES = 300
 # It ends with this process, whatever ends that.
 BUSY_LOOP = "import os\nparent = os.getppid()\nwhile os.getppid() == parent:\n    sum(range(1_000_000))"
@@ -72,6 +73,8 @@ def prepare(model, frames, with_gpu, opened):
 
 
 def compare(load, on_cpu, on_gpu, frames, count):
+    # The worker takes a moment to notice a change of load.
+    milliseconds(on_cpu["detect"], frames[:WARM_UP_FRAMES])
     times = {name: [] for name in on_cpu}
     for start in range(0, count, CPU_TURN):
         for name, call in on_cpu.items():

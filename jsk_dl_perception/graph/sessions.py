@@ -1,7 +1,9 @@
 """ONNX Runtime sessions with a thread limit, whose failures name their cause."""
 
-from collections.abc import Mapping
-from functools import cache
+import math
+import time
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,10 +13,18 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
 from jsk_dl_perception.errors import InputError
+from jsk_dl_perception.graph.contention import Contention, Usage
 from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.graph.onnx_runtime import OnnxRuntimeError, import_onnxruntime
 
 _LOG_FATAL_ONLY = 4
+# A larger graph is not worth opening again. Its layers take so long that spinning between them gains little.
+_MAX_REOPENED_BYTES = 64 << 20
+# A frame waits while a session is opened again, which must stay well within the time that the worker allows it.
+_MAX_REOPENING_SECONDS = 0.2
+_MAX_REOPENING_RUNS = 10
+# Measuring a run takes 0.2 ms, so of short ones only some are.
+_MEASURING_INTERVAL_SECONDS = 0.02
 
 
 class Session(Protocol):
@@ -27,11 +37,11 @@ class Session(Protocol):
 class _OnnxRuntimeSession:
     """A graph in ONNX Runtime. Raises InputError if that cannot load it."""
 
-    def __init__(self, graph: onnx.ModelProto, options: Any) -> None:
+    def __init__(self, graph: bytes, options: Any) -> None:
         onnxruntime = import_onnxruntime()
         options.log_severity_level = _LOG_FATAL_ONLY
         try:
-            self._session = onnxruntime.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"])
+            self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         # ONNX Runtime's errors have no common base.
         except Exception as error:
             raise InputError(f"ONNX Runtime cannot load the model: {error}") from None
@@ -44,22 +54,71 @@ class _OnnxRuntimeSession:
             raise InputError(f"ONNX Runtime cannot run the model: {error}") from None
 
 
+class _AdaptiveSession:
+    """Threads spin between layers while the cores are free, and sleep while other processes need them.
+
+    Spinning saves a tenth of a small model's time on free cores, and adds up to half on busy ones. ONNX Runtime fixes
+    that choice for a session's life, so a change opens a new one. The results stay the same.
+    """
+
+    def __init__(self, open_with: Callable[[bool], Session], threads: int) -> None:
+        self._open_with = open_with
+        self._contention = Contention(threads)
+        self._spins = False
+        started = time.thread_time()
+        self._session: Session | None = open_with(self._spins)
+        self._opening_seconds = time.thread_time() - started
+        self._fastest_run_seconds = math.inf
+        self._measure_at = 0.0
+
+    def run(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        """Return the graph's outputs, in their order. Raises InputError if it fails."""
+        if self._session is None or self._spins == self._contention.is_busy:
+            # The old one goes first, with its threads and its memory.
+            self._session = None
+            self._spins = not self._contention.is_busy
+            self._session = self._open_with(self._spins)
+        start = Usage.now() if self._should_measure() else None
+        started = time.monotonic()
+        outputs = self._session.run(inputs)
+        self._fastest_run_seconds = min(self._fastest_run_seconds, time.monotonic() - started)
+        if start:
+            self._measure_at = started + _MEASURING_INTERVAL_SECONDS
+            self._contention.add_run(start, Usage.now())
+        return outputs
+
+    def _should_measure(self) -> bool:
+        if time.monotonic() < self._measure_at or self._fastest_run_seconds == math.inf:
+            return False
+        limit_seconds = _MAX_REOPENING_SECONDS + _MAX_REOPENING_RUNS * self._fastest_run_seconds
+        return self._spins or self._opening_seconds <= limit_seconds
+
+
 def open_session(graph: onnx.ModelProto, threads: int = 1, optimise: bool = True) -> Session:
     """Prepare a graph to run. `optimise` is wasted on one that runs only once.
 
     Where ONNX Runtime does not start, NumPy stands in, so that the GPU can still be used.
     """
     try:
-        onnxruntime = import_onnxruntime()
+        import_onnxruntime()
     except OnnxRuntimeError as error:
         from jsk_dl_perception.graph.numpy_session import NumpySession
 
         return NumpySession(graph, why=str(error))
+    open_with = partial(_open, graph.SerializeToString(), threads, optimise, is_quantized(graph))
+    if threads > 1 and graph.ByteSize() <= _MAX_REOPENED_BYTES:
+        return _AdaptiveSession(open_with, threads)
+    return open_with(False)
+
+
+def _open(graph: bytes, threads: int, optimise: bool, quantized: bool, spins: bool) -> Session:
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
     # Otherwise the pool spins between frames, on cores that the robot needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if is_quantized(graph) and _int8_sums_saturate():
+    if quantized and _int8_sums_saturate():
         # Weights then become unsigned, which is exact but slower.
         options.add_session_config_entry("session.x64quantprecision", "1")
     if not optimise:
@@ -73,7 +132,7 @@ def save_simplified(graph: onnx.ModelProto, path: Path) -> None:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(path)
-    _OnnxRuntimeSession(graph, options)
+    _OnnxRuntimeSession(graph.SerializeToString(), options)
 
 
 def is_quantized(graph: onnx.ModelProto) -> bool:
