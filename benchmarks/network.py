@@ -1,9 +1,9 @@
-"""The GPU's time for a frame that has been uploaded, beside PyTorch's for the network alone, and its floors.
+"""The GPU's time for frames that have been uploaded, beside PyTorch's for the network alone, and its floors.
 
-    python benchmarks/network.py video.avi yolov8n.onnx [MODEL...] [--peer yolov8n.yaml]
+    python benchmarks/network.py video.avi yolov8m.onnx [MODEL...] [--peer yolov8m.pt] [--batch-sizes 1 8]
 
-Ours also holds the resize from 720p, the thresholds and NMS. The peer is an Ultralytics model at 640x640, fused and in
-FP16. All run as CUDA graphs, and are timed by CUDA events.
+Ours also holds the resize from 720p, the thresholds and NMS. The peer is the first model in Ultralytics at 640x640,
+fused and in FP16. All run as CUDA graphs, and are timed by CUDA events once all have been compiled.
 """
 
 import argparse
@@ -25,9 +25,8 @@ from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.loading import import_model
 
-BATCH_SIZES = (1, 8)
 WARM_UP_RUNS = 20
-TIMED_RUNS = 200
+TIMED_RUNS = 100
 
 
 def median_ms(launch):
@@ -53,32 +52,33 @@ def launch_overhead_ms(runner):
     return median_ms(graph.launch)
 
 
-def time_engine(engine, path, frames):
-    """Print a model's times on the CUDA engine, and return them by batch size."""
-    model = import_model(resolve_model(path))
-    runner = engine.prepare(model, backend_named("cudnn-fp16"))
-    jobs = [(Frame(pixels, "bgr8"), DetectionParams(0.25, model.nms_thresh, 100)) for pixels in frames]
-    print(f"{os.path.basename(path)}: {runner.backend.summary}; {len(runner.run(*jobs[0]))} boxes")
-    plan = runner._plan
-    overhead = launch_overhead_ms(runner)
-    specs = [step.spec for step in plan.convolutions]
-    flop = sum(2 * spec.input.channels * math.prod((*spec.kernel_size, *spec.output)) for spec in specs)
-    times = {}
-    for batch_size in BATCH_SIZES:
-        if batch_size > runner.capacity:
-            continue
-        runner.run_batch(jobs[:batch_size])
-        times[batch_size] = median_ms(runner._graphs[batch_size].launch)
-        bytes_moved = sum(buffer.allocation_size(batch_size) for step in plan.steps for buffer in set(step.buffers))
-        print(
-            f"  batch {batch_size}: {times[batch_size]:.3f} ms for {batch_size * flop / 1e9:.1f} GFLOP"
-            f" and {bytes_moved / 1e6:.0f} MB; its {len(plan.steps)} kernels take {overhead:.3f} ms if they are empty"
-        )
-    return times
+def ceilings():
+    """Return the GPU's operations and bytes a millisecond, from a large matrix product and a large copy."""
+    square = cupy.random.standard_normal((8192, 8192), "f4").astype("f2")
+    large = cupy.empty(1 << 30, "u1")
+    product_ms = median_ms(partial(cupy.matmul, square, square))
+    return 2 * len(square) ** 3 / product_ms, 2 * large.nbytes / median_ms(large.copy)
 
 
-def torch_graph_ms(torch, network, images):
-    """Return the time of a PyTorch network as a CUDA graph."""
+def time_runner(runner, jobs, operations_per_ms, bytes_per_ms):
+    """Print and return a runner's time for a batch of these jobs."""
+    batch_size = len(jobs)
+    box_count = len(runner.run_batch(jobs)[0])
+    measured = median_ms(runner._graphs[batch_size].launch)
+    steps = runner._plan.steps
+    specs = [step.spec for step in runner._plan.convolutions]
+    operations = batch_size * sum(2 * spec.sum_length * spec.output_pixels * spec.output.channels for spec in specs)
+    bytes_moved = sum(buffer.allocation_size(batch_size) for step in steps for buffer in set(step.buffers))
+    print(
+        f"  batch {batch_size}: {measured:.3f} ms, {box_count} boxes; floors: arithmetic"
+        f" {operations / operations_per_ms:.3f}, memory {bytes_moved / bytes_per_ms:.3f},"
+        f" {len(steps)} empty kernels {launch_overhead_ms(runner):.3f} ms"
+    )
+    return measured
+
+
+def torch_graph(torch, network, images):
+    """Return a function that runs a PyTorch network as a CUDA graph."""
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(5):
             network(images)
@@ -86,11 +86,12 @@ def torch_graph_ms(torch, network, images):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         network(images)
-    return median_ms(graph.replay)
+    # The graph holds neither its input nor its weights.
+    return partial(lambda *_: graph.replay(), network, images)
 
 
-def time_peer(weights, frames, our_times):
-    """Print an Ultralytics model's times beside ours, and the GPU's peak arithmetic and memory rates."""
+def peer_graphs(weights, frames, batch_sizes):
+    """Return an Ultralytics model's CUDA graphs, by their name and the size of their batch."""
     os.environ["YOLO_OFFLINE"] = "true"
     import torch
     import ultralytics
@@ -99,20 +100,32 @@ def time_peer(weights, frames, our_times):
     torch.set_grad_enabled(False)
     pixels = torch.from_numpy(np.array(frames)).cuda().permute(0, 3, 1, 2).half() / 255
     pixels = torch.nn.functional.interpolate(pixels, (640, 640))
-    for layout in (torch.contiguous_format, torch.channels_last):
-        network = ultralytics.YOLO(weights).model.fuse(verbose=False).eval().cuda().half().to(memory_format=layout)
-        variants = [("PyTorch", network, batch_size) for batch_size in BATCH_SIZES]
-        # torch.compile chooses the layout itself, so once is enough.
-        if layout == torch.channels_last:
-            variants.append(("torch.compile", torch.compile(network, dynamic=False), 1))
-        for name, variant, batch_size in variants:
-            theirs = torch_graph_ms(torch, variant, pixels[:batch_size].contiguous(memory_format=layout))
-            ratio = our_times[batch_size] / theirs
-            print(f"{name}, {layout}, batch {batch_size}: {theirs:.3f} ms; ours takes {ratio:.2f} of that")
-    square = torch.randn(8192, 8192, device="cuda").half()
-    large = torch.randn(1 << 28, device="cuda")
-    print(f"ceilings: {2 * 8192**3 / median_ms(partial(torch.mm, square, square)) / 1e9:.0f} TFLOP/s,", end=" ")
-    print(f"{2 * large.nbytes / median_ms(large.clone) / 1e9:.2f} TB/s")
+    graphs = {}
+    for batch_size in batch_sizes:
+        for layout in (torch.contiguous_format, torch.channels_last):
+            network = ultralytics.YOLO(weights).model.fuse(verbose=False).eval().cuda().half().to(memory_format=layout)
+            images = pixels[:batch_size].contiguous(memory_format=layout)
+            graphs[f"PyTorch, {layout}", batch_size] = torch_graph(torch, network, images)
+        # It chooses the layout itself, so once is enough.
+        graphs["torch.compile", batch_size] = torch_graph(torch, torch.compile(network, dynamic=False), images)
+    return graphs
+
+
+def measure(runners, peers, frames, batch_sizes):
+    operations_per_ms, bytes_per_ms = ceilings()
+    print(f"ceilings: {operations_per_ms / 1e9:.0f} TFLOP/s, {bytes_per_ms / 1e9:.2f} TB/s")
+    jobs = [(Frame(pixels, "bgr8"), DetectionParams(0.25, 0.7, 100)) for pixels in frames]
+    first_models_times = {}
+    for name, runner in runners.items():
+        print(f"{name}: {runner.backend.summary}; batches of up to {runner.capacity}")
+        for batch_size in batch_sizes:
+            if batch_size <= runner.capacity:
+                measured = time_runner(runner, jobs[:batch_size], operations_per_ms, bytes_per_ms)
+                first_models_times.setdefault(batch_size, measured if name == next(iter(runners)) else math.nan)
+    for (name, batch_size), replay in peers.items():
+        theirs = median_ms(replay)
+        ratio = first_models_times.get(batch_size, math.nan) / theirs
+        print(f"{name}, batch {batch_size}: {theirs:.3f} ms; ours takes {ratio:.2f} of that")
 
 
 def main():
@@ -120,15 +133,19 @@ def main():
     parser.add_argument("video")
     parser.add_argument("models", nargs="+")
     parser.add_argument("--peer", help="the peer's form of the first model")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--rung", default="cudnn-fp16")
     options = parser.parse_args()
-    if options.peer:
-        # The engine keeps it out of a process that has not imported it yet.
-        import torch  # noqa: F401
+
+    frames = frames_720p(options.video, max(options.batch_sizes))
+    # First, since the engine keeps PyTorch out of a process that has not imported it yet.
+    peers = peer_graphs(options.peer, frames, options.batch_sizes) if options.peer else {}
     engine = CudaEngine(0)
-    frames = frames_720p(options.video, max(BATCH_SIZES))
-    times = [time_engine(engine, path, frames) for path in options.models]
-    if options.peer:
-        time_peer(options.peer, frames, times[0])
+    runners = {
+        os.path.basename(path): engine.prepare(import_model(resolve_model(path)), backend_named(options.rung))
+        for path in options.models
+    }
+    measure(runners, peers, frames, options.batch_sizes)
 
 
 if __name__ == "__main__":

@@ -3,24 +3,29 @@
 import argparse
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import cv2
 import numpy as np
+from rich.console import Console
 
 from jsk_dl_perception.cli.common.flags import add_detector_flags
 from jsk_dl_perception.cli.common.outputs import add_json_flag, check_writable, print_result
 from jsk_dl_perception.detector import Detector
+from jsk_dl_perception.engines.backends import CPU, backend_named
 from jsk_dl_perception.engines.base import MAX_BATCH_SIZE, sample_job
 from jsk_dl_perception.errors import DetectorError, InputError
 from jsk_dl_perception.images.encodings import Pixels, check_size
 from jsk_dl_perception.images.files import Source, find_sources, read_frames
 from jsk_dl_perception.images.ignore_mask import ignore_mask_files
+from jsk_dl_perception.images.preprocess import fit_to_canvas
 from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.settings import DetectorSettings, PixelRange, Setting
+from jsk_dl_perception.worker.messages import LoadRequest
+from jsk_dl_perception.worker.tuning import tune
 
 FORMAT_VERSION = 1
 _SECONDS = Setting("seconds", "float", 3.0, "How long each of the two measurements takes.", limits=(0.01, 3600))
@@ -55,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="*", help="Images, folders, videos or a webcam. None: patches of colour.")
     parser.add_argument("--size", metavar="WxH", help="Scale the frames. Default: their own, and 1280x720 for patches.")
     parser.add_argument("--seconds", metavar="X", help=_SECONDS.help)
+    parser.add_argument("--tune", action="store_true", help="First find and store the fastest kernels for this GPU.")
     add_json_flag(parser)
     add_detector_flags(parser)
 
@@ -67,6 +73,7 @@ def run(options: argparse.Namespace) -> int:
     detector_files = [*model_files(settings.model, settings.label_names), *ignore_mask_files(settings.ignore_mask)]
     check_writable([options.json], [*(source.path for source in sources), *detector_files])
     frames = _load_frames(sources, _parse_size(options.size) if options.size else None, settings.pixel_range)
+    tuning = _tune(settings, frames[0]) if options.tune else None
 
     start = time.perf_counter()
     with Detector.from_settings(settings) as detector:
@@ -92,7 +99,10 @@ def run(options: argparse.Namespace) -> int:
         latency_ms={key: round(float(np.percentile(latencies, rank)), 3) for key, rank in _PERCENTILES.items()},
         frames_per_second=round(frames_per_second, 1),
     )
-    print_result(options.json, summary, _format_lines(summary))
+    if tuning:
+        print_result(options.json, {**summary, "tuning": tuning}, [*_format_tuning(tuning), *_format_lines(summary)])
+    else:
+        print_result(options.json, summary, _format_lines(summary))
     return 0
 
 
@@ -120,6 +130,22 @@ def _load_frames(sources: Sequence[Source], size: tuple[int, int] | None, pixel_
         if sum(frame.nbytes for frame in frames) > _MAX_BYTES:
             break
     return frames
+
+
+def _tune(settings: DetectorSettings, frame: Pixels) -> dict[str, Any]:
+    """Tune the model as a detector would load it for frames of this size."""
+    with Detector.from_settings(settings) as detector:
+        backend = backend_named(detector.rung)
+        if backend == CPU:
+            raise InputError(f"--tune chooses among a GPU's kernels, but the CPU is in use: {detector.rung_reason}")
+        info = detector.model_info
+        request = LoadRequest.for_current_files(detector.descriptor, backend)
+    height, width = frame.shape[:2]
+    canvas_size = fit_to_canvas((width, height), info.canvas).size
+    if info.backend.only_size not in (None, canvas_size):
+        request = request.at_size(info.canvas, canvas_size)
+    with Console(stderr=True).status("tuning") as status:
+        return tune(request, info.backend.device, status.update)
 
 
 def _warm_up(detector: Detector, frames: Sequence[Pixels]) -> None:
@@ -152,6 +178,14 @@ def _measure_throughput(detector: Detector, frames: Sequence[Pixels], seconds: f
     finally:
         # After Ctrl-C, closing the detector ends the threads.
         pool.shutdown(wait=False)
+
+
+def _format_tuning(tuning: Mapping[str, Any]) -> list[str]:
+    return [
+        "tuned: {default_ms:.3f} to {tuned_ms:.3f} ms for one frame,"
+        " {default_batch_ms:.3f} to {tuned_batch_ms:.3f} ms for {batch_size}".format(**tuning),
+        f"stored in {tuning['file']}",
+    ]
 
 
 def _format_lines(summary: _Summary) -> list[str]:

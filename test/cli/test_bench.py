@@ -1,10 +1,14 @@
 """`jsk-dl bench`."""
 
 import json
+from pathlib import Path
 
 import pytest
 
-from support.machine import jsk_dl
+from jsk_dl_perception.models.catalog import resolve_model
+from jsk_dl_perception.models.loading import crop_model, import_model
+from support.machine import jsk_dl, shared
+from support.networks import prepare
 from support.videos import video
 
 
@@ -32,3 +36,25 @@ def test_it_times_the_frames_that_it_is_given(spotter, on_device, tmp_path):
 def test_bad_input_is_named(arguments, message):
     result = jsk_dl("bench", *arguments)
     assert result.returncode == 2 and message in result.stderr
+
+
+def test_tuning_on_the_cpu_is_refused(spotter):
+    result = jsk_dl("bench", "--model", spotter, "--device", "cpu", "--tune")
+    assert result.returncode == 2 and "--tune chooses among a GPU's kernels, but the CPU is in use" in result.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("match_aspect", [False, True])
+def test_a_tuning_is_stored_and_used_by_later_runs(match_aspect, tmp_path, monkeypatch):
+    monkeypatch.setenv("JSK_DL_CACHE_DIR", str(tmp_path))
+    path = shared("models/onnx/yolov8n.onnx")
+    flags = ["--model", path, "--no-cpu-fallback", "--seconds", "0.1", *["--match-aspect"] * match_aspect]
+    result = jsk_dl("bench", "--tune", *flags, "--json", tmp_path / "r.json")
+    assert result.returncode == 0, result.stderr
+    stored = Path(json.loads((tmp_path / "r.json").read_text())["tuning"]["file"])
+    assert f"stored in {stored}" in result.stdout
+    assert list(tmp_path.glob("tuning/*/*")) == [stored]
+    assert ("640x384" if match_aspect else "640x640") in stored.name
+    model = import_model(resolve_model(str(path)))
+    runner = prepare("gpu", crop_model(model, (640, 384)) if match_aspect else model, "auto")
+    assert f"tuned by {stored}" in runner.backend.summary

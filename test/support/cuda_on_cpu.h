@@ -6,7 +6,7 @@
 #define __device__
 #define __global__
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 extern "C" {
 float cosf(float), erff(float), expf(float), floorf(float), log1pf(float), logf(float), rintf(float), sinf(float);
@@ -95,9 +95,12 @@ static void run_block_with_barriers() {
   }
 }
 
+static void* shared_memory;
+
 // Run one frame's row of blocks.
 extern "C" void run_grid(Kernel kernel, const Argument* arguments, unsigned frame, unsigned blocks, unsigned block_size,
-                         bool has_barriers) {
+                         bool has_barriers, void* dynamic_shared) {
+  shared_memory = dynamic_shared;
   current_kernel = kernel;
   current_arguments = arguments;
   blockDim.x = block_size;
@@ -142,6 +145,8 @@ inline void from_float(half_t& target, float value) { target.value = value; }
 
 // In place of tensor_cores.cuh, after the layouts in NVIDIA's PTX manual.
 
+inline void* dynamic_shared_memory() { return shared_memory; }
+
 // An asynchronous copy fills its target with NaN at once, and with the source as late as it may.
 struct Copy {
   void* target;
@@ -155,7 +160,7 @@ struct CopyQueue {
   Copy copies[CAPACITY];
   long started, finished, committed_groups;
 };
-static CopyQueue copy_queues[128];
+static CopyQueue copy_queues[256];
 
 inline void cp_async(void* target, const void* source, bool is_valid) {
   CopyQueue& queue = copy_queues[threadIdx.x];
@@ -163,6 +168,8 @@ inline void cp_async(void* target, const void* source, bool is_valid) {
   memset(target, 0xff, 16);
   queue.copies[queue.started++ % CopyQueue::CAPACITY] = {target, is_valid ? source : nullptr, queue.committed_groups};
 }
+
+inline void cp_async_past_l1(void* target, const void* source, bool is_valid) { cp_async(target, source, is_valid); }
 
 inline void cp_async_commit() { ++copy_queues[threadIdx.x].committed_groups; }
 
@@ -176,7 +183,7 @@ inline void cp_async_wait() {
 }
 
 inline void ldmatrix(unsigned (&fragment)[4], const void* row) {
-  static const unsigned* rows[4][32];
+  static const unsigned* rows[8][32];
   const int warp = threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
   rows[warp][lane] = static_cast<const unsigned*>(row);
@@ -203,7 +210,7 @@ inline void ldmatrix_transposed(unsigned (&fragment)[4], const void* row) {
 }
 
 inline void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  static half_t left[4][16][16], right[4][8][16];
+  static half_t left[8][16][16], right[8][8][16];
   const int warp = threadIdx.x / 32;
   const int row = threadIdx.x % 32 / 4;
   const int column = threadIdx.x % 4 * 2;
@@ -219,4 +226,30 @@ inline void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned 
     }
   }
   __syncthreads();
+}
+
+inline void show_copies_to_wgmma() {}
+inline void wgmma_fence() {}
+inline void wgmma_commit() {}
+inline void wgmma_wait() {}
+inline float after_wgmma(float sum) { return sum; }
+
+inline unsigned long long wgmma_descriptor(const void* start, unsigned group_bytes, bool is_swizzled) {
+  const unsigned long long offset = static_cast<const char*>(start) - static_cast<const char*>(shared_memory);
+  return offset / 16 | 1ull * group_bytes / 16 << 32 | 1ull * is_swizzled << 62;
+}
+
+template <int FRAGMENTS>
+inline void wgmma(float (&sums)[FRAGMENTS][2][4], const unsigned (&a)[4], unsigned long long descriptor) {
+  const int row = threadIdx.x % 32 / 4;
+  for (int group = 0; group < 2 * FRAGMENTS; ++group) {
+    const unsigned start = 16 * (descriptor & 0x3fff) + 16 * (descriptor >> 32 & 0x3fff) * group;
+    unsigned b[2];
+    for (int chunk = 0; chunk < 2; ++chunk) {
+      const unsigned in_row = start + 128 * row + 16 * chunk;
+      const unsigned offset = descriptor >> 62 ? in_row ^ (in_row >> 7 & 7) << 4 : start + 128 * chunk + 16 * row;
+      memcpy(&b[chunk], static_cast<const char*>(shared_memory) + offset + threadIdx.x % 4 * 4, 4);
+    }
+    mma(sums[group / 2][group % 2], a, b[0], b[1]);
+  }
 }

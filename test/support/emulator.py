@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception.engines import cuda
-from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware, tile_source
+from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from jsk_dl_perception.engines.cuda.compiler.plan import ALIGNMENT, Activation, Convolution
 from jsk_dl_perception.engines.cuda.compiler.program import OPTIONAL_FILES, Program, read_kernel_file
@@ -35,6 +35,8 @@ GXX_FLAGS = [
 ]
 # For a plan with fewer values than this, optimising its kernels takes longer than it saves.
 MIN_VALUES_TO_OPTIMISE = 5_000_000
+# No kernel may write here, past the shared memory that its launch asks for.
+SHARED_GUARD_BYTES = 1 << 18
 
 
 def hand_written_source(precision):
@@ -55,7 +57,7 @@ def compile_kernels(source, optimise=True):
     """Compile CUDA source for the CPU. Return, by kernel name, the library that holds it."""
     text = Path(__file__).with_name("cuda_on_cpu.h").read_text()
     text += source.replace(read_kernel_file("half.cuh"), "").replace(read_kernel_file("tensor_cores.cuh"), "")
-    signatures = re.findall(r"__global__ void (?:__launch_bounds__\(\d+\)\s+)?(\w+)\((.*?)\)", source, re.DOTALL)
+    signatures = re.findall(r"__global__ void (?:__launch_bounds__\([\d, ]+\)\s+)?(\w+)\((.*?)\)", source, re.DOTALL)
     for name, parameters in signatures:
         arguments = ", ".join(f"a[{index}]" for index in range(parameters.count(",") + 1))
         text += f'extern "C" void call_{name}(const Argument* a) {{ {name}({arguments}); }}\n'
@@ -72,6 +74,10 @@ def uninitialised(size):
     return memory[-memory.ctypes.data % ALIGNMENT :][:size]
 
 
+def address_of(array):
+    return ctypes.c_void_p(array.ctypes.data)
+
+
 def latest_first(assignments):
     """Return the order of steps that is furthest from the plan's among those that its streams and waits allow."""
     queues = {}
@@ -86,7 +92,7 @@ def latest_first(assignments):
 
 
 class EmulatedRunner:
-    """Stands in for CudaRunner. `convolutions` is `numpy`, which is fast, or one of our kernels: `plain`, or a tile."""
+    """Stands in for CudaRunner. `convolutions` is `numpy`, which is fast, or our kernels: `plain`, or some tiles."""
 
     def __init__(self, model, precision="fp32", use_cudnn=True, convolutions="numpy", capacity=1):
         if not shutil.which("g++"):
@@ -95,7 +101,7 @@ class EmulatedRunner:
         self.precision = precision
         self.capacity = capacity
         self.convolve_in_numpy = convolutions == "numpy"
-        self.tile = None if isinstance(convolutions, str) else convolutions
+        self.tiles = () if isinstance(convolutions, str) else convolutions
         self.plan = plan = compile_model(model, precision, Hardware(use_cudnn, use_tiles=precision == "fp16"))
         assignments = assign_streams(plan)
         self.steps = [plan.steps[index] for index in latest_first(assignments)]
@@ -145,15 +151,16 @@ class EmulatedRunner:
         launched = {step.kernel for step in self.plan.steps if not isinstance(step, Convolution)}
         assert all(f" {kernel}(" in self.plan.source for kernel in launched)
         libraries |= compile_kernels(without_hand_written_kernels(self.plan.source), optimise=is_large)
-        if self.tile:
-            libraries |= compile_kernels(tile_source(self.tile))
+        for tile in self.tiles:
+            libraries |= compile_kernels(tile.source())
         return libraries
 
     def _array(self, buffer, frame_index):
         return self.memory[buffer][frame_index * buffer.batch_stride :][: buffer.size].view(buffer.dtype)
 
     def _launch(self, step, frame_index):
-        call = kernel_call(step, self.addresses, self.tile)
+        tiles = (tile for tile in self.tiles if isinstance(step, Convolution) and tile.suits(step.spec))
+        call = kernel_call(step, self.addresses, next(tiles, None))
         arrays = [np.frombuffer(data, np.uint8).copy() for data in call.arguments]
         arguments = np.array([(array.ctypes.data, array.size) for array in arrays], np.int64)
         # Two warps exercise the same code as sixteen, in an eighth of the time.
@@ -161,9 +168,10 @@ class EmulatedRunner:
         has_barriers = call.kernel.startswith(KERNELS_WITH_BARRIERS)
         library = self.libraries[call.kernel]
         kernel = getattr(library, f"call_{call.kernel}")
-        library.run_grid(
-            kernel, ctypes.c_void_p(arguments.ctypes.data), frame_index, call.blocks, block_size, has_barriers
-        )
+        shared_memory = uninitialised(call.shared_bytes + SHARED_GUARD_BYTES)
+        grid = (frame_index, call.blocks, block_size)
+        library.run_grid(kernel, address_of(arguments), *grid, has_barriers, address_of(shared_memory))
+        assert (shared_memory[call.shared_bytes :] == 0xFF).all()
 
     def _convolve(self, step, frame_index):
         spec = step.spec
@@ -174,6 +182,7 @@ class EmulatedRunner:
         windows = np.lib.stride_tricks.sliding_window_view(image, span, (1, 2))
         windows = windows[:, :: spec.strides[0], :: spec.strides[1], :, :: spec.dilations[0], :: spec.dilations[1]]
         weights = self._array(step.weights, frame_index).astype("f4")
+        weights = unblocked(weights, spec) if spec.is_direct else weights
         weights = weights.reshape(-1, *spec.kernel_size, spec.input.channels)
         result = np.tensordot(windows, weights, ([4, 5, 3], [1, 2, 3]))
         if spec.has_bias:
@@ -188,6 +197,13 @@ class EmulatedRunner:
         stored = stored.reshape(-1, shape.height // factor, shape.width // factor, channel_slice.pitch)
         channels = stored[..., channel_slice.first_channel :][..., : channel_slice.channels]
         return channels.astype("f4").repeat(factor, 1).repeat(factor, 2)
+
+
+def unblocked(weights, spec):
+    """Return weights in the direct kernel's layout as [filters, taps, channels]."""
+    filter_blocks = -(-spec.output.channels // 16)
+    blocks = weights.reshape(-1, filter_blocks, 2, 9, 2, 4, 2, 8).transpose(1, 5, 2, 6, 3, 0, 4, 7)
+    return blocks.reshape(filter_blocks * 16, 9, -1)[: spec.output.channels, :, : spec.input.channels]
 
 
 def activate(values, spec):

@@ -1,57 +1,31 @@
-"""Choose the kernel for a convolution. It goes by shapes and not by timing, so that two runs give the same boxes."""
+"""Choose the kernel for a convolution: by a stored tuning, or else by rules that were fitted on an H100 and an H200.
+
+Nothing is timed while a model loads, so two runs give the same boxes.
+"""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
-from jsk_dl_perception.engines.cuda.compiler.plan import Activation, ConvolutionSpec, ceil_div, round_up
-from jsk_dl_perception.engines.cuda.compiler.program import join_sources
+from jsk_dl_perception.engines.cuda.compiler.plan import Activation, ConvolutionSpec, ceil_div, pad_channels
+from jsk_dl_perception.engines.cuda.compiler.tiles import TILES, Tile
+from jsk_dl_perception.engines.cuda.compiler.tuning import Tuning, layer_name, product_name
 
 #: cuDNN ships kernels that fuse these. It would compile any other fusion at every load, for seconds.
 CUDNN_ACTIVATIONS = (Activation.LINEAR, Activation.RELU)
-#: The threads in a block of kernels/conv_tile.cuh.
-TILE_BLOCK_SIZE = 128
-# On an H100, cuDNN gains more than fusing would where each value is a very long sum, or a long one in a large layer.
+# cuDNN is faster where each value is a very long sum, or a long one in a large layer whose activation it can fuse.
 _VERY_LONG_SUM = 4096
 _LONG_SUM = 1024
 _LARGE_LAYER_PRODUCTS = 4e8
 
-
-class Tile(NamedTuple):
-    """One variant of the tensor-core convolution: the template arguments of kernels/conv_tile.cuh."""
-
-    pixels: int
-    filters: int
-    warp_columns: int
-    depth: int
-    stages: int
-
-    @property
-    def kernel(self) -> str:
-        """The name of its kernel."""
-        return f"conv_tile_{self.pixels}x{self.filters}"
-
-    def blocks(self, spec: ConvolutionSpec) -> int:
-        """Return how many blocks cover one frame's output."""
-        return ceil_div(spec.output_pixels, self.pixels) * ceil_div(spec.output.channels, self.filters)
-
-
-def tile_source(tile: Tile) -> str:
-    """Return the source of a tensor-core kernel. It depends on no model, so all models share its compiled form."""
-    signature = f'extern "C" __global__ void __launch_bounds__({TILE_BLOCK_SIZE}) {tile.kernel}(const Convolution c)'
-    template_arguments = ", ".join(map(str, tile))
-    return join_sources(
-        "half_t", ("tensor_cores.cuh", "conv_tile.cuh"), [f"{signature} {{ conv_tile<{template_arguments}>(c); }}\n"]
-    )
-
-
-TILES = (
-    Tile(pixels=32, filters=32, warp_columns=2, depth=64, stages=4),
-    Tile(pixels=64, filters=64, warp_columns=2, depth=64, stages=3),
-    Tile(pixels=128, filters=16, warp_columns=1, depth=32, stages=3),
-    Tile(pixels=128, filters=32, warp_columns=1, depth=32, stages=3),
-)
+# A multiprocessor's nanoseconds, fitted to 148 layers of four detectors. The pairs are for `mma` and for `wgmma`.
+_NS_PER_BYTE = 0.0082
+_NS_PER_PRODUCT = (0.00041, 0.00018)
+_NS_PER_OUTPUT = 0.093
+# These are latencies, which the blocks that run side by side share.
+_NS_PER_TERM = (2.34, 1.84)
+_NS_PER_BLOCK = 350
+_REGISTERS_PER_MULTIPROCESSOR = 65536
 
 
 @dataclass(frozen=True)
@@ -61,26 +35,53 @@ class Hardware:
     use_cudnn: bool = False
     #: Whether to use our tensor-core kernels, which need FP16 and compute capability 8.0.
     use_tiles: bool = False
+    use_wgmma: bool = False
     multiprocessor_count: int = 1
+    #: The most shared memory that one block may have. The default is the least among GPUs that run our tiles.
+    shared_bytes: int = 99 << 10
+    tuning: Tuning = field(default_factory=Tuning)
 
-    def prefers_cudnn(self, weights_shape: Sequence[int], output_shape: Sequence[int]) -> bool:
-        """Return whether cuDNN should run the convolution that has these ONNX shapes."""
+    def prefers_cudnn(
+        self, weights_shape: Sequence[int], output_shape: Sequence[int], activation: Activation = Activation.LINEAR
+    ) -> bool:
+        """Return whether cuDNN should run the convolution that has these ONNX shapes, and this activation after it."""
         if not self.use_cudnn:
             return False
-        if not self.use_tiles:
+        filters, channels, *kernel_size = weights_shape
+        pixels = math.prod(output_shape) // filters
+        sum_length = pad_channels(channels) * math.prod(kernel_size)
+        tuned = self.tuning.on_cudnn.get(product_name(pixels, sum_length, pad_channels(filters)))
+        if tuned is not None:
+            return tuned
+        if not self.use_tiles or sum_length >= _VERY_LONG_SUM:
             return True
-        sum_length = math.prod(weights_shape[1:])
-        is_large = sum_length * math.prod(output_shape) >= _LARGE_LAYER_PRODUCTS
-        return sum_length >= (_LONG_SUM if is_large else _VERY_LONG_SUM)
+        is_large = pixels * sum_length * filters >= _LARGE_LAYER_PRODUCTS
+        return is_large and sum_length >= _LONG_SUM and activation in CUDNN_ACTIVATIONS
+
+    def usable_tiles(self, spec: ConvolutionSpec) -> list[Tile]:
+        """Return the tiles that can run a convolution on this GPU. They all give the same result."""
+        if not self.use_tiles:
+            return []
+        suitable = [tile for tile in TILES if tile.suits(spec) and (self.use_wgmma or not tile.uses_wgmma)]
+        return [tile for tile in suitable if tile.shared_bytes(spec) <= self.shared_bytes]
 
     def best_tile(self, spec: ConvolutionSpec, batch_size: int) -> Tile | None:
-        """Return the tile that is expected to be the fastest, or None if tiles cannot be used."""
-        if not self.use_tiles:
-            return None
-        return min(TILES, key=lambda tile: self._estimated_cost(tile, spec, batch_size))
+        """Return the tile that is known or expected to be the fastest, or None if tiles cannot be used."""
+        tiles = self.usable_tiles(spec)
+        tuned = self.tuning.tiles.get(layer_name(spec), ())[batch_size - 1 : batch_size]
+        candidates = [tile for tile in tiles if tile.kernel in tuned] or tiles
+        return min(candidates, key=lambda tile: self._estimated_ns(tile, spec, batch_size), default=None)
 
-    def _estimated_cost(self, tile: Tile, spec: ConvolutionSpec, batch_size: int) -> float:
-        waves = ceil_div(tile.blocks(spec) * batch_size, self.multiprocessor_count)
-        sum_length = round_up(spec.input.channels * math.prod(spec.kernel_size), tile.depth)
-        # Products, input loads and weight loads, weighted by a fit to the layers of five detectors on an H100.
-        return waves * sum_length * (tile.pixels * tile.filters / 128 + tile.pixels + tile.filters / 2)
+    def _estimated_ns(self, tile: Tile, spec: ConvolutionSpec, batch_size: int) -> float:
+        """Return the time of the multiprocessor that gets the most blocks."""
+        blocks = ceil_div(tile.blocks(spec) * batch_size, self.multiprocessor_count)
+        slabs = tile.slab_count(spec)
+        terms = slabs * tile.slab_terms
+        outputs = tile.pixels * tile.filters
+        work = slabs * tile.slab_bytes(spec) * _NS_PER_BYTE
+        work += outputs * (terms * _NS_PER_PRODUCT[tile.uses_wgmma] + _NS_PER_OUTPUT)
+        latency = terms * _NS_PER_TERM[tile.uses_wgmma] + _NS_PER_BLOCK
+        side_by_side = min(
+            self.shared_bytes // tile.shared_bytes(spec), _REGISTERS_PER_MULTIPROCESSOR // tile.estimated_registers
+        )
+        return blocks * work + ceil_div(blocks, side_by_side) * latency

@@ -125,7 +125,7 @@ def _choose_convolution(context: LoweringContext, readers: Readers, hardware: Ha
     graph = context.graph
     output = context.node.output[0]
     epilogue = find_activation(graph, readers, output)
-    if hardware.prefers_cudnn(context.input_shape(1), context.output_shape):
+    if hardware.prefers_cudnn(context.input_shape(1), context.output_shape, (epilogue or Epilogue()).activation):
         return replace(context, epilogue=_cudnn_epilogue(context, readers, epilogue), for_cudnn=True)
     if epilogue is None and not context.feeds_convolution:
         # The bias of a last layer is added in FP32, with the box decoding.

@@ -1,5 +1,6 @@
 """The execution plan that the compiler yields: the buffers and steps of one frame's work, described without a GPU."""
 
+import math
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -19,6 +20,8 @@ VECTOR_WIDTH = 8
 MAX_SLICES = 8
 #: The outputs along each side of a block of kernels/conv.cu and kernels/matmul.cu.
 PLAIN_TILE = 64
+#: The channels, and the filters, in a block of the weights that kernels/conv_direct.cuh reads.
+WEIGHT_BLOCK = 16
 #: In bytes. It is enough for any cuDNN kernel.
 ALIGNMENT = 256
 
@@ -133,6 +136,13 @@ class ConvolutionSpec:
     residual_first: bool = False
     #: How many feature maps one frame has. An R-CNN's head has one for each region.
     images: int = 1
+    #: Whether it is for the direct kernel, and so has its weights in the blocked layout of kernels/im2col.cuh.
+    is_direct: bool = False
+
+    @property
+    def sum_length(self) -> int:
+        """The products that add up to one value of the output."""
+        return self.input.channels * math.prod(self.kernel_size)
 
     @property
     def output_pixels(self) -> int:

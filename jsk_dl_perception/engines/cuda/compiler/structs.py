@@ -5,7 +5,6 @@ import struct
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jsk_dl_perception.engines.cuda.compiler.hardware import TILE_BLOCK_SIZE, Tile
 from jsk_dl_perception.engines.cuda.compiler.plan import (
     BLOCK_SIZE,
     MAX_SLICES,
@@ -17,6 +16,7 @@ from jsk_dl_perception.engines.cuda.compiler.plan import (
     Step,
     ceil_div,
 )
+from jsk_dl_perception.engines.cuda.compiler.tiles import DirectTile, Rectangle, Tile
 
 #: The address of each buffer's first copy.
 Addresses = Mapping[Buffer, int]
@@ -26,7 +26,7 @@ _BATCHED = struct.Struct("=Qq")
 # kernels/im2col.cuh
 _CHANNEL_SLICE = struct.Struct("=Qq3i4x")
 _FAST_DIVISOR = struct.Struct("=Ii")
-_CONVOLUTION_NUMBERS = struct.Struct("=18i2f")
+_CONVOLUTION_NUMBERS = struct.Struct("=18i2fi4x")
 # It ends after every channel, so it is never chosen, and its pitch of 0 turns a residual off.
 _NO_SLICE = _CHANNEL_SLICE.pack(0, 0, 2**31 - 1, 0, 0)
 
@@ -39,6 +39,8 @@ class KernelCall(NamedTuple):
     block_size: int
     #: The bytes of each argument.
     arguments: list[bytes]
+    #: The dynamic shared memory of a block.
+    shared_bytes: int = 0
 
 
 def kernel_call(step: Step, addresses: Addresses, tile: Tile | None = None) -> KernelCall:
@@ -49,7 +51,9 @@ def kernel_call(step: Step, addresses: Addresses, tile: Tile | None = None) -> K
         return KernelCall(step.kernel, step.blocks, step.block_size, buffers + scalars)
     arguments = [_pack_convolution(step, addresses)]
     if tile:
-        return KernelCall(tile.kernel, tile.blocks(step.spec), TILE_BLOCK_SIZE, arguments)
+        if isinstance(tile, DirectTile):
+            arguments.append(_pack_rectangle(tile.rectangle(step.spec)))
+        return KernelCall(tile.kernel, tile.blocks(step.spec), tile.block_size, arguments, tile.shared_bytes(step.spec))
     blocks = ceil_div(step.spec.output.channels, PLAIN_TILE) * ceil_div(step.spec.output_pixels, PLAIN_TILE)
     return KernelCall("conv_plain", blocks, BLOCK_SIZE, arguments)
 
@@ -74,6 +78,7 @@ def _pack_convolution(step: Convolution, addresses: Addresses) -> bytes:
         spec.residual_first,
         1 if spec.activation is Activation.LINEAR else spec.negative_slope,
         6 if spec.activation is Activation.RELU6 else math.inf,
+        spec.is_direct,
     )
     fields = [
         *slices,
@@ -88,6 +93,12 @@ def _pack_convolution(step: Convolution, addresses: Addresses) -> bytes:
         numbers,
     ]
     return b"".join(fields)
+
+
+def _pack_rectangle(rectangle: Rectangle) -> bytes:
+    """Pack a `Rectangle` of kernels/conv_direct.cuh."""
+    divisors = _pack_divisor(rectangle.width) + _pack_divisor(rectangle.patch_width)
+    return divisors + struct.pack("=5i", *rectangle, rectangle.plane_size)
 
 
 def _pack_buffer(buffer: Buffer, addresses: Addresses) -> bytes:

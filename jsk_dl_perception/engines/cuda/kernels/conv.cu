@@ -25,9 +25,10 @@ extern "C" __global__ void conv_plain(const Convolution c) {
     const int k = first_k + load_k;
     float8 inputs, weights;
     if (k < depth) {
-      const feature_t* address;
-      if (locate(c, origin, patch_columns(c, k), address)) inputs = load8(address);
-      if (first_filter + load_index < c.filters) weights = load8(c.weights + (first_filter + load_index) * depth + k);
+      const PatchColumns columns = patch_columns(c, k);
+      const int offset = locate(c, origin, columns);
+      if (offset != NOWHERE) inputs = load8(columns.map + offset);
+      if (first_filter + load_index < c.filters) weights = load8(locate_weights(c, first_filter + load_index, k));
     }
     UNROLLED(lane, 8) {
       input_tile[load_k + lane][load_index] = inputs.lanes[lane];

@@ -1,5 +1,5 @@
 // Convolution as an implicit matrix product. The input is read as its im2col matrix, which has a row for each output
-// pixel and a column k for each channel at each position of the filter. Both convolution kernels address it through
+// pixel and a column k for each channel at each position of the filter. All convolution kernels address it through
 // this file. compiler/structs.py writes the structs.
 
 // Some of the input's channels. A concatenation or an upsampling is read from its slices, and never stored.
@@ -36,7 +36,22 @@ struct Convolution {
   int is_silu;
   int residual_first;  // whether the residual is added before the activation
   float negative_slope, upper_bound;
+  int has_blocked_weights;
+  int reserved;
 };
+
+// Return where a filter's eight weights from column k on lie. They are [filter][k], or else blocked, as
+// [channel / 16][filter / 16][filter / 2 % 2][tap][channel / 8 % 2][filter / 4 % 4][filter % 2][channel % 8],
+// which is how conv_direct.cuh needs them in shared memory.
+__device__ inline const feature_t* locate_weights(const Convolution& c, int filter, int k) {
+  const int taps = c.kernel_height * c.kernel_width;
+  if (!c.has_blocked_weights) return c.weights + (filter * taps * c.channels + k);
+  const int tap = c.by_channels.divide(k);
+  const int channel = k - tap * c.channels;
+  const int group = (channel / 16 * ((c.filters + 15) / 16) + filter / 16) * 2 + filter / 2 % 2;
+  const int row = filter / 4 % 4 * 2 + filter % 2;
+  return c.weights + (((group * taps + tap) * 2 + channel / 8 % 2) * 8 + row) * 8;
+}
 
 // A row of the matrix: the top left corner, in the input, of one output pixel's patch.
 struct PatchOrigin {
@@ -55,6 +70,7 @@ __device__ inline PatchOrigin patch_origin(const Convolution& c, int pixel) {
 struct PatchColumns {
   const feature_t* map;
   int offset_y, offset_x, pitch, upsample_shift;
+  int end;  // up to this column, the next ones are the next channels of the same slice at the same offset
 };
 
 __device__ inline PatchColumns patch_columns(const Convolution& c, int k) {
@@ -70,16 +86,19 @@ __device__ inline PatchColumns patch_columns(const Convolution& c, int k) {
   const feature_t* map = slice.map;
   const int offset_y = kernel_y < c.kernel_height ? kernel_y * c.dilation_y : FAR_OUTSIDE;
   const int offset_x = (kernel_index - kernel_y * c.kernel_width) * c.dilation_x;
-  return {map + channel, offset_y, offset_x, slice.pitch, slice.upsample_shift};
+  const int end = k - channel + min(slice.end, c.channels);
+  return {map + channel, offset_y, offset_x, slice.pitch, slice.upsample_shift, end};
 }
 
-// Set `address` to the eight values at a row and columns. Return false if they are padding, which is zero.
-__device__ inline bool locate(const Convolution& c, const PatchOrigin& origin, const PatchColumns& columns,
-                              const feature_t*& address) {
+// It stands for padding, which is zero.
+constexpr int NOWHERE = -1;
+
+// Return how far from `columns.map` the eight values at a row and columns lie, or NOWHERE.
+__device__ inline int locate(const Convolution& c, const PatchOrigin& origin, const PatchColumns& columns) {
   const int y = origin.y + columns.offset_y;
   const int x = origin.x + columns.offset_x;
   const int shift = columns.upsample_shift;
   const unsigned pixel = static_cast<unsigned>((origin.image_top + y) >> shift) * (c.width >> shift) + (x >> shift);
-  address = columns.map + pixel * columns.pitch;
-  return static_cast<unsigned>(y) < c.height && static_cast<unsigned>(x) < c.width;
+  const bool is_inside = (static_cast<unsigned>(y) < c.height) & (static_cast<unsigned>(x) < c.width);
+  return is_inside ? static_cast<int>(pixel * columns.pitch) : NOWHERE;
 }

@@ -7,7 +7,10 @@ from jsk_dl_perception.engines.cuda.runtime.libraries import open_kernel_cache, 
 open_kernel_cache()
 prefer_cuda_of_cupy()
 
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import cupy
@@ -16,10 +19,14 @@ from numpy.typing import NDArray
 
 from jsk_dl_perception.engines.backends import Backend
 from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
+from jsk_dl_perception.engines.cuda.compiler.lowering import fixed_canvas_size
+from jsk_dl_perception.engines.cuda.compiler.tuning import TuningResult, read_tuning, tuning_path
 from jsk_dl_perception.engines.cuda.runtime.compiled_model import CompiledModel
 from jsk_dl_perception.engines.cuda.runtime.gpu import Cudnn, Gpu
 from jsk_dl_perception.engines.cuda.runtime.runner import CudaRunner
+from jsk_dl_perception.engines.cuda.runtime.tuner import Tuner
 from jsk_dl_perception.models.model import Model
+from jsk_dl_perception.writing import naming_write_errors, write_atomically
 
 # The first compute capability that has the instructions of the tiled FP16 convolution.
 _TILED_CONVOLUTION = (8, 0)
@@ -58,11 +65,20 @@ class CudaEngine:
     def compile(self, model: Model, backend: Backend) -> CompiledModel:
         """Return the model with its plan for this GPU."""
         backend = self.resolve(backend)
-        use_tiles = backend.precision == "fp16" and self._capability >= _TILED_CONVOLUTION
-        hardware = Hardware(
-            use_cudnn=backend.use_cudnn, use_tiles=use_tiles, multiprocessor_count=self._gpu.multiprocessor_count
-        )
+        hardware = replace(self._hardware(backend), tuning=read_tuning(self._tuning_path(model, backend)))
         return CompiledModel.of(model, backend.precision, hardware)
+
+    def tune(self, model: Model, backend: Backend, on_progress: Callable[[str], None]) -> TuningResult:
+        """Time a model's kernels on this GPU, and store the fastest for every later `compile`."""
+        backend = self.resolve(backend)
+        self.load_libraries(backend)
+        path = self._tuning_path(model, backend)
+        with naming_write_errors(path.parent):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        cudnn = self._cudnn if backend.use_cudnn else None
+        tuning, untuned, tuned = Tuner(self._gpu, cudnn, self._hardware(backend), model, backend).run(on_progress)
+        write_atomically(path, tuning.encode())
+        return TuningResult(str(path), tuned.batch_size, untuned.alone, tuned.alone, untuned.batch, tuned.batch)
 
     def prepare(self, model: Model, backend: Backend, cpu_threads: int = 1, defer_batches: bool = False) -> CudaRunner:
         """Compile a model unless that has been done, and capture its CUDA graphs."""
@@ -98,3 +114,19 @@ class CudaEngine:
         with self._gpu.capture_lock, suppress(runtime.CUDARuntimeError):
             self._gpu.device.use()
             runtime.hostUnregister(memory.ctypes.data)
+
+    def _hardware(self, backend: Backend) -> Hardware:
+        self._gpu.device.use()
+        use_tiles = backend.precision == "fp16" and self._capability >= _TILED_CONVOLUTION
+        return Hardware(
+            use_cudnn=backend.use_cudnn,
+            use_tiles=use_tiles,
+            use_wgmma=use_tiles and self._gpu.has_wgmma,
+            multiprocessor_count=self._gpu.multiprocessor_count,
+            shared_bytes=self._gpu.shared_bytes,
+        )
+
+    def _tuning_path(self, model: Model, backend: Backend) -> Path:
+        # Jetson modules share a name, and differ in their multiprocessors.
+        gpu_name = f"{self._gpu.name} {self._gpu.multiprocessor_count}"
+        return tuning_path(gpu_name, backend.name, model, fixed_canvas_size(model) or model.canvas.size)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import cupy
@@ -12,13 +13,15 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from jsk_dl_perception.engines.cuda.compiler.hardware import Tile, tile_source
 from jsk_dl_perception.engines.cuda.compiler.plan import Activation, ConvolutionSpec
 from jsk_dl_perception.engines.cuda.compiler.program import NVRTC_OPTIONS
 from jsk_dl_perception.engines.cuda.compiler.schedule import STREAM_COUNT
+from jsk_dl_perception.engines.cuda.compiler.structs import KernelCall
+from jsk_dl_perception.engines.cuda.compiler.tiles import WGMMA_OPTION, Tile
 from jsk_dl_perception.engines.cuda.runtime.libraries import cache_kernels_in_memory, import_frontend, open_kernel_cache
 
 _MAX_COMPILE_THREADS = 4
+_WGMMA_PROBE = 'extern "C" __global__ void probe() { asm volatile("wgmma.fence.sync.aligned;"); }'
 
 
 class Gpu:
@@ -30,6 +33,8 @@ class Gpu:
         properties = runtime.getDeviceProperties(index)
         self.name: str = properties["name"].decode()
         self.multiprocessor_count: int = properties["multiProcessorCount"]
+        #: The most shared memory that one block may have.
+        self.shared_bytes: int = properties["sharedMemPerBlockOptin"]
         self.serving_stream = cupy.cuda.Stream(non_blocking=True)
         #: CUDA graphs are captured from these. The first is also where a model is uploaded and warmed up.
         self.capture_streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(STREAM_COUNT)]
@@ -38,28 +43,61 @@ class Gpu:
         self.capture_lock = threading.Lock()
         #: Why compiled kernels are not kept on disk. Empty if they are.
         self.cache_warning = open_kernel_cache()
-        self._tile_modules: dict[Tile, Any] = {}
+        #: The kernels of the tiles that have been compiled.
+        self.tile_kernels: dict[Tile, Any] = {}
 
-    def compile(self, source: str, tiles: Iterable[Tile]) -> tuple[Any, dict[str, Any]]:
-        """Compile a plan's source and any new tiles. Return the plan's module, and the tiles' kernels by name."""
-        new_tiles = [tile for tile in dict.fromkeys(tiles) if tile not in self._tile_modules]
-        # NVRTC releases the GIL.
-        with ThreadPoolExecutor(min(_MAX_COMPILE_THREADS, len(os.sched_getaffinity(0)))) as pool:
-            plan_module, *tile_modules = pool.map(self._compile_module, [source, *map(tile_source, new_tiles)])
-        self._tile_modules.update(zip(new_tiles, tile_modules, strict=True))
-        tile_kernels = {tile.kernel: module.get_function(tile.kernel) for tile, module in self._tile_modules.items()}
-        return plan_module, tile_kernels
+    @cached_property
+    def has_wgmma(self) -> bool:
+        """Whether this GPU has `wgmma`, and this NVRTC compiles it."""
+        if self.device.compute_capability != "90":
+            return False
+        try:
+            self._compile_module(_WGMMA_PROBE, WGMMA_OPTION)
+        except cupy.cuda.compiler.CompileException:
+            return False
+        return True
 
-    def _compile_module(self, source: str) -> Any:
+    def compile(self, source: str, tiles: Iterable[Tile]) -> Any:
+        """Compile a plan's source and any new tiles, and return the plan's module."""
+        with _compile_threads() as pool:
+            module = pool.submit(self._compile_module, source)
+            self.compile_tiles(tiles)
+            return module.result()
+
+    def compile_tiles(self, tiles: Iterable[Tile]) -> None:
+        """Add those to `tile_kernels` that it lacks."""
+        new_tiles = [tile for tile in dict.fromkeys(tiles) if tile not in self.tile_kernels]
+        with _compile_threads() as pool:
+            self.tile_kernels.update(zip(new_tiles, pool.map(self._compile_tile, new_tiles), strict=True))
+
+    def _compile_tile(self, tile: Tile) -> Any:
+        options = [WGMMA_OPTION] if tile.uses_wgmma else []
+        kernel = self._compile_module(tile.source(), *options).get_function(tile.kernel)
+        kernel.max_dynamic_shared_size_bytes = self.shared_bytes
+        return kernel
+
+    def _compile_module(self, source: str, *options: str) -> Any:
         # CuPy's cache is keyed by the source, the architecture and NVRTC's version, and a damaged entry is a miss.
         self.device.use()
-        module = cupy.RawModule(code=source, options=NVRTC_OPTIONS)
+        module = cupy.RawModule(code=source, options=(*NVRTC_OPTIONS, *options))
         try:
             module.compile()
         except OSError as error:
             self.cache_warning = cache_kernels_in_memory(error)
             module.compile()
         return module
+
+
+def _compile_threads() -> ThreadPoolExecutor:
+    # NVRTC releases the GIL.
+    return ThreadPoolExecutor(min(_MAX_COMPILE_THREADS, len(os.sched_getaffinity(0))))
+
+
+def launch(kernel: Any, call: KernelCall, batch_size: int) -> None:
+    """Enqueue one of our kernels on the current stream."""
+    # CuPy passes an array of one item by value.
+    arguments = tuple(np.frombuffer(data, f"V{len(data)}").copy() for data in call.arguments)
+    kernel((call.blocks, batch_size), (call.block_size,), arguments, shared_mem=call.shared_bytes)
 
 
 def allocate_pinned(size: int) -> NDArray[np.uint8]:

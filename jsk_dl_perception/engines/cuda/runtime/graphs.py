@@ -9,14 +9,14 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware, Tile
-from jsk_dl_perception.engines.cuda.compiler.plan import ALIGNMENT, Buffer, Convolution, ConvolutionSpec, Plan, Step
+from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
+from jsk_dl_perception.engines.cuda.compiler.plan import Buffer, Convolution, ConvolutionSpec, Plan, Step
 from jsk_dl_perception.engines.cuda.compiler.schedule import StreamAssignment
 from jsk_dl_perception.engines.cuda.compiler.structs import Addresses, kernel_call
-from jsk_dl_perception.engines.cuda.runtime.gpu import Cudnn, CudnnPlan, Gpu, allocate
+from jsk_dl_perception.engines.cuda.compiler.tiles import Tile
+from jsk_dl_perception.engines.cuda.runtime.cudnn_convolutions import CudnnConvolutions
+from jsk_dl_perception.engines.cuda.runtime.gpu import Cudnn, Gpu, launch
 
-# cuDNN's frontend holds the GIL while it builds a plan. This pause after each lets waiting frames through.
-_PAUSE_SECONDS = 0.003
 # How far two kernels may differ, as a share of the largest value. Rounding gives about a thousandth in FP16.
 _TOLERANCE = 0.05
 # It keeps that share finite for an output that is all zero.
@@ -32,35 +32,26 @@ class GraphBuilder:
         self._hardware = hardware
         self._plan = plan
         self._addresses = addresses
-        self._tiles = {
-            (spec, batch_size): hardware.best_tile(spec, batch_size)
-            for spec in {step.spec for step in plan.convolutions}
-            for batch_size in range(1, max_batch_size + 1)
-        }
-        self._module, self._tile_kernels = gpu.compile(plan.source, filter(None, self._tiles.values()))
-        self._cudnn_plans: dict[ConvolutionSpec, CudnnPlan] = {}
-        self._cudnn_workspace: Any = None
+        self._max_batch_size = max_batch_size
+        self._tiles: dict[tuple[ConvolutionSpec, int], Tile | None] = {}
+        self._module = gpu.compile(plan.source, self._choose_tiles([1]))
+        self._cudnn: CudnnConvolutions | None = None
 
     def build_cudnn_plans(self, cudnn: Cudnn, precision: str) -> str:
         """Build the convolutions that are meant for cuDNN, and return a phrase that says how many it runs.
 
         Our own kernels run those for which it has no plan. Raises LookupError if it has none at all.
         """
-        specs = [step.spec for step in self._plan.convolutions if step.for_cudnn]
-        for spec in dict.fromkeys(specs):
-            if cudnn_plan := cudnn.build(spec, precision):
-                self._cudnn_plans[spec] = cudnn_plan
-            time.sleep(_PAUSE_SECONDS)
+        steps = [step for step in self._plan.convolutions if step.for_cudnn]
+        self._cudnn = CudnnConvolutions(self._gpu, cudnn, steps, precision)
+        built = sum(map(self._cudnn.runs, steps))
         # Our own kernels would run them all, and a cuDNN that has dropped this GPU would seem to work.
-        if specs and not self._cudnn_plans:
+        if steps and not built:
             raise LookupError(f"cuDNN {cudnn.version} has no kernel for any of the convolutions on {self._gpu.name}")
-        workspace_sizes = [cudnn_plan.workspace_size for cudnn_plan in self._cudnn_plans.values()]
-        self._cudnn_workspace = allocate(max([ALIGNMENT, *workspace_sizes]))
 
-        built = sum(spec in self._cudnn_plans for spec in specs)
         summary = f"cuDNN {cudnn.version} for {built} of {len(self._plan.convolutions)} convolutions"
-        if built < len(specs):
-            summary += f"; it has no plan for {len(specs) - built} more"
+        if built < len(steps):
+            summary += f"; it has no plan for {len(steps) - built} more"
         return summary
 
     def warm_up(self) -> None:
@@ -85,6 +76,14 @@ class GraphBuilder:
                 time.sleep(0)
             stream.synchronize()
 
+    def prepare_batch(self, batch_size: int) -> None:
+        """Make what the graph for this many frames needs. Sizes must come in order. Frames may run meanwhile."""
+        if batch_size == 2:
+            # All at once, so that they are compiled side by side.
+            self._gpu.compile_tiles(self._choose_tiles(range(2, self._max_batch_size + 1)))
+        if self._cudnn:
+            self._cudnn.prepare_batch(batch_size)
+
     def capture(self, prologue: Callable[[], None], assignments: Sequence[StreamAssignment], batch_size: int) -> Any:
         """Return the CUDA graph of what `prologue` enqueues on the loading stream, and then of all steps."""
         streams = self._gpu.capture_streams[: 1 + max(assignment.stream for assignment in assignments)]
@@ -102,6 +101,12 @@ class GraphBuilder:
                 graph = main_stream.end_capture()
         return graph
 
+    def _choose_tiles(self, batch_sizes: Sequence[int]) -> list[Tile]:
+        """Choose each convolution's tile for batches of these sizes, and return all tiles that are in use."""
+        for spec in dict.fromkeys(step.spec for step in self._plan.convolutions):
+            self._tiles.update({(spec, size): self._hardware.best_tile(spec, size) for size in batch_sizes})
+        return list(filter(None, self._tiles.values()))
+
     def _enqueue_steps(self, streams: Sequence[Any], assignments: Sequence[StreamAssignment], batch_size: int) -> None:
         awaited = {index for assignment in assignments for index in assignment.waits_for}
         end_events: dict[int, Any] = {}
@@ -114,29 +119,21 @@ class GraphBuilder:
                     end_events[index] = stream.record()
 
     def _runs_on_cudnn(self, step: Convolution) -> bool:
-        return step.for_cudnn and step.spec in self._cudnn_plans
+        return self._cudnn is not None and self._cudnn.runs(step)
 
     def _run(self, step: Step, batch_size: int) -> None:
         """Enqueue a step on the current stream, with the fastest kernel that there is for it."""
         if not isinstance(step, Convolution):
             self._launch(step, batch_size)
-        elif self._runs_on_cudnn(step):
-            self._run_on_cudnn(step, batch_size)
+        elif self._cudnn and self._cudnn.runs(step):
+            self._cudnn.run(step, self._addresses, batch_size)
         else:
             self._launch(step, batch_size, self._tiles[step.spec, batch_size])
 
-    def _run_on_cudnn(self, step: Convolution, batch_size: int) -> None:
-        # A plan for the whole batch would round differently, and a frame's boxes would depend on the batch's size.
-        for frame_index in range(batch_size):
-            addresses = [self._addresses[buffer] + frame_index * buffer.batch_stride for buffer in step.buffers]
-            self._cudnn_plans[step.spec].run(addresses, self._cudnn_workspace.ptr)
-
     def _launch(self, step: Step, batch_size: int, tile: Tile | None = None) -> None:
         call = kernel_call(step, self._addresses, tile)
-        kernel = self._tile_kernels[call.kernel] if tile else self._module.get_function(call.kernel)
-        # CuPy passes an array of one item by value.
-        arguments = tuple(np.frombuffer(data, f"V{len(data)}").copy() for data in call.arguments)
-        kernel((call.blocks, batch_size), (call.block_size,), arguments)
+        kernel = self._gpu.tile_kernels[tile] if tile else self._module.get_function(call.kernel)
+        launch(kernel, call, batch_size)
 
     def _compare_with_plain_kernel(self, step: Convolution, stream: Any) -> None:
         """Run a convolution on its fast kernel and on the plain one. Raises ArithmeticError if they disagree."""

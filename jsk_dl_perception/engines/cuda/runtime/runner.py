@@ -90,7 +90,7 @@ class CudaRunner:
 
         self._graph_builder = GraphBuilder(gpu, hardware, plan, self._addresses, arena.batch_size)
         cudnn_summary = self._graph_builder.build_cudnn_plans(cudnn, backend.precision) if cudnn else None
-        self.backend = self._describe(model, backend, cudnn_summary)
+        self.backend = self._describe(model, backend, cudnn_summary, hardware.tuning.note)
         self._warm_up()
         self._graphs = {1: self._capture(batch_size=1)}
 
@@ -100,6 +100,7 @@ class CudaRunner:
             return False
         self._gpu.device.use()
         batch_size = self.capacity + 1
+        self._graph_builder.prepare_batch(batch_size)
         self._graphs[batch_size] = self._capture(batch_size)
         # Lets the serving thread take the GIL.
         time.sleep(0)
@@ -186,11 +187,10 @@ class CudaRunner:
                 upload(addresses[buffer], buffer.data, self._gpu.loading_stream)
         return addresses
 
-    def _describe(self, model: Model, backend: Backend, cudnn_summary: str | None) -> BackendInfo:
+    def _describe(self, model: Model, backend: Backend, cudnn_summary: str | None, tuning_note: str) -> BackendInfo:
         gpu = self._gpu
         summary = f"{gpu.name} with {cudnn_summary}" if cudnn_summary else f"{gpu.name} without cuDNN"
-        if gpu.cache_warning:
-            summary += f"; {gpu.cache_warning}"
+        summary = "; ".join(filter(None, [summary, tuning_note, gpu.cache_warning]))
         subgraph = self._plan.cpu_subgraph
         return BackendInfo(
             device=f"cuda:{gpu.device.id}",

@@ -5,9 +5,10 @@ import pytest
 from onnx import helper
 
 from jsk_dl_perception.engines.base import NotFiniteError
-from jsk_dl_perception.engines.cuda.compiler.hardware import TILES, Hardware
+from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from jsk_dl_perception.engines.cuda.compiler.plan import Convolution
+from jsk_dl_perception.engines.cuda.compiler.tiles import TILES
 from jsk_dl_perception.graph.regions import ROI_ALIGN, roi_align
 from support.emulator import EmulatedRunner
 from support.networks import KEEP_ALL, Network, assert_agrees, noise, prepare
@@ -66,10 +67,15 @@ def test_heads(where, use_cudnn):
     assert_agrees(prepare(where, model, "fp32", use_cudnn), model)
 
 
+SMALLEST_TILES = [tile for tile in TILES if tile.pixels == 32]
+
+
 @pytest.mark.extended
 def test_heads_on_tensor_cores(where):
     model = with_heads()
-    runner = prepare(where, model, "fp16") if where == "gpu" else EmulatedRunner(model, "fp16", convolutions=TILES[0])
+    runner = (
+        prepare(where, model, "fp16") if where == "gpu" else EmulatedRunner(model, "fp16", convolutions=SMALLEST_TILES)
+    )
     assert_agrees(runner, model, tolerance=3e-3)
 
 

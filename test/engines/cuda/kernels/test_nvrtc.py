@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jsk_dl_perception.engines.cuda.compiler.hardware import TILES, Hardware, tile_source
+from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from jsk_dl_perception.engines.cuda.compiler.program import NVRTC_OPTIONS, OPTIONAL_FILES, read_kernel_file
+from jsk_dl_perception.engines.cuda.compiler.tiles import TILES, WGMMA_OPTION
 from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.loading import import_model
 from support.emulator import KERNEL_FILES, hand_written_source, without_hand_written_kernels
@@ -23,7 +24,7 @@ OPTIONS = (*NVRTC_OPTIONS, "-ftz=true", "--device-as-default-execution-space")
 
 
 def kernels_in(source):
-    return re.findall(r"__global__ void (?:__launch_bounds__\(\d+\)\s+)?(\w+)", source)
+    return re.findall(r"__global__ void (?:__launch_bounds__\([\d, ]+\)\s+)?(\w+)", source)
 
 
 def assert_generated_kernels_compile(model, precision):
@@ -33,7 +34,7 @@ def assert_generated_kernels_compile(model, precision):
     assert_compiles(source, kernels_in(source), ARCHITECTURES)
 
 
-def assert_compiles(source, kernels, architectures):
+def assert_compiles(source, kernels, architectures, *options):
     from cupy_backends.cuda.libs import nvrtc
 
     assert nvrtc.getVersion()[0] == 12
@@ -41,7 +42,7 @@ def assert_compiles(source, kernels, architectures):
     def kernels_compiled_for(architecture):
         program = nvrtc.createProgram(source, "plan.cu", [], [])
         try:
-            nvrtc.compileProgram(program, [*OPTIONS, f"--gpu-architecture=sm_{architecture}"])
+            nvrtc.compileProgram(program, [*options, *OPTIONS, f"-arch=sm_{architecture}"])
         except nvrtc.NVRTCError:
             pytest.fail(f"sm_{architecture}: {nvrtc.getProgramLog(program)}")
         binary = nvrtc.getCUBIN(program)
@@ -53,7 +54,7 @@ def assert_compiles(source, kernels, architectures):
 
 
 def test_every_kernel_file_is_part_of_the_source():
-    sources = hand_written_source("fp32") + tile_source(TILES[0])
+    sources = hand_written_source("fp32") + "".join(tile.source() for tile in TILES)
     assert KERNEL_FILES
     assert [path.name for path in KERNEL_FILES if path.read_text() not in sources] == []
 
@@ -72,7 +73,10 @@ def test_a_whole_plan(cuda12, precision):
 
 @pytest.mark.parametrize("tile", TILES, ids=lambda tile: tile.kernel)
 def test_each_tile(cuda12, tile):
-    assert_compiles(tile_source(tile), [tile.kernel], (87, 90))
+    if tile.uses_wgmma:
+        assert_compiles(tile.source(), [tile.kernel], [90], WGMMA_OPTION)
+    else:
+        assert_compiles(tile.source(), [tile.kernel], (87, 90))
 
 
 # The precision only changes the type of a feature map, so each of these two tests takes one.

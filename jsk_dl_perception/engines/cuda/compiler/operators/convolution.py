@@ -31,6 +31,8 @@ from jsk_dl_perception.engines.cuda.compiler.operators.context import (
 )
 from jsk_dl_perception.engines.cuda.compiler.operators.elementwise import elementwise, per_channel
 from jsk_dl_perception.engines.cuda.compiler.plan import (
+    VECTOR_WIDTH,
+    WEIGHT_BLOCK,
     Buffer,
     ChannelSlice,
     Convolution,
@@ -216,6 +218,9 @@ def _dense_convolution(
         length = math.prod(spec.input)
         inputs = (ChannelSlice(program.store_feature_map(source), 0, length, pitch=length),)
         spec = replace(spec, input=MapShape(length, 1, 1), kernel_size=(1, 1))
+    elif not context.for_cudnn and len(inputs) == 1 and _suits_direct_kernel(spec):
+        spec = replace(spec, is_direct=True)
+        padded_weights = _blocked(padded_weights)
     step = Convolution(
         spec,
         output=program.new_feature_map(context.output_shape),
@@ -227,6 +232,19 @@ def _dense_convolution(
     )
     program.steps.append(step)
     return from_feature_map(step.output, context.output_shape)
+
+
+def _suits_direct_kernel(spec: ConvolutionSpec) -> bool:
+    is_plain_3x3 = spec.kernel_size == (3, 3) and spec.dilations == (1, 1) and spec.strides in ((1, 1), (2, 2))
+    return is_plain_3x3 and spec.input.channels >= WEIGHT_BLOCK
+
+
+def _blocked(weights: NDArray[Any]) -> NDArray[Any]:
+    """Return weights [filters, 3, 3, channels] in the blocked layout of kernels/im2col.cuh."""
+    filters, _, _, channels = weights.shape
+    padded = np.pad(weights, [(0, -filters % WEIGHT_BLOCK), (0, 0), (0, 0), (0, -channels % WEIGHT_BLOCK)])
+    blocks = padded.reshape(len(padded) // WEIGHT_BLOCK, 4, 2, 2, 9, -1, 2, VECTOR_WIDTH)
+    return blocks.transpose(5, 0, 2, 4, 6, 1, 3, 7)
 
 
 def _covers_whole_input(window: _Window) -> bool:
