@@ -24,7 +24,7 @@ from jsk_dl_perception.engines.cuda.runtime.cpu_subgraph import CpuSubgraphRunne
 KERNEL_FILES = list(Path(cuda.__file__).with_name("kernels").iterdir())
 KERNELS_WITH_BARRIERS = (
     *("conv_", "matmul", "proposals_sort", "proposals_suppress", "nms_suppress", "place_"),
-    *("attention_", "layer_norm_", "top_k_sort"),
+    *("attention_", "layer_norm_", "reduce_rows_", "top_k_sort"),
 )
 GXX_FLAGS = [
     *("-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-exceptions", "-pipe"),
