@@ -56,8 +56,10 @@ def ceilings():
     """Return the GPU's operations and bytes a millisecond, from a large matrix product and a large copy."""
     square = cupy.random.standard_normal((8192, 8192), "f4").astype("f2")
     large = cupy.empty(1 << 30, "u1")
+    target = cupy.empty_like(large)
     product_ms = median_ms(partial(cupy.matmul, square, square))
-    return 2 * len(square) ** 3 / product_ms, 2 * large.nbytes / median_ms(large.copy)
+    copy_ms = median_ms(partial(target.data.copy_from_device_async, large.data, large.nbytes))
+    return 2 * len(square) ** 3 / product_ms, 2 * large.nbytes / copy_ms
 
 
 def time_runner(runner, jobs, operations_per_ms, bytes_per_ms):

@@ -141,7 +141,7 @@ def _tune(settings: DetectorSettings, frame: Pixels) -> dict[str, Any]:
         info = detector.model_info
         request = LoadRequest.for_current_files(detector.descriptor, backend)
     height, width = frame.shape[:2]
-    canvas_size = fit_to_canvas((width, height), info.canvas).size
+    canvas_size = fit_to_canvas((width, height), info.canvas).canvas
     if info.backend.only_size not in (None, canvas_size):
         request = request.at_size(info.canvas, canvas_size)
     with Console(stderr=True).status("tuning") as status:

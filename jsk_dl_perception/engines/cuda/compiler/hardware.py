@@ -13,9 +13,10 @@ from jsk_dl_perception.engines.cuda.compiler.tuning import Tuning, layer_name, p
 
 #: cuDNN ships kernels that fuse these. It would compile any other fusion at every load, for seconds.
 CUDNN_ACTIVATIONS = (Activation.LINEAR, Activation.RELU)
-# cuDNN is faster where each value is a very long sum, or a long one in a large layer whose activation it can fuse.
-_VERY_LONG_SUM = 4096
-_LONG_SUM = 1024
+# cuDNN is faster from these lengths of a sum: in any layer, in one whose activation it fuses, and in a large such one.
+_LONG_SUM = 8192
+_LONG_FUSED_SUM = 4096
+_LONG_FUSED_SUM_IN_LARGE_LAYER = 1024
 _LARGE_LAYER_PRODUCTS = 4e8
 
 # A multiprocessor's nanoseconds, fitted to 148 layers of four detectors. The pairs are for `mma` and for `wgmma`.
@@ -53,10 +54,12 @@ class Hardware:
         tuned = self.tuning.on_cudnn.get(product_name(pixels, sum_length, pad_channels(filters)))
         if tuned is not None:
             return tuned
-        if not self.use_tiles or sum_length >= _VERY_LONG_SUM:
+        if not self.use_tiles:
             return True
+        if activation not in CUDNN_ACTIVATIONS:
+            return sum_length >= _LONG_SUM
         is_large = pixels * sum_length * filters >= _LARGE_LAYER_PRODUCTS
-        return is_large and sum_length >= _LONG_SUM and activation in CUDNN_ACTIVATIONS
+        return sum_length >= (_LONG_FUSED_SUM_IN_LARGE_LAYER if is_large else _LONG_FUSED_SUM)
 
     def usable_tiles(self, spec: ConvolutionSpec) -> list[Tile]:
         """Return the tiles that can run a convolution on this GPU. They all give the same result."""

@@ -88,12 +88,12 @@ def test_cudnns_plans_for_batches_are_used_and_change_nothing(monkeypatch):
 
     monkeypatch.setattr(Cudnn, "build", build_and_watch)
     monkeypatch.setattr(Hardware, "prefers_cudnn", lambda *_: True)
-    net = Network(size=(32, 16))
-    model = net.values_as_boxes(net.conv(net.op("Relu", net.conv(net.image, 3, 64)), 64, 32, (3, 3), pads=[1] * 4))
+    net = Network(size=(64, 32))
+    model = net.values_as_boxes(net.conv(net.op("Relu", net.conv(net.image, 3, 64)), 64, 16))
     runner = prepare("gpu", model, "fp16")
-    # The last graph to be captured is that of eight frames.
-    assert frames_at_once[-2:] == [8, 8]
-    jobs = [(noise(32 + index, 16), KEEP_ALL) for index in range(8)]
+    # Each layer's plan for eight frames runs once to be checked, and once more if a graph takes it.
+    assert frames_at_once.count(8) > 2
+    jobs = [(noise(64 + index, 32), KEEP_ALL) for index in range(8)]
     alone = [runner.run(*job) for job in jobs]
     for batch_size in range(2, 9):
         assert all(found.equals(alone[index]) for index, found in enumerate(runner.run_batch(jobs[:batch_size])))
