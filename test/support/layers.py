@@ -21,6 +21,7 @@ def weighted_sum(net, total, terms):
 def activations(net, x, _):
     terms = [net.op(op_type, x) for op_type in ("Relu", "Sigmoid", "Tanh", "Softplus", "HardSwish", "Exp")]
     terms += [net.op("LeakyRelu", x, alpha=0.2), net.op("HardSigmoid", x, alpha=0.3), net.op("Clip", x, -0.5, 0.75)]
+    terms.append(net.op("Elu", x, alpha=0.7))
     return weighted_sum(net, net.op("Clip", x, "", 0.25), terms)
 
 
@@ -147,6 +148,7 @@ def comparisons_and_indices(net, x, channels):
     flags = [net.op(name, left, right) for name in ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")]
     is_set = net.op("Cast", left, to=TensorProto.BOOL)
     flags += [net.op("And", is_set, flags[1]), net.op("Or", is_set, flags[0]), net.op("Not", is_set)]
+    flags.append(net.op("Xor", is_set, flags[1]))
     positions = net.op("Cast", net.op("Clip", net.op("Mul", net.slice(x, 0, 1), 3.0), -6.0, 5.0), to=TensorProto.INT64)
     picked = net.op("GatherElements", x, net.op("Expand", positions, [1, channels, 1, 1]), axis=2)
     bound = net.op("ReduceMean", net.op("Abs", x), keepdims=0)

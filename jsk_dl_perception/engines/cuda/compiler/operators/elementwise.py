@@ -144,6 +144,11 @@ def _lower_mod(context: LoweringContext) -> list[Tensor]:
     return _apply(context, f"Sub({{0}}, Mul({rounding}(Div({{0}}, {{1}})), {{1}}))", input_count=2)
 
 
+def _lower_elu(context: LoweringContext) -> list[Tensor]:
+    alpha = literal(context.attributes.get("alpha", 1))
+    return _apply(context, f"Add(Max({{0}}, 0.0f), Mul(Sub(Exp(Min({{0}}, 0.0f)), 1.0f), {alpha}))")
+
+
 def _lower_gelu(context: LoweringContext) -> list[Tensor]:
     if context.attributes.get("approximate", "none") != "none":
         inner = "Mul(Add({0}, Mul(Mul(Mul({0}, {0}), {0}), 0.044715f)), 0.79788456f)"
@@ -181,6 +186,7 @@ OPERATORS: dict[str, Lowering] = {
     "Clip": _lower_clip,
     "Cos": _unary("Cos({})"),
     "Div": _lower_div,
+    "Elu": _lower_elu,
     "Equal": _binary("Equal({}, {})"),
     "Erf": _unary("Erf({})"),
     "Exp": _unary("Exp({})"),
@@ -216,4 +222,5 @@ OPERATORS: dict[str, Lowering] = {
     "Sum": _variadic("Add"),
     "Tanh": _unary("Tanh({})"),
     "Where": _lower_where,
+    "Xor": _binary("Abs(Sub({}, {}))"),
 }
