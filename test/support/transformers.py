@@ -117,8 +117,10 @@ def with_selection():
     smallest = top_k(net, net.op("Slice", scores, [0, 0], [1, 2], [1, 3]), 6, axis=2, largest=0)
     shifted = net.op("Sub", indices, 840)
     rows = net.op("Div", shifted, 60)
+    # PyTorch's newer exporter divides integers as floats.
+    floored = net.op("Cast", net.op("Floor", net.op("Div", net.to_float(shifted), 7.0)), to=TensorProto.INT64)
     columns = net.op("Mod", shifted, 20)
-    remainders = net.op("Mod", shifted, 7, fmod=1)
+    remainders = net.op("Sub", shifted, net.op("Mul", floored, 7))
     pairs = net.op("Concat", *(net.op("Unsqueeze", each, [-1]) for each in (rows, columns)), axis=-1)
     maps = net.slice(net.op("Squeeze", net.image, [0]), 0, 2, axis=0)
     gathered = [
@@ -127,9 +129,11 @@ def with_selection():
         net.op("GatherND", net.op("Transpose", maps, perm=[1, 2, 0]), pairs),
     ]
     gathered[0] = net.op("Slice", gathered[0], [0, 0], [1, 1], [1, 2])
-    integers = [net.op("Div", net.to_float(each), 100.0) for each in (indices, smallest[1], rows, columns, remainders)]
+    integers = [net.op("Div", net.to_float(each), 100.0) for each in (indices, smallest[1], rows, columns)]
+    integers.append(net.to_float(net.op("Mod", shifted, 7, fmod=1)))
+    totals = [net.reduce("Max", gathered[1], -1), net.op("Div", net.reduce("Sum", gathered[1], -1), 100.0)]
     return net.values_as_boxes(
-        values, smallest[0], *integers, net.op("Sum", gathered[1], 1.0), *gathered, *grid_samples(net)
+        *totals, values, smallest[0], *integers, net.op("Sum", gathered[1], 1.0), *gathered, *grid_samples(net)
     )
 
 

@@ -27,7 +27,8 @@ def is_integer(graph: Graph, name: str) -> bool:
 
 def exact_integers(graph: Graph) -> set[str]:
     """Return the names of the integer tensors that come out of their nodes as in integer arithmetic."""
-    # The largest magnitude of each. A float that is cast is exact, but may be of any size.
+    # The largest magnitude of each, and of the floats through which an exporter divides them. Any other float that
+    # is cast is exact, but may be of any size.
     bounds: dict[str, float] = {}
 
     def bound_of(name: str) -> float:
@@ -39,6 +40,8 @@ def exact_integers(graph: Graph) -> set[str]:
     for node in graph.nodes:
         outputs = [name for name in node.output if is_integer(graph, name)]
         if not outputs:
+            if node.input and node.input[0] in bounds and _keeps_bound(graph, node):
+                bounds[node.output[0]] = bounds[node.input[0]]
             continue
         inputs = [bound_of(name) for name in node.input if name]
         is_rounded = [name in graph.constants and bound_of(name) > _MAX_EXACT for name in node.input if name]
@@ -51,7 +54,14 @@ def exact_integers(graph: Graph) -> set[str]:
             bound = _bound_of_computed(graph, node, inputs)
         if bound is not None:
             bounds.update(dict.fromkeys(outputs, bound))
-    return set(bounds)
+    return {name for name in bounds if is_integer(graph, name)}
+
+
+def _keeps_bound(graph: Graph, node: NodeProto) -> bool:
+    """Return whether the floats that a node yields stay within any whole number that bounds its first input."""
+    if node.op_type == "Div":
+        return bool(np.all(np.abs(graph.constants.get(node.input[1], 0)) >= 1))
+    return node.op_type in ("Cast", "Floor")
 
 
 def _bound_of_computed(graph: Graph, node: NodeProto, inputs: list[float]) -> float | None:

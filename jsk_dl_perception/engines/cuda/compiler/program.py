@@ -33,6 +33,9 @@ from jsk_dl_perception.engines.cuda.compiler.plan import (
 )
 
 NVRTC_OPTIONS = ("--std=c++17",)
+# Fewer threads than this are spread over the multiprocessors more evenly in small blocks.
+_MANY_THREADS = 1 << 16
+_SMALL_BLOCK_SIZE = 64
 _FLOAT32 = np.dtype(np.float32)
 _C_TYPES = {"float16": "half_t", "float32": "float", "uint8": "unsigned char", "uint64": "unsigned long long"}
 # The files of kernels/ are concatenated in this order, so each may use those before it.
@@ -43,7 +46,7 @@ _PLAN_FILES = (
 #: These follow only in a plan that uses them, so that other models do not wait for them to compile.
 OPTIONAL_FILES = (
     *("oriented_nms.cu", "built_in_nms.cu", "masks.cu", "rank_keys.cuh", "top_k.cu", "proposals.cu"),
-    *("matmul.cu", "layer_norm.cuh", "tensor_cores.cuh", "attention.cuh"),
+    *("matmul.cu", "rows.cuh", "tensor_cores.cuh", "attention.cuh"),
 )
 
 
@@ -56,7 +59,8 @@ class KernelTemplate(NamedTuple):
     arguments: tuple[float, ...] = ()
     #: What the kernel's name starts with.
     name: str = "fused"
-    block_size: int = BLOCK_SIZE
+    #: Set if it relies on one.
+    block_size: int | None = None
 
 
 class Program:
@@ -102,8 +106,7 @@ class Program:
         code.add(f"return {value};")
         template = "store_nhwc_vectorized" if tensor.vectorizable else "store_nhwc"
         store = f"{template}<{channels}, {images * height}, {width}>"
-        blocks = ceil_div(buffer.count // VECTOR_WIDTH, BLOCK_SIZE)
-        self.add_kernel(KernelTemplate(store, "int c, int y, int x"), code, buffer, blocks)
+        self.add_kernel(KernelTemplate(store, "int c, int y, int x"), code, buffer, buffer.count // VECTOR_WIDTH)
         # Changed in place, since the expressions that were built on it hold this very object.
         vars(tensor).update(vars(from_feature_map(buffer, tensor.shape)))
         return buffer
@@ -152,10 +155,10 @@ class Program:
         value = code.read(tensor, unravel("i", tensor.shape))
         code.add(f"return {value};")
         template = KernelTemplate(f"store_row_major<{buffer.count}>", "int i")
-        self.add_kernel(template, code, buffer, ceil_div(buffer.count, BLOCK_SIZE))
+        self.add_kernel(template, code, buffer, buffer.count)
         return buffer
 
-    def add_kernel(self, template: KernelTemplate, code: Code, target: Buffer, blocks: int) -> None:
+    def add_kernel(self, template: KernelTemplate, code: Code, target: Buffer, threads: int) -> None:
         """Add a step whose kernel calls a template with `code` as its lambda, and writes `target`."""
         c_types = {"target": _C_TYPES[target.dtype.name]}
         for buffer in code.buffers:
@@ -171,7 +174,8 @@ class Program:
             "}\n",
         ]
         kernel = self._kernel_names.setdefault("\n".join(lines), f"{template.name}_{len(self._kernel_names)}")
-        self.steps.append(Launch(kernel, (target, *code.buffers), blocks, block_size=template.block_size))
+        block_size = template.block_size or (BLOCK_SIZE if threads >= _MANY_THREADS else _SMALL_BLOCK_SIZE)
+        self.steps.append(Launch(kernel, (target, *code.buffers), ceil_div(threads, block_size), block_size=block_size))
 
 
 def _fills_in_row_major_order(layout: Layout, shape: Shape) -> bool:

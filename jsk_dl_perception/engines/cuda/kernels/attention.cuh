@@ -9,13 +9,6 @@ struct AttentionTerms {
   float mask;  // is added to the logit
 };
 
-// Combine a value with those of the three other threads that share a row of a fragment.
-template <typename Function>
-__device__ inline float across_row(float value, Function combine) {
-  UNROLLED(round, 2) value = combine(value, __uint_as_float(__shfl_xor_sync(~0u, __float_as_uint(value), 1 << round)));
-  return value;
-}
-
 // Start to copy SLAB rows to shared memory. What lies past the last row or column becomes zero.
 template <int ROWS, int DEPTH, int SLAB, int PITCH, typename Row>
 __device__ inline void prefetch_rows(Packed8<half_t> (&slab)[SLAB][PITCH], int first_row, Row address_of) {
@@ -45,6 +38,7 @@ __device__ inline void attention(half_t* target, float scale, Terms terms) {
   const int head = blockIdx.x / HEAD_BLOCKS;
   const int lane = threadIdx.x % 32;
   // In each 16 by 8 sums, a thread has two neighbouring columns of an upper and a lower row: `cell / 2` is the row.
+  // Four neighbouring threads share those rows.
   const int upper_query = blockIdx.x % HEAD_BLOCKS * 64 + threadIdx.x / 32 * 16 + lane / 4;
   const int own_column = lane % 4 * 2;
   const auto own_query = [=](int lower) { return min(upper_query + 8 * lower, QUERIES - 1); };
@@ -82,7 +76,8 @@ __device__ inline void attention(half_t* target, float scale, Terms terms) {
       UNROLLED(group, SLAB / 8) UNROLLED(cell, 4) {
         const int key = first_key + group * 8 + own_column + cell % 2;
         float& logit = logits[group][cell];
-        logit = is_whole_slab || key < KEYS ? logit * scale + terms(head, own_query(cell / 2), key).mask : minus_infinity;
+        const bool is_inside = is_whole_slab || key < KEYS;
+        logit = is_inside ? logit * scale + terms(head, own_query(cell / 2), key).mask : minus_infinity;
       }
     };
     first_key + SLAB <= KEYS ? scale_and_mask(true) : scale_and_mask(false);
@@ -91,7 +86,7 @@ __device__ inline void attention(half_t* target, float scale, Terms terms) {
     UNROLLED(lower, 2) {
       float maximum = largest[lower];
       UNROLLED(index, SLAB / 4) maximum = fmaxf(maximum, logits[index / 2][2 * lower + index % 2]);
-      maximum = across_row(maximum, [](float a, float b) { return fmaxf(a, b); });
+      maximum = across_lanes<2>(maximum, [](float a, float b) { return fmaxf(a, b); });
       const float shift = maximum == minus_infinity ? 0.0f : maximum;
       const float decay = __expf(largest[lower] - shift);
       largest[lower] = maximum;
@@ -119,7 +114,7 @@ __device__ inline void attention(half_t* target, float scale, Terms terms) {
   }
 
   UNROLLED(lower, 2) {
-    const float total = across_row(totals[lower], [](float a, float b) { return a + b; });
+    const float total = across_lanes<2>(totals[lower], [](float a, float b) { return a + b; });
     const float factor = ZERO_IF_ALL_MASKED && total == 0.0f ? 0.0f : 1.0f / total;
     half_t* row = target + terms(head, own_query(lower), 0).output_offset + own_column;
     UNROLLED(group, VALUE_DEPTH / 8) {

@@ -7,9 +7,13 @@ __device__ inline void multiply(float* __restrict__ target, const float* __restr
                                 const float* __restrict__ right, const float* __restrict__ bias, int rows, int columns,
                                 int depth, int left_stride, int right_stride) {
   constexpr int SIDE = 16 * CELLS;
-  // The extra column spreads a warp's transposing writes over the banks.
-  __shared__ float left_tile[DEPTH][SIDE + 1];
-  __shared__ float right_tile[DEPTH][SIDE];
+  constexpr int PASSES = DEPTH * SIDE / 256;
+  struct alignas(16) Four {
+    float terms[4];
+  };
+  // Both hold a row's or a column's terms side by side. The extra four spread neighbours over the banks.
+  __shared__ Four left_tile[SIDE][DEPTH / 4 + 1];
+  __shared__ Four right_tile[SIDE][DEPTH / 4 + 1];
   const int column_tiles = (columns + SIDE - 1) / SIDE;
   const int row_tiles = (rows + SIDE - 1) / SIDE;
   const long long product = blockIdx.x / (column_tiles * row_tiles);
@@ -19,25 +23,39 @@ __device__ inline void multiply(float* __restrict__ target, const float* __restr
   right += product * right_stride;
   target += product * rows * columns;
 
+  // A slab waits in registers while the one before it is multiplied. Its loads are clamped, so none needs a branch.
+  float next_left[PASSES], next_right[PASSES];
+  const auto prefetch = [&](int first_k) {
+    UNROLLED(pass, PASSES) {
+      const int index = pass * 256 + threadIdx.x;
+      next_left[pass] =
+          left[min(first_row + index / DEPTH, rows - 1) * depth + min(first_k + index % DEPTH, depth - 1)];
+      next_right[pass] =
+          right[min(first_k + index / SIDE, depth - 1) * columns + min(first_column + index % SIDE, columns - 1)];
+    }
+  };
+  prefetch(0);
+
   // A thread owns every sixteenth row and column, so that a warp's stores are neighbours.
   const int y = threadIdx.x / 16;
   const int x = threadIdx.x % 16;
   float sums[CELLS][CELLS] = {};
   for (int first_k = 0; first_k < depth; first_k += DEPTH) {
-    UNROLLED(pass, DEPTH * SIDE / 256) {
+    UNROLLED(pass, PASSES) {
       const int index = pass * 256 + threadIdx.x;
-      const int row = first_row + index / DEPTH;
-      const int left_k = first_k + index % DEPTH;
-      left_tile[index % DEPTH][index / DEPTH] = row < rows && left_k < depth ? left[row * depth + left_k] : 0.0f;
-      const int column = first_column + index % SIDE;
-      const int right_k = first_k + index / SIDE;
-      right_tile[index / SIDE][index % SIDE] =
-          column < columns && right_k < depth ? right[right_k * columns + column] : 0.0f;
+      const int left_k = index % DEPTH;
+      const int right_k = index / SIDE;
+      left_tile[index / DEPTH][left_k / 4].terms[left_k % 4] = first_k + left_k < depth ? next_left[pass] : 0.0f;
+      right_tile[index % SIDE][right_k / 4].terms[right_k % 4] = first_k + right_k < depth ? next_right[pass] : 0.0f;
     }
     __syncthreads();
-    const int terms = min(DEPTH, depth - first_k);
-    _Pragma("unroll 8") for (int k = 0; k < terms; ++k) {
-      UNROLLED(i, CELLS) UNROLLED(j, CELLS) sums[i][j] += left_tile[k][y + i * 16] * right_tile[k][x + j * 16];
+    if (first_k + DEPTH < depth) prefetch(first_k + DEPTH);
+    const int steps = (min(DEPTH, depth - first_k) + 3) / 4;
+    _Pragma("unroll 4") for (int step = 0; step < steps; ++step) {
+      Four lefts[CELLS], rights[CELLS];
+      UNROLLED(i, CELLS) lefts[i] = left_tile[y + i * 16][step];
+      UNROLLED(j, CELLS) rights[j] = right_tile[x + j * 16][step];
+      UNROLLED(k, 4) UNROLLED(i, CELLS) UNROLLED(j, CELLS) sums[i][j] += lefts[i].terms[k] * rights[j].terms[k];
     }
     __syncthreads();
   }
@@ -59,5 +77,5 @@ extern "C" __global__ void matmul(Batched<float> target, Batched<const float> le
 extern "C" __global__ void matmul_small(Batched<float> target, Batched<const float> left, Batched<const float> right,
                                         Batched<const float> bias, int rows, int columns, int depth, int left_stride,
                                         int right_stride) {
-  multiply<1, 256>(target, left, right, bias, rows, columns, depth, left_stride, right_stride);
+  multiply<1, 128>(target, left, right, bias, rows, columns, depth, left_stride, right_stride);
 }

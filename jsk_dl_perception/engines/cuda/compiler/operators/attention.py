@@ -62,8 +62,8 @@ def lower_attention(context: LoweringContext) -> list[Tensor]:
     scale = context.attributes["scale"] * query_layout.scale * key_layout.scale
     function = f"attention<{', '.join(map(str, sizes))}>"
     template = KernelTemplate(function, "int head, int query, int key", (scale,), "attention", _BLOCK_SIZE)
-    program.included.update(("tensor_cores.cuh", "attention.cuh"))
-    program.add_kernel(template, code, output, head_count * ceil_div(query_count, _BLOCK_QUERIES))
+    program.included.update(("rows.cuh", "tensor_cores.cuh", "attention.cuh"))
+    program.add_kernel(template, code, output, head_count * ceil_div(query_count, _BLOCK_QUERIES) * _BLOCK_SIZE)
 
     layout = Layout(output, output_strides, scale=value_layout.scale)
     result = from_layout(layout, (*heads_shape, query_count, value_depth))

@@ -30,7 +30,9 @@ from jsk_dl_perception.engines.cuda.compiler.plan import VECTOR_WIDTH, Activatio
 # The side of the square that a block of each kernel of kernels/matmul.cu computes.
 _LARGE_TILE = 64
 _SMALL_TILE = 16
+# Fewer large tiles leave most of a GPU idle, which matters unless they are done after one slab of terms.
 _MIN_LARGE_TILES = 64
+_LARGE_TILE_DEPTH = 32
 # A product with a shorter side gains nothing from tensor cores, and its values are often coordinates.
 _MIN_TENSOR_CORE_SIDE = 16
 
@@ -127,7 +129,7 @@ def _multiply(context: LoweringContext, left: Tensor, right: Tensor, bias: NDArr
     right_buffer, right_stride = store(right)
     bias_buffer = Buffer.constant(np.zeros(columns, np.float32) if bias is None else bias.astype(np.float32))
     output = Buffer(np.dtype(np.float32), product_count * rows * columns)
-    is_small = blocks(_LARGE_TILE) < _MIN_LARGE_TILES or columns <= _SMALL_TILE
+    is_small = columns <= _SMALL_TILE or (blocks(_LARGE_TILE) < _MIN_LARGE_TILES and depth > _LARGE_TILE_DEPTH)
     kernel, tile = ("matmul_small", _SMALL_TILE) if is_small else ("matmul", _LARGE_TILE)
     buffers = (output, left_buffer, right_buffer, bias_buffer)
     scalars = (rows, columns, depth, left_stride, right_stride)

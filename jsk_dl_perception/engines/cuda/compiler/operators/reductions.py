@@ -1,4 +1,4 @@
-"""Operators that sum along an axis: reductions, softmax and layer normalisation (kernels/layer_norm.cuh).
+"""Operators that sum along an axis: reductions, softmax and layer normalisation (kernels/rows.cuh).
 
 Totals are stored in FP32, since a sum of squares would overflow FP16.
 """
@@ -12,6 +12,7 @@ import numpy as np
 from jsk_dl_perception.engines.cuda.compiler.expressions import (
     Code,
     Index,
+    Shape,
     Tensor,
     constant,
     from_row_major,
@@ -29,14 +30,16 @@ from jsk_dl_perception.engines.cuda.compiler.operators.context import (
 )
 from jsk_dl_perception.engines.cuda.compiler.operators.elementwise import elementwise
 from jsk_dl_perception.engines.cuda.compiler.operators.movement import reshape
-from jsk_dl_perception.engines.cuda.compiler.plan import Buffer, ceil_div
+from jsk_dl_perception.engines.cuda.compiler.plan import Buffer
 from jsk_dl_perception.engines.cuda.compiler.program import KernelTemplate
 
 # An input is read once for each total and again for the result, so only a cheap one stays an expression.
 _MAX_INPUT_COST = 8
 _MAX_UNROLLED_SUM = 16
 _WARP_SIZE = 32
-_ROWS_PER_BLOCK = 4
+_ROW_AND_COLUMN = "int row, int column"
+# One thread goes through a shorter row by itself.
+_MIN_LONG_ROW = 2 * _WARP_SIZE
 # A longer row would not fit into a warp's registers.
 _MAX_NORMALISED_ROW = 48 * _WARP_SIZE
 #: Reduces a tensor along some axes, which stay with a size of 1.
@@ -59,7 +62,32 @@ def _store_reduced(
     return reduced
 
 
+def _add_row_kernel(context: LoweringContext, template: KernelTemplate, code: Code, rows: int, shape: Shape) -> Tensor:
+    """Add a step in which a warp takes each row, and return its output, which has this shape."""
+    output = Buffer(np.dtype(np.float32), math.prod(shape))
+    context.program.included.add("rows.cuh")
+    context.program.add_kernel(template, code, output, threads=rows * _WARP_SIZE)
+    return from_row_major(output, shape)
+
+
+def _is_along_long_rows(source: Tensor, axis: int) -> bool:
+    return axis == len(source.shape) - 1 and source.shape[axis] >= _MIN_LONG_ROW
+
+
+def _reduce_rows(context: LoweringContext, source: Tensor, total: str) -> Tensor:
+    """Store and return a `RowTotal` of kernels/rows.cuh along the last axis, which stays with a size of 1."""
+    rows = math.prod(source.shape[:-1])
+    code = Code()
+    code.add(f"return {code.read(source, (*unravel('row', source.shape[:-1]), 'column'))};")
+    function = f"reduce_rows<{rows}, {source.shape[-1]}, {total}>"
+    template = KernelTemplate(function, _ROW_AND_COLUMN, name="reduce_rows")
+    return _add_row_kernel(context, template, code, rows, (*source.shape[:-1], 1))
+
+
 def _reduce_axis(context: LoweringContext, source: Tensor, axis: int, function: str, initial: float) -> Tensor:
+    if _is_along_long_rows(source, axis):
+        return _reduce_rows(context, source, "ROW_SUM" if function == "Add" else "ROW_MAX")
+
     def emit(code: Code, index: Index, _: bool) -> str:
         total = code.variable(literal(initial))
         with _loop_along(code, source, index, axis) as (_position, value):
@@ -188,12 +216,8 @@ def _layer_norm_kernel(context: LoweringContext, first_axis: int) -> Tensor:
     terms = [code.read(operand, index[len(shape) - len(operand.shape) :]) for operand in operands]
     code.add(f"return LayerNormTerms{{{', '.join(terms)}}};")
     epsilon = context.attributes.get("epsilon", DEFAULT_EPSILON)
-    function = f"layer_norm<{rows}, {columns}>"
-    template = KernelTemplate(function, "int row, int column", (epsilon,), "layer_norm", _WARP_SIZE * _ROWS_PER_BLOCK)
-    output = Buffer(np.dtype(np.float32), rows * columns)
-    context.program.included.add("layer_norm.cuh")
-    context.program.add_kernel(template, code, output, ceil_div(rows, _ROWS_PER_BLOCK))
-    return from_row_major(output, shape)
+    template = KernelTemplate(f"layer_norm<{rows}, {columns}>", _ROW_AND_COLUMN, (epsilon,), name="layer_norm")
+    return _add_row_kernel(context, template, code, rows, shape)
 
 
 def _softmax_axis(context: LoweringContext) -> int:
@@ -220,7 +244,10 @@ def _lower_softmax(context: LoweringContext) -> list[Tensor]:
             code.add(f"{total} += Exp({value} - {maximum});")
         return f"{maximum} + Log({total})"
 
-    log_sum_exp = _store_reduced(context, source, axis, emit_log_sum_exp)
+    if _is_along_long_rows(source, axis):
+        log_sum_exp = _reduce_rows(context, source, "ROW_LOG_SUM_EXP")
+    else:
+        log_sum_exp = _store_reduced(context, source, axis, emit_log_sum_exp)
     return [elementwise("Exp(Sub({}, {}))", [source, log_sum_exp], context.output_shape)]
 
 
