@@ -20,7 +20,7 @@ from jsk_dl_perception.graph.ir import STANDARD_DOMAINS, Graph, Readers, node_in
 from jsk_dl_perception.graph.regions import SELECT_PROPOSALS, region_operator
 
 _LOWERINGS = {**OPERATORS, LINEAR: products.lower_linear, ATTENTION: attention.lower_attention}
-# After one of these, an error in one value of its input no longer moves one result directly.
+# These sum many inputs, which averages their rounding errors, so the layers before them may be FP16.
 _MIXING_LAYERS = (ATTENTION, LINEAR, "Conv", "Gemm", "LayerNormalization", "MatMul")
 # It leaves room for the threads of a last block, whose indices lie past the end.
 _MAX_VALUES = 2**31 - 2**16

@@ -7,6 +7,8 @@ A lowering is a function from a `LoweringContext` to one lazy `Tensor` for each 
    Any other builds a `Tensor` whose `emit` writes the code for one value; `movement._lower_pad` is a short example.
 2. Raise `UnsupportedError` for the forms that it does not handle.
 3. Use the operator in test/support/layers.py. The tests then compare it with ONNX Runtime, and need no GPU for that.
+
+The layers that compiler/patterns.py finds among several nodes are lowered by `products` and `attention`.
 """
 
 from jsk_dl_perception.engines.cuda.compiler.operators import (
