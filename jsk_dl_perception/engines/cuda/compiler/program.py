@@ -33,9 +33,6 @@ from jsk_dl_perception.engines.cuda.compiler.plan import (
 )
 
 NVRTC_OPTIONS = ("--std=c++17",)
-# Fewer threads than this are spread over the multiprocessors more evenly in small blocks.
-_MANY_THREADS = 1 << 16
-_SMALL_BLOCK_SIZE = 64
 _FLOAT32 = np.dtype(np.float32)
 _C_TYPES = {"float16": "half_t", "float32": "float", "uint8": "unsigned char", "uint64": "unsigned long long"}
 # The files of kernels/ are concatenated in this order, so each may use those before it.
@@ -59,8 +56,7 @@ class KernelTemplate(NamedTuple):
     arguments: tuple[float, ...] = ()
     #: What the kernel's name starts with.
     name: str = "fused"
-    #: Set if it relies on one.
-    block_size: int | None = None
+    block_size: int = BLOCK_SIZE
 
 
 class Program:
@@ -174,8 +170,8 @@ class Program:
             "}\n",
         ]
         kernel = self._kernel_names.setdefault("\n".join(lines), f"{template.name}_{len(self._kernel_names)}")
-        block_size = template.block_size or (BLOCK_SIZE if threads >= _MANY_THREADS else _SMALL_BLOCK_SIZE)
-        self.steps.append(Launch(kernel, (target, *code.buffers), ceil_div(threads, block_size), block_size=block_size))
+        blocks = ceil_div(threads, template.block_size)
+        self.steps.append(Launch(kernel, (target, *code.buffers), blocks, block_size=template.block_size))
 
 
 def _fills_in_row_major_order(layout: Layout, shape: Shape) -> bool:
