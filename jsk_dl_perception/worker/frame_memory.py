@@ -8,6 +8,7 @@ import os
 import secrets
 import weakref
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,7 +75,7 @@ def allocate_frame(shape: Iterable[int]) -> Pixels:
 def _check_shape(shape: Iterable[int]) -> tuple[int, ...]:
     try:
         # NumPy's rules, by which a lone number is a shape too.
-        sides = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+        sides = tuple(map(operator.index, islice(shape, _MAX_AXES + 1) if isinstance(shape, Iterable) else [shape]))
     except TypeError:
         sides = ()
     if not 0 < len(sides) <= _MAX_AXES or min(sides) < 1 or isinstance(shape, bytes):

@@ -173,6 +173,7 @@ def check_full_worker(detector, request):
     wait_for(lambda: not mappings(worker))
 
 
+@pytest.mark.extended
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_fork_a_bad_request_and_a_greedy_client_disturb_nobody(spotter):
     with Detector(spotter, device="cpu") as detector:

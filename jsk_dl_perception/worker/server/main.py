@@ -41,7 +41,7 @@ _SECONDS_PER_BOX = 0.01
 _HEARTBEAT_SECONDS = 1.0
 _GIL_SWITCH_SECONDS = 0.0002
 # Long enough for a client that sends frames back to back to copy its next one.
-_SPIN_SECONDS = 0.0006
+_SPIN_SECONDS = 0.001
 # Requests are read for this long while a batch runs. A slower model gains little from more.
 _OVERLAP_SECONDS = 0.003
 # With fewer cores for each process that is connected, nobody spins, and no threads share a frame's copy.

@@ -1,5 +1,6 @@
 """Frames that wait for one model run together."""
 
+import os
 from itertools import cycle
 
 import numpy as np
@@ -92,3 +93,6 @@ def test_frames_that_are_read_and_uploaded_during_a_batch_get_their_own_results(
         for in_flight in (2, 16):
             assert [rows_of(found).tolist() for found in detector.detect_frames(jobs * 4, in_flight)] == alone * 4
         assert max(saboteur.batches()) > 3 and detector.worker_faults == 0
+        # Its many connections are of one process, which has no core to spare only on a small machine.
+        connections = detector._client._candidates[0].client._owners
+        assert {connection._is_crowded for connection in connections} == {len(os.sched_getaffinity(0)) < 4}
