@@ -57,9 +57,9 @@ def kill(_):
     worker_of("cuda:0").kill()
 
 
-def kill_without_spare(saboteur):
-    processes("spare")[0].kill()
-    kill(saboteur)
+def kill_without_spare(_):
+    for process in (worker_of("cuda:0"), *processes("spare")):
+        process.kill()
 
 
 def break_cudnn(saboteur):

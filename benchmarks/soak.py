@@ -212,15 +212,18 @@ def measure(clients):
 
 
 def report_growth(title, samples):
-    """Print how each figure has changed since the first sample, and return those that have grown too much."""
+    """Print how each figure has changed from the first third of the samples to the last, and return the failures."""
     print(title)
     grown = []
-    for name, first in samples[0].items():
-        later = [sample[name] for sample in samples[1:]]
-        growth = max(later) / first - 1
+    third = max(len(samples) // 3, 1)
+    for name in samples[0]:
+        values = [sample[name] for sample in samples]
+        # Not single samples, since the frames' buffers on the GPU differ with the batches that have formed.
+        first, last = np.mean(values[:third]), np.mean(values[-third:])
+        growth = last / first - 1
         if growth > (0 if "descriptors" in name else MAX_MEMORY_GROWTH):
             grown.append(f"{name} has grown {title}")
-        print(f"    {name:26} first {first:7.1f}  last {later[-1]:7.1f}  most {max(later):7.1f}  {growth:+.2%}")
+        print(f"    {name:26} first {first:7.1f}  last {last:7.1f}  most {max(values):7.1f}  {growth:+.2%}")
     return grown
 
 
@@ -252,7 +255,7 @@ def soak(options, folder, saboteur):
         # The faults come after a quarter and a half of the stage, which leaves the last worker time to warm up.
         stage_frames = options.frames / (2 * stages_with_faults)
         for quarter, fault in enumerate(faults, 1):
-            clients.wait_for_frames((stage + quarter / 4) * stage_frames)
+            clients.wait_for_frames((stage + quarter / 4) * stage_frames, each=ROUND_FRAMES // 4)
             force(fault, saboteur, clients)
             forced[fault] += 1
         steady_since, steady_from = time.monotonic(), clients.frame_count
