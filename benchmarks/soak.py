@@ -284,7 +284,7 @@ def main():
     parser.add_argument("video")
     parser.add_argument("--frames", type=int, default=1_000_000)
     parser.add_argument("--faults", type=int, default=20, choices=range(4, 101, FAULTS_PER_STAGE), metavar="EVEN")
-    parser.add_argument("--clients", type=int, default=8)
+    parser.add_argument("--clients", type=int, default=12, help="so many keep every batch full")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         saboteur = Saboteur(folder, real=True)
