@@ -1,6 +1,6 @@
 """The reader of MCAP files.
 
-The `mcap` package parses each record. Its own readers are not used, since they keep an object for every chunk.
+The `mcap` package parses the records. Its own readers are not used, since they keep an object for every chunk.
 """
 
 import heapq
@@ -36,6 +36,8 @@ MAGIC = b"\x89MCAP0\r\n"
 _RECORD_HEADER = struct.Struct("<BQ")
 #: The footer's body is two offsets and a checksum.
 _FOOTER_BYTES = _RECORD_HEADER.size + struct.calcsize("<QQI")
+#: A message starts with its channel, its number, and when it was recorded and published.
+_MESSAGE_HEADER = struct.Struct("<HIQQ")
 _NO_SCHEMA = Schema(id=0, data=b"", encoding="", name="")
 
 
@@ -145,7 +147,7 @@ class McapFile:
                 if opcode == Opcode.CHUNK:
                     yield from self._read_chunk(body)
                 elif opcode == Opcode.MESSAGE:
-                    yield Message.read(_stream(body), len(body))
+                    yield _read_message(body)
         self._report_loss("is cut off")
 
     def _read_chunk(self, body: bytes) -> Iterator[Message]:
@@ -163,7 +165,7 @@ class McapFile:
                 bytes_read += _RECORD_HEADER.size + len(record)
                 self._register(opcode, record)
                 if opcode == Opcode.MESSAGE:
-                    yield Message.read(_stream(record), len(record))
+                    yield _read_message(record)
             if is_whole and bytes_read < len(data):
                 raise ValueError("its records end early")
         # The errors of the parser and of the decompressors have no common base.
@@ -182,6 +184,13 @@ def _make_topic(channel: Channel, schema: Schema) -> Topic:
     # Not strict: a recorder copies .msg files as they are, and a bad byte in a comment must not cost the recording.
     definition = schema.data.decode(errors="replace") if schema.encoding in ("ros1msg", "ros2msg") else ""
     return Topic(channel.topic, message_type, ros1, definition)
+
+
+def _read_message(body: bytes) -> Message:
+    """Parse a message's record, in one step where the package takes one for each field."""
+    channel_id, sequence, log_time, publish_time = _MESSAGE_HEADER.unpack_from(body)
+    data = body[_MESSAGE_HEADER.size :]
+    return Message(channel_id=channel_id, log_time=log_time, data=data, publish_time=publish_time, sequence=sequence)
 
 
 def _stream(body: bytes) -> ReadDataStream:
