@@ -9,7 +9,8 @@ from jsk_dl_perception.models.model import NO_NMS
 
 SUPPRESS_BLOCK_SIZE = 512
 _KEY = np.dtype(np.uint64)
-_GAUSSIAN_BLOCKS = 128
+# Of the kernels in which each warp takes one candidate after another.
+_BLOCKS = 256
 
 
 def add_built_in_nms(
@@ -34,16 +35,17 @@ def add_built_in_nms(
     keys = Buffer(_KEY, scores.count)
     counts = (scores.count, class_count, class_count)
     steps.append(Launch("nms_find_candidates", (keys, own_request, boxes, scores), blocks, counts))
-    if nms.gaussian_scale:
-        assert oriented_boxes
+    if nms.gaussian_scale or nms.candidate_limit:
         survivors = Buffer(_KEY, scores.count)
-        buffers = (survivors, own_request, keys, oriented_boxes)
-        limit = nms.candidate_limit or scores.count
-        scalars = (_GAUSSIAN_BLOCKS, class_count, limit, float(nms.gaussian_scale), float(nms.iou_thresh))
-        steps.append(Launch("nms_suppress_gaussians", buffers, _GAUSSIAN_BLOCKS, scalars))
+        buffers = (survivors, own_request, keys)
+        scalars = (_BLOCKS, class_count, nms.candidate_limit or scores.count)
+        if nms.gaussian_scale:
+            assert oriented_boxes
+            measure = (float(nms.gaussian_scale), float(nms.iou_thresh))
+            steps.append(Launch("nms_suppress_gaussians", (*buffers, oriented_boxes), _BLOCKS, (*scalars, *measure)))
+        else:
+            steps.append(Launch("nms_suppress_beyond_limit", buffers, _BLOCKS, scalars))
         keys = survivors
-    elif nms.candidate_limit:
-        steps.append(Launch("nms_limit_per_class", (keys, own_request), blocks, (class_count, nms.candidate_limit)))
 
     kept = Buffer(np.dtype(np.int32), 1 + box_limit)
     plain_nms = (box_limit, class_count, class_count, 0.0, NO_NMS)

@@ -45,35 +45,51 @@ __device__ inline float probiou(const Gaussian& a, const Gaussian& b) {
   return 1 - sqrtf(1 - expf(-fmaxf(of_centres + of_shapes, EPSILON)) + EPSILON);
 }
 
-// Fast NMS: copy the keys, with zero for each candidate that a better one overlaps or that has `limit` better ones.
-// A warp takes one candidate at a time.
+// Copy the keys, with zero for each candidate whose better ones weigh `limit` or more. A warp takes one at a time.
+// `weight` takes the score indices of a candidate and of a better one.
+template <typename Weight>
+__device__ inline void drop_outweighed(Key* survivors, const Key* __restrict__ keys, int count, int block_count,
+                                       int limit, Weight weight) {
+  constexpr int KEYS_PER_ROUND = 32 * WARP_SIZE;
+  const int lane = threadIdx.x % WARP_SIZE;
+  for (int index = thread_index() / WARP_SIZE; index < count; index += block_count * blockDim.x / WARP_SIZE) {
+    const Key key = keys[index];
+    unsigned long long total = 0;
+    for (int start = 0; start < count && total < limit; start += KEYS_PER_ROUND) {
+      unsigned long long sum = 0;
+      for (int other = start + lane; other < min(start + KEYS_PER_ROUND, count); other += WARP_SIZE) {
+        const Key other_key = keys[other];
+        if (other_key > key) sum += weight(score_index_of(key), score_index_of(other_key));
+      }
+      for (int distance = WARP_SIZE / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(0xffffffff, sum, distance);
+      total += sum;
+    }
+    if (lane == 0) survivors[index] = total < limit ? key : 0;
+  }
+}
+
+// Drop the candidates that have `limit` better ones in their class. An SSD may have tens of thousands.
+extern "C" __global__ void nms_suppress_beyond_limit(Batched<Key> survivors, Batched<const Request> batch_own,
+                                                     Batched<const Key> keys, int block_count, int class_count,
+                                                     int limit) {
+  const Request* own = batch_own;
+  drop_outweighed(survivors, keys, own->candidate_count, block_count, limit,
+                  [=](int candidate, int better) { return (candidate - better) % class_count == 0; });
+}
+
+// Fast NMS: drop the candidates that a better one overlaps, or that have `limit` better ones.
 extern "C" __global__ void nms_suppress_gaussians(Batched<Key> survivors, Batched<const Request> batch_own,
                                                   Batched<const Key> keys, Batched<const float> batch_oriented,
                                                   int block_count, int class_count, int limit, float scale,
                                                   float threshold) {
   const Request* own = batch_own;
   const float* oriented = batch_oriented;
-  const int count = own->candidate_count;
-  const int lane = threadIdx.x % WARP_SIZE;
-  for (int index = thread_index() / WARP_SIZE; index < count; index += block_count * blockDim.x / WARP_SIZE) {
-    const Key key = keys[index];
-    const int score_index = score_index_of(key);
-    const Gaussian gaussian = gaussian_of(oriented + score_index / class_count * 5, scale);
-    // One that overlaps counts as `limit` better ones.
-    unsigned long long better = 0;
-    for (int other = lane; other < count && better < limit; other += WARP_SIZE) {
-      const Key other_key = keys[other];
-      if (other_key <= key) continue;
-      const int other_index = score_index_of(other_key);
-      const bool is_rival = own->agnostic_nms || other_index % class_count == score_index % class_count;
-      const float* other_box = oriented + other_index / class_count * 5;
-      better += is_rival && probiou(gaussian, gaussian_of(other_box, scale)) > threshold ? limit : 1;
-    }
-    for (int distance = WARP_SIZE / 2; distance > 0; distance /= 2) {
-      better += __shfl_xor_sync(0xffffffff, better, distance);
-    }
-    if (lane == 0) survivors[index] = better < limit ? key : 0;
-  }
+  const bool agnostic = own->agnostic_nms;
+  const auto gaussian = [=](int score_index) { return gaussian_of(oriented + score_index / class_count * 5, scale); };
+  drop_outweighed(survivors, keys, own->candidate_count, block_count, limit, [=](int candidate, int better) {
+    const bool is_rival = agnostic || (candidate - better) % class_count == 0;
+    return is_rival && probiou(gaussian(candidate), gaussian(better)) > threshold ? limit : 1;
+  });
 }
 
 // A width of 0 is no limit.
