@@ -37,8 +37,9 @@ JPEG_QUALITY = 80
 LABEL_TOPIC = "/ground_truth"
 MAX_SLOWDOWN = 1.25
 MIB = 2**20
+SAMPLING_SECONDS = 1
 FLOOR_FRAMES = 400
-PEER_FRAMES = 320
+PEER_FRAMES = 224
 PEER_BATCH_SIZES = (1, 16)
 
 
@@ -175,15 +176,17 @@ def run_for_peaks(command):
     process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     worker_peak = 0
     forks_peak = 0
-    while True:
-        ended, status, usage = os.wait4(process.pid, os.WNOHANG)
-        if ended:
-            break
+    ended = False
+    while not ended:
+        # Reading the forks' memory holds them up, so it is done seldom.
+        deadline = time.monotonic() + SAMPLING_SECONDS
+        while not ended and time.monotonic() < deadline:
+            time.sleep(0.05)
+            ended, status, usage = os.wait4(process.pid, os.WNOHANG)
         with suppress(OSError, StopIteration, psutil.Error):
             worker_peak = max([worker_peak, *map(peak_memory, processes("server"))])
             forks = [child for child in process.children() if child.cmdline() == process.cmdline()]
             forks_peak = max(forks_peak, sum(fork.memory_full_info().uss for fork in forks))
-        time.sleep(0.25)
     if status:
         sys.exit(f"this failed: {' '.join(map(str, command))}")
     return usage.ru_maxrss / 1024, forks_peak / MIB, worker_peak / MIB
