@@ -61,7 +61,7 @@ def gpu_floor(detector, pixels):
     from jsk_dl_perception.images.encodings import Frame
     from jsk_dl_perception.models.loading import import_model
 
-    runner = CudaEngine(0).prepare(import_model(detector.descriptor), backend_named(detector.rung))
+    runner = CudaEngine(0).prepare(import_model(detector.descriptor), backend_named(detector.rung), defer_batches=True)
     runner.run(Frame(pixels, "bgr8"), detector.detection_params(detector.settings))
     source = allocate_pinned(pixels.nbytes)
     target = allocate(pixels.nbytes)
