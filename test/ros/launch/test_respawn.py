@@ -1,15 +1,16 @@
 """The nodes of pipeline.launch.py come back."""
 
+import json
 import re
 import signal
-from types import SimpleNamespace
+import subprocess
+import sys
 
 import psutil
 import pytest
 from sensor_msgs.msg import Image
 from vision_msgs.msg import Detection2DArray
 
-from jsk_dl_perception.ros.launch import respawn
 from support.detector_node import RED
 from support.ros import image, labels
 
@@ -33,22 +34,36 @@ def test_a_killed_node_comes_back_until_ctrl_c_and_a_wrong_one_does_not(peer, sp
     assert len(started) in (3, 4) and not any(map(psutil.pid_exists, started))
 
 
-def test_the_delay_grows_and_a_node_that_keeps_ending_is_given_up(monkeypatch):
-    clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(respawn, "time", SimpleNamespace(monotonic=lambda: clock.now))
+# Importing `launch` changes the logging of the whole process, so this runs in one of its own.
+PRINT_DELAYS = """
+import json, sys
+from types import SimpleNamespace
+from jsk_dl_perception.ros.launch import respawn
 
-    def delays(status, lifetime):
-        on_exit = respawn.Respawn("node")
-        found = []
-        for _ in range(12):
-            clock.now += lifetime
-            event = SimpleNamespace(returncode=status, cmd=["node"], cwd=None, env=None)
-            if not (timer := on_exit(event, SimpleNamespace(is_shutdown=False))):
-                break
-            found.append(timer.period)
-        return found
+clock = SimpleNamespace(now=0)
+respawn.time = SimpleNamespace(monotonic=lambda: clock.now)
 
-    assert delays(-signal.SIGSEGV, 5) == [0.25, 0.5, 1, 2, 4, 4, 4, 4, 4]
-    assert delays(1, 5) == [0.25, 0.5]
-    assert delays(2, 100) == []
-    assert delays(-signal.SIGKILL, 100) == delays(1, 100) == [0.25] * 12
+def delays(status, lifetime):
+    on_exit = respawn.Respawn("node")
+    for _ in range(12):
+        clock.now += lifetime
+        event = SimpleNamespace(returncode=status, cmd=["node"], cwd=None, env=None)
+        if not (timer := on_exit(event, SimpleNamespace(is_shutdown=False))):
+            return
+        yield timer.period
+
+print(json.dumps([list(delays(*case)) for case in json.loads(sys.argv[1])]))
+"""
+
+
+def test_the_delay_grows_and_a_node_that_keeps_ending_is_given_up():
+    delays_by_status_and_lifetime = {
+        (-signal.SIGSEGV, 5): [0.25, 0.5, 1, 2, 4, 4, 4, 4, 4],
+        (1, 5): [0.25, 0.5],
+        (2, 100): [],
+        (-signal.SIGKILL, 100): [0.25] * 12,
+        (1, 100): [0.25] * 12,
+    }
+    cases = json.dumps(list(delays_by_status_and_lifetime))
+    output = subprocess.check_output([sys.executable, "-c", PRINT_DELAYS, cases], text=True)
+    assert json.loads(output.splitlines()[-1]) == list(delays_by_status_and_lifetime.values())
