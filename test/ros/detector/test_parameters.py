@@ -113,7 +113,7 @@ def test_ten_swaps_under_load_lose_no_frame(peer, spotter, on_device, tmp_path):
 @pytest.mark.extended
 def test_names_and_classes_must_fit_the_new_model_and_can_change_with_it(peer, spotter, tmp_path):
     model = shutil.copy(spotter, tmp_path / "model.onnx")
-    node, camera, results = start_and_connect(peer, model=model, classes="red", track="true")
+    node, camera, results = start_and_connect(peer, model=model, classes="red", track="true", track_timeout="600.0")
     track = track_ids(result_for(peer, camera, results, image(RED)))
     other = str(spotters.write(tmp_path / "other.onnx", names=("rot", "green", "blau")))
     assert "none of the model's 3 classes is 'red'" in set_parameters(peer, model=other).reason
@@ -125,9 +125,9 @@ def test_names_and_classes_must_fit_the_new_model_and_can_change_with_it(peer, s
     answers = peer.call(SetParameters, "detector/set_parameters", parameters=changes).results
     assert [answer.successful for answer in answers] == [True, False, True, True]
     found = result_for(peer, camera, results, image(RED))
-    assert labels(found) == ["rot"] and track_ids(found) != track
+    assert labels(found) == ["rot"] and track_ids(found) == track != [""]
 
-    assert set_parameters(peer, classes="", track_timeout=600).successful
+    assert set_parameters(peer, classes="").successful
     green = image(scene(("green", 0, 0)))
     track = [track_ids(result_for(peer, camera, results, green)) for _ in range(2)][-1]
     spotters.write(tmp_path / "other.onnx", gain=9.0)
