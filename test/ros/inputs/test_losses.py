@@ -10,7 +10,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from diagnostic_msgs.msg import DiagnosticStatus
+from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus
 from rclpy.qos import qos_profile_sensor_data
 from rclpy.serialization import serialize_message
 from sensor_msgs.msg import Image
@@ -69,18 +69,24 @@ def test_a_stopped_node_reports_each_frame_that_it_has_missed(peer, spotter):
     status, before = next_status(peer)
     assert (status.level, before["frames_lost"]) == (DiagnosticStatus.OK, "0")
 
+    reports = peer.listen(DiagnosticArray, "/diagnostics")
+    peer.until(lambda: reports)
     node.process.send_signal(signal.SIGSTOP)
     # More than Fast DDS's port holds.
     for data in [serialize_message(image(SMALL))] * 700:
         cameras[0].publish(data)
     node.process.send_signal(signal.SIGCONT)
-    status, _ = next_status(peer, lambda _, values: values["frames_received"] != before["frames_received"])
+    # Fast DDS may drop the whole queue, so no frame need come. But a report shows that the node runs again.
+    next_status(peer)
     cameras[0].publish(image(SMALL, 1))
     cameras[1].publish(image(SMALL, 1))
     total = int(before["frames_received"]) + 702
-    status, after = next_status(peer, lambda _, each: int(each["frames_received"]) + int(each["frames_lost"]) == total)
-    assert int(after["frames_lost"]) >= 700 - 512 and status.level == DiagnosticStatus.WARN
-    assert "DDS has lost" in status.message and "DDS has lost" in node.output
+    _, after = next_status(peer, lambda _, each: int(each["frames_received"]) + int(each["frames_lost"]) == total)
+    assert int(after["frames_lost"]) >= 700 - 512
+    # Only a report with new losses warns, and that may have been an earlier one.
+    loss = re.compile(f"DDS has lost .* on {peer.get_namespace()}/image")
+    warnings = peer.until(lambda: [each for report in reports for each in report.status if loss.match(each.message)])
+    assert warnings[0].level == DiagnosticStatus.WARN and "DDS has lost" in node.output
     _, last = next_status(peer, lambda status, _: status.level == DiagnosticStatus.OK)
     assert int(last["frames_received"]) == int(last["frames_processed"]) + int(last["frames_dropped"])
 
