@@ -6,6 +6,7 @@ On a GPU the real engine is wrapped. Without one, the CPU engine stands in for i
 import json
 import os
 import sys
+import threading
 import time
 from dataclasses import replace
 from itertools import islice
@@ -25,6 +26,7 @@ if set(sys.orig_argv) & {modules!r}:
 """
 ILLEGAL_ADDRESS_KERNEL = 'extern "C" __global__ void stray(int* nowhere) { *nowhere = 1; }'
 SELF_TEST_CANVAS = (8, 8)
+NO_INJECTION = "{}"
 
 
 class Saboteur:
@@ -46,11 +48,16 @@ class Saboteur:
         `backends` is how their names start. `when` is `test` (the self-test), `load`, `frame`, or `batch` for the
         batches that are prepared after a fault. `classes` picks one model by its number of classes.
         """
-        self._write({"fault": fault, "backends": backends, "when": when, "once": once, "classes": classes})
+        injection = {"fault": fault, "backends": backends, "when": when, "once": once, "classes": classes}
+        _replace_text(self.folder / "injection", json.dumps(injection))
 
     def clear(self):
         """Inject no more faults."""
-        self._write({})
+        _replace_text(self.folder / "injection", NO_INJECTION)
+
+    def has_struck(self):
+        """Return whether the fault that was injected with `once` has happened."""
+        return (self.folder / "injection").read_text() == NO_INJECTION
 
     def prepared(self):
         """Return the input size of each model that the engine has prepared."""
@@ -67,12 +74,14 @@ class Saboteur:
     def shorten_waits(self, monkeypatch, seconds):
         """Set the first back-off, in this process and in the supervisors."""
         monkeypatch.setattr("jsk_dl_perception.worker.faults._FIRST_WAIT_SECONDS", seconds)
-        (self.folder / "wait").write_text(str(seconds))
+        _replace_text(self.folder / "wait", str(seconds))
 
-    def _write(self, injection):
-        # In one step, since a worker may be reading it.
-        (self.folder / "next").write_text(json.dumps(injection))
-        (self.folder / "next").replace(self.folder / "injection")
+
+def _replace_text(path, text):
+    """Write a file in one step, since another thread or process may be reading it."""
+    temporary = path.with_suffix(f".{threading.get_native_id()}")
+    temporary.write_text(text)
+    temporary.replace(path)
 
 
 def install(folder, real):
@@ -220,7 +229,7 @@ class FaultyRunner:
         if not self.backend.name.startswith(injection["backends"]):
             return None
         if injection["once"]:
-            path.write_text("{}")
+            _replace_text(path, NO_INJECTION)
         return injection["fault"]
 
     def _access_illegal_address(self):

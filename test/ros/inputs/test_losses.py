@@ -7,6 +7,7 @@ import signal
 import struct
 import subprocess
 import sys
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -76,12 +77,16 @@ def test_a_stopped_node_reports_each_frame_that_it_has_missed(peer, spotter):
     for data in [serialize_message(image(SMALL))] * 700:
         cameras[0].publish(data)
     node.process.send_signal(signal.SIGCONT)
-    # Fast DDS may drop the whole queue, so no frame need come. But a report shows that the node runs again.
-    next_status(peer)
-    cameras[0].publish(image(SMALL, 1))
-    cameras[1].publish(image(SMALL, 1))
-    total = int(before["frames_received"]) + 702
-    _, after = next_status(peer, lambda _, each: int(each["frames_received"]) + int(each["frames_lost"]) == total)
+    totals = count(int(before["frames_received"]) + 702, 2)
+
+    def report_of_every_frame():
+        # Only a later frame shows a loss, and Fast DDS may drop that too while the queue is full.
+        for camera in cameras:
+            camera.publish(image(SMALL, 1))
+        _, values = next_status(peer)
+        return int(values["frames_received"]) + int(values["frames_lost"]) == next(totals) and values
+
+    after = peer.until(report_of_every_frame)
     assert int(after["frames_lost"]) >= 700 - 512
     # Only a report with new losses warns, and that may have been an earlier one.
     loss = re.compile(f"DDS has lost .* on {peer.get_namespace()}/image")

@@ -133,17 +133,27 @@ def test_an_unclear_choice_is_named(spotter, monkeypatch):
 
 
 @pytest.mark.extended
-def test_batches_that_fail_after_a_fault_are_a_fault_unless_there_is_no_room(saboteur, spotter, warned, monkeypatch):
+def test_a_batch_that_fails_after_a_fault_is_another_fault(saboteur, spotter, warned, monkeypatch):
     monkeypatch.setenv("JSK_DL_SPARE_WORKER", "0")
     with Detector(spotter) as detector:
-        worker_of("cuda:0").kill()
+        # The first worker has all its batches, so this waits for the next one.
         saboteur.inject("error", when="batch", once=True)
+        worker_of("cuda:0").kill()
         wait_for(lambda: detector.detect(RED) and detector.worker_faults == 2)
         assert "a batch failed on cudnn-fp16" in warned()[1]
+        assert works(detector) and not processes("spare")
+
+
+@pytest.mark.extended
+def test_without_room_for_batches_after_a_fault_frames_run_singly(saboteur, spotter):
+    with Detector(spotter) as detector:
         saboteur.inject("memory", when="batch", once=True)
+        worker_of("cuda:0").kill()
+        wait_for(lambda: works(detector) and saboteur.has_struck())
+        # Long enough for a worker that went on trying to prepare larger batches.
         time.sleep(0.7)
-        assert works(detector) and not reaches_full_batches(saboteur, detector) and detector.worker_faults == 2
-        assert not processes("spare")
+        detector.detect(scene(size=(268, 166)), tile_size=64)
+        assert set(saboteur.batches()) == {1} and detector.worker_faults == 1
 
 
 def test_a_compiled_model_goes_with_its_last_user_and_is_not_taken_for_new_files(saboteur, spotter, tmp_path):
