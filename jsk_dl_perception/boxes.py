@@ -1,9 +1,10 @@
-"""Box geometry: areas and IoU.
+"""Box geometry: areas and IoU, and the greedy matching and NMS that rest on it.
 
 A box is x1, y1, x2, y2 at the start of the last axis. The element-wise functions broadcast, and also take PyTorch
 tensors, so that NMS, tracking, the metrics and the training losses share one definition of IoU.
 """
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Indices = NDArray[np.intp]
 #: A NumPy array or a PyTorch tensor.
 Boxes = TypeVar("Boxes", bound=Any)
 # Two boxes without area have an IoU of 0, not NaN. float32 can hold this number.
@@ -59,7 +61,7 @@ def pairwise_iou(rows: Array, columns: Array, is_crowd: Array | None = None) -> 
     return np.asarray(shared / union.clip(min=_MIN_UNION))
 
 
-def overlapping_pairs(boxes: Array, class_ids: Array | None = None) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+def overlapping_pairs(boxes: Array, class_ids: Array | None = None) -> tuple[Indices, Indices]:
     """Return the lower and the higher index of each two boxes that overlap and, with `class_ids`, are of one class."""
     order = np.argsort(boxes[:, 0])
     left, top, right, bottom = np.ascontiguousarray(boxes[order].T)
@@ -89,3 +91,27 @@ def greedy_match(ious: Array, min_iou: float) -> list[tuple[int, int]]:
             pairs.append((row, column))
             free[column] = False
     return pairs
+
+
+def iou_exceeds(first: Array, second: Array, threshold: Array | np.float32) -> Array:
+    """Return whether the IoU of each pair of boxes is above the threshold."""
+    # Compared without a division, as in the NMS kernels, so that both round alike.
+    shared, union = intersection_and_union(first, second)
+    return np.asarray(shared > threshold * union)
+
+
+def greedy_nms(overlaps: Callable[[int, Indices], Indices], groups: Indices, limit: int) -> Indices:
+    """Return the indices of at most `limit` candidates that NMS keeps. The candidates are sorted best first.
+
+    `overlaps(best, others)` returns those of the others that the best suppresses. It is given only those of its group.
+    """
+    # OpenCV's NMSBoxes finishes every class before it applies a limit, which is slow at evaluation thresholds.
+    alive = np.ones(len(groups), bool)
+    kept: list[int] = []
+    while len(kept) < limit and alive.any():
+        best = int(alive.argmax())
+        kept.append(best)
+        alive[best] = False
+        rivals = np.flatnonzero(alive & (groups == groups[best]))
+        alive[overlaps(best, rivals)] = False
+    return np.array(kept, np.intp)

@@ -1,20 +1,18 @@
 """Score thresholds and NMS on the CPU. cuda/kernels/nms.cu keeps the same boxes."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.boxes import intersection, intersection_and_union
+from jsk_dl_perception.boxes import Indices, greedy_nms, intersection, iou_exceeds
 from jsk_dl_perception.engines.base import DetectionParams, NotFiniteError
 from jsk_dl_perception.models.built_in_nms import BuiltInNms, rank_in_class
 from jsk_dl_perception.models.model import NmsRules
 from jsk_dl_perception.oriented_boxes import MIN_ORIENTED_IOU, corners, oriented_iou
 
 Floats = NDArray[np.float32]
-Indices = NDArray[np.intp]
 _PLAIN_NMS = NmsRules()
 
 
@@ -51,7 +49,11 @@ def nms(
         overlaps = partial(_overlaps, candidate_boxes[order], params.nms_thresh, rules.distance_power)
     else:
         overlaps = partial(_overlaps_oriented, candidate_boxes[order], oriented_boxes[rows[order]], params.nms_thresh)
-    kept = order[_suppress(overlaps, class_ids[order], params)]
+    if params.nms_thresh < 1:
+        groups = np.zeros_like(order) if params.agnostic_nms else class_ids[order]
+        kept = order[greedy_nms(overlaps, groups, params.max_detections)]
+    else:
+        kept = order[: params.max_detections]
     return rows[kept], class_ids[kept]
 
 
@@ -101,9 +103,7 @@ def _overlaps(boxes: Floats, nms_thresh: float, distance_power: float, best: int
     threshold: Floats | np.float32 = np.float32(nms_thresh)
     if distance_power:
         threshold = threshold + _centre_distance(other_boxes, boxes[best]) ** distance_power
-    # Compared without a division, as in the kernel, so that both round alike.
-    shared, union = intersection_and_union(other_boxes, boxes[best])
-    return others[shared > threshold * union]
+    return others[iou_exceeds(other_boxes, boxes[best], threshold)]
 
 
 def _overlaps_oriented(boxes: Floats, oriented: Floats, nms_thresh: float, best: int, others: Indices) -> Indices:
@@ -111,18 +111,3 @@ def _overlaps_oriented(boxes: Floats, oriented: Floats, nms_thresh: float, best:
     near = others[intersection(boxes[others], boxes[best]) > 0]
     threshold = max(nms_thresh, MIN_ORIENTED_IOU)
     return near[oriented_iou(oriented[near], corners(oriented[best])) > threshold] if len(near) else near
-
-
-def _suppress(overlaps: Callable[[int, Indices], Indices], class_ids: Indices, params: DetectionParams) -> list[int]:
-    """Return the indices that greedy NMS keeps of candidates that are sorted best first."""
-    # OpenCV's NMSBoxes finishes every class before it applies a limit, which is slow at evaluation thresholds.
-    alive = np.ones(len(class_ids), bool)
-    kept: list[int] = []
-    while len(kept) < params.max_detections and alive.any():
-        best = int(alive.argmax())
-        kept.append(best)
-        alive[best] = False
-        if params.nms_thresh < 1:
-            rivals = alive if params.agnostic_nms else alive & (class_ids == class_ids[best])
-            alive[overlaps(best, np.flatnonzero(rivals))] = False
-    return kept

@@ -6,11 +6,9 @@ This is the CPU's form, against which an export is checked. engines/cuda/kernels
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jsk_dl_perception.boxes import Array, area, intersection_and_union, iou
+from jsk_dl_perception.boxes import Array, Indices, area, greedy_nms, iou, iou_exceeds
 
-Indices = NDArray[np.intp]
 # Exports guard their divisions with this. It changes the overlap of small boxes, so it belongs to the measure.
 _EPSILON = 1e-7
 _ROWS_PER_BLOCK = 128
@@ -68,17 +66,10 @@ class BuiltInNms:
         return _probiou(first, second, self.gaussian_scale) if self.gaussian_scale else iou(first, second)
 
     def _greedy_nms(self, boxes: Array, groups: Indices) -> Indices:
-        alive = np.ones(len(boxes), bool)
-        kept: list[int] = []
-        while len(kept) < self.box_limit and alive.any():
-            best = int(alive.argmax())
-            kept.append(best)
-            alive[best] = False
-            rivals = np.flatnonzero(alive & (groups == groups[best]))
-            # Compared without a division, as in the kernel, so that both round alike.
-            shared, union = intersection_and_union(boxes[rivals], boxes[best])
-            alive[rivals[shared > np.float32(self.iou_thresh) * union]] = False
-        return np.array(kept, np.intp)
+        def overlaps(best: int, others: Indices) -> Indices:
+            return others[iou_exceeds(boxes[others], boxes[best], np.float32(self.iou_thresh))]
+
+        return greedy_nms(overlaps, groups, self.box_limit)
 
     def _fast_nms(self, boxes: Array, groups: Indices) -> Indices:
         alive = np.ones(len(boxes), bool)
