@@ -100,6 +100,16 @@ def iou_exceeds(first: Array, second: Array, threshold: Array | np.float32) -> A
     return np.asarray(shared > threshold * union)
 
 
+def nms_candidates(scores: Array, score_thresh: float, multi_label: bool) -> tuple[Indices, Indices]:
+    """Return the rows and class ids of scores [N, classes] above the threshold: all, or else each row's best."""
+    # NumPy is several times faster on the flat array than along its short rows.
+    rows, class_ids = np.divmod(np.flatnonzero(scores > np.float32(score_thresh)), scores.shape[1])
+    if not multi_label:
+        rows = np.unique(rows)
+        class_ids = scores[rows].argmax(axis=1)
+    return rows, class_ids
+
+
 def greedy_nms(overlaps: Callable[[int, Indices], Indices], groups: Indices, limit: int) -> Indices:
     """Return the indices of at most `limit` candidates that NMS keeps. The candidates are sorted best first.
 

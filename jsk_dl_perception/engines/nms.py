@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from jsk_dl_perception.boxes import Indices, greedy_nms, intersection, iou_exceeds
+from jsk_dl_perception.boxes import Indices, greedy_nms, intersection, iou_exceeds, nms_candidates
 from jsk_dl_perception.engines.base import DetectionParams, NotFiniteError
 from jsk_dl_perception.models.built_in_nms import BuiltInNms, rank_in_class
 from jsk_dl_perception.models.model import NmsRules
@@ -64,14 +64,9 @@ def boxes_of(boxes: Floats, rows: Indices, class_ids: Indices, class_count: int,
 
 def _candidates(scores: Floats, params: DetectionParams, multi_label: bool) -> tuple[Indices, Indices]:
     """Return the rows and class ids that pass the score threshold and the class filter."""
-    class_count = scores.shape[1]
-    # NumPy is several times faster on the flat array than along its short rows.
-    rows, class_ids = np.divmod(np.flatnonzero(scores > np.float32(params.score_thresh)), class_count)
-    if not multi_label:
-        rows = np.unique(rows)
-        class_ids = scores[rows].argmax(axis=1)
+    rows, class_ids = nms_candidates(scores, params.score_thresh, multi_label)
     # Filtering comes after the best class is found: a likely cat is not reported as an unlikely dog.
-    wanted = params.class_mask(class_count)[class_ids]
+    wanted = params.class_mask(scores.shape[1])[class_ids]
     return rows[wanted], class_ids[wanted]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jsk_dl_perception.boxes import Array, Indices, area, greedy_nms, iou, iou_exceeds
+from jsk_dl_perception.boxes import Array, Indices, area, greedy_nms, iou, iou_exceeds, nms_candidates
 
 # Exports guard their divisions with this. It changes the overlap of small boxes, so it belongs to the measure.
 _EPSILON = 1e-7
@@ -40,11 +40,7 @@ class BuiltInNms:
         The boxes are corners [N, 4], or with `gaussian_scale` oriented boxes [N, 5]. No candidate has an effect on a
         better one, so a higher `score_thresh` gives the start of the same list, and sooner.
         """
-        passes = scores > np.float32(max(self.score_thresh, score_thresh))
-        rows, class_ids = np.divmod(np.flatnonzero(passes), scores.shape[1])
-        if not self.multi_label:
-            rows = np.unique(rows)
-            class_ids = scores[rows].argmax(axis=1)
+        rows, class_ids = nms_candidates(scores, max(self.score_thresh, score_thresh), self.multi_label)
         order = np.argsort(-scores[rows, class_ids], kind="stable")
         if self.gaussian_scale:
             order = order[: self.candidate_limit or None]
