@@ -105,8 +105,9 @@ def open_session(graph: onnx.ModelProto, threads: int = 1, optimise: bool = True
         from jsk_dl_perception.graph.numpy_session import NumpySession
 
         return NumpySession(graph, why=str(error))
-    open_with = partial(_open, graph.SerializeToString(), threads, optimise, is_quantized(graph))
-    if threads > 1 and graph.ByteSize() <= _MAX_REOPENED_BYTES:
+    serialised = graph.SerializeToString()
+    open_with = partial(_open, serialised, threads, optimise, is_quantized(graph))
+    if threads > 1 and len(serialised) <= _MAX_REOPENED_BYTES:
         return _AdaptiveSession(open_with, threads)
     return open_with(False)
 
