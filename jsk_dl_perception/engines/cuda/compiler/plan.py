@@ -18,7 +18,7 @@ BLOCK_SIZE = 256
 VECTOR_WIDTH = 8
 #: The same as in kernels/im2col.cuh.
 MAX_SLICES = 8
-#: The outputs along each side of a block of kernels/conv.cu and kernels/matmul.cu.
+#: The outputs along each side of a block of kernels/conv.cu.
 PLAIN_TILE = 64
 #: The channels, and the filters, in a block of the weights that kernels/conv_direct.cuh reads.
 WEIGHT_BLOCK = 16
