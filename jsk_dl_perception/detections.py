@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.masks import PackedMasks
+from jsk_dl_perception.settings import USUAL_THRESHOLDS, ModelThresholds
 
 #: In `track_ids`, a detection that belongs to no track.
 NO_TRACK = -1
@@ -46,6 +47,8 @@ class Detections:
     packed_masks: PackedMasks | None = None
     #: [N, K, 3]: the keypoints in metres, in the frame of the 3D boxes. NaN without depth.
     keypoints_3d: NDArray[np.float64] | None = None
+    #: Those of the model that found them, by which a tracker knows a high score from a low one.
+    thresholds: ModelThresholds = USUAL_THRESHOLDS
 
     @cached_property
     def masks(self) -> NDArray[np.bool_] | None:
@@ -61,6 +64,7 @@ class Detections:
         return Detections(
             labels=[self.labels[row] for row in rows.tolist()],
             extras={name: array[rows] for name, array in self.extras.items()},
+            thresholds=self.thresholds,
             **{name: array[rows] for name, array in self._arrays().items()},
         )
 
@@ -93,6 +97,7 @@ class Detections:
         return cls(
             labels=[label for part in filled for label in part.labels],
             extras=_concatenate_by_name([part.extras for part in filled]),
+            thresholds=filled[0].thresholds,
             **_concatenate_by_name([part._arrays() for part in filled]),
         )
 
@@ -102,7 +107,7 @@ class Detections:
         return {name: array for name, array in arrays.items() if array is not None}
 
 
-_ARRAY_FIELDS = [each.name for each in fields(Detections) if each.name not in ("labels", "extras")]
+_ARRAY_FIELDS = [each.name for each in fields(Detections) if each.name not in ("labels", "extras", "thresholds")]
 
 
 def _concatenate_by_name(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -22,7 +22,15 @@ from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.models.names import check_keypoint_names, check_names, class_ids, read_names
 from jsk_dl_perception.regions import FrameRegions
-from jsk_dl_perception.settings import DETECTOR, DetectorSettings, Names, PixelRange, Rectangle, device_name
+from jsk_dl_perception.settings import (
+    DETECTOR,
+    USUAL_THRESHOLDS,
+    DetectorSettings,
+    Names,
+    PixelRange,
+    Rectangle,
+    device_name,
+)
 from jsk_dl_perception.worker.client.calls import FRAMES_PER_STREAM, Calls
 from jsk_dl_perception.worker.client.fallback import FallbackClient
 from jsk_dl_perception.worker.file_stamp import FileStamp
@@ -40,6 +48,13 @@ _LOAD_TRIES = 5
 _MAX_DEFAULT_THREADS = 4
 # With `agnostic_nms`, for a model that needs no NMS or does its own, and so has no threshold. It is YOLOv8's.
 _AGNOSTIC_NMS_THRESH = 0.7
+
+
+class _Unset(float):
+    """The default of an argument that the model decides. To a program that reads it, it is the usual number."""
+
+
+_UNSET_SCORE_THRESH = _Unset(USUAL_THRESHOLDS.score)
 
 
 class _LiveSetting(Generic[_Value]):
@@ -85,7 +100,7 @@ class Detector:
         use_cudnn: bool | None = True,
         cpu_threads: int | None = None,
         multi_label: bool | None = False,
-        score_thresh: float | None = 0.25,
+        score_thresh: float | None = _UNSET_SCORE_THRESH,
         nms_thresh: float | None = None,
         max_detections: int | None = 100,
         classes: NamesArgument = None,
@@ -96,6 +111,8 @@ class Detector:
         ignore_mask: PathArgument = None,
         tile_size: int | None = 0,
     ) -> None:
+        if score_thresh is _UNSET_SCORE_THRESH:
+            score_thresh = None
         self._load(DetectorSettings.parse(locals()))
 
     @classmethod
@@ -306,8 +323,8 @@ class Detector:
     def _apply_settings(self, settings: DetectorSettings, params: DetectionParams) -> None:
         self._given_settings = settings
         self._params = params
-        #: The settings in force, with the model's own `nms_thresh` where none was given.
-        self.settings = replace(settings, nms_thresh=params.nms_thresh)
+        #: The settings in force, with the model's own thresholds where none were given.
+        self.settings = replace(settings, score_thresh=params.score_thresh, nms_thresh=params.nms_thresh)
 
     def _call_params(self, values: Mapping[str, object]) -> DetectionParams:
         return self._with_values(values)[1] if values else self._params
@@ -330,7 +347,7 @@ class Detector:
         # A model's own limit holds for each tile, and not for their sum.
         box_limit = None if settings.tile_size else info.box_limit
         return DetectionParams(
-            score_thresh=settings.score_thresh,
+            score_thresh=info.thresholds.resolve_score(settings.score_thresh),
             nms_thresh=nms_thresh,
             max_detections=min(settings.max_detections, box_limit or settings.max_detections),
             multi_label=settings.multi_label,

@@ -16,7 +16,7 @@ from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.settings import ProcessorSettings
 from jsk_dl_perception.tracking.camera_motion import Viewpoint
 from jsk_dl_perception.tracking.states import Motions
-from jsk_dl_perception.tracking.tracker import MIN_TRACKED_SCORE, Tracker
+from jsk_dl_perception.tracking.tracker import Tracker, min_tracked_score
 
 
 class TimedFrame(NamedTuple):
@@ -44,9 +44,12 @@ class FrameProcessor:
         self._tracker = tracker or Tracker()
         #: What the worker is asked for each frame.
         self.params = detector.detection_params(settings, priority)
+        #: A detection must score above this to be reported.
+        self.score_thresh = self.params.score_thresh
         if settings.track:
             # A box that scores too low to be reported can still carry its track through an occlusion.
-            self.params = replace(self.params, score_thresh=min(settings.score_thresh, MIN_TRACKED_SCORE))
+            lowest = min(self.score_thresh, min_tracked_score(detector.model_info.thresholds))
+            self.params = replace(self.params, score_thresh=lowest)
 
     def process(self, timed: TimedFrame, meanwhile: Callable[[], object] | None = None) -> Detections:
         """Detect and track the objects of one frame. `meanwhile` is called while the worker has it.

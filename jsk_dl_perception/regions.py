@@ -50,6 +50,8 @@ class FrameRegions:
             found = to_detections(result, fit_to_canvas(self._seen.size, self._info.canvas), label_names)
         else:
             found = self._merge_tiles(result, label_names)
+        if found.thresholds != self._info.thresholds:
+            found = replace(found, thresholds=self._info.thresholds)
         if self._origin:
             found = _moved(found, np.array([self._origin]), self._frame_size)
         if params.ignore_mask and len(found):

@@ -13,8 +13,6 @@ from typing import Any, Literal, TypeVar
 from jsk_dl_perception.errors import InputError
 
 MAX_DETECTIONS = 10_000
-#: With `track_thresh` unset, a box that scores above this has an id at once.
-SURE_TRACK_SCORE = 0.7
 Kind = Literal["text", "names", "bool", "int", "float", "range", "box"]
 #: A list of class names, or one word that stands for them: a name, a file or a built-in set.
 Names = str | list[str]
@@ -24,6 +22,23 @@ PixelRange = str | tuple[int, int]
 Rectangle = tuple[int, int, int, int]
 _Self = TypeVar("_Self", bound="Settings")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+@dataclass(frozen=True)
+class ModelThresholds:
+    """A model's defaults for `score_thresh` and `track_thresh`, which depend on how high its scores run."""
+
+    score: float
+    #: With `track_thresh` unset, a box that scores above this has an id at once.
+    track: float
+
+    def resolve_score(self, score_thresh: float | None) -> float:
+        """Return the given threshold, or the model's if it is unset."""
+        return self.score if score_thresh is None else score_thresh
+
+
+#: Those of a model that was trained for a fixed list of classes.
+USUAL_THRESHOLDS = ModelThresholds(score=0.25, track=0.7)
 
 
 @dataclass(frozen=True)
@@ -177,7 +192,13 @@ class DetectorSettings(Settings):
         "bool", False, "Run a fully convolutional model at each frame's aspect ratio, which spares it the padding."
     )
     multi_label: bool = setting("bool", False, "Keep every class of a box above the threshold, not only its best.")
-    score_thresh: float = setting("float", 0.25, "Keep boxes that score above this.", limits=(0, 1), live=True)
+    score_thresh: float | None = setting(
+        "float",
+        None,
+        "Keep boxes that score above this. Unset: the model's, which is 0.25 for all but OWL-ViT.",
+        limits=(0, 1),
+        live=True,
+    )
     nms_thresh: float | None = setting(
         "float",
         None,
@@ -220,8 +241,8 @@ class TrackingSettings(Settings):
     track_thresh: float | None = setting(
         "float",
         None,
-        "A box must score above this to start a track. Unset: above 0.7, or be published steadily.",
-        limits=(0.1, 1),
+        "A box must score above this to start a track. Unset: above the model's, or be published steadily.",
+        limits=(0, 1),
         live=True,
     )
     track_timeout: float = setting(

@@ -156,7 +156,7 @@ print(labels, os.wait()[1], {{"cupy", "cudnn", "onnx", "onnxruntime", "torch"}} 
 
 def test_the_signature_is_the_table_of_settings():
     defaults = {name: parameter.default for name, parameter in inspect.signature(Detector).parameters.items()}
-    assert defaults == {name: setting.default for name, setting in DETECTOR.items()}
+    assert defaults == {name: setting.default for name, setting in DETECTOR.items()} | {"score_thresh": 0.25}
 
 
 def test_a_setting_that_is_given_to_a_call_holds_for_that_call_alone(spotter, on_device):

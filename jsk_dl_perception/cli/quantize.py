@@ -76,10 +76,10 @@ def run(options: argparse.Namespace) -> int:
         "model": settings.model,
         "output": str(output),
         "frames": sample.counts,
-        "score_thresh": settings.score_thresh,
+        "score_thresh": original.score_thresh,
         **trial,
     }
-    print_result(options.json, summary, _format_lines(output, sample, settings.score_thresh, trial))
+    print_result(options.json, summary, _format_lines(output, sample, original.score_thresh, trial))
     _warn_of_poor_result(trial)
     return 0
 

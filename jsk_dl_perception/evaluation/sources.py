@@ -21,6 +21,7 @@ from jsk_dl_perception.evaluation.inference.run import Run
 from jsk_dl_perception.evaluation.inference.shapes import ShapeKinds
 from jsk_dl_perception.evaluation.scoring.ground_truth import class_names, join_to_frames
 from jsk_dl_perception.evaluation.scoring.measures import as_oriented_boxes, has_shape
+from jsk_dl_perception.settings import USUAL_THRESHOLDS
 
 
 @dataclass(frozen=True)
@@ -105,11 +106,12 @@ class DetectionSource:
 
     @classmethod
     def open(
-        cls, executor: Executor, detector: DetectorConfig | RecordedDetections, operating_threshold: float
+        cls, executor: Executor, detector: DetectorConfig | RecordedDetections, score_thresh: float | None
     ) -> "DetectionSource":
-        """Return a source, after loading its model if it has one."""
+        """Return a source, after loading its model if it has one. Without a `score_thresh`, the model's holds."""
         loaded = executor.load(detector) if isinstance(detector, DetectorConfig) else detector
-        return cls(executor, loaded, operating_threshold)
+        thresholds = loaded.thresholds if isinstance(loaded, DetectorInfo) else USUAL_THRESHOLDS
+        return cls(executor, loaded, thresholds.resolve_score(score_thresh))
 
     @property
     def min_score(self) -> float:

@@ -13,6 +13,7 @@ from jsk_dl_perception.images.preprocess import FRAME_SIZE, Canvas
 from jsk_dl_perception.models.built_in_nms import BuiltInNms
 from jsk_dl_perception.models.descriptor import DEFAULT_PAD, InputSpec, Provenance
 from jsk_dl_perception.models.extras import KEYPOINTS, MASK_WEIGHTS, check_extras
+from jsk_dl_perception.settings import USUAL_THRESHOLDS, ModelThresholds
 
 #: The graph's input: the canvas, [1, height, width, 3].
 PIXELS = "jsk_dl/pixels"
@@ -104,6 +105,7 @@ class Model:
     #: A model that has one also has a `box_limit`.
     mask_head: MaskHead | None = None
     licence: Licence | None = None
+    thresholds: ModelThresholds = USUAL_THRESHOLDS
 
     def __post_init__(self) -> None:
         check_extras(self.extras)

@@ -13,7 +13,7 @@ from jsk_dl_perception.detections import NO_TRACK, Detections
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.images.encodings import check_size
 from jsk_dl_perception.images.pixel_range import to_8_bits
-from jsk_dl_perception.settings import SURE_TRACK_SCORE, ProcessorSettings
+from jsk_dl_perception.settings import USUAL_THRESHOLDS, ModelThresholds, ProcessorSettings
 from jsk_dl_perception.tracking.association import UNMATCHED, Association, Candidates, Mask
 from jsk_dl_perception.tracking.camera_motion import Viewpoint
 from jsk_dl_perception.tracking.observations import Observations
@@ -21,8 +21,8 @@ from jsk_dl_perception.tracking.overlaps import Indices
 from jsk_dl_perception.tracking.states import TrackStates
 from jsk_dl_perception.tracking.tracks import Tracks
 
-#: A detection must score above this, or be published, to continue a track.
-MIN_TRACKED_SCORE = 0.1
+# The scores and votes here are for the usual models. For one that scores lower, `_score_scale` scales them.
+_MIN_TRACKED_SCORE = 0.1
 # A detection counts as high-scoring from this far below the score that gives an id at once.
 _HIGH_SCORE_MARGIN = 0.1
 # The least buffered IoU of a match: for a low-scoring detection, a high-scoring one, and that with a new track.
@@ -44,6 +44,16 @@ _APPEARANCE_RATE = 0.1
 _CHANNEL_AXES = ((), (1,), (2,), (3,), (4,))
 
 
+def min_tracked_score(thresholds: ModelThresholds) -> float:
+    """Return the score that a model's detection must be above to continue a track, unless it is published."""
+    return _MIN_TRACKED_SCORE * _score_scale(thresholds)
+
+
+def _score_scale(thresholds: ModelThresholds) -> float:
+    """Return how high a model's scores run, as a share of a usual model's."""
+    return thresholds.track / USUAL_THRESHOLDS.track
+
+
 class Tracker:
     """The tracks of one camera. Ids count from 1, and none is given twice.
 
@@ -56,6 +66,8 @@ class Tracker:
         #: The positions and velocities in 3D. Whoever locates the detections updates them.
         self.states = TrackStates()
         self._lock = threading.Lock()
+        # Those of the model of the frame that is being tracked.
+        self._thresholds = USUAL_THRESHOLDS
         self._last_id = 0
         self._sequence_key: object = None
         self._tracks = Tracks((0, 0), self.states)
@@ -87,7 +99,7 @@ class Tracker:
     ) -> Detections:
         """Do what `update` does, with the camera's pose if it is known, and return only the detections to publish."""
         tracked, repeats = self._track(found, pixels, seconds, sequence, viewpoint)
-        is_published = tracked.scores > np.float32(self.settings.score_thresh)
+        is_published = tracked.scores > np.float32(found.thresholds.resolve_score(self.settings.score_thresh))
         if not self.settings.multi_label:
             is_published[repeats] = False
         return tracked[is_published]
@@ -101,9 +113,11 @@ class Tracker:
             pixels = to_8_bits(pixels.reshape(*pixels.shape[:2], -1), self.settings.pixel_range)
         height, width = pixels.shape[:2]
         view = np.minimum(self.settings.roi or (0, 0, width, height), (width, height) * 2).astype(np.float64)
-        (usable,) = (found.scores > np.float32(min(MIN_TRACKED_SCORE, self.settings.score_thresh))).nonzero()
-        tracked = found if len(usable) == len(found) else found[usable]
         with self._lock:
+            self._thresholds = found.thresholds
+            lowest = min(min_tracked_score(found.thresholds), self._published_score)
+            (usable,) = (found.scores > np.float32(lowest)).nonzero()
+            tracked = found if len(usable) == len(found) else found[usable]
             if (sequence, width, height) != self._sequence_key:
                 self._sequence_key = (sequence, width, height)
                 self._tracks = Tracks((width, height), self.states)
@@ -120,13 +134,17 @@ class Tracker:
         return result
 
     @property
+    def _published_score(self) -> float:
+        return self._thresholds.resolve_score(self.settings.score_thresh)
+
+    @property
     def _sure_score(self) -> float:
         """The score above which a box gets an id at once."""
-        return SURE_TRACK_SCORE if self.settings.track_thresh is None else self.settings.track_thresh
+        return self._thresholds.track if self.settings.track_thresh is None else self.settings.track_thresh
 
     @property
     def _high_score(self) -> float:
-        return self._sure_score - _HIGH_SCORE_MARGIN
+        return self._sure_score - _HIGH_SCORE_MARGIN * _score_scale(self._thresholds)
 
     def _associate(self, seen: Observations, found: Detections, viewpoint: Viewpoint | None) -> Indices:
         """Return the index of each detection's track, or UNMATCHED."""
@@ -172,21 +190,22 @@ class Tracker:
         is_good = seen.scores[matched] >= np.minimum(self._high_score, tracks.rows["mean_score"][indices])
         tracks.rows["appearance"][indices] += _APPEARANCE_RATE * is_good[:, None] * change
         # The edges of a box are less sure where it overlaps another, and where its score is low.
-        uncertainty = seen.occlusion[matched] + (1 - seen.scores[matched]) ** 2
+        scaled_scores = np.minimum(seen.scores / _score_scale(self._thresholds), 1)
+        uncertainty = seen.occlusion[matched] + (1 - scaled_scores[matched]) ** 2
         tracks.correct(indices, seen.boxes[matched], seen.is_cut[matched], uncertainty)
 
         min_score = self.settings.track_thresh
         if min_score is None:
-            min_score = min(self.settings.score_thresh, SURE_TRACK_SCORE)
+            min_score = min(self._published_score, self._thresholds.track)
         (new,) = ((track_of == UNMATCHED) & (seen.scores > np.float32(min_score)) & ~seen.is_duplicate).nonzero()
         if len(new):
             track_of[new] = tracks.add(seen.boxes[new], seen.is_cut[new], seen.classes[new], seen.features[new])
 
         (hits,) = (track_of != UNMATCHED).nonzero()
-        tracks.count_hits(track_of[hits], seen.scores[hits], self.settings.score_thresh)
+        tracks.count_hits(track_of[hits], seen.scores[hits], self._published_score)
         self._give_ids(track_of[hits], seen.scores[hits])
         (voters,) = (track_of[seen.best] != UNMATCHED).nonzero()
-        tracks.classes.vote(track_of[seen.best[voters]], seen.classes[voters], seen.scores[voters])
+        tracks.classes.vote(track_of[seen.best[voters]], seen.classes[voters], scaled_scores[voters])
         return track_of
 
     def _give_ids(self, indices: Indices, scores: NDArray[np.float32]) -> None:
@@ -197,7 +216,8 @@ class Tracker:
             return
         indices = indices[without_id]
         weakness = (self._sure_score / rows["mean_score"][indices]) ** _WEAKNESS_POWER
-        needed = _FRAMES_PER_DEVIATION * np.sqrt(rows["score_variance"][indices]) * weakness
+        deviation = np.sqrt(rows["score_variance"][indices]) / _score_scale(self._thresholds)
+        needed = _FRAMES_PER_DEVIATION * deviation * weakness
         is_steady = rows["published_in_a_row"][indices] >= needed.clip(*_STEADY_FRAMES)
         chosen = indices[is_steady | (scores[without_id] > np.float32(self._sure_score))]
         rows["id"][chosen] = self._last_id + 1 + np.arange(len(chosen))
@@ -237,7 +257,7 @@ class Tracker:
             return track_of, seen.is_duplicate
         owners = track_of[seen.best]
         is_owned = owners != UNMATCHED
-        (candidates,) = (seen.is_duplicate & is_owned & (seen.scores > self.settings.score_thresh)).nonzero()
+        (candidates,) = (seen.is_duplicate & is_owned & (seen.scores > self._published_score)).nonzero()
         fitting = candidates[seen.classes[candidates] == tracks.classes.settled[owners[candidates]]]
         fitting = fitting[np.unique(owners[fitting], return_index=True)[1]]
         chosen = track_of.copy()

@@ -19,7 +19,7 @@ from jsk_dl_perception.engines.base import BackendInfo, DetectionParams
 from jsk_dl_perception.images.encodings import LAYOUTS, check_size
 from jsk_dl_perception.images.preprocess import Canvas
 from jsk_dl_perception.models.descriptor import Descriptor, parse_descriptor
-from jsk_dl_perception.settings import NODE
+from jsk_dl_perception.settings import NODE, USUAL_THRESHOLDS, ModelThresholds
 from jsk_dl_perception.worker.file_stamp import FileStamp
 
 
@@ -194,6 +194,7 @@ class ModelInfo:
     extras: Mapping[str, Sequence[int]]
     keypoint_names: list[str] | None = None
     has_masks: bool = False
+    thresholds: ModelThresholds = USUAL_THRESHOLDS
 
     def encode(self) -> bytes:
         """Return it as JSON."""
@@ -206,4 +207,5 @@ class ModelInfo:
         fields["backend"] = BackendInfo(**fields["backend"])
         fields["canvas"]["size"] = tuple(fields["canvas"]["size"])
         fields["canvas"] = Canvas(**fields["canvas"])
+        fields["thresholds"] = ModelThresholds(**fields["thresholds"])
         return cls(**fields)

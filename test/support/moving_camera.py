@@ -1,5 +1,7 @@
 """Frames of a camera that moves: windows that pan over a picture, and ray-traced views from a robot."""
 
+from types import SimpleNamespace
+
 import numpy as np
 
 from jsk_dl_perception import Detections
@@ -8,7 +10,7 @@ from jsk_dl_perception.geometry3d.camera import Calibration, Pose
 from jsk_dl_perception.geometry3d.sampling import DepthImage, DepthView
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.processor import FrameProcessor, TimedFrame
-from jsk_dl_perception.settings import ProcessorSettings
+from jsk_dl_perception.settings import USUAL_THRESHOLDS, ProcessorSettings
 from jsk_dl_perception.tracking import camera_motion
 from support.tabletop import Viewpoint, trace
 
@@ -33,6 +35,7 @@ def looking(position, yaw, pitch=0.0):
 
 class _NoModel:
     label_names = ("thing",)
+    model_info = SimpleNamespace(thresholds=USUAL_THRESHOLDS)
 
     def detection_params(self, *_):
         return DetectionParams(0.25, 0.5, 100)

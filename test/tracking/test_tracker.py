@@ -12,7 +12,7 @@ from jsk_dl_perception.engines.base import DetectionParams
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.masks import PackedMasks
 from jsk_dl_perception.processor import FrameProcessor, TimedFrame
-from jsk_dl_perception.settings import ProcessorSettings
+from jsk_dl_perception.settings import USUAL_THRESHOLDS, ProcessorSettings
 from jsk_dl_perception.tracking.kalman import KalmanFilter
 from jsk_dl_perception.tracking.overlaps import overlapping_pairs
 from support.spotter import BGR
@@ -101,7 +101,10 @@ def named(*things):
 def processor_of(found, **settings):
     """Return a processor that tracks, and whose detector always finds the same."""
     detector = SimpleNamespace(
-        detection_params=lambda *_: DetectionParams(0.25, 0.5, 100), detect_frame=lambda *_: found, label_names=NAMES
+        detection_params=lambda *_: DetectionParams(0.25, 0.5, 100),
+        detect_frame=lambda *_: found,
+        label_names=NAMES,
+        model_info=SimpleNamespace(thresholds=USUAL_THRESHOLDS),
     )
     return FrameProcessor(detector, ProcessorSettings(track=True, **settings))
 
@@ -274,7 +277,7 @@ def test_bad_input_is_refused_and_spares_the_tracks(change, message):
 
 
 def test_a_bad_setting_is_refused():
-    with pytest.raises(InputError, match=r"track_thresh must be a number from 0\.1 to 1"):
+    with pytest.raises(InputError, match=r"track_thresh must be a number from 0 to 1"):
         Tracker(track_thresh=7)
 
 

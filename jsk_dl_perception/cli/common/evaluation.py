@@ -143,9 +143,10 @@ def parse_detector(options: argparse.Namespace, for_ap: bool) -> DetectorConfig 
     )
 
 
-def parse_operating_threshold(options: argparse.Namespace) -> float:
-    """Return `--score-thresh`, which holds for a model and for recorded detections alike."""
-    return float(DETECTOR["score_thresh"].parse(options.score_thresh))
+def parse_operating_threshold(options: argparse.Namespace) -> float | None:
+    """Return `--score-thresh`, which holds for a model and for recorded detections alike, or None if it is unset."""
+    threshold: float | None = DETECTOR["score_thresh"].parse(options.score_thresh)
+    return threshold
 
 
 def _parse_names(given: str | None, flag: str) -> Sequence[str] | None:

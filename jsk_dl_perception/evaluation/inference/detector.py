@@ -20,7 +20,7 @@ from jsk_dl_perception.models.extras import ORIENTED_BOX
 from jsk_dl_perception.models.model_files import external_data_of
 from jsk_dl_perception.processor import FrameProcessor
 from jsk_dl_perception.regions import FrameRegions
-from jsk_dl_perception.settings import PixelRange, ProcessorSettings, Rectangle
+from jsk_dl_perception.settings import USUAL_THRESHOLDS, ModelThresholds, PixelRange, ProcessorSettings, Rectangle
 
 # COCO's protocol: precision is followed down to scores that no robot would act on.
 AP_SCORE_THRESH = 0.001
@@ -45,9 +45,10 @@ class DetectorConfig:
         untracked = replace(self.settings, track=False)
         if not self.for_ap:
             return untracked
+        given = self.settings.score_thresh
         return replace(
             untracked,
-            score_thresh=min(AP_SCORE_THRESH, self.settings.score_thresh),
+            score_thresh=AP_SCORE_THRESH if given is None else min(AP_SCORE_THRESH, given),
             max_detections=max(AP_MAX_DETECTIONS, self.settings.max_detections),
             multi_label=True,
         )
@@ -122,6 +123,7 @@ class DetectorInfo:
     precision: str
     identity: DetectorIdentity
     ignore_mask: IgnoreMask | None = None
+    thresholds: ModelThresholds = USUAL_THRESHOLDS
 
     @property
     def backend(self) -> Backend:
@@ -160,6 +162,7 @@ class FixedBackendDetector:
             precision=self._detector.precision,
             identity=_identify(self._processor, config),
             ignore_mask=self._processor.params.ignore_mask,
+            thresholds=self._detector.model_info.thresholds,
         )
 
     def detect(self, frame: Frame) -> Detections:
@@ -278,7 +281,7 @@ def _identify(processor: FrameProcessor, config: DetectorConfig) -> DetectorIden
             oriented=ORIENTED_BOX in detector.model_info.extras,
         ),
         rcnn=descriptor.rcnn,
-        tracking=_identify_tracking(config) if config.settings.track else None,
+        tracking=_identify_tracking(config, detector.model_info.thresholds) if config.settings.track else None,
         agnostic_nms=params.agnostic_nms,
         roi=params.roi,
         ignore_mask_sha256=checksum(params.ignore_mask.path) if params.ignore_mask else None,
@@ -286,10 +289,10 @@ def _identify(processor: FrameProcessor, config: DetectorConfig) -> DetectorIden
     )
 
 
-def _identify_tracking(config: DetectorConfig) -> TrackingIdentity:
+def _identify_tracking(config: DetectorConfig, thresholds: ModelThresholds) -> TrackingIdentity:
     settings = config.settings
     return TrackingIdentity(
-        score_thresh=settings.score_thresh,
+        score_thresh=thresholds.resolve_score(settings.score_thresh),
         max_detections=settings.max_detections,
         multi_label=settings.multi_label,
         track_thresh=settings.track_thresh,

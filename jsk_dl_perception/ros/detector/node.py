@@ -77,6 +77,7 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
                 detector = on_failure.enter_context(_load_detector(settings))
                 self._stream = DetectionStream(self, self._stream_config(detector, settings), self._calls)
                 on_failure.pop_all()
+            self._setting_parameters.show_thresholds(detector.model_info.thresholds)
         # rclpy would swallow it without a word.
         except Exception as error:
             self.configure_error = error
@@ -144,7 +145,8 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
             self.get_logger().warning("publish_tf has no effect without both track and depth")
         if settings.on_demand and settings.track_thresh is None:
             # No next frame will show that an object is steady.
-            settings = replace(settings, track_thresh=settings.score_thresh)
+            score_thresh = detector.model_info.thresholds.resolve_score(settings.score_thresh)
+            settings = replace(settings, track_thresh=score_thresh)
         return StreamConfig(FrameProcessor(detector, settings, self._tracker, settings.priority), settings)
 
     async def _change_parameters(self, changes: list[Parameter]) -> SetParametersResult:
@@ -177,6 +179,7 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
             result = self._setting_parameters.write(changes)
             if result.successful:
                 old_config_unused = stream.set_config(config)
+                self._setting_parameters.show_thresholds(detector.model_info.thresholds)
                 if not old_config_unused.is_set():
                     await self._async_services.in_background(old_config_unused.wait)
             return result

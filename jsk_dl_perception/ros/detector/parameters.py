@@ -15,7 +15,7 @@ from rclpy.task import Future
 
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.ros.detector.unused import parameter_advice
-from jsk_dl_perception.settings import NODE, SURE_TRACK_SCORE, TOPICS, NodeSettings, Setting
+from jsk_dl_perception.settings import NODE, TOPICS, USUAL_THRESHOLDS, ModelThresholds, NodeSettings, Setting
 
 _Result = TypeVar("_Result")
 # In each group, one may fit only with the others' new values, as in a file for `ros2 param load`.
@@ -28,9 +28,11 @@ class SettingParameters:
     def __init__(self, node: Node, default_model: str) -> None:
         self._node = node
         self._default_model = default_model
-        # Programs read `track_thresh` as a number, so it shows one even while it is unset.
-        shown = {"model": default_model, "track_thresh": SURE_TRACK_SCORE}
-        self._has_track_thresh = "track_thresh" in node._parameter_overrides
+        # Programs read the thresholds as numbers, so they show the model's while they are unset.
+        thresholds = _by_parameter(USUAL_THRESHOLDS)
+        shown = {"model": default_model, **thresholds}
+        self._is_unset = dict.fromkeys(thresholds, True)
+        self._note_unset(node._parameter_overrides.values())
         for name, setting in NODE.items():
             default = shown.get(name, setting.default)
             try:
@@ -42,8 +44,7 @@ class SettingParameters:
     def read(self, changes: Mapping[str, object]) -> NodeSettings:
         """Return the settings as they would be after these changes. Raises InputError for a bad value."""
         values = {name: self._node.get_parameter_or(name).value for name in NODE}
-        if not self._has_track_thresh:
-            values["track_thresh"] = None
+        values.update({name: None for name, is_unset in self._is_unset.items() if is_unset})
         values.update(changes)
         values["model"] = values["model"] or self._default_model
         for name in TOPICS:
@@ -57,9 +58,24 @@ class SettingParameters:
     def write(self, changes: list[Parameter]) -> SetParametersResult:
         """Set all of these parameters, or none."""
         result = self._node.set_parameters_atomically(changes)
-        if result.successful and any(change.name == "track_thresh" for change in changes):
-            self._has_track_thresh = True
+        if result.successful:
+            self._note_unset(changes)
         return result
+
+    def show_thresholds(self, thresholds: ModelThresholds) -> None:
+        """Let the thresholds that are unset show those of the model in use."""
+        for name, value in _by_parameter(thresholds).items():
+            if self._is_unset[name] and self._node.get_parameter_or(name).value != value:
+                self._node.set_parameters([Parameter(name, value=value)])
+
+    def _note_unset(self, given: Iterable[Parameter]) -> None:
+        for parameter in given:
+            if parameter.name in self._is_unset:
+                self._is_unset[parameter.name] = parameter.value in (None, "")
+
+
+def _by_parameter(thresholds: ModelThresholds) -> dict[str, float]:
+    return {"score_thresh": thresholds.score, "track_thresh": thresholds.track}
 
 
 def _descriptor(setting: Setting) -> ParameterDescriptor:

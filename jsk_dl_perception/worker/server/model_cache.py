@@ -271,4 +271,5 @@ def _model_info(model: Model, canvas: Canvas, backend: BackendInfo) -> ModelInfo
         extras=model.extras,
         keypoint_names=model.keypoint_names,
         has_masks=model.has_masks,
+        thresholds=model.thresholds,
     )
