@@ -172,6 +172,19 @@ def write_all(descriptor: int, data: bytes) -> None:
         data = data[written:]
 
 
+def append_line(path: Path, line: str) -> None:
+    """Add a whole line or nothing to a file that only this process writes. A last line without an end gets one."""
+    refuse_input(path)
+    with defer_stop(), naming_write_errors(path), path.open("a+b", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        is_ended = not size or os.pread(file.fileno(), 1, size - 1) == b"\n"
+        try:
+            write_all(file.fileno(), (f"{line}\n" if is_ended else f"\n{line}\n").encode())
+        except OSError:
+            file.truncate(size)
+            raise
+
+
 def _lock(descriptor: int, refusal: str, wait_seconds: float = 0) -> None:
     """Keep other commands from an open file or folder until it is closed. Raises InputError if one has it."""
     deadline = time.monotonic() + wait_seconds

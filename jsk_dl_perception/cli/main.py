@@ -24,7 +24,7 @@ _COMMANDS = {
     "detect": "Find objects in images, folders, videos or a webcam.",
     "doctor": "Check this machine stage by stage, and name the fix for the first stage that fails.",
     "eval": "Score a detector on bags, videos or images: AP, precision and recall, latency and a report.",
-    "extract": "Turn a bag into images with model-made pre-labels.",
+    "extract": "Turn bags, videos or images into a data set with model-made pre-labels.",
     "inspect": "Show what a model is taken to be and why; write its descriptor, or export it as ONNX.",
     "models": "List the models that can be asked for by name, or download some for use offline.",
     "pack": "Turn labelled images or a video into a bag.",

@@ -1,9 +1,11 @@
 """Recordings: finding the bags, videos and sets of images that a command line names, and naming their frames."""
 
+import hashlib
 import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -16,6 +18,7 @@ from jsk_dl_perception.images.files import IMAGE_SUFFIXES, Source, find_sources,
 from jsk_dl_perception.settings import Setting
 
 _MAX_PREFIX_LENGTH = 80
+_FINGERPRINT_BYTES = 1 << 20
 _SEQUENCE_INFO = "seqinfo.ini"
 _MAX_SEQUENCE_INFO_BYTES = 1 << 20
 _STATED_FRAME_RATE = re.compile(r"^[^\S\n]*frameRate[^\S\n]*[=:]([^;#\n]*)", re.IGNORECASE | re.MULTILINE)
@@ -56,6 +59,22 @@ class Recording:
     def frame_files(self) -> list[Path]:
         """The files that hold its frames, without a bag's metadata and logs."""
         return [image.path for image in self.images] or storage_files(self.path)
+
+
+def fingerprint(files: Sequence[Path], topic: str | None = None) -> str:
+    """Return a digest that tells recordings of one name apart, wherever they are moved.
+
+    It is of each file's size, start and end, since a bag may be too large to read twice.
+    """
+    digest = hashlib.sha256(repr(topic).encode())
+    for path in files:
+        # Whoever reads the frames reports a file that is missing.
+        with suppress(OSError), path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            digest.update(b"%d " % size + file.read(_FINGERPRINT_BYTES))
+            file.seek(max(file.tell(), size - _FINGERPRINT_BYTES))
+            digest.update(file.read())
+    return digest.hexdigest()[:16]
 
 
 def _find_sequence_info(folder: Path) -> Path | None:

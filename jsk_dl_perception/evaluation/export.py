@@ -5,7 +5,7 @@ import io
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -180,6 +180,7 @@ def pack(path: Path, run: Run, ground_truth: GroundTruth | None, topic: str, raw
     if ground_truth and (has_shape(ground_truth.objects, "segmentation") | has_keypoints(ground_truth.objects)).any():
         _LOG.warning("%s has no place for the labels' masks and keypoints; to score those, keep their files", path)
     first_labelled = min(numbers, default=None)
+    marked = _frames_to_mark(ground_truth) if ground_truth else ()
     image_type = IMAGE if raw else COMPRESSED_IMAGE
     make_image = _raw_image if raw else _compressed_image
     with open_playback(run.recording) as playback, bag_writer(path) as write:
@@ -197,9 +198,18 @@ def pack(path: Path, run: Run, ground_truth: GroundTruth | None, topic: str, raw
                 ground_truth.names,
                 recorded.stamp,
                 frame_id=recorded.tag,
-                model_labelled=ground_truth.model_labelled > 0,
+                model_labelled=numbers[index] in marked,
             )
             write(GROUND_TRUTH_TOPIC, DETECTIONS, recorded.time, serialize(labels))
+
+
+def _frames_to_mark(ground_truth: GroundTruth) -> Container[int]:
+    """Return the numbers of the frames whose messages say that they are model-labelled."""
+    marked = ground_truth.model_labelled
+    # Only a detection can carry the mark, and the bag must not lose it because all such frames are empty.
+    if marked and not any(len(ground_truth.objects_in(number)) for number in marked):
+        return range(len(ground_truth.frames))
+    return marked
 
 
 def _raw_image(recorded: RecordedFrame) -> Any:

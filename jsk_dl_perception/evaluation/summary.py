@@ -208,7 +208,7 @@ def _summarise_labels(result: Result) -> LabelsSummary | None:
     return LabelsSummary(
         objects=int(result.scores.matches.object_counts.sum()) if result.scores else 0,
         objects_out_of_view=result.ground_truth.out_of_view,
-        model_labelled_frames=result.ground_truth.model_labelled,
+        model_labelled_frames=len(result.ground_truth.model_labelled),
         classes_only_in_labels=result.classes.only_in_labels,
         classes_only_in_detector=result.classes.only_in_detector,
         unmatched=result.ground_truth.unmatched,

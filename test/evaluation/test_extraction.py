@@ -16,7 +16,7 @@ from support.scoring import command, refusal, result_of
 from support.videos import video
 
 
-@pytest.mark.parametrize("label_format", ["coco", "voc"])
+@pytest.mark.parametrize("label_format", ["coco", "voc", "yolo", "labelme"])
 @pytest.mark.parametrize("kind", ["bag", "unstamped bag", "video"])
 def test_pre_labels_are_marked_and_join_back(kind, label_format, tmp_path, model):
     records = frames(range(9), raw=True)
@@ -32,7 +32,7 @@ def test_pre_labels_are_marked_and_join_back(kind, label_format, tmp_path, model
         assert (result["labels"]["model_labelled_frames"], result["labels"]["unmatched"]) == (3, [])
     command("pack", out, "--labels", out, "-o", tmp_path / "again")
     assert "are model-labelled" in command("eval", tmp_path / "again", "--labels", tmp_path / "again", *model).log
-    assert "is not empty" in refusal("extract", source, "-o", out, *model)
+    assert "Wrote 0 images" in command("extract", source, "-o", out, "--every", 3, *model).out
 
 
 def test_images_keep_their_pixels_and_the_labels_open_in_pycocotools(tmp_path, model):
@@ -43,7 +43,8 @@ def test_images_keep_their_pixels_and_the_labels_open_in_pycocotools(tmp_path, m
     assert (image["topic"], image["stamp"]) == (bags.CAMERA, "1700000000.100000000")
     assert np.array_equal(cv2.imread(str(tmp_path / "out/images" / image["file_name"])), noise[..., ::-1])
     command("extract", path, "-o", tmp_path / "bare", "--format", "none")
-    assert [file.name for file in (tmp_path / "bare").rglob("*.*")] == ["camera_image_1700000000_100000000.png"]
+    written = sorted(file.name for file in (tmp_path / "bare").rglob("*.*"))
+    assert written == ["camera_image_1700000000_100000000.png", "extracted.jsonl"]
 
 
 def test_two_images_that_would_share_a_label_file_are_refused(tmp_path, model):

@@ -10,9 +10,10 @@ from pycocotools.coco import COCO
 
 from jsk_dl_perception import Detections, Detector
 from jsk_dl_perception.datasets.labels.annotations import check_annotations
+from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.inference.detector import DetectorIdentity, DetectorInfo
 from jsk_dl_perception.evaluation.inference.shapes import ShapeKinds
-from jsk_dl_perception.evaluation.prelabels import CocoPrelabelWriter, VocPrelabelWriter
+from jsk_dl_perception.evaluation.prelabels import WRITERS, CocoPrelabelWriter, VocPrelabelWriter
 from jsk_dl_perception.masks import PackedMasks
 from jsk_dl_perception.models.descriptor import InputSpec
 from jsk_dl_perception.models.names import COCO_KEYPOINT_NAMES
@@ -75,7 +76,42 @@ def test_keypoints_have_cocos_names_and_skeleton_and_doubtful_ones_are_not_label
     assert sorted(map(sorted, category["skeleton"])) == sorted(map(sorted, theirs["skeleton"]))
 
 
-@pytest.mark.parametrize("writer_class", [CocoPrelabelWriter, VocPrelabelWriter])
+@pytest.mark.parametrize("label_format", ["yolo", "labelme"])
+def test_masks_become_polygons_that_keep_all_their_parts(label_format, tmp_path):
+    masks = np.zeros((2, HEIGHT, WIDTH), bool)
+    masks[0, 20:40, 10:30] = masks[0, 30:60, 20:40] = masks[0, 25:50, 70:90] = masks[0, 58, 60] = True
+    found = replace(TWO, packed_masks=PackedMasks.from_full(masks))
+    table = written(tmp_path, WRITERS[label_format], found, ShapeKinds(masks=True))
+    # The line that joins two parts in YOLO's rows may touch a pixel.
+    assert (pixels_of(table["segmentation"][0]) != masks[0]).sum() <= 2
+    assert table["box"] == pytest.approx(TWO.boxes, abs=0.01)
+
+
+@pytest.mark.parametrize("label_format", ["yolo", "labelme"])
+def test_keypoints_keep_their_names_and_their_object(label_format, tmp_path):
+    keypoints = np.random.default_rng(0).uniform((10, 20, 0), (90, 60, 1), (2, 17, 3)).astype(np.float32)
+    shapes = ShapeKinds(keypoint_names=tuple(COCO_KEYPOINT_NAMES))
+    table = written(tmp_path, WRITERS[label_format], replace(TWO, keypoints=keypoints), shapes)
+    names = read(tmp_path).keypoint_names
+    for read_back, given in zip(table["keypoints"], keypoints, strict=True):
+        labelled = {name: (x, y) for name, (x, y, visibility) in zip(names, read_back, strict=True) if visibility}
+        seen = {name: (x, y) for name, (x, y, score) in zip(COCO_KEYPOINT_NAMES, given, strict=True) if score >= 0.5}
+        assert labelled == {name: pytest.approx(point, abs=0.006) for name, point in seen.items()}
+
+
+def test_yolos_kinds_of_row_are_never_mixed(tmp_path, caplog):
+    masked = replace(TWO, packed_masks=PackedMasks.from_full(np.ones((2, HEIGHT, WIDTH), bool)))
+    written(tmp_path / "masks", WRITERS["yolo"], masked, ShapeKinds(masks=True))
+    with pytest.raises(InputError, match="holds masks, which the model does not give"):
+        written(tmp_path / "masks", WRITERS["yolo"], TWO, ShapeKinds())
+
+    written(tmp_path / "boxes", WRITERS["yolo"], TWO, ShapeKinds())
+    (tmp_path / "boxes/labels/a.txt").unlink()
+    table = written(tmp_path / "boxes", WRITERS["yolo"], masked, ShapeKinds(masks=True))
+    assert table["segmentation"].tolist() == [None, None] and "the model's masks are left out" in caplog.text
+
+
+@pytest.mark.parametrize("writer_class", WRITERS.values())
 def test_oriented_boxes_keep_their_corners(writer_class, tmp_path):
     oriented = np.float32([[160, 100, 120.4, 40, angle] for angle in (0.5, -0.7, 2.2, -1e-7)])
     corners = corners_by_opencv(oriented.tolist())

@@ -5,10 +5,10 @@ import cv2
 from support.spotter import scene
 
 
-def video(path, count):
+def video(path, count, first=0):
     """Write `count` frames of a green square that moves along the top row, and return the path."""
     writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), 12, (320, 320))
-    for index in range(count):
+    for index in range(first, first + count):
         writer.write(scene(("green", index % 8 * 40, 0)))
     writer.release()
     return path

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from jsk_dl_perception.datasets.labels.manifest import Manifest
 from jsk_dl_perception.datasets.labels.segmentations import check_segmentation, in_pixels
 from jsk_dl_perception.detections import NO_TRACK, Detections
 from jsk_dl_perception.errors import InputError, one_line
@@ -96,6 +97,8 @@ class Annotations:
     image_id: int | str | None = None
     #: Whether it is from a VOC file that counts pixels from 0, against that format's rule.
     is_voc_from_zero: bool = False
+    #: Whether it is still flagged as MODEL_LABELLED.
+    is_model_labelled: bool = False
 
     @property
     def title(self) -> str:
@@ -134,8 +137,8 @@ class Labels:
     lists_classes: bool = False
     #: Whether coordinates are fractions of the frame's size.
     relative: bool = False
-    #: How many frames are still flagged as MODEL_LABELLED.
-    model_labelled: int = 0
+    #: That of the folder, if `jsk-dl extract` made it.
+    manifest: Manifest | None = None
     #: How many shapes of each type were left out because they have no box and belong to none, such as lines.
     shapes_without_area: Counter[str] = field(default_factory=Counter)
     #: One for each keypoint, if the source names them.
@@ -143,6 +146,11 @@ class Labels:
     #: OKS's sigma for each keypoint, if the source gives them.
     keypoint_sigmas: list[float] | None = None
     _class_ids: dict[str, int] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def model_labelled(self) -> int:
+        """How many frames are still flagged as MODEL_LABELLED."""
+        return sum(frame.is_model_labelled for frame in self.frames)
 
     def add_class(self, name: str) -> int:
         """Add a class to `names` unless it is there, and return its id."""

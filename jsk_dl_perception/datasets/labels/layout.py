@@ -12,11 +12,12 @@ from jsk_dl_perception.datasets.labels.formats.box_lists import CSV_TITLE
 from jsk_dl_perception.datasets.labels.formats.data_yaml import DataYaml, is_data_yaml
 from jsk_dl_perception.datasets.labels.formats.dota import LABEL_FOLDER, is_dota
 from jsk_dl_perception.datasets.labels.formats.instance_maps import class_maps, instance_maps
-from jsk_dl_perception.datasets.labels.formats.parsing import MAX_FILE_BYTES, files_by_suffix, read_json
+from jsk_dl_perception.datasets.labels.formats.parsing import MAX_FILE_BYTES, files_by_suffix, first_file, read_json
 from jsk_dl_perception.datasets.labels.formats.text_rows import find_mot_names, is_row_of_numbers, split_cells
 from jsk_dl_perception.datasets.labels.formats.voc import find_voc_names
-from jsk_dl_perception.datasets.labels.formats.yolo import MAX_FRACTION
+from jsk_dl_perception.datasets.labels.formats.yolo import MARK_FILE, MAX_FRACTION, find_mark_files
 from jsk_dl_perception.datasets.labels.formats.yolo_names import NAME_FILES, find_name_files
+from jsk_dl_perception.datasets.labels.manifest import MANIFEST_NAME
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import read_text
 
@@ -55,7 +56,14 @@ class LabelFiles:
     @property
     def files(self) -> list[Path]:
         """All that reading them opens."""
-        return [*self.annotations, *self.name_files, *self.others]
+        marks = find_mark_files(self.annotations) if self.format == "yolo" else []
+        manifests = [self.manifest_file] if self.manifest_file else []
+        return [*self.annotations, *self.name_files, *self.others, *marks, *manifests]
+
+    @property
+    def manifest_file(self) -> Path | None:
+        """The manifest of `jsk-dl extract`, if the labels are in a folder that it made."""
+        return first_file([self.root, self.root.parent], [MANIFEST_NAME])
 
 
 def find_label_files(path: Path) -> LabelFiles | None:
@@ -110,7 +118,8 @@ def _mot_files(root: Path, files: Sequence[Path]) -> LabelFiles:
 
 
 def _without_notes(text_files: Sequence[Path]) -> list[Path]:
-    return [file for file in text_files if file.name not in NAME_FILES and not file.name.startswith("README.")]
+    notes = (*NAME_FILES, MARK_FILE)
+    return [file for file in text_files if file.name not in notes and not file.name.startswith("README.")]
 
 
 def _unknown_files(root: Path, found: dict[str, list[Path]]) -> LabelFiles | None:

@@ -2,12 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from jsk_dl_perception.datasets.bags.bag import METADATA, Bag, bag_files, is_bag_file
-from jsk_dl_perception.datasets.labels.annotations import LabelFormat, Labels
+from jsk_dl_perception.datasets.labels.annotations import Annotations, LabelFormat, Labels
+from jsk_dl_perception.datasets.labels.classes import normalise_name
 from jsk_dl_perception.datasets.labels.formats.box_lists import read_createml, read_csv
 from jsk_dl_perception.datasets.labels.formats.coco import read_coco
 from jsk_dl_perception.datasets.labels.formats.cvat import read_cvat
@@ -21,6 +23,7 @@ from jsk_dl_perception.datasets.labels.formats.text_rows import read_mot
 from jsk_dl_perception.datasets.labels.formats.voc import read_voc
 from jsk_dl_perception.datasets.labels.formats.yolo import read_yolo
 from jsk_dl_perception.datasets.labels.layout import LabelFiles, find_label_files
+from jsk_dl_perception.datasets.labels.manifest import Manifest, read_manifest_if_whole
 from jsk_dl_perception.datasets.labels.topic import read_topic
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.files import expand_path
@@ -123,7 +126,36 @@ def read_label_files(found: LabelFiles, names: Sequence[str] | None) -> Labels:
             f"{labels.origin} has shapes that neither are a box nor belong to one ({counts}); left out"
         )
     _take_quadrilaterals_as_corners(labels)
+    labels.manifest = read_manifest_if_whole(found.manifest_file, labels.problems)
+    if labels.manifest:
+        labels.problems += _classes_not_looked_for(labels, labels.manifest)
     return labels
+
+
+def _classes_not_looked_for(labels: Labels, manifest: Manifest) -> Iterator[str]:
+    """Yield a problem for the images of each run of `extract` whose model lacked a class that other images have.
+
+    Once one of those images has such an object, a person has gone through them for it.
+    """
+    by_class_list = defaultdict[int, list[Annotations]](list)
+    for frame in labels.frames:
+        if image := manifest.find(frame.path or ""):
+            by_class_list[image.class_list].append(frame)
+
+    def classes_in(frames: Sequence[Annotations]) -> set[str]:
+        class_ids = {class_id for frame in frames for class_id in frame.objects["class_id"].tolist()}
+        return {normalise_name(labels.names[class_id]) for class_id in class_ids}
+
+    prelabelled = classes_in(labels.frames) & {normalise_name(name) for each in manifest.class_lists for name in each}
+    for index, frames in by_class_list.items():
+        looked_for = set(map(normalise_name, manifest.class_lists[index]))
+        missing = prelabelled - looked_for - classes_in(frames)
+        if looked_for and missing:
+            names = ", ".join(name for name in labels.names if normalise_name(name) in missing)
+            yield (
+                f"{len(frames)} images, such as {frames[0].title}, were pre-labelled without looking for {names}; "
+                "any that they show count as background until you label them"
+            )
 
 
 def _take_quadrilaterals_as_corners(labels: Labels) -> None:

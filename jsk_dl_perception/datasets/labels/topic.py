@@ -95,9 +95,8 @@ def read_topic(bag: Bag, topic_name: str | None, names: Sequence[str] | None) ->
         except (AttributeError, TypeError, ValueError) as error:
             errors.append(one_line(error))
             continue
-        labels.frames.append(Annotations(objects, stamp=stamp, frame_id=frame_id))
-        if any(MODEL_LABELLED in _id_of(detection) for detection in getattr(message, "detections", ())):
-            labels.model_labelled += 1
+        is_marked = any(MODEL_LABELLED in _id_of(detection) for detection in getattr(message, "detections", ()))
+        labels.frames.append(Annotations(objects, stamp=stamp, frame_id=frame_id, is_model_labelled=is_marked))
     if not labels.frames:
         reason = errors[0] if errors else "; ".join(bag.losses)
         raise InputError(f"no message of {labels.origin} can be read: {reason}")

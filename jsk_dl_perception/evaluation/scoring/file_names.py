@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -16,6 +16,7 @@ from jsk_dl_perception.images.files import IMAGE_SUFFIXES
 FrameRef = tuple[int, int]
 #: The frame of each `Annotations` that has one, by its index in `Labels.frames`.
 Joined = dict[int, FrameRef]
+_FramePaths = Iterator[tuple[FrameRef, list[str]]]
 
 _KNOWN_SUFFIXES = (*IMAGE_SUFFIXES, ".xml", ".txt", ".json")
 #: The folder of images that goes with each folder of labels.
@@ -45,20 +46,22 @@ class _PathParts(NamedTuple):
         return next(filter(None, (_SPLITS.get(folder.lower()) for folder in reversed(self.folders[-2:]))), None)
 
 
-def join_by_name(labelled: Sequence[Annotations], runs: Sequence[Run], problems: list[str]) -> Joined:
+def join_by_name(
+    labelled: Sequence[Annotations], runs: Sequence[Run], problems: list[str], excluded: Container[FrameRef] = ()
+) -> Joined:
     """Join by the stem of the file name, or else by the one that it had before a tool changed it.
 
-    What is ambiguous is left unjoined, and added to `problems`.
+    What is ambiguous is left unjoined, and added to `problems`. The `excluded` frames get no labels.
     """
     paths = [annotations.path or "" for annotations in labelled]
-    joined, without_namesake = _join_by_stem(paths, runs, problems)
+    joined, without_namesake = _join_by_stem(paths, _frame_paths(runs, excluded), problems)
     renamed = {number: stems for number in without_namesake if (stems := _earlier_stems(paths[number]))}
     if renamed:
-        joined |= _join_renamed(renamed, paths, runs, set(joined.values()), problems)
+        joined |= _join_renamed(renamed, paths, runs, excluded, set(joined.values()), problems)
     return joined
 
 
-def _join_by_stem(paths: Sequence[str], runs: Sequence[Run], problems: list[str]) -> tuple[Joined, list[int]]:
+def _join_by_stem(paths: Sequence[str], frame_paths: _FramePaths, problems: list[str]) -> tuple[Joined, list[int]]:
     """Return what is joined, and the labels whose stem no frame has.
 
     Where several share a stem, a pair must be each other's most similar.
@@ -69,7 +72,7 @@ def _join_by_stem(paths: Sequence[str], runs: Sequence[Run], problems: list[str]
     for number, label in enumerate(labels):
         numbers_by_stem[label.stem].append(number)
     joined = {}
-    for stem, frames in _frames_by_stem(runs, set(numbers_by_stem)).items():
+    for stem, frames in _frames_by_stem(frame_paths, set(numbers_by_stem)).items():
         numbers = numbers_by_stem.pop(stem)
         namesakes = [labels[number] for number in numbers]
         images = [image for _, image in frames]
@@ -88,10 +91,10 @@ def _join_by_stem(paths: Sequence[str], runs: Sequence[Run], problems: list[str]
     return joined, [number for numbers in numbers_by_stem.values() for number in numbers]
 
 
-def _frames_by_stem(runs: Sequence[Run], stems: set[str]) -> dict[str, list[tuple[FrameRef, _PathParts]]]:
+def _frames_by_stem(frame_paths: _FramePaths, stems: set[str]) -> dict[str, list[tuple[FrameRef, _PathParts]]]:
     """Return the frames that go by one of these stems, each with the path that it would have as an image."""
     frames = defaultdict[str, list[tuple[FrameRef, _PathParts]]](list)
-    for frame, paths in _frame_paths(runs):
+    for frame, paths in frame_paths:
         for image in map(_split_path, paths):
             if image.stem in stems:
                 frames[image.stem].append((frame, image))
@@ -100,11 +103,16 @@ def _frames_by_stem(runs: Sequence[Run], stems: set[str]) -> dict[str, list[tupl
 
 
 def _join_renamed(
-    renamed: dict[int, list[str]], paths: Sequence[str], runs: Sequence[Run], taken: set[FrameRef], problems: list[str]
+    renamed: dict[int, list[str]],
+    paths: Sequence[str],
+    runs: Sequence[Run],
+    excluded: Container[FrameRef],
+    taken: set[FrameRef],
+    problems: list[str],
 ) -> Joined:
     """Join labels by their earlier stems, where exactly one label and one frame that has none go together."""
     frames_by_stem: dict[str, list[FrameRef]] = {stem: [] for stems in renamed.values() for stem in stems}
-    for frame, frame_paths in _frame_paths(runs):
+    for frame, frame_paths in _frame_paths(runs, excluded):
         for stem in {_plain(_split_path(path).stem) for path in frame_paths} & frames_by_stem.keys():
             frames_by_stem[stem].append(frame)
     candidates = {}
@@ -149,13 +157,15 @@ def _plain(stem: str) -> str:
     return re.sub(r"[\W_]+", "_", stem).strip("_")
 
 
-def _frame_paths(runs: Sequence[Run]) -> Iterator[tuple[FrameRef, list[str]]]:
+def _frame_paths(runs: Sequence[Run], excluded: Container[FrameRef]) -> _FramePaths:
     """Yield each frame with the paths that it could have as an image."""
     for run_index, run in enumerate(runs):
         namer = FrameNamer(run.recording, run.topic)
         folder = run.recording.path.parent / run.recording.name
         for index, stamp in enumerate(run.frames["stamp"]):
-            yield (run_index, index), [f"{folder}/{name}" for name in namer.names(index, int(stamp), run.tag(index))]
+            names = namer.names(index, int(stamp), run.tag(index))
+            if (run_index, index) not in excluded:
+                yield (run_index, index), [f"{folder}/{name}" for name in names]
 
 
 def _split_path(path: str) -> _PathParts:

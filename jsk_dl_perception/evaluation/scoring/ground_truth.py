@@ -20,6 +20,7 @@ from jsk_dl_perception.datasets.labels.annotations import (
 )
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.inference.run import Run
+from jsk_dl_perception.evaluation.scoring.extracted_frames import join_by_manifest
 from jsk_dl_perception.evaluation.scoring.file_names import FrameRef, Joined, join_by_name
 from jsk_dl_perception.evaluation.scoring.frame_numbers import join_by_number
 
@@ -32,6 +33,8 @@ def join_to_frames(labels: Labels, runs: Sequence[Run], problems: list[str]) -> 
     if not labels.frames or labels.frames[0].stamp is not None:
         return _join_by_header(labels, runs, problems)
     if labels.frames[0].index is None:
+        if labels.manifest:
+            return join_by_manifest(labels.frames, labels.manifest, runs, problems)
         return join_by_name(labels.frames, runs, problems)
     if len(runs) > 1:
         raise InputError(f"{labels.origin} counts frames, so it is for one source; give --labels once for each")
@@ -93,8 +96,8 @@ class GroundTruth:
     unmatched: list[str] = field(default_factory=list)
     #: What was left out or changed, and why.
     problems: list[str] = field(default_factory=list)
-    #: How many frames' labels a model made, and nobody has reviewed.
-    model_labelled: int = 0
+    #: The numbers of the frames whose labels a model made, and nobody has corrected.
+    model_labelled: set[int] = field(default_factory=set)
     #: How many objects were made difficult because they lie outside `roi` or on `ignore_mask`.
     out_of_view: int = 0
     #: The different lists of keypoints' names, and of their sigmas, that the label sources give.
@@ -170,7 +173,11 @@ def gather_ground_truth(
         names=names,
         unmatched=unmatched,
         problems=problems,
-        model_labelled=sum(source.model_labelled for source in sources),
+        model_labelled={
+            number
+            for number, frame in enumerate(kept)
+            if frame in labelled and labelled[frame].annotations.is_model_labelled
+        },
         keypoint_names=list(dict.fromkeys(tuple(each.keypoint_names) for each in sources if each.keypoint_names)),
         keypoint_sigmas=list(dict.fromkeys(tuple(each.keypoint_sigmas) for each in sources if each.keypoint_sigmas)),
     )

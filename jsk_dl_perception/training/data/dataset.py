@@ -16,6 +16,7 @@ from jsk_dl_perception.datasets.labels.classes import (
     warn_of_unused,
 )
 from jsk_dl_perception.datasets.labels.formats.voc import count_from_one
+from jsk_dl_perception.datasets.labels.manifest import Manifest
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.training.config import TrainingConfig
 from jsk_dl_perception.training.data.example_checks import check_examples
@@ -101,7 +102,7 @@ def _read_dataset(
         val = reader.read(splits.val)
         val_origin = splits.val.origin
     else:
-        train, val, val_origin = _split(train)
+        train, val, val_origin = _split(train, labels.manifest)
     dataset = Dataset(
         class_names=class_names,
         train=train,
@@ -200,11 +201,11 @@ def _resumed_classes(
     return (resumed if is_covered else class_names), renames
 
 
-def _split(examples: Sequence[Example]) -> tuple[list[Example], list[Example], str]:
+def _split(examples: Sequence[Example], manifest: Manifest | None) -> tuple[list[Example], list[Example], str]:
     """Return a training set, a validation set, and in words how that was chosen."""
     if len(examples) < 2:
         raise InputError("one labelled image cannot be split into a training and a validation set; label more")
-    held_out, method = hold_out([example.path for example in examples])
+    held_out, method = hold_out([example.path for example in examples], manifest)
     train = [example for example in examples if example.path not in held_out]
     val = [example for example in examples if example.path in held_out]
     return train, val, method

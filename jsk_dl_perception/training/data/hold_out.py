@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 
+from jsk_dl_perception.datasets.labels.manifest import Manifest
+
 _VALIDATION_SHARE = 0.2
 # The names that `extract` and other tools give a bag's frames, and a video's.
 _STAMP = re.compile(r"(?<!\d)(?:(\d{1,10})[._](\d{9})|(\d{10})(\d{9}))(?!\d)")
@@ -15,12 +17,12 @@ _FRAME_NUMBER = re.compile(r"(\D.*)_(\d{6})")
 _MAX_PAUSE_NANOSECONDS = 60 * 10**9
 
 
-def hold_out(paths: Sequence[Path]) -> tuple[set[Path], str]:
+def hold_out(paths: Sequence[Path], manifest: Manifest | None = None) -> tuple[set[Path], str]:
     """Return a fifth of the images, at least one and never all, and in words how they were chosen.
 
-    Neighbouring frames look alike, so a recording is split by time.
+    Neighbouring frames look alike, so a recording is split by time. A manifest tells the recording where a name cannot.
     """
-    recordings, photos = _group_by_recording(paths)
+    recordings, photos = _group_by_recording(paths, manifest)
     # By a hash of the name, so that few images change sides when more are labelled.
     photos.sort(key=lambda path: hashlib.sha256(bytes(Path(path.name))).digest())
     groups = [group for group in (*recordings, photos) if group]
@@ -37,12 +39,15 @@ def hold_out(paths: Sequence[Path]) -> tuple[set[Path], str]:
     return chosen, method
 
 
-def _group_by_recording(paths: Sequence[Path]) -> tuple[list[list[Path]], list[Path]]:
+def _group_by_recording(paths: Sequence[Path], manifest: Manifest | None) -> tuple[list[list[Path]], list[Path]]:
     """Return each recording's frames in the order of time, and the images whose names tell no time."""
     sequences = defaultdict[tuple[Path, str], list[tuple[int, Path]]](list)
     photos = []
     for path in paths:
-        if stamps := _STAMP.findall(path.stem):
+        image = manifest.find(path.as_posix()) if manifest else None
+        if image and isinstance(image.frame, int):
+            sequences[Path(), image.source].append((image.frame, path))
+        elif stamps := _STAMP.findall(path.stem):
             nanoseconds = int("".join(stamps[-1]))
             # Cameras that recorded together are cut at the same time, so the topic plays no part.
             sequences[path.parent, ""].append((nanoseconds, path))

@@ -57,5 +57,10 @@ def test_odd_names_stay_text_in_reports_tables_and_paths(tmp_path, model):
     before = set(tmp_path.rglob("*"))
     command("extract", path, "-o", out / "voc", "--format", "voc", *model)
     made = {str(path.relative_to(out)) for path in set(tmp_path.rglob("*")) - before if path.is_file()}
-    assert made == {"voc/JPEGImages/x_0_000000001.png", "voc/Annotations/x_0_000000001.xml", "voc/class_names.txt"}
+    assert made == {
+        "voc/JPEGImages/x_0_000000001.png",
+        "voc/Annotations/x_0_000000001.xml",
+        "voc/class_names.txt",
+        "voc/extracted.jsonl",
+    }
     assert result_of("eval", path, "--labels", out / "voc", *model)["metrics"]["AP"] == pytest.approx(1)

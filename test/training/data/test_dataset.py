@@ -15,9 +15,11 @@ from jsk_dl_perception.training.data.dataset import read_dataset
 from jsk_dl_perception.training.data.hold_out import hold_out
 from jsk_dl_perception.training.outputs import draw_preview
 from support import bags, shapes
+from support.eval_fixtures import lasting_worker, model  # noqa: F401
 from support.machine import shared
 from support.scoring import command
 from support.training import cpu_config
+from support.videos import video
 
 
 def read(data, **given):
@@ -164,6 +166,20 @@ def test_extracted_frames_are_split_by_time(tmp_path, spotter):
     dataset = read(tmp_path / "frames")
     assert [each.objects["box"].round().tolist() for each in dataset.val] == [[bags.square(n)] for n in range(16, 20)]
     assert dataset.val_origin == "the last fifth of each recording" and "model-labelled" in dataset.warnings[0]
+
+
+@pytest.mark.parametrize("label_format", ["coco", "voc", "yolo", "labelme"])
+def test_each_recording_of_an_extracted_folder_is_split_by_time(label_format, tmp_path, model):  # noqa: F811
+    # No file's name tells the order of the frames, or which of the two bags it is from.
+    sources = [video(tmp_path / "2024.avi", 10)]
+    for robot, first in (("a", 20), ("b", 40)):
+        unstamped = [(bags.CAMERA, n + 1, bags.compressed(bags.picture(first + n), 0)) for n in range(15)]
+        sources.append(bags.mcap_file(tmp_path / robot / "run", unstamped))
+    command("extract", *sources, "-o", tmp_path / "out", "--format", label_format, *model)
+    dataset = read(tmp_path / "out")
+    held_out = sorted(each.objects["box"][0].round().tolist() for each in dataset.val)
+    assert held_out == sorted(bags.square(n) for n in (0, 1, 32, 33, 34, 52, 53, 54))
+    assert (len(dataset.train), dataset.problems) == (32, [])
 
 
 def test_each_recording_and_both_its_cameras_are_cut_at_one_time():

@@ -30,6 +30,9 @@ from jsk_dl_perception.datasets.labels.formats.parsing import (
 )
 from jsk_dl_perception.errors import InputError, one_line
 
+#: In `info`: whether a model made the labels, and the file names of the images for which that no longer holds.
+MARK_KEY = "model_labelled"
+CORRECTED_KEY = "corrected_images"
 _ANNOTATION_KEYS = ("image_id", "category_id", "bbox")
 
 
@@ -55,7 +58,7 @@ def read_coco(path: Path) -> Labels:
 
     Raises InputError, which names the entry at fault.
     """
-    parser = _Parser(path, _load(path))
+    parser = _Parser(path, check_lists(read_json(path, _compact), path))
     try:
         return parser.parse()
     except KeyError as error:
@@ -64,8 +67,8 @@ def read_coco(path: Path) -> Labels:
         raise InputError(f"{path}: {parser.position} cannot be read: {one_line(error)}") from None
 
 
-def _load(path: Path) -> dict[str, Any]:
-    content: dict[str, Any] = read_json(path, _compact)
+def check_lists(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Return a file's content. Raises InputError unless it has COCO's three lists."""
     for key in ("images", "annotations", "categories"):
         if not isinstance(content, dict) or not isinstance(content.get(key), list):
             raise InputError(f"{path} is not a COCO label file: it has no list {key!r}; {EXPORT_ADVICE}")
@@ -186,10 +189,16 @@ class _Parser:
         for image_id, objects in self._read_annotations().items():
             self._frames[image_id].objects = annotation_table(objects)
         self._labels.frames = list(self._frames.values())
-        info = self._content.get("info")
-        if isinstance(info, dict) and info.get("model_labelled"):
-            self._labels.model_labelled = len(self._frames)
+        self._read_marks()
         return self._labels
+
+    def _read_marks(self) -> None:
+        info = self._content.get("info")
+        if isinstance(info, dict) and info.get(MARK_KEY):
+            self.position = f"info.{CORRECTED_KEY}"
+            corrected = {image_path(name, self._path) for name in parse_list(info.get(CORRECTED_KEY) or [])}
+            for frame in self._labels.frames:
+                frame.is_model_labelled = frame.path not in corrected
 
     def _take_entries(self, key: str) -> Iterator[Any]:
         """Yield a list's entries, and free each, so that a large file is not held twice."""

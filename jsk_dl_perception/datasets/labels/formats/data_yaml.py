@@ -90,6 +90,13 @@ class DataYaml:
         return parse_sigmas(self._content.get("kpt_oks_sigmas"), count, f"{self.path}: kpt_oks_sigmas", problems)
 
     @property
+    def task(self) -> str:
+        """Ultralytics' name for the kind of rows that the file states: `detect`, `segment`, `obb` or `pose`."""
+        if self.keypoint_shape:
+            return "pose"
+        return str(self._content["task"]) if self.states_polygons else "detect"
+
+    @property
     def states_polygons(self) -> bool:
         """Whether the file says that its long rows are outlines."""
         return self._content.get("task") in ("segment", "obb")

@@ -13,6 +13,7 @@ import numpy as np
 
 from jsk_dl_perception.datasets.labels.annotations import (
     DIFFICULT,
+    MODEL_LABELLED,
     NORMAL,
     Annotation,
     Annotations,
@@ -56,7 +57,9 @@ def read_labelme(root: Path, files: Sequence[Path]) -> Labels:
             objects = _parse_objects(parse_list(content["shapes"]), path, labels)
             size = parse_size(content.get("imageWidth"), content.get("imageHeight"))
             image = _find_image(path, content.get("imagePath") or path.name)
-        labels.frames.append(Annotations(annotation_table(objects), str(image), size=size))
+        flags = content.get("flags")
+        is_marked = isinstance(flags, dict) and bool(flags.get(MODEL_LABELLED))
+        labels.frames.append(Annotations(annotation_table(objects), str(image), size=size, is_model_labelled=is_marked))
     order_keypoints(labels)
     return labels
 

@@ -39,7 +39,7 @@ def read_voc(root: Path, files: Sequence[Path], names: Sequence[str] | None) -> 
     A file labels the image of its own name. Its `filename` is not used, since that outlives a renaming.
     """
     labels = Labels(str(root), "voc")
-    listed = names or _read_voc_names(root)
+    listed = names or read_voc_names(root)
     labels.declare_classes(name for name in listed if name.strip("_") not in ("background", "ignore"))
     for path in files:
         document = read_xml(path)
@@ -54,9 +54,8 @@ def read_voc(root: Path, files: Sequence[Path], names: Sequence[str] | None) -> 
         frame = Annotations(objects, str(path), size=size, is_voc_from_zero=_counts_from_zero(document))
         if not frame.is_voc_from_zero:
             count_from_one(frame)
+        frame.is_model_labelled = child_text(document, "source/annotation").startswith(MODEL_LABELLED)
         labels.frames.append(frame)
-        if child_text(document, "source/annotation").startswith(MODEL_LABELLED):
-            labels.model_labelled += 1
     return labels
 
 
@@ -66,7 +65,8 @@ def find_voc_names(root: Path) -> list[Path]:
     return [file] if file else []
 
 
-def _read_voc_names(root: Path) -> list[str]:
+def read_voc_names(root: Path) -> list[str]:
+    """Return the classes that a data set lists, if it does. Raises InputError for a bad file."""
     for file in find_voc_names(root):
         lines = read_names(str(file))
         if file.name == NAMES_FILE:

@@ -1,11 +1,13 @@
 """The reader of YOLO's labels: a text file for each image, with a row for each object."""
 
+import os
 from array import array
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from jsk_dl_perception.datasets.labels.annotations import Annotations, Labels, annotation_table
 from jsk_dl_perception.datasets.labels.formats.data_yaml import DataYaml, is_data_yaml
+from jsk_dl_perception.datasets.labels.formats.image_lists import read_list
 from jsk_dl_perception.datasets.labels.formats.parsing import EXPORT_ADVICE, class_name
 from jsk_dl_perception.datasets.labels.formats.text_rows import (
     is_row_of_numbers,
@@ -20,6 +22,8 @@ from jsk_dl_perception.images.files import IMAGE_SUFFIXES
 
 #: A box may reach outside its frame, but a value above this is no fraction of it.
 MAX_FRACTION = 2
+#: Beside `labels/`, it lists the images whose labels a model made.
+MARK_FILE = "model_labelled.txt"
 
 
 def read_yolo(root: Path, files: Sequence[Path], name_files: Sequence[Path], names: Sequence[str] | None) -> Labels:
@@ -48,10 +52,32 @@ def read_yolo(root: Path, files: Sequence[Path], name_files: Sequence[Path], nam
         for name in names:
             labels.add_class(name)
 
+    marked = _marked_files(files)
     for path, rows in rows_by_file.items():
         objects = [layout.parse(row, labels.add_class(class_name(row.class_number, names, row.where))) for row in rows]
-        labels.frames.append(Annotations(annotation_table(objects), str(path)))
+        labels.frames.append(Annotations(annotation_table(objects), str(path), is_model_labelled=path in marked))
     return labels
+
+
+def mark_line(image_path: str) -> str:
+    """Return an image's path as a line of MARK_FILE, which is UTF-8 whatever the path is."""
+    return " ".join(image_path.encode(errors="replace").decode().replace("\\", "/").split())
+
+
+def find_mark_files(files: Sequence[Path]) -> list[Path]:
+    """Return the lists of model-labelled images that go with these label files."""
+    folders = {folder for parent in {file.parent for file in files} for folder in (parent, *parent.parents)}
+    return sorted(filter(os.path.isfile, (each.with_name(MARK_FILE) for each in folders if each.name == "labels")))
+
+
+def _marked_files(files: Sequence[Path]) -> set[Path]:
+    """Return the label files whose images are listed as model-labelled, in whichever subfolder they now are."""
+    marked = set()
+    for mark_file in find_mark_files(files):
+        stems = {PurePosixPath(mark_line(line)).stem for line in read_list(mark_file)}
+        folder = mark_file.with_name("labels")
+        marked |= {file for file in files if mark_line(file.stem) in stems and file.is_relative_to(folder)}
+    return marked
 
 
 def _read_rows(files: Sequence[Path], problems: list[str]) -> dict[Path, list[Row]]:
