@@ -120,6 +120,8 @@ setup(
             "packaging>=24.2",
             *keep_cuda_12,
         ],
+        # For the prompts of OWL-ViT.
+        "text": ["tokenizers>=0.20,<2"],
         "demo": ["scikit-image"],
     },
     entry_points={

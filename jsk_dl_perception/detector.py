@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,8 @@ from jsk_dl_perception.images.ignore_mask import IgnoreMask, read_ignore_mask
 from jsk_dl_perception.models.catalog import resolve_model
 from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.models.names import check_keypoint_names, check_names, class_ids, read_names
+from jsk_dl_perception.models.owlvit_files import is_open_vocabulary
+from jsk_dl_perception.models.prompts import Prompt, PromptTokenizer, read_phrases
 from jsk_dl_perception.regions import FrameRegions
 from jsk_dl_perception.settings import (
     DETECTOR,
@@ -48,6 +51,15 @@ _LOAD_TRIES = 5
 _MAX_DEFAULT_THREADS = 4
 # With `agnostic_nms`, for a model that needs no NMS or does its own, and so has no threshold. It is YOLOv8's.
 _AGNOSTIC_NMS_THRESH = 0.7
+# Goes with a request that is only for prompts.
+_NO_FRAME = Frame(np.zeros((1, 1, 1), np.uint8), "mono8")
+
+
+class _Vocabulary(NamedTuple):
+    """A name for each class id, and for an open-vocabulary model its prompt."""
+
+    names: tuple[str, ...]
+    prompts: tuple[Prompt, ...] = ()
 
 
 class _Unset(float):
@@ -146,33 +158,46 @@ class Detector:
         stamp.check_current()
         if resize:
             descriptor = replace(descriptor, input=replace(descriptor.input, resize=resize))
-        names_source = settings.label_names or descriptor.label_names
-        names = read_names(names_source) if names_source else None
+        self._is_open_vocabulary = is_open_vocabulary(descriptor)
+        self.descriptor = descriptor
+        # Before the load, which is too long a wait for such an error.
+        names = self._read_names(settings)
         threads = settings.cpu_threads or min(_MAX_DEFAULT_THREADS, len(os.sched_getaffinity(0)))
         device = device_name(settings.device)
         backends = fallback_order(device, settings.precision, settings.use_cudnn, settings.cpu_fallback)
         request = LoadRequest.for_current_files(descriptor, backends[0], threads, settings.match_aspect)
 
-        self.descriptor = descriptor
         self._client = FallbackClient(settings.model, request, device, backends)
         try:
-            stamp.check_current()
             self._calls = Calls(self._client)
             if fixed_backend:
                 self._client.fix_backend()
             #: The model as it was first loaded.
             self.model_info = info = self._client.active.model_info
-            #: One name for each class id.
-            self.label_names = check_names(names or info.names, info.class_count, info.head)
-            keypoint_names = check_keypoint_names(descriptor.keypoint_names, info.keypoint_names, self.label_names)
+            self._tokenizer = None
+            if descriptor.config and info.prompt_limits:
+                self._tokenizer = PromptTokenizer(Path(descriptor.config), info.prompt_limits)
+            stamp.check_current()
+            params = self._params_of(settings, self._vocabulary_of(names), _read_mask(settings))
+            keypoint_names = check_keypoint_names(descriptor.keypoint_names, info.keypoint_names, params.label_names)
             #: One name for each keypoint. None if the model has none.
             self.keypoint_names = tuple(keypoint_names) if keypoint_names else None
             if info.caution:
                 _LOG.warning("%s: %s", settings.model, info.caution)
-            self._apply_settings(settings, self.detection_params(settings))
+            self.encode_prompts(params)
+            self._apply_settings(settings, params)
         except BaseException:
             self.close()
             raise
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        """One name for each class id. For an open-vocabulary model, assigning others changes what it looks for."""
+        return self._params.label_names
+
+    @label_names.setter
+    def label_names(self, names: NamesArgument) -> None:
+        self.change_settings({"label_names": names})
 
     @property
     def device(self) -> str:
@@ -231,6 +256,7 @@ class Detector:
         roi: RectangleArgument = None,
         ignore_mask: PathArgument = None,
         tile_size: int | None = None,
+        label_names: NamesArgument = None,
     ) -> Detections:
         """Find the objects in one frame. Any number of threads may call it at once.
 
@@ -253,6 +279,7 @@ class Detector:
         roi: RectangleArgument = None,
         ignore_mask: PathArgument = None,
         tile_size: int | None = None,
+        label_names: NamesArgument = None,
     ) -> Iterator[Detections]:
         """Yield each frame's detections in order, reading one frame ahead. The settings are those of `detect`."""
         given = _given_settings(locals())
@@ -298,13 +325,22 @@ class Detector:
     def detection_params(self, settings: DetectorSettings, priority: int = 0) -> DetectionParams:
         """Turn settings into the parameters of a frame for this model.
 
-        Raises InputError for an unknown class, or an `ignore_mask` that cannot be read.
+        Raises InputError for bad `label_names`, an unknown class, or an `ignore_mask` that cannot be read.
         """
-        return self._params_of(settings, _read_mask(settings), priority)
+        has_new_names = settings.label_names != self._given_settings.label_names
+        return self._params_of(settings, self._vocabulary_for(settings, has_new_names), _read_mask(settings), priority)
+
+    def encode_prompts(self, params: DetectionParams) -> None:
+        """Wait until the worker has the embeddings of any prompts, so that no frame will have to wait for them."""
+        if params.prompts:
+            self._calls.run(_NO_FRAME, replace(params, prompts_only=True))
 
     def change_settings(self, values: Mapping[str, object]) -> None:
         """Run the next calls of `detect` with these values of live settings. Raises InputError for a bad one."""
-        self._apply_settings(*self._with_values(values))
+        settings, params = self._with_values(values)
+        if params.prompts != self._params.prompts:
+            self.encode_prompts(params)
+        self._apply_settings(settings, params)
 
     def close(self) -> None:
         """Release the model. The worker ends soon after its last detector closes."""
@@ -333,12 +369,31 @@ class Detector:
         """Return the detector's settings with these values, which are parsed first, and their parameters."""
         parsed = {name: DETECTOR[name].parse(value) for name, value in values.items()}
         settings = replace(self._given_settings, **parsed)
-        # The detector keeps the mask that it has read, whatever has become of the file.
+        # The detector keeps the names and the mask that it has read, whatever has become of their files.
+        vocabulary = self._vocabulary_for(settings, has_new_names="label_names" in values)
         ignore_mask = _read_mask(settings) if "ignore_mask" in values else self._params.ignore_mask
-        return settings, self._params_of(settings, ignore_mask)
+        return settings, self._params_of(settings, vocabulary, ignore_mask)
+
+    def _vocabulary_for(self, settings: DetectorSettings, has_new_names: bool) -> _Vocabulary:
+        if has_new_names:
+            return self._vocabulary_of(self._read_names(settings))
+        return _Vocabulary(self._params.label_names, self._params.prompts)
+
+    def _read_names(self, settings: DetectorSettings) -> Sequence[str]:
+        """Return the names that the settings or else the descriptor give, if any."""
+        given = settings.label_names or self.descriptor.label_names
+        if self._is_open_vocabulary:
+            return read_phrases(given)
+        return read_names(given) if given else ()
+
+    def _vocabulary_of(self, names: Sequence[str]) -> _Vocabulary:
+        if self._tokenizer:
+            return _Vocabulary(tuple(names), tuple(map(self._tokenizer.encode, names)))
+        info = self.model_info
+        return _Vocabulary(check_names(names or info.names, info.class_count, info.head))
 
     def _params_of(
-        self, settings: DetectorSettings, ignore_mask: IgnoreMask | None, priority: int = 0
+        self, settings: DetectorSettings, vocabulary: _Vocabulary, ignore_mask: IgnoreMask | None, priority: int = 0
     ) -> DetectionParams:
         info = self.model_info
         nms_thresh = settings.nms_thresh
@@ -351,19 +406,21 @@ class Detector:
             nms_thresh=nms_thresh,
             max_detections=min(settings.max_detections, box_limit or settings.max_detections),
             multi_label=settings.multi_label,
-            classes=None if settings.classes is None else class_ids(settings.classes, self.label_names),
+            classes=None if settings.classes is None else class_ids(settings.classes, vocabulary.names),
             priority=priority,
             agnostic_nms=settings.agnostic_nms,
             tile_size=settings.tile_size,
+            prompts=vocabulary.prompts,
+            label_names=vocabulary.names,
             roi=settings.roi,
             ignore_mask=ignore_mask,
         )
 
     def _to_detections(self, regions: FrameRegions, result: Result) -> Detections:
-        found = regions.detections(result, self.label_names)
+        found = regions.detections(result)
         while regions.widen(result, found):
             result = self._calls.run(*regions.job)
-            found = regions.detections(result, self.label_names)
+            found = regions.detections(result)
         return found
 
 

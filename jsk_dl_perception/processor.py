@@ -33,7 +33,7 @@ class FrameProcessor:
     """Runs frames through a detector and, if the settings ask for it, a tracker.
 
     Its settings are fixed, so that no frame sees half of a change. To change them, make a new processor with the same
-    detector and tracker. Raises InputError if the settings name a class that the model does not have.
+    detector and tracker. Raises InputError if the settings' names or classes do not suit the model.
     """
 
     def __init__(
@@ -89,5 +89,5 @@ class FrameProcessor:
         """Track the detections of the next frame, if the settings ask for it, and return those to report."""
         if not self.settings.track:
             return found
-        self._tracker.configure(self.settings, self.detector.label_names)
+        self._tracker.configure(self.settings, self.params.label_names)
         return self._tracker.report(found, timed.frame.pixels, timed.seconds, timed.sequence, timed.find_viewpoint())

@@ -1,6 +1,5 @@
 """Where a detector looks in a frame: `roi`, `tile_size` and `ignore_mask`, before the worker and after it."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -43,13 +42,13 @@ class FrameRegions:
         #: What the worker is to run.
         self.job = self._job_for(params.max_detections + spare)
 
-    def detections(self, result: Result, label_names: Sequence[str]) -> Detections:
+    def detections(self, result: Result) -> Detections:
         """Return the objects that the result of `job` holds, best first."""
         params = self._params
         if len(self._views) == 1:
-            found = to_detections(result, fit_to_canvas(self._seen.size, self._info.canvas), label_names)
+            found = to_detections(result, fit_to_canvas(self._seen.size, self._info.canvas), params.label_names)
         else:
-            found = self._merge_tiles(result, label_names)
+            found = self._merge_tiles(result)
         if found.thresholds != self._info.thresholds:
             found = replace(found, thresholds=self._info.thresholds)
         if self._origin:
@@ -73,8 +72,9 @@ class FrameRegions:
         count = min(boxes_per_view, self._most_per_view)
         return self._seen, params if count == params.max_detections else replace(params, max_detections=count)
 
-    def _merge_tiles(self, result: Result, label_names: Sequence[str]) -> Detections:
+    def _merge_tiles(self, result: Result) -> Detections:
         """Return one detection for each object that the whole frame or a tile shows."""
+        label_names = self._params.label_names
         views = np.array(self._views)
         view_ids = np.repeat(np.arange(len(views)), result.counts)
         size = self._seen.size

@@ -168,7 +168,7 @@ class DetectorSettings(Settings):
     label_names: Names | None = setting(
         "names",
         None,
-        "Class names. Unset: the model's own, else numbers.",
+        "Class names, or for OWL-ViT the things to look for. Unset: the model's own, else numbers.",
         expected="a list, a file, coco, coco91 or voc",
     )
     device: str = setting(

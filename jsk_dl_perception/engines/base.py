@@ -1,7 +1,7 @@
 """The interface of an engine, and the types that pass through it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -12,6 +12,7 @@ from jsk_dl_perception.engines.results import Result
 from jsk_dl_perception.errors import DetectorError
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.ignore_mask import IgnoreMask
+from jsk_dl_perception.models.prompts import Prompt
 from jsk_dl_perception.settings import Rectangle
 
 if TYPE_CHECKING:
@@ -40,8 +41,14 @@ class DetectionParams:
     classes: Sequence[int] | None = None
     priority: int = 0
     agnostic_nms: bool = False
-    #: Engines do not read these three. The worker cuts the tiles, and the detector does the rest.
+    #: For an open-vocabulary model: a row for each prompt, which the worker adds. Only the sample job has none.
+    prompt_embeddings: NDArray[np.float32] | None = field(default=None, compare=False)
+    #: The worker reads these three, and the engines do not. With `prompts_only` it encodes them, and runs no frame.
     tile_size: int = 0
+    prompts: tuple[Prompt, ...] = ()
+    prompts_only: bool = False
+    #: These three stay in the client.
+    label_names: tuple[str, ...] = ()
     roi: Rectangle | None = None
     ignore_mask: IgnoreMask | None = None
 

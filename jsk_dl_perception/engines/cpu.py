@@ -16,7 +16,7 @@ from jsk_dl_perception.graph.onnx_runtime import import_onnxruntime
 from jsk_dl_perception.graph.sessions import open_session
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.preprocess import FRAME_SIZE, preprocess
-from jsk_dl_perception.models.model import PIXELS, Model
+from jsk_dl_perception.models.model import PIXELS, PROMPT_EMBEDDINGS, Model
 
 # Before this opset, Softmax flattens its input and so means something else.
 _SOFTMAX_ON_ONE_AXIS = 13
@@ -55,6 +55,7 @@ class CpuRunner:
         self.backend = BackendInfo(device="cpu", precision=CPU.precision, name=CPU.name, summary=summary)
         self._canvas = model.canvas
         self._takes_frame_size = any(value.name == FRAME_SIZE for value in model.graph.graph.input)
+        self._sample_embeddings = model.text_encoder.sample_embeddings() if model.text_encoder else None
         self._postprocessor = Postprocessor(model, threads)
         self._session = open_session(_with_faster_softmax(model.graph), threads)
 
@@ -63,6 +64,9 @@ class CpuRunner:
         inputs = {PIXELS: preprocess(frame, self._canvas)[None]}
         if self._takes_frame_size:
             inputs[FRAME_SIZE] = np.array(frame.size, np.float32)
+        if self._sample_embeddings is not None:
+            given = params.prompt_embeddings
+            inputs[PROMPT_EMBEDDINGS] = self._sample_embeddings if given is None else given
         return self._postprocessor.run(self._session.run(inputs), frame.size, params)
 
     def run_batch(self, jobs: Sequence[Job], upcoming: Upcoming = ()) -> list[Result]:

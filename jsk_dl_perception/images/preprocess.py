@@ -7,6 +7,7 @@ from typing import Any, Literal
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from jsk_dl_perception.images.encodings import Frame, Pixels, to_colour
 
@@ -17,6 +18,8 @@ Scaling = Literal["torchvision", "chainercv_fpn", "chainercv_faster_rcnn", "chai
 FRAME_SIZE = "jsk_dl/frame_size"
 # ARM's own resize routines take up to four channels. With more, OpenCV uses its portable code.
 _PORTABLE_CHANNELS = 5
+# Pillow's number for that filter. Its name has changed between the versions that ROS's distributions have.
+_BICUBIC = 3
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Canvas:
     scaling: Scaling | None = None
     #: With `scaling`, the one size for which an engine that needs fixed shapes is to prepare the graph.
     planned_size: tuple[int, int] | None = None
+    #: Whether the frame is resized with Pillow's bicubic filter, as CLIP's images are, and not OpenCV's bilinear one.
+    bicubic: bool = False
 
 
 @dataclass(frozen=True)
@@ -138,7 +143,11 @@ def _short_side_transform(source: tuple[int, int], canvas: Canvas) -> ResizeTran
 def preprocess(frame: Frame, canvas: Canvas) -> NDArray[Any]:
     """Return the canvas with the resized frame on it, of shape [height, width, 3]."""
     transform = fit_to_canvas(frame.size, canvas)
-    if canvas.float_resize:
+    if canvas.bicubic:
+        # First, since Pillow would weight the colours by a fourth channel.
+        frame = Frame(to_colour(frame, canvas.channels), f"{canvas.channels}8")
+        resized = np.asarray(Image.fromarray(frame.pixels).resize(transform.size, _BICUBIC))
+    elif canvas.float_resize:
         resized = _resize(frame.pixels.astype(np.float32), transform)
     elif _opencv_resizes_portably():
         resized = _resize(frame.pixels, transform)

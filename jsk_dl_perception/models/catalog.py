@@ -12,7 +12,7 @@ import re
 import threading
 import urllib.request
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rich.console import Console
@@ -21,6 +21,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from jsk_dl_perception.errors import DetectorError, InputError, did_you_mean
 from jsk_dl_perception.files import checksum, expand_path, read_yaml
 from jsk_dl_perception.models.descriptor import Descriptor, parse_descriptor, read_descriptor
+from jsk_dl_perception.models.owlvit_files import HUB_WEIGHTS, find_config
 
 CONNECT_SECONDS = 8.0
 _STALL_SECONDS = 30.0
@@ -39,7 +40,7 @@ _HEADER_BYTES = 256
 
 @dataclass(frozen=True)
 class CatalogEntry:
-    """One file that can be downloaded."""
+    """One file that can be downloaded, and any small ones that go with it."""
 
     name: str
     summary: str
@@ -49,6 +50,8 @@ class CatalogEntry:
     sha256: str
     #: As in a descriptor file that lies in the cache folder.
     descriptor: Mapping[str, object]
+    #: The sha256 of each file that lies beside it, at its address and in the cache, by name.
+    companions: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def download_url(self) -> str:
@@ -62,6 +65,21 @@ class CatalogEntry:
     def path(self) -> Path:
         """The file's place in the cache, whether or not it is there yet."""
         return Path(self.describe().weights)
+
+    def companion_entries(self) -> list["CatalogEntry"]:
+        """Return an entry for each of the companions."""
+        folder_url = self.url.rpartition("/")[0]
+        return [
+            replace(
+                self,
+                name=f"{name} of {self.name}",
+                url=f"{folder_url}/{name}",
+                sha256=sha256,
+                descriptor={"weights": str(self.path.with_name(name))},
+                companions={},
+            )
+            for name, sha256 in self.companions.items()
+        ]
 
     def describe(self) -> Descriptor:
         """Return the descriptor of the cached file."""
@@ -81,6 +99,8 @@ def cache_folder() -> Path:
 
 def fetch(entry: CatalogEntry) -> Path:
     """Return the entry's file, which is downloaded unless the cache holds it intact. Raises DetectorError."""
+    for companion in entry.companion_entries():
+        fetch(companion)
     path = entry.path
     try:
         if _is_cached(entry):
@@ -165,13 +185,18 @@ def resolve_model(model: str) -> Descriptor:
     check_file(weights)
     if weights.suffix.lower() in CONFIG_SUFFIXES and descriptor.config is None:
         descriptor = replace(descriptor, config=str(_find_config(weights)))
+    if descriptor.config is None and (config := find_config(weights)):
+        descriptor = replace(descriptor, config=str(config))
     if descriptor.config:
         check_file(Path(descriptor.config))
     return descriptor
 
 
 def _descriptor_for(path: Path) -> Descriptor:
-    """Return the descriptor for the path of a descriptor, a config or weights."""
+    """Return the descriptor for the path of a descriptor, a config, weights, or a folder from the hub."""
+    for name in HUB_WEIGHTS:
+        if os.path.isfile(path / name):
+            return Descriptor(str(path / name))
     suffix = path.suffix.lower()
     if suffix in (".yaml", ".yml"):
         return read_descriptor(path)

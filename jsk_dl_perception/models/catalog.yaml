@@ -34,3 +34,14 @@ detr-resnet-50:
   url: https://huggingface.co/facebook/detr-resnet-50/resolve/1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b/model.safetensors
   sha256: 830f5e2eeaada8c8c8281779dcc8ab12833972eb8514ed0a35be6c1d4420ad81
   descriptor: {weights: detr_resnet_50.safetensors, label_names: coco91, head: detr}
+owlvit-base-patch32:
+  summary: OWL-ViT B/32, 768x768, finds what label_names names
+  credit: Google
+  licence: Apache-2.0
+  url: https://huggingface.co/google/owlvit-base-patch32/resolve/cbc355fb364588351c5d51c7f74465e8e7ec6f72/model.safetensors
+  sha256: 4dbe0399f0b7d7c8dddf1535a98769cc30743bebc877aea681998c8d984ce52b
+  descriptor: {weights: owlvit_base_patch32/model.safetensors, config: owlvit_base_patch32/config.json}
+  companions:
+    config.json: b5934e0d2933194b8a85f93674e577feaa1a1ba2dc1d143b2d5e5305ff7a9d7c
+    merges.txt: 9fd691f7c8039210e0fced15865466c65820d09b63988b0174bfe25de299051a
+    vocab.json: e089ad92ba36837a0d31433e555c8f45fe601ab5c221d4f607ded32d9f7a4349

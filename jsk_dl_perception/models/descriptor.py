@@ -16,7 +16,7 @@ from jsk_dl_perception.models.names import BUILT_IN_NAMES, CHAINER_RCNN_HEADS, C
 #: The values of `head`. They are listed here since a client checks a descriptor without loading the heads' code.
 HEAD_NAMES = (
     *("yolov5", "yolov8", "yolox", "yolox_decoded", "finished", "ssd", "tflite_ssd", "tf_detection_api"),
-    *("torchvision", "detr", "rt_detr", "jsk_dl", "darknet", "caffe_ssd", "chainercv_ssd"),
+    *("torchvision", "detr", "rt_detr", "jsk_dl", "darknet", "caffe_ssd", "chainercv_ssd", "owlvit"),
     *("yolov5_seg", "yolov8_seg", "yolov8_pose", "yolov8_obb", "finished_seg", "finished_pose", "finished_obb"),
     *CHAINER_RCNN_HEADS,
 )

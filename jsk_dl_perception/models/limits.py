@@ -2,6 +2,9 @@
 
 MAX_INPUT_SIDE = 4096
 MAX_CLASSES = 100_000
+# Of an open-vocabulary model. A frame's request holds their tokens, and has 64 KiB.
+MAX_PROMPTS = 512
+MAX_PROMPT_TOKENS = 16
 MAX_LAYERS = 5000
 # One ONNX graph cannot hold more.
 MAX_WEIGHT_BYTES = (1 << 31) - (1 << 26)

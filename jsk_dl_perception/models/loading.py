@@ -19,10 +19,12 @@ from jsk_dl_perception.models.importers.chainercv import import_chainercv
 from jsk_dl_perception.models.importers.darknet import import_darknet
 from jsk_dl_perception.models.importers.detr import import_detr
 from jsk_dl_perception.models.importers.onnx_file import import_onnx
+from jsk_dl_perception.models.importers.owlvit import import_owlvit
 from jsk_dl_perception.models.importers.pytorch import import_pytorch
 from jsk_dl_perception.models.limits import MAX_WEIGHT_BYTES
 from jsk_dl_perception.models.model import PIXELS, PROTOTYPES, Model
 from jsk_dl_perception.models.names import CHAINER_RCNN_HEADS, check_keypoint_names
+from jsk_dl_perception.models.owlvit_files import is_open_vocabulary
 
 #: The importer of each format, by the suffix of its weights.
 IMPORTERS: dict[str, Callable[[Descriptor], Model]] = {
@@ -35,7 +37,7 @@ IMPORTERS: dict[str, Callable[[Descriptor], Model]] = {
     ".safetensors": import_detr,
 }
 # These come through their libraries' readers, which check the container but not what it holds.
-_UNCHECKED_FORMATS = (".onnx", ".safetensors")
+_UNCHECKED_FORMATS = (".onnx", ".safetensors", ".bin")
 
 # The strides of the coarsest feature map that detectors have.
 _STRIDES = (32, 64, 128)
@@ -61,13 +63,17 @@ def import_model(descriptor: Descriptor, copies: Sequence[Path] = ()) -> Model:
 
 
 def _run_importer(descriptor: Descriptor, suffix: str) -> Model:
-    if suffix not in IMPORTERS:
-        raise InputError(f"its format is not supported; supported are {', '.join(IMPORTERS)} and .yaml descriptors")
+    importer = import_owlvit if is_open_vocabulary(descriptor) else IMPORTERS.get(suffix)
+    if importer is None:
+        raise InputError(
+            f"its format is not supported; supported are {', '.join(IMPORTERS)} and .yaml descriptors, "
+            "and OWL-ViT's .bin if its config.json lies beside it"
+        )
     if Path(descriptor.weights).stat().st_size > MAX_WEIGHT_BYTES:
         raise InputError(f"it is larger than the limit of {MAX_WEIGHT_BYTES >> 20} MiB")
     # Weights that overflow are reported by the first frame.
     with np.errstate(all="ignore"):
-        model = IMPORTERS[suffix](descriptor)
+        model = importer(descriptor)
     if descriptor.class_count not in (None, model.class_count):
         raise InputError(f"it has {model.class_count} classes, but class_count is {descriptor.class_count}")
     if descriptor.rcnn != RcnnSpec() and not (model.provenance and model.provenance.head in CHAINER_RCNN_HEADS):

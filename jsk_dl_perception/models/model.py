@@ -13,12 +13,15 @@ from jsk_dl_perception.images.preprocess import FRAME_SIZE, Canvas
 from jsk_dl_perception.models.built_in_nms import BuiltInNms
 from jsk_dl_perception.models.descriptor import DEFAULT_PAD, InputSpec, Provenance
 from jsk_dl_perception.models.extras import KEYPOINTS, MASK_WEIGHTS, check_extras
+from jsk_dl_perception.models.text_encoder import TextEncoder
 from jsk_dl_perception.settings import USUAL_THRESHOLDS, ModelThresholds
 
 #: The graph's input: the canvas, [1, height, width, 3].
 PIXELS = "jsk_dl/pixels"
 #: A second input of `Model.padded`: float32 [2], the width and the height that the frame takes of the canvas.
 EXTENT = "jsk_dl/extent"
+#: A second input of a model with a `text_encoder`: float32 [prompts, size]. A row of zeros is no prompt, and scores 0.
+PROMPT_EMBEDDINGS = "jsk_dl/prompt_embeddings"
 #: The first output, [N, 4]: x1, y1, x2, y2 on the canvas.
 BOXES = "jsk_dl/boxes"
 #: The second output, [N, class_count], without a background class.
@@ -106,6 +109,8 @@ class Model:
     mask_head: MaskHead | None = None
     licence: Licence | None = None
     thresholds: ModelThresholds = USUAL_THRESHOLDS
+    #: Of an open-vocabulary model. Each frame's prompts are then its classes, and `class_count` is their limit.
+    text_encoder: TextEncoder | None = None
 
     def __post_init__(self) -> None:
         check_extras(self.extras)

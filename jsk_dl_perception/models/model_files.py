@@ -11,6 +11,7 @@ from jsk_dl_perception.models.catalog import CATALOG, resolve_model
 from jsk_dl_perception.models.descriptor import Descriptor, read_descriptor
 from jsk_dl_perception.models.external_data import external_data_files
 from jsk_dl_perception.models.names import names_files
+from jsk_dl_perception.models.owlvit_files import tokenizer_files
 
 
 def model_files(model: str, label_names: str | Sequence[str] | None = None) -> list[Path]:
@@ -23,6 +24,8 @@ def model_files(model: str, label_names: str | Sequence[str] | None = None) -> l
         files += descriptor.files
         with suppress(OSError):
             files += external_data_of(descriptor)
+        if descriptor.config and descriptor.config.endswith(".json"):
+            files += tokenizer_files(Path(descriptor.config))
         files += names_files(descriptor.label_names)
     files += names_files(label_names)
     return list(dict.fromkeys(files))

@@ -21,6 +21,7 @@ from jsk_dl_perception.detector import Detector
 from jsk_dl_perception.images.drawing import draw_detections
 from jsk_dl_perception.images.encodings import Frame, Pixels
 from jsk_dl_perception.images.skeletons import MIN_KEYPOINT_SCORE
+from jsk_dl_perception.processor import FrameProcessor
 from jsk_dl_perception.ros.messages import image_message, jpeg_message, keypoints_message, serialize_detections
 from jsk_dl_perception.settings import NodeSettings
 
@@ -182,15 +183,18 @@ class ModelInfoPublishers:
         self._keypoint_info = node.create_publisher(LabelInfo, "~/keypoint_info", LATCHED)
         self._published: object = None
 
-    def publish(self, model: str, detector: Detector, score_thresh: float) -> None:
+    def publish(self, processor: FrameProcessor) -> None:
         """Publish the topics, unless nothing has changed."""
-        content = (model, detector.label_names, detector.keypoint_names, score_thresh)
+        model = processor.settings.model
+        label_names = processor.params.label_names
+        keypoint_names = processor.detector.keypoint_names
+        content = (model, label_names, keypoint_names, processor.score_thresh)
         if content == self._published:
             return
         self._published = content
         header = Header(stamp=self._node.get_clock().now().to_msg())
-        self._label_info.publish(_names_message(detector.label_names, score_thresh, header))
-        self._keypoint_info.publish(_names_message(detector.keypoint_names or (), MIN_KEYPOINT_SCORE, header))
+        self._label_info.publish(_names_message(label_names, processor.score_thresh, header))
+        self._keypoint_info.publish(_names_message(keypoint_names or (), MIN_KEYPOINT_SCORE, header))
         labels_topic = self._label_info.topic_name
         self._vision_info.publish(VisionInfo(header=header, method=model, database_location=labels_topic))
 

@@ -19,6 +19,7 @@ from jsk_dl_perception.engines.base import BackendInfo, DetectionParams
 from jsk_dl_perception.images.encodings import LAYOUTS, check_size
 from jsk_dl_perception.images.preprocess import Canvas
 from jsk_dl_perception.models.descriptor import Descriptor, parse_descriptor
+from jsk_dl_perception.models.prompts import PromptLimits
 from jsk_dl_perception.settings import NODE, USUAL_THRESHOLDS, ModelThresholds
 from jsk_dl_perception.worker.file_stamp import FileStamp
 
@@ -131,6 +132,9 @@ class MemoryHeader(NamedTuple):
         return cls(action, key, offset), packet[_MEMORY_HEADER.size :]
 
 
+_NOT_SENT = ("prompt_embeddings", "label_names", "roi", "ignore_mask")
+
+
 class FrameRequest(NamedTuple):
     """Asks for the detections in the frame that is in the shared buffer, or where a `MemoryHeader` says."""
 
@@ -149,7 +153,7 @@ class FrameRequest(NamedTuple):
 
     def encode(self) -> bytes:
         """Return the packet."""
-        params = {name: value for name, value in vars(self.params).items() if name not in ("roi", "ignore_mask")}
+        params = {name: value for name, value in vars(self.params).items() if name not in _NOT_SENT}
         fields = {"size": self.size, "layout": self.layout, "params": params, "margins": self.margins}
         return json.dumps(fields).encode()
 
@@ -173,6 +177,8 @@ class FrameRequest(NamedTuple):
             priority=NODE["priority"].parse(given["priority"]),
             agnostic_nms=bool(given["agnostic_nms"]),
             tile_size=NODE["tile_size"].parse(given["tile_size"]),
+            prompts=tuple(tuple(map(operator.index, prompt)) for prompt in given["prompts"]),
+            prompts_only=bool(given["prompts_only"]),
         )
         if not (0 <= params.score_thresh <= 1 and 0 <= params.nms_thresh <= 1):
             raise ValueError("a threshold is out of range")
@@ -195,6 +201,8 @@ class ModelInfo:
     keypoint_names: list[str] | None = None
     has_masks: bool = False
     thresholds: ModelThresholds = USUAL_THRESHOLDS
+    #: Of an open-vocabulary model.
+    prompt_limits: PromptLimits | None = None
 
     def encode(self) -> bytes:
         """Return it as JSON."""
@@ -208,4 +216,5 @@ class ModelInfo:
         fields["canvas"]["size"] = tuple(fields["canvas"]["size"])
         fields["canvas"] = Canvas(**fields["canvas"])
         fields["thresholds"] = ModelThresholds(**fields["thresholds"])
+        fields["prompt_limits"] = fields["prompt_limits"] and PromptLimits(**fields["prompt_limits"])
         return cls(**fields)

@@ -42,13 +42,13 @@ make_venv() {
   echo "$stamp" >"$folder/stamp"
 }
 
-numpy1_venv() { make_venv "$BUILD/venv-numpy1" 3.10 "" eval -r "$ROOT/scripts/lib/test.txt" 'numpy<2'; }
+numpy1_venv() { make_venv "$BUILD/venv-numpy1" 3.10 "" eval,text -r "$ROOT/scripts/lib/test.txt" 'numpy<2'; }
 cuda12_venv() { make_venv "$BUILD/venv-cuda12" 3.12 "" cuda12 -r "$ROOT/scripts/lib/test.txt" numpy; }
 
 # The environment of the tests of training, and of the linters, since mypy needs the types of every extra.
 # The pin keeps the tests' short runs the same, and lets pip take a CPU build where its index has one.
 train_venv() {
-  make_venv "$BUILD/venv-train" 3.11 "" train,cluster,demo torch==2.13.0 \
+  make_venv "$BUILD/venv-train" 3.11 "" train,cluster,demo,text torch==2.13.0 \
     -r "$ROOT/scripts/lib/test.txt" -r "$ROOT/scripts/lib/lint.txt"
 }
 

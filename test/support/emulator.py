@@ -16,7 +16,13 @@ from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from jsk_dl_perception.engines.cuda.compiler.plan import ALIGNMENT, Activation, Convolution
 from jsk_dl_perception.engines.cuda.compiler.program import OPTIONAL_FILES, Program, read_kernel_file
-from jsk_dl_perception.engines.cuda.compiler.results import read_results, whole_of, write_request
+from jsk_dl_perception.engines.cuda.compiler.results import (
+    NO_PROMPTS,
+    PromptsOnDevice,
+    read_results,
+    whole_of,
+    write_request,
+)
 from jsk_dl_perception.engines.cuda.compiler.schedule import assign_streams, plan_memory
 from jsk_dl_perception.engines.cuda.compiler.structs import kernel_call
 from jsk_dl_perception.engines.cuda.runtime.cpu_subgraph import CpuSubgraphRunner
@@ -117,7 +123,9 @@ class EmulatedRunner:
         pixels = [np.ascontiguousarray(whole_of(frame).pixels) for frame, _ in jobs]
         requests = [np.empty(self.plan.request.size, np.uint8) for _ in jobs]
         for request, frame_pixels, (frame, params) in zip(requests, pixels, jobs, strict=True):
-            write_request(request, frame_pixels.ctypes.data, frame, self.canvas, params)
+            embeddings = params.prompt_embeddings
+            prompts = NO_PROMPTS if embeddings is None else PromptsOnDevice(embeddings.ctypes.data, len(embeddings))
+            write_request(request, frame_pixels.ctypes.data, frame, self.canvas, params, prompts)
         run = partial(self._run_steps, requests)
         run()
         if self.cpu_subgraph:

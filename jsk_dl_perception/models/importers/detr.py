@@ -1,23 +1,19 @@
 """The importer for DETR with a ResNet backbone, from the safetensors that the Hugging Face hub keeps."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
 
-from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, resolve_input
 from jsk_dl_perception.models.heads.base import scale_to_canvas, xywh_to_corners
 from jsk_dl_perception.models.heads.detr import IMAGENET_INPUT, SHORT_SIDE_INPUT, softmax_scores, used_class_columns
+from jsk_dl_perception.models.importers.state_dict import StateDict, read_safetensors
 from jsk_dl_perception.models.model import (
     EXTENT,
     NO_NMS,
@@ -29,7 +25,9 @@ from jsk_dl_perception.models.model import (
     normalise,
 )
 
-_Weights = Mapping[str, NDArray[Any]]
+_OTHER_MODELS = (
+    "of safetensors files only DETR with a ResNet can be run, and OWL-ViT with an intact config.json beside it"
+)
 _BACKBONE = "model.backbone.conv_encoder.model"
 _CLASSIFIER = "class_labels_classifier"
 _BACKBONE_STRIDE = 32
@@ -46,12 +44,9 @@ def import_detr(descriptor: Descriptor) -> Model:
     """Build DETR's graph around the file's tensors."""
     assumed = SHORT_SIDE_INPUT.with_defaults(IMAGENET_INPUT)
     provenance = resolve_input(descriptor, "detr", InputSpec(), assumed, any_size=True)
-    try:
-        weights = load_file(descriptor.weights)
-    except (SafetensorError, TypeError) as error:
-        raise InputError(f"it is cut off or no safetensors file ({error}); download it again") from None
+    weights = read_safetensors(descriptor.weights, _OTHER_MODELS)
     # The last column is "no object".
-    classes = used_class_columns(_weight(weights, f"{_CLASSIFIER}.bias").size - 1, descriptor.class_count)
+    classes = used_class_columns(weights[f"{_CLASSIFIER}.bias"].size - 1, descriptor.class_count)
     builder = Builder()
     boxes, scores = _Detr(builder, weights).add_network(provenance.input, classes)
     decoded = Decoded(scale_to_canvas(builder, boxes), scores, len(classes), NO_NMS, nms_in_file=True)
@@ -61,7 +56,7 @@ def import_detr(descriptor: Descriptor) -> Model:
     return model
 
 
-def _padded_graph(weights: _Weights, spec: InputSpec, classes: range) -> onnx.ModelProto:
+def _padded_graph(weights: StateDict, spec: InputSpec, classes: range) -> onnx.ModelProto:
     """Return the graph for a square canvas that holds a frame of any shape, whose size is the input EXTENT."""
     canvas = make_canvas(spec)
     side = max(canvas.size)
@@ -73,12 +68,6 @@ def _padded_graph(weights: _Weights, spec: InputSpec, classes: range) -> onnx.Mo
     return graph
 
 
-def _weight(weights: _Weights, name: str) -> NDArray[np.float32]:
-    if name not in weights:
-        raise InputError(f"it has no tensor {name}; of safetensors files only DETR with a ResNet can be run")
-    return weights[name].astype(np.float32, copy=False)
-
-
 class _Detr:
     """Adds DETR's layers to a graph. Sequences are [length, 256], since the batch is always one.
 
@@ -86,7 +75,7 @@ class _Detr:
     that could reach it and is left out of attention, so the result is that of the frame alone.
     """
 
-    def __init__(self, builder: Builder, weights: _Weights, padded_side: int | None = None) -> None:
+    def __init__(self, builder: Builder, weights: StateDict, padded_side: int | None = None) -> None:
         self._builder = builder
         self._op = builder.op
         self._weights = weights
@@ -99,16 +88,6 @@ class _Detr:
         for index, activation in enumerate(("Relu", "Relu", "Sigmoid")):
             x = self._op(activation, self._linear(x, f"bbox_predictor.layers.{index}"))
         return xywh_to_corners(self._builder, x), scores
-
-    def _parameters(self, layer: str, parts: tuple[str, ...] = ("weight", "bias")) -> list[NDArray[np.float32]]:
-        return [_weight(self._weights, f"{layer}.{part}") for part in parts]
-
-    def _numbered_layers(self, prefix: str) -> list[str]:
-        """Return `prefix.0`, `prefix.1` and so on, as far as the file has them."""
-        layers: list[str] = []
-        while any(name.startswith(f"{prefix}.{len(layers)}.") for name in self._weights):
-            layers.append(f"{prefix}.{len(layers)}")
-        return layers
 
     def _frame_mask(self, stride: int, axis: int) -> str:
         """Add a mask along one axis of a feature map: 1 for each row or column that starts inside the frame, else 0."""
@@ -128,9 +107,9 @@ class _Detr:
         return x
 
     def _conv_norm(self, x: str, conv: str, norm: str, stride: int = 1) -> str:
-        kernel = _weight(self._weights, f"{conv}.weight")
+        kernel = self._weights[f"{conv}.weight"]
         x = self._op("Conv", x, kernel, strides=[stride] * 2, pads=[kernel.shape[2] // 2] * 4)
-        statistics = self._parameters(norm, ("weight", "bias", "running_mean", "running_var"))
+        statistics = self._weights.parameters(norm, ("weight", "bias", "running_mean", "running_var"))
         return self._op("BatchNormalization", x, *statistics)
 
     def _backbone(self, x: str) -> str:
@@ -139,10 +118,10 @@ class _Detr:
         x = self._op("Relu", self._conv_norm(x, f"{_BACKBONE}.conv1", f"{_BACKBONE}.bn1", stride=2))
         x = self._op("MaxPool", self._zero_padding(x, stride=2), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
         for stage, stage_stride in enumerate((4, 8, 16, _BACKBONE_STRIDE), 1):
-            for index, block in enumerate(self._numbered_layers(f"{_BACKBONE}.layer{stage}")):
+            for index, block in enumerate(self._weights.numbered_layers(f"{_BACKBONE}.layer{stage}")):
                 stride = 2 if stage > 1 and index == 0 else 1
                 x = self._bottleneck(x, block, stage_stride // stride, stride, projects=index == 0)
-        return self._op("Conv", x, *self._parameters("model.input_projection"))
+        return self._op("Conv", x, *self._weights.parameters("model.input_projection"))
 
     def _bottleneck(self, x: str, block: str, input_stride: int, stride: int, projects: bool) -> str:
         y = self._op("Relu", self._conv_norm(x, f"{block}.conv1", f"{block}.bn1"))
@@ -160,14 +139,14 @@ class _Detr:
         mask = self._attention_mask(ones) if self._padded_side else None
 
         memory = self._op("Transpose", self._op("Reshape", features, [_EMBEDDING_SIZE, -1]))
-        for layer in self._numbered_layers("model.encoder.layers"):
+        for layer in self._weights.numbered_layers("model.encoder.layers"):
             memory = self._feed_forward(self._self_attention(memory, layer, positions, mask), layer)
 
         keys = self._op("Add", memory, positions)
-        query_embeddings = _weight(self._weights, "model.query_position_embeddings.weight")
+        query_embeddings = self._weights["model.query_position_embeddings.weight"]
         query_positions = self._builder.constant(query_embeddings)
         x = self._builder.constant(np.zeros_like(query_embeddings))
-        for layer in self._numbered_layers("model.decoder.layers"):
+        for layer in self._weights.numbered_layers("model.decoder.layers"):
             x = self._self_attention(x, layer, query_positions)
             queries = self._op("Add", x, query_positions)
             x = self._attention(x, f"{layer}.encoder_attn", queries=queries, keys=keys, values=memory, mask=mask)
@@ -219,7 +198,7 @@ class _Detr:
         return self._layer_norm(self._op("Add", x, self._linear(hidden, f"{layer}.fc2")), f"{layer}.final_layer_norm")
 
     def _linear(self, x: str, name: str) -> str:
-        return self._op("Gemm", x, *self._parameters(name), transB=1)
+        return self._op("Gemm", x, *self._weights.parameters(name), transB=1)
 
     def _layer_norm(self, x: str, name: str) -> str:
-        return self._op("LayerNormalization", x, *self._parameters(name))
+        return self._op("LayerNormalization", x, *self._weights.parameters(name))

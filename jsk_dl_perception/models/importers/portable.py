@@ -57,6 +57,8 @@ class _Metadata:
 
 def check_portable(model: Model) -> None:
     """Raise InputError for a model that is more than one graph from pixels to boxes."""
+    if model.text_encoder:
+        raise InputError("OWL-ViT cannot be exported or quantised; for a faster model, train one on its pre-labels")
     if model.mask_head or len(model.graph.graph.input) > 1:
         raise InputError("a Mask R-CNN or one of Chainer's R-CNNs cannot be exported or quantised; use its own file")
 

@@ -140,7 +140,7 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
         service.callback = guarded_change_state
 
     def _stream_config(self, detector: Detector, settings: NodeSettings) -> StreamConfig:
-        """Return a stream's config. Raises InputError if the settings name a class that the model does not have."""
+        """Return a stream's config. Raises InputError if the settings' names or classes do not suit the model."""
         if settings.publish_tf and not (settings.track and settings.depth):
             self.get_logger().warning("publish_tf has no effect without both track and depth")
         if settings.on_demand and settings.track_thresh is None:
@@ -165,17 +165,20 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
     async def _reconfigure(
         self, stream: DetectionStream, changes: list[Parameter], values: Mapping[str, object]
     ) -> SetParametersResult:
-        """Switch the stream to new settings between two frames. While a new model loads, the old one goes on."""
+        """Switch the stream to new settings between two frames. The old ones go on while a model or prompts load."""
         old = stream.config
         settings = self._setting_parameters.read(values)
         detector = old.detector
-        if _needs_reload(old.settings, settings, values):
+        if _needs_reload(old, settings, values):
             self.get_logger().info(f"loading {settings.model}")
             detector = await self._async_services.in_background(partial(_load_detector, settings, stream.last_frame))
         try:
+            config = self._stream_config(detector, settings)
+            params = config.processor.params
+            if detector is old.detector and params.prompts != old.processor.params.prompts:
+                await self._async_services.in_background(partial(detector.encode_prompts, params))
             if stream is not self._stream:
                 raise DetectorError("the node was cleaned up while the model loaded")
-            config = self._stream_config(detector, settings)
             result = self._setting_parameters.write(changes)
             if result.successful:
                 old_config_unused = stream.set_config(config)
@@ -238,9 +241,11 @@ class DetectorNode(LifecycleNode):  # type: ignore[misc]
         return reason
 
 
-def _needs_reload(old: NodeSettings, new: NodeSettings, given: Mapping[str, object]) -> bool:
+def _needs_reload(old: StreamConfig, new: NodeSettings, given: Mapping[str, object]) -> bool:
     """Return whether the given settings need the model loaded again. Raises InputError for one that cannot change."""
-    not_live = [name for name in given if not NODE[name].live and getattr(new, name) != getattr(old, name)]
+    not_live = [name for name in given if not NODE[name].live and getattr(new, name) != getattr(old.settings, name)]
+    if "label_names" in not_live and old.detector.model_info.prompt_limits:
+        not_live.remove("label_names")
     for name in not_live:
         if name not in DETECTOR:
             raise InputError(f"{name} is read when the node configures; deactivate and clean it up first")

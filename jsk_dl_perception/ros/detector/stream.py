@@ -114,7 +114,7 @@ class DetectionStream:
             self.locator.configure(settings)
         self.config = config
         self.diagnostics.set_detector(settings.model, config.detector)
-        self._model_info.publish(settings.model, config.detector, config.processor.score_thresh)
+        self._model_info.publish(config.processor)
         for publishers in self._all_publishers:
             publishers.configure(settings, config.detector)
         self._mailbox.set_max_rate(settings.max_rate)

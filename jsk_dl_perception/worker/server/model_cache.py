@@ -7,7 +7,7 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,10 +16,12 @@ from jsk_dl_perception.doctor.gather import MODEL_SECONDS, SELF_TEST_SECONDS
 from jsk_dl_perception.doctor.self_test import CheckedEngine, GuardedRunner
 from jsk_dl_perception.engines.backends import Backend, EngineSpec, device_index
 from jsk_dl_perception.engines.base import BackendInfo, Engine
-from jsk_dl_perception.errors import BackendError, DetectorError
+from jsk_dl_perception.errors import BackendError, DetectorError, one_line
 from jsk_dl_perception.images.preprocess import Canvas
 from jsk_dl_perception.models.loading import aspect_matching_canvas, crop_model
 from jsk_dl_perception.models.model import Model
+from jsk_dl_perception.models.prompts import Prompt
+from jsk_dl_perception.models.text_encoder import Embeddings, PromptEncoder
 from jsk_dl_perception.worker.faults import Blocklist, Heartbeat, shorten_task
 from jsk_dl_perception.worker.messages import LoadRequest, ModelInfo
 from jsk_dl_perception.worker.model_copy import ModelCopy
@@ -40,6 +42,8 @@ class LoadedModel:
     #: What its faults are counted under.
     task: str
     copy: ModelCopy | None
+    #: Of an open-vocabulary model.
+    prompt_encoder: PromptEncoder | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class Progress:
 LoadEvent = Progress | LoadedModel | DetectorError
 #: A user of a model is known by the function that gets its events.
 Listener = Callable[[LoadEvent], None]
+EmbeddingsListener = Callable[[Embeddings | DetectorError], None]
 
 
 @dataclass
@@ -71,7 +76,7 @@ class ModelCache:
 
     def __init__(self, device: str, heartbeat: Heartbeat, store: socket.socket, blocklist: Blocklist) -> None:
         self.event_pipe, self._event_pipe_writer = os.pipe()
-        self._events: queue.SimpleQueue[tuple[LoadRequest, LoadEvent]] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._entries: dict[LoadRequest, _CacheEntry] = {}
         self._reader = ModelReader()
         self._loader = _Loader(device, heartbeat, blocklist, self._reader, SupervisorStore(store), self._post_event)
@@ -94,10 +99,22 @@ class ModelCache:
             entry.listeners.remove(listener)
             self._free_if_unused(request)
 
+    def encode_prompts(self, model: LoadedModel, prompts: Sequence[Prompt], listener: EmbeddingsListener) -> None:
+        """Give the listener the prompts' embeddings: at once if they are remembered, or else once they are encoded."""
+        assert model.prompt_encoder
+        embeddings = model.prompt_encoder.look_up(prompts)
+        if embeddings is None:
+            self._loader.encode_later(model.prompt_encoder, prompts, lambda done: self._post(partial(listener, done)))
+        else:
+            listener(embeddings)
+
     def deliver_event(self) -> None:
-        """Pass the next event of a load to the model's listeners."""
+        """Pass on the next outcome of the loading thread's work."""
         os.read(self.event_pipe, 1)
-        request, event = self._events.get()
+        self._events.get()()
+
+    def _deliver_load_event(self, request: LoadRequest, only_reference: list[LoadEvent]) -> None:
+        event = only_reference.pop()
         listeners = list(self._entries[request].listeners)
         if isinstance(event, LoadedModel):
             self._entries[request].model = event
@@ -111,8 +128,11 @@ class ModelCache:
         self._free_if_unused(request)
 
     def _post_event(self, request: LoadRequest, event: LoadEvent) -> None:
-        """Queue an event and wake the serving thread. The loading thread calls it."""
-        self._events.put((request, event))
+        self._post(partial(self._deliver_load_event, request, [event]))
+
+    def _post(self, delivery: Callable[[], None]) -> None:
+        """Have the serving thread make a call. The loading thread calls it."""
+        self._events.put(delivery)
         os.write(self._event_pipe_writer, b".")
 
     def _free_if_unused(self, request: LoadRequest) -> None:
@@ -125,7 +145,7 @@ class ModelCache:
 
 
 class _Loader:
-    """The loading thread. It starts the engines, and loads and frees models, one after the other."""
+    """The loading thread. It starts the engines, loads and frees models, and encodes prompts, one after the other."""
 
     def __init__(
         self,
@@ -155,6 +175,17 @@ class _Loader:
     def free_later(self, request: LoadRequest, models: list[LoadedModel]) -> None:
         """Queue the emptying of a list. The loading thread owns the cuDNN handle, so the models must end there."""
         self._jobs.put(partial(self._free, request, models))
+
+    def encode_later(self, encoder: PromptEncoder, prompts: Sequence[Prompt], on_done: EmbeddingsListener) -> None:
+        """Queue the encoding of prompts, so that no other client's frames wait for it."""
+        self._jobs.put(partial(self._encode, encoder, prompts, on_done))
+
+    def _encode(self, encoder: PromptEncoder, prompts: Sequence[Prompt], on_done: EmbeddingsListener) -> None:
+        self._heartbeat.begin("encoding prompts", MODEL_SECONDS)
+        try:
+            on_done(encoder.encode(prompts))
+        except Exception as error:
+            on_done(DetectorError(f"label_names could not be encoded: {one_line(error)}"))
 
     def _run(self) -> None:
         while True:
@@ -221,7 +252,9 @@ class _Loader:
             runner = checked.prepare(compiled.model, backend, request.cpu_threads, defer_batches=has_run_before)
             self._store.report_loaded(request, compiled)
         info = _model_info(compiled.model, compiled.canvas, runner.backend)
-        loaded = LoadedModel(checked.engine, runner, info, task, copy)
+        text_encoder = compiled.model.text_encoder
+        prompt_encoder = PromptEncoder(text_encoder, request.cpu_threads) if text_encoder else None
+        loaded = LoadedModel(checked.engine, runner, info, task, copy, prompt_encoder)
         if has_run_before:
             self._unfinished[request] = loaded
         return loaded
@@ -272,4 +305,5 @@ def _model_info(model: Model, canvas: Canvas, backend: BackendInfo) -> ModelInfo
         keypoint_names=model.keypoint_names,
         has_masks=model.has_masks,
         thresholds=model.thresholds,
+        prompt_limits=model.text_encoder.limits if model.text_encoder else None,
     )

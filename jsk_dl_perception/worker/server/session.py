@@ -4,7 +4,7 @@ import math
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from io import FileIO
 from typing import NamedTuple
@@ -16,11 +16,19 @@ from jsk_dl_perception.engines.base import Job
 from jsk_dl_perception.engines.results import Result
 from jsk_dl_perception.errors import DetectorError, InputError
 from jsk_dl_perception.images.encodings import Frame, Pixels
-from jsk_dl_perception.images.preprocess import Canvas, fit_to_canvas
+from jsk_dl_perception.images.preprocess import fit_to_canvas
 from jsk_dl_perception.images.tiles import Crop, tile_views
+from jsk_dl_perception.models.text_encoder import Embeddings
 from jsk_dl_perception.processes import open_memory_file
 from jsk_dl_perception.settings import Rectangle
-from jsk_dl_perception.worker.messages import FrameRequest, LoadMessage, LoadRequest, MemoryAction, MemoryHeader
+from jsk_dl_perception.worker.messages import (
+    FrameRequest,
+    LoadMessage,
+    LoadRequest,
+    MemoryAction,
+    MemoryHeader,
+    ModelInfo,
+)
 from jsk_dl_perception.worker.model_copy import ModelCopy
 from jsk_dl_perception.worker.protocol import (
     CODE_CHECKSUM,
@@ -243,7 +251,7 @@ class Session:
         assert self._request and self._model and self._buffer
         info = self._model.info
         if self._last_frame is None or self._last_frame.packet != packet:
-            self._last_frame = _decode_frame(packet, info.canvas)
+            self._last_frame = _decode_frame(packet, info)
         _, request, views, canvas_sizes = self._last_frame
         if header is None:
             content = self._buffer.pixel_bytes
@@ -258,6 +266,28 @@ class Session:
             QueuedJob(self, index, jobs[index], self._model if info.backend.only_size in (None, size) else None)
             for index, size in enumerate(canvas_sizes)
         ]
+        params = request.params
+        if params.prompts and (params.prompts_only or params.prompt_embeddings is None):
+            self._models.encode_prompts(self._model, params.prompts, self._on_embeddings)
+        else:
+            self._enqueue_once_loaded()
+
+    def _on_embeddings(self, embeddings: Embeddings | DetectorError) -> None:
+        """Go on with the frame that has waited for its prompts, unless the connection has ended meanwhile."""
+        if not (self._jobs and self._last_frame):
+            return
+        if isinstance(embeddings, DetectorError):
+            self._fail(embeddings)
+            return
+        request = self._last_frame.request
+        if request.params.prompts_only:
+            self._end_frame()
+            self._reply(encode_success(0))
+            return
+        params = replace(request.params, prompt_embeddings=embeddings)
+        self._last_frame = self._last_frame._replace(request=request._replace(params=params))
+        for queued in self._jobs:
+            queued.job = queued.job and (queued.job[0], params)
         self._enqueue_once_loaded()
 
     def _enqueue_once_loaded(self) -> None:
@@ -345,8 +375,12 @@ class Session:
                 self._reply(encode_error(shortage))
 
 
-def _decode_frame(packet: bytes, canvas: Canvas) -> _LastFrame:
+def _decode_frame(packet: bytes, info: ModelInfo) -> _LastFrame:
     request = FrameRequest.decode(packet)
+    prompts = request.params.prompts
+    if not (info.prompt_limits.allows(prompts) if info.prompt_limits else not prompts):
+        raise ValueError("the prompts do not suit the model")
+    canvas = info.canvas
     views = tile_views(request.size, request.params.tile_size)
     canvas_sizes = [fit_to_canvas((right - left, bottom - top), canvas).canvas for left, top, right, bottom in views]
     if len(views) == 1 and not any(request.margins):

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from onnx import NodeProto, helper
 
-from jsk_dl_perception.engines.cuda.compiler.fusion import only_reader, scalar_factor
+from jsk_dl_perception.engines.cuda.compiler.fusion import find_activation, only_reader, scalar_factor
+from jsk_dl_perception.engines.cuda.compiler.plan import Activation
 from jsk_dl_perception.graph.ir import STANDARD_DOMAINS, Graph, attributes
 
-#: Inputs: rows, weights [depth, columns] or else `transposed`, and an optional bias. It may end in a `relu`.
+#: Inputs: rows, weights [depth, columns] or else `transposed`, and an optional bias. It may end in `relu` or `silu`.
 LINEAR = "jsk_dl/Linear"
 #: Inputs: queries [..., Q, D], keys [..., D, K], values [..., K, V] and an optional mask, which is added to the logits
 #: after they are multiplied by `scale`. With `transposed`, the values and the output have their last axes swapped.
@@ -75,6 +76,15 @@ class _Chain:
         node = self.take(op_type, when=fits)
         return other(node) if node else None
 
+    def take_silu(self) -> bool:
+        """Append the Sigmoid and the Mul of a SiLU, if they come next, and return whether they do."""
+        readers = self._matcher.readers
+        epilogue = find_activation(self._matcher.graph, readers, self.output)
+        if epilogue is None or epilogue.activation is not Activation.SILU:
+            return False
+        self.nodes += filter(None, readers[self.output])
+        return True
+
     def as_layer(self, op_type: str, inputs: list[str | None], **settings: Any) -> Layer:
         node = helper.make_node(op_type, [name or "" for name in inputs], [self.output], **settings)
         return Layer(node, tuple(self.nodes))
@@ -125,7 +135,9 @@ class _Matcher:
         bias = bias or chain.take_term("Add", lambda name: self._is_row(name, columns)) or ""
         chain.take(*RESHAPES, when=keeps_columns)
         has_relu = bool(chain.take("Relu"))
-        return chain.as_layer(LINEAR, [source, weights, bias], transposed=settings.get("transB", 0), relu=has_relu)
+        has_silu = not has_relu and chain.take_silu()
+        inputs: list[str | None] = [source, weights, bias]
+        return chain.as_layer(LINEAR, inputs, transposed=settings.get("transB", 0), relu=has_relu, silu=has_silu)
 
     def _layer_norm(self, mean: NodeProto) -> Layer | None:
         """Match the arithmetic in which opsets before 17 write a layer norm."""

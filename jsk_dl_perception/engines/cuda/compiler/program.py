@@ -42,7 +42,7 @@ _PLAN_FILES = (
 )
 #: These follow only in a plan that uses them, so that other models do not wait for them to compile.
 OPTIONAL_FILES = (
-    *("oriented_nms.cu", "built_in_nms.cu", "masks.cu", "rank_keys.cuh", "top_k.cu", "proposals.cu"),
+    *("bicubic.cu", "oriented_nms.cu", "built_in_nms.cu", "masks.cu", "rank_keys.cuh", "top_k.cu", "proposals.cu"),
     *("matmul.cu", "rows.cuh", "tensor_cores.cuh", "attention.cuh"),
 )
 

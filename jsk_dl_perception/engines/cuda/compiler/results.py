@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +24,7 @@ Bytes = NDArray[np.uint8]
 HostMemory = Mapping[Buffer, Bytes]
 
 # kernels/request.cuh
-_REQUEST = struct.Struct("=Q4d12i2f3i8xi")
+_REQUEST = struct.Struct("=2Qq4d12i2f3i8xi")
 _MASK_PAGE = struct.Struct("=i")
 _RESULT = struct.Struct("=2i")
 _DETECTION = result_dtype({})
@@ -31,6 +32,16 @@ RESULT_BYTES = _RESULT.size + MAX_DETECTIONS * _DETECTION.itemsize
 # kernels/masks.cu
 _MASK_WINDOWS = struct.Struct("=i12x")
 _WINDOW = np.dtype((np.int32, 4))
+
+
+class PromptsOnDevice(NamedTuple):
+    """Where a frame's prompt embeddings lie, and how many there are."""
+
+    address: int
+    rows: int
+
+
+NO_PROMPTS = PromptsOnDevice(0, 0)
 
 
 def request_bytes(class_count: int) -> int:
@@ -48,7 +59,14 @@ def whole_of(frame: Frame) -> Frame:
     return frame.whole if isinstance(frame, Crop) else frame
 
 
-def write_request(target: Bytes, whole_address: int, frame: Frame, canvas: Canvas, params: DetectionParams) -> None:
+def write_request(
+    target: Bytes,
+    whole_address: int,
+    frame: Frame,
+    canvas: Canvas,
+    params: DetectionParams,
+    prompts: PromptsOnDevice = NO_PROMPTS,
+) -> None:
     """Write the request for a frame. `whole_of(frame)` lies at `whole_address` on the device, without gaps."""
     transform = fit_to_canvas(frame.size, canvas)
     # Through the reciprocal, as OpenCV does it.
@@ -61,6 +79,7 @@ def write_request(target: Bytes, whole_address: int, frame: Frame, canvas: Canva
         target.data,
         0,
         whole_address + offset,
+        *prompts,
         *scales,
         *transform.scale,
         *frame.size,

@@ -15,10 +15,10 @@ __device__ inline Neighbours neighbours_of(int position, double scale, int size,
   return {min(max(whole, 0), size - 1), min(whole + 1, size - 1), fraction};
 }
 
-// `interpolate` takes the values of the four neighbours, row by row, and the fractions along x and y.
-template <typename T, typename Interpolate>
-__device__ inline void preprocess(const Request* __restrict__ request, T* __restrict__ canvas, int width, int height,
-                                  Interpolate interpolate) {
+// Write this thread's pixel: padding, or what `resize` writes, which takes x and y in the resized frame and the pixel.
+template <typename T, typename Resize>
+__device__ inline void fill_canvas(const Request* __restrict__ request, T* __restrict__ canvas, int width, int height,
+                                   Resize resize) {
   const int index = thread_index();
   if (index >= width * height) return;
   const int x = index % width - request->left;
@@ -26,18 +26,27 @@ __device__ inline void preprocess(const Request* __restrict__ request, T* __rest
   T* target = canvas + index * 3;
   if (x < 0 || x >= request->resized_width || y < 0 || y >= request->resized_height) {
     target[0] = target[1] = target[2] = request->pad;
-    return;
+  } else {
+    resize(x, y, target);
   }
-  const Neighbours columns = neighbours_of(x, request->scale_x, request->width, true);
-  const Neighbours rows = neighbours_of(y, request->scale_y, request->height, false);
-  for (int channel = 0; channel < 3; ++channel) {
-    const auto at = [&](int row, int column) {
-      return request->pixels[row * request->row_bytes + column * request->channels + request->channel_order[channel]];
-    };
-    target[channel] = interpolate(at(rows.first, columns.first), at(rows.first, columns.second),
-                                  at(rows.second, columns.first), at(rows.second, columns.second),
-                                  columns.fraction, rows.fraction);
-  }
+}
+
+// `interpolate` takes the values of the four neighbours, row by row, and the fractions along x and y.
+template <typename T, typename Interpolate>
+__device__ inline void preprocess(const Request* __restrict__ request, T* __restrict__ canvas, int width, int height,
+                                  Interpolate interpolate) {
+  fill_canvas(request, canvas, width, height, [&](int x, int y, T* __restrict__ target) {
+    const Neighbours columns = neighbours_of(x, request->scale_x, request->width, true);
+    const Neighbours rows = neighbours_of(y, request->scale_y, request->height, false);
+    for (int channel = 0; channel < 3; ++channel) {
+      const auto at = [&](int row, int column) {
+        return request->pixels[row * request->row_bytes + column * request->channels + request->channel_order[channel]];
+      };
+      target[channel] = interpolate(at(rows.first, columns.first), at(rows.first, columns.second),
+                                    at(rows.second, columns.first), at(rows.second, columns.second),
+                                    columns.fraction, rows.fraction);
+    }
+  });
 }
 
 // The fixed-point arithmetic is that of OpenCV's INTER_LINEAR, so that both engines see the same pixels.

@@ -3,6 +3,8 @@
 
 struct Request {
   const unsigned char* pixels;
+  const float* prompt_embeddings;  // of an open-vocabulary model: `prompt_count` rows
+  long long prompt_count;
   double scale_x, scale_y;  // source pixels for each canvas pixel
   double box_scale_x, box_scale_y;  // canvas pixels for each source pixel, by which results are mapped back
   int width, height, channels;

@@ -24,12 +24,19 @@ from jsk_dl_perception.engines.base import (
 from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import fixed_canvas_size
 from jsk_dl_perception.engines.cuda.compiler.plan import ALIGNMENT, Buffer, CpuSubgraph, GpuOutputs, Plan
-from jsk_dl_perception.engines.cuda.compiler.results import Bytes, read_results, whole_of, write_request
+from jsk_dl_perception.engines.cuda.compiler.results import (
+    NO_PROMPTS,
+    Bytes,
+    read_results,
+    whole_of,
+    write_request,
+)
 from jsk_dl_perception.engines.cuda.compiler.schedule import Arena, StreamAssignment, assign_streams, plan_memory
 from jsk_dl_perception.engines.cuda.runtime.cpu_subgraph import CpuSubgraphRunner
 from jsk_dl_perception.engines.cuda.runtime.early_uploads import EarlyUploads
 from jsk_dl_perception.engines.cuda.runtime.gpu import Cudnn, Gpu, allocate, allocate_pinned, upload
 from jsk_dl_perception.engines.cuda.runtime.graphs import GraphBuilder
+from jsk_dl_perception.engines.cuda.runtime.prompt_uploads import PromptUploads
 from jsk_dl_perception.engines.results import Result
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.images.tiles import Crop
@@ -80,6 +87,7 @@ class CudaRunner:
         # The frame at its start, if that was uploaded for its tiles, of which the next batch may have more.
         self._tiled_frame: weakref.ref[Frame] | None = None
         self._early_uploads = EarlyUploads(gpu)
+        self._prompts = PromptUploads(model.text_encoder, arena.batch_size) if model.text_encoder else None
         # The last request for each place and form of frame, with its parameters. A camera's are all alike.
         self._known_requests: dict[object, tuple[DetectionParams, Bytes]] = {}
         self._outputs: GpuOutputs | CpuSubgraphRunner
@@ -142,13 +150,14 @@ class CudaRunner:
         addresses = self._upload_pixels([frame for frame, _ in jobs], stream)
         for index, ((frame, params), address) in enumerate(zip(jobs, addresses, strict=True)):
             place = (frame.left, frame.top, frame.whole.size) if isinstance(frame, Crop) else None
-            key = (address, frame.pixels.shape, place, frame.layout)
+            prompts = self._prompts.upload(params, index, stream) if self._prompts else NO_PROMPTS
+            key = (address, frame.pixels.shape, place, frame.layout, prompts)
             row = self._request_rows[index]
             known = self._known_requests.get(key)
             if known and known[0] == params:
                 row[:] = known[1]
                 continue
-            write_request(row, address, frame, self._canvas, params)
+            write_request(row, address, frame, self._canvas, params, prompts)
             if len(self._known_requests) == _MAX_KNOWN_REQUESTS:
                 self._known_requests.clear()
             self._known_requests[key] = (params, row.copy())

@@ -39,6 +39,9 @@ _LARGE_TILE_DEPTH = 32
 _MIN_TENSOR_CORE_SIDE = 16
 # One thread adds up this many terms of a product with a single column.
 _MAX_WEIGHTED_TERMS = 16
+# By the attribute of the linear layer that asks for each.
+_ACTIVATIONS = {"relu": Activation.RELU, "silu": Activation.SILU}
+_ACTIVATION_CODE = {Activation.RELU: "Max({}, 0.0f)", Activation.SILU: "Mul({0}, Sigmoid({0}))"}
 
 
 def lower_linear(context: LoweringContext) -> list[Tensor]:
@@ -50,17 +53,18 @@ def lower_linear(context: LoweringContext) -> list[Tensor]:
     bias = context.constant_input(2).ravel() if context.has_input(2) else np.zeros(columns)
     source = context.input(0, ANY_COST)
     rows = math.prod(source.shape) // depth
-    has_relu = context.attributes["relu"]
+    activation = next((each for name, each in _ACTIVATIONS.items() if context.attributes[name]), Activation.LINEAR)
     fits_tensor_cores = min(rows, columns, depth) >= _MIN_TENSOR_CORE_SIDE and depth % VECTOR_WIDTH == 0
     if context.program.dtype == np.float16 and fits_tensor_cores and not context.attributes.get("sensitive"):
-        activation = Activation.RELU if has_relu else Activation.LINEAR
         return [reshape(_as_convolution(context, source, weights, bias, activation), context.output_shape)]
     if columns == 1 and depth <= _MAX_WEIGHTED_TERMS:
         product = _weighted_sums(context, reshape(source, (rows, depth)), weights.ravel(), float(bias[0]))
     else:
         product = _multiply(context, reshape(source, (rows, depth)), constant(weights), bias)
     product = reshape(product, context.output_shape)
-    return [elementwise("Max({}, 0.0f)", [product], product.shape) if has_relu else product]
+    if activation is Activation.LINEAR:
+        return [product]
+    return [elementwise(_ACTIVATION_CODE[activation], [product], product.shape)]
 
 
 def _weighted_sums(context: LoweringContext, source: Tensor, weights: NDArray[Any], bias: float) -> Tensor:
