@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from support import outliner as outliners
+from support import owlvit as owlvits
 from support import spotter as spotters
 from support.machine import processes
 from support.sabotage import Saboteur
@@ -85,6 +86,12 @@ def spotter(tmp_path_factory):
 @pytest.fixture(scope="session")
 def slow_spotter(tmp_path_factory):
     return spotters.write(tmp_path_factory.mktemp("models") / "slow.onnx", busywork=40)
+
+
+@pytest.fixture(scope="session")
+def owlvit(tmp_path_factory):
+    """The folder of a tiny OWL-ViT with seeded weights."""
+    return owlvits.write(tmp_path_factory.mktemp("owlvit"))
 
 
 @pytest.fixture(scope="session")

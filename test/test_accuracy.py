@@ -10,7 +10,7 @@ from pycocotools.cocoeval import COCOeval
 from pycocotools.mask import encode
 
 from jsk_dl_perception import Detector
-from support.machine import cached_detr, shared
+from support.machine import cached, shared
 from support.oracle import matched, rows_of
 from support.real_models import MODELS
 from support.scoring import command
@@ -158,13 +158,13 @@ def test_every_aerial_label_is_matched_by_an_oriented_box(backend):
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_ap_of_detr(on_device):
-    with Detector(cached_detr(), **on_device, **EVALUATION) as detector:
+    with Detector(cached("detr-resnet-50"), **on_device, **EVALUATION) as detector:
         assert average_precision(detector) == pytest.approx(0.437, abs=0.01)
 
 
 def test_detr_gives_the_reference_boxes():
     reference = json.loads(shared("reference/detr-resnet-50.json").read_text())
-    with Detector(cached_detr(), device="cpu", cpu_threads=1) as detector:
+    with Detector(cached("detr-resnet-50"), device="cpu", cpu_threads=1) as detector:
         for image in json.loads(shared("data/coco_val/instances.json").read_text())["images"][:3]:
             results = [result for result in reference if result["image_id"] == image["id"]]
             expected = np.array([[*result["bbox"], result["score"], result["category_id"] - 1] for result in results])
@@ -174,9 +174,18 @@ def test_detr_gives_the_reference_boxes():
             assert all(is_found)
 
 
+def test_owlvit_finds_what_is_named_with_transformers_scores():
+    with Detector(cached("owlvit-base-patch32"), label_names=["a dog", "a bicycle"], device="cpu") as detector:
+        found = detector.detect(photo("dog"))[:2]
+    assert found.labels == ["a bicycle", "a dog"]
+    assert found.scores == pytest.approx([0.80, 0.78], abs=0.01)
+    labelled = np.array([[125, 125, 570, 430, 1, 1], [130, 220, 315, 540, 1, 0]])
+    assert matched(rows_of(found), labelled, least_iou=0.8) == [True, True]
+
+
 def test_detr_finds_a_cat(on_device):
     data = pytest.importorskip("skimage.data", reason="the photo comes with scikit-image")
-    with Detector(cached_detr(), **on_device) as detector:
+    with Detector(cached("detr-resnet-50"), **on_device) as detector:
         assert detector.detect(data.chelsea(), "rgb8").labels[0] == "cat"
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from jsk_dl_perception.models.catalog import CATALOG
-from support.machine import ROOT, cached_detr
+from support.machine import ROOT, cached
 
 SKIPPING_TESTS = """
 import pytest
@@ -46,7 +46,7 @@ def test_strict_skips_fails_every_skip_that_is_not_on_the_list(tmp_path, flags, 
 
 @pytest.mark.slow
 def test_the_demos_fallback_model_shows_no_false_label(tmp_path):
-    weights = CATALOG[cached_detr()].path
+    weights = CATALOG[cached("detr-resnet-50")].path
     (tmp_path / "models").mkdir()
     (tmp_path / "models" / weights.name).symlink_to(weights)
     # The tests see only loopback, so the default model cannot be downloaded into this cache.

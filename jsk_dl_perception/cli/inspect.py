@@ -27,6 +27,7 @@ from jsk_dl_perception.models.loading import import_model
 from jsk_dl_perception.models.model import Model
 from jsk_dl_perception.models.model_files import model_files
 from jsk_dl_perception.models.names import COCO_KEYPOINT_NAMES, check_keypoint_names, check_names, read_names
+from jsk_dl_perception.models.prompts import read_phrases
 from jsk_dl_perception.settings import DETECTOR, Names
 from jsk_dl_perception.writing import write_atomically
 
@@ -58,9 +59,11 @@ class _Inspection:
     rcnn: dict[str, _Fact[object]]
     #: The fields of `Detections` that the model fills, beside scores and classes.
     outputs: list[str]
-    class_count: _Fact[int]
+    #: None for an open-vocabulary model, which has as many classes as it is given names.
+    class_count: _Fact[int] | None
     label_names: _Fact[list[str]]
     keypoint_names: _Fact[list[str]] | None
+    score_thresh: _Fact[float]
     nms_thresh: _Fact[float]
     #: Of the weights, where it is known.
     licence: _Fact[str] | None
@@ -74,9 +77,10 @@ class _Inspection:
             "head": self.head,
             **{f"input.{key}": fact for key, fact in self.input.items()},
             **{f"rcnn.{key}": fact for key, fact in self.rcnn.items()},
-            "class_count": self.class_count,
+            **({"class_count": self.class_count} if self.class_count else {}),
             "label_names": self.label_names,
             **({"keypoint_names": self.keypoint_names} if self.keypoint_names else {}),
+            "score_thresh": self.score_thresh,
             "nms_thresh": self.nms_thresh,
             **({"licence": self.licence} if self.licence else {}),
         }
@@ -126,16 +130,22 @@ def _inspect(descriptor: Descriptor, model: Model, names_flag: Names | None) -> 
     assert provenance
     origins = provenance.origins
     given_names = _given_names(names_flag, descriptor, model)
-    names = check_names(given_names.value, model.class_count, provenance.head)
+    if model.text_encoder:
+        class_count = None
+        names = tuple(given_names.value or ())
+    else:
+        class_count = _Fact(model.class_count, DESCRIPTOR if descriptor.class_count else FILE)
+        names = check_names(given_names.value, model.class_count, provenance.head)
     return _Inspection(
         descriptor,
         head=_Fact(provenance.head, origins["head"]),
         input=_section_facts(provenance.input, origins),
         rcnn=_section_facts(provenance.rcnn, origins, prefix="rcnn."),
         outputs=_outputs(model),
-        class_count=_Fact(model.class_count, DESCRIPTOR if descriptor.class_count else FILE),
+        class_count=class_count,
         label_names=_Fact(list(names), given_names.origin),
         keypoint_names=_keypoint_names(descriptor, model, names),
+        score_thresh=_Fact(model.thresholds.score, ASSUMPTION),
         nms_thresh=_Fact(model.nms_thresh, origins["nms_thresh"]),
         licence=_licence(model),
         cpu_subgraph=compile_model(model, "fp32").cpu_subgraph,
@@ -183,10 +193,11 @@ def _licence(model: Model) -> _Fact[str] | None:
 
 def _given_names(names_flag: Names | None, descriptor: Descriptor, model: Model) -> _Fact[list[str] | None]:
     """Return the class names from the flag, or else the descriptor, or else the model's file."""
+    read = read_phrases if model.text_encoder else read_names
     if names_flag:
-        return _Fact(read_names(names_flag), "flag")
+        return _Fact(list(read(names_flag)), "flag")
     if descriptor.label_names:
-        return _Fact(read_names(descriptor.label_names), DESCRIPTOR)
+        return _Fact(list(read(descriptor.label_names)), DESCRIPTOR)
     return _Fact(model.names, FILE if model.names else ASSUMPTION)
 
 
@@ -210,7 +221,7 @@ def _format_value(value: object) -> str:
     shown = [f"{item:g}" if isinstance(item, float) else str(item) for item in items[:_MAX_ITEMS_SHOWN]]
     if len(items) > _MAX_ITEMS_SHOWN:
         shown.append("...")
-    return ", ".join(shown)
+    return ", ".join(shown) or "none"
 
 
 def _as_json(inspection: _Inspection) -> dict[str, object]:
@@ -221,7 +232,8 @@ def _as_json(inspection: _Inspection) -> dict[str, object]:
         "weights": inspection.descriptor.weights,
         "config": inspection.descriptor.config,
         "head": inspection.head.value,
-        "class_count": inspection.class_count.value,
+        "class_count": inspection.class_count.value if inspection.class_count else None,
+        "score_thresh": inspection.score_thresh.value,
         "nms_thresh": inspection.nms_thresh.value,
         "input": {key: fact.value for key, fact in inspection.input.items()},
         "origins": {key: fact.origin for key, fact in inspection.facts().items()},
@@ -249,7 +261,8 @@ def _descriptor_text(inspection: _Inspection, folder: Path) -> str:
         if facts:
             lines.append(f"{section}:")
             lines += [f"  {_yaml_line(key, fact)}" for key, fact in facts.items()]
-    lines.append(_yaml_line("class_count", inspection.class_count))
+    if inspection.class_count:
+        lines.append(_yaml_line("class_count", inspection.class_count))
     if inspection.keypoint_names:
         lines.append(_yaml_line("keypoint_names", inspection.keypoint_names))
     lines.append(yaml.safe_dump({"label_names": inspection.label_names.value}, allow_unicode=True))

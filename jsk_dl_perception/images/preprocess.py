@@ -146,7 +146,7 @@ def preprocess(frame: Frame, canvas: Canvas) -> NDArray[Any]:
     if canvas.bicubic:
         # First, since Pillow would weight the colours by a fourth channel.
         frame = Frame(to_colour(frame, canvas.channels), f"{canvas.channels}8")
-        resized = np.asarray(Image.fromarray(frame.pixels).resize(transform.size, _BICUBIC))
+        resized = _resize_bicubic(frame.pixels, transform.size)
     elif canvas.float_resize:
         resized = _resize(frame.pixels.astype(np.float32), transform)
     elif _opencv_resizes_portably():
@@ -167,6 +167,12 @@ def _resize(pixels: NDArray[Any], transform: ResizeTransform) -> NDArray[Any]:
     x_factor, y_factor = transform.resize_factors
     resized = cv2.resize(pixels, size, fx=x_factor, fy=y_factor, interpolation=cv2.INTER_LINEAR)
     return np.asarray(resized).reshape(height, width, -1)
+
+
+def _resize_bicubic(pixels: Pixels, size: tuple[int, int]) -> Pixels:
+    # One axis at a time, as on the GPU. The order changes the rounding, and Pillow's own depends on its version.
+    image = Image.fromarray(pixels)
+    return np.asarray(image.resize((size[0], image.height), _BICUBIC).resize(size, _BICUBIC))
 
 
 def _resize_portably(pixels: Pixels, transform: ResizeTransform) -> Pixels:

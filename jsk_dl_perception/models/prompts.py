@@ -17,6 +17,8 @@ from jsk_dl_perception.models.owlvit_files import MAX_FILE_BYTES, read_json, tok
 Prompt = tuple[int, ...]
 _START = "<|startoftext|>"
 _END = "<|endoftext|>"
+# Each byte, within a word and at its end, and the two above. Every other token is made by one merge.
+_UNMERGED_TOKENS = 2 * 256 + 2
 # CLIP's words: an English contraction, a run of letters, one digit, or a run of other marks.
 _WORD_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 # No token is nearly as long, so a longer phrase is refused before time is spent on it.
@@ -76,6 +78,9 @@ class PromptTokenizer:
             vocabulary, merges = _read_vocabulary_and_merges(files)
             if sorted(vocabulary.values()) != list(range(limits.vocabulary_size)):
                 raise ValueError(f"the model has {limits.vocabulary_size} tokens, and this has others")
+            # With too few, as in a file that is cut off, words would silently get other tokens.
+            if len(merges) != len(vocabulary) - _UNMERGED_TOKENS:
+                raise ValueError(f"{len(merges)} merges do not make {len(vocabulary)} tokens")
             self._start = vocabulary[_START]
             self._end = vocabulary[_END]
             self._tokenizer = _make_tokenizer(vocabulary, merges)

@@ -76,6 +76,20 @@ def test_a_file_of_the_hub_comes_from_the_mirror_in_hf_endpoint(served, monkeypa
     assert entry.download_url == entry.url
 
 
+def test_the_files_that_go_with_a_model_come_from_beside_it_and_are_checked_too(served):
+    entry, requests = served
+    entry = replace(entry, companions={"config.json": entry.sha256})
+    config = fetch(entry).with_name("config.json")
+    config.write_text("damaged")
+    fetch(entry)
+    assert config.read_bytes() == MODEL
+    assert requests == ["/config.json", "/moved", "/model", "/config.json"]
+    with pytest.raises(
+        DetectorError, match=r"cannot download absent of spotter from .*/absent: .*copy it to .*/absent"
+    ):
+        fetch(replace(entry, companions={"absent": entry.sha256}))
+
+
 def test_a_damaged_copy_is_downloaded_again(served):
     entry, _ = served
     fetch(entry).write_bytes(MODEL[:-1])

@@ -24,13 +24,13 @@ def shared(relative):
     return path
 
 
-def cached_detr():
-    """Return the catalog's name of DETR if it has been downloaded, or skip the test."""
+def cached(name):
+    """Return a name of the catalog if its model has been downloaded, or skip the test."""
     from jsk_dl_perception.models.catalog import CATALOG
 
-    if not CATALOG["detr-resnet-50"].path.exists():
-        pytest.skip("download refused, or not tried: `jsk-dl models download detr-resnet-50`")
-    return "detr-resnet-50"
+    if not CATALOG[name].path.exists():
+        pytest.skip(f"download refused, or not tried: `jsk-dl models download {name}`")
+    return name
 
 
 def has_driver():

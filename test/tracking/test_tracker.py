@@ -12,7 +12,7 @@ from jsk_dl_perception.engines.base import DetectionParams
 from jsk_dl_perception.images.encodings import Frame
 from jsk_dl_perception.masks import PackedMasks
 from jsk_dl_perception.processor import FrameProcessor, TimedFrame
-from jsk_dl_perception.settings import USUAL_THRESHOLDS, ProcessorSettings
+from jsk_dl_perception.settings import USUAL_THRESHOLDS, ModelThresholds, ProcessorSettings
 from jsk_dl_perception.tracking.kalman import KalmanFilter
 from jsk_dl_perception.tracking.overlaps import overlapping_pairs
 from support.spotter import BGR
@@ -45,6 +45,25 @@ def test_tracks_age_in_seconds_and_not_in_frames(rate):
         assert {show(tracker, begin + step / rate, thing(100))[0] for step in range(rate + 1)} == {track}
         for step in range(1, int(1.5 * rate)):
             assert show(tracker, begin + 1 + step / rate) == []
+
+
+def test_a_model_whose_scores_run_lower_is_tracked_alike_with_its_own_thresholds():
+    def tracks(scale, thresholds):
+        random = np.random.default_rng(0)
+        tracker = Tracker()
+        found_by_frame = []
+        for step in range(60):
+            lefts = np.arange(8) * 35 + step * np.array([3, -1] * 4) + random.normal(70, 4, 8)
+            boxes = np.float32([[left, 100, left + 40, 180] for left in lefts])
+            scores = np.float32(random.normal(np.linspace(0.8, 0.15, 8), 0.1).clip(0.01, 1) * scale)
+            class_ids = random.choice(np.int32([0, 0, 1]), 8)
+            found = Detections(boxes, scores, class_ids, [NAMES[each] for each in class_ids], thresholds=thresholds)
+            tracked = tracker.update(found[found.scores > 0], BLACK, step / 10)
+            found_by_frame.append((tracked.track_ids.tolist(), tracked.labels))
+        return found_by_frame
+
+    usual = tracks(1, USUAL_THRESHOLDS)
+    assert tracks(1 / 4, ModelThresholds(score=0.25 / 4, track=0.7 / 4)) == usual != tracks(1 / 4, USUAL_THRESHOLDS)
 
 
 def test_a_moving_object_is_found_again_after_dropped_frames():

@@ -27,7 +27,7 @@ from jsk_dl_perception.worker.server import model_reader
 from support import caffe_files, darknet_files
 from support import spotter as spotters
 from support.exports import queries, saved
-from support.machine import cached_detr, processes, shared, start_python, wait_for, worker_of
+from support.machine import cached, processes, shared, start_python, wait_for, worker_of
 from support.memory_files import memory_files
 from support.networks import noise
 from support.oracle import assert_same, rows_of
@@ -127,11 +127,11 @@ def test_each_kind_of_change_reaches_a_new_detector_and_no_running_one(tmp_path,
 
 @pytest.mark.extended
 def test_each_format_is_loaded_again_from_its_copy(tmp_path, monkeypatch):
-    detr = shutil.copy(catalog.CATALOG[cached_detr()].path, tmp_path)
+    detr = shutil.copy(catalog.CATALOG[cached("detr-resnet-50")].path, tmp_path)
     monkeypatch.setenv("JSK_DL_CACHE_DIR", str(tmp_path))
     (tmp_path / "models").mkdir()
-    cached = spotters.write(tmp_path / "models/c.onnx")
-    entry = catalog.CatalogEntry("c", "", "", "", url="", sha256=checksum(cached), descriptor={"weights": "c.onnx"})
+    in_cache = spotters.write(tmp_path / "models/c.onnx")
+    entry = catalog.CatalogEntry("c", "", "", "", url="", sha256=checksum(in_cache), descriptor={"weights": "c.onnx"})
     monkeypatch.setitem(catalog.CATALOG, "c", entry)
     (tmp_path / "detr.yaml").write_text(f"weights: {detr}\ninput: {{size: [96, 64]}}")
     frame = photo("faces")

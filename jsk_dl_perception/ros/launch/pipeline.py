@@ -144,7 +144,7 @@ class _Parser:
             return self._resolve_model(value)
         if name == "label_names" and isinstance(value, str):
             path = expand_path(value, self._folder)
-            return str(path) if os.path.exists(path) else value
+            return str(path) if os.path.isfile(path) else value
         if name == "ignore_mask" and value:
             path = expand_path(value, self._folder)
             if not os.path.isfile(path):

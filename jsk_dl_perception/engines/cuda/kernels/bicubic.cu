@@ -47,7 +47,7 @@ __device__ inline int rounded_to_8_bits(int fixed) {
   return min(max((fixed + (1 << (BICUBIC_FRACTION_BITS - 1))) >> BICUBIC_FRACTION_BITS, 0), 255);
 }
 
-// A thread for each canvas pixel. Pillow resizes the rows first, and rounds them before it resizes the columns.
+// A thread for each canvas pixel. The rows are resized and rounded first, and then the columns.
 extern "C" __global__ void preprocess_bicubic(Batched<unsigned char> canvas, Batched<const Request> batch_request,
                                               Batched<const int> table, int width, int height, int pitch) {
   const Request* request = batch_request;

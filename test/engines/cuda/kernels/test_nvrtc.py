@@ -91,6 +91,10 @@ def test_a_transformers_kernels(cuda12):
     assert_compiles(source, kernels_in(source), (87, 90))
 
 
+def test_the_kernels_that_read_prompts(cuda12, owlvit):
+    assert_generated_kernels_compile(import_model(resolve_model(str(owlvit))), "fp16")
+
+
 def test_the_kernels_that_select_and_sample(cuda12):
     source = without_hand_written_kernels(compile_model(with_selection(), "fp32").source)
     assert_compiles(source, kernels_in(source), ARCHITECTURES[:1])

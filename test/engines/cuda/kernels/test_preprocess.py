@@ -1,4 +1,7 @@
-"""The preprocessing kernels against OpenCV."""
+"""The preprocessing kernels against OpenCV and Pillow."""
+
+from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -33,6 +36,20 @@ def test_the_uint8_kernel_gives_opencvs_pixels(where, resize, channels):
         # OpenCV itself differs by one level between processors.
         assert difference.max() <= 1, (size, layout)
         assert difference.mean() < 0.01, (size, layout)
+
+
+@pytest.mark.parametrize(("resize", "channels"), [("stretch", "rgb"), ("letterbox", "bgr")])
+def test_the_bicubic_kernels_give_pillows_pixels(where, resize, channels):
+    net = Network(size=(WIDTH, HEIGHT), resize=resize, channels=channels, pad=77)
+    net.canvas = replace(net.canvas, bicubic=True)
+    runner = prepare(where, net.values_as_boxes(net.to_float(PIXELS)))
+    sizes = [(20, 12), (40, 12), (1280, 720), (7, 5), (479, 641), (1, 1), (3, 290), (16384, 1220), (64, 9)]
+    frames = [noise(*size, layout, LAYOUTS[layout].channels) for size, layout in zip(sizes, cycle(LAYOUTS))]
+    # Black beside white makes the filter overshoot.
+    frames.append(Frame(noise(30, 30).pixels // 128 * 255, "rgb8"))
+    frames.append(Crop.of(noise(61, 47), (3, 5, 40, 12)))
+    for frame in frames:
+        np.testing.assert_array_equal(canvas_of(runner, frame), preprocess(frame, net.canvas), str(frame.size))
 
 
 def test_a_crop_is_read_in_place_and_gives_the_pixels_of_its_copy(where):
