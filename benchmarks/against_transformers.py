@@ -2,8 +2,8 @@
 
     python benchmarks/against_transformers.py video.avi MODEL_FOLDER [--words 'a person,a car']
 
-It needs PyTorch, transformers and a GPU. If the folder does not exist, a model of the catalog's size with seeded weights
-is written there. Both tools start from pixels in host memory, and end with boxes there.
+It needs PyTorch, transformers and a GPU. If the folder does not exist, a model of the catalog's size with seeded
+weights is written there. Both tools start from pixels in host memory, and end with boxes there.
 """
 
 import argparse

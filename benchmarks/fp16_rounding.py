@@ -2,9 +2,9 @@
 
     python benchmarks/fp16_rounding.py owlvit-base-patch32 coco_val/images coco_val/instances.json
 
-The operands and the results of the matrix products that the GPU runs in FP16 are rounded to FP16. Sums, layer norms, the
-residual stream and the last layers stay in FP32, as they do there. With --gpu, the real FP16 engine is measured in the
-same way, which shows how near the rounding comes to it. The words are the labels' class names.
+The operands and the results of the matrix products that the GPU runs in FP16 are rounded to FP16. Sums, layer norms,
+the residual stream and the last layers stay in FP32, as they do there. With --gpu, the real FP16 engine is measured in
+the same way, which shows how near the rounding comes to it. The words are the labels' class names.
 """
 
 import argparse

@@ -55,7 +55,9 @@ def score(folder, name, *model):
     jsk_dl(result, "eval", folder / "last", "--labels", folder / "truth.json", *model, "--json", result)
     summary = json.loads(result.read_text())
     metrics = summary["metrics"]
-    print(f"{name}: AP50 {metrics['AP50']:.3f}, AP {metrics['AP']:.3f}; latency in ms {summary['latency_ms']}")
+    print(
+        f"{name}: AP50 {metrics['AP50']:.3f}, AP {metrics['AP']:.3f}; latency in ms {summary['timing']['latency_ms']}"
+    )
     return metrics["AP50"]
 
 

@@ -32,8 +32,8 @@ from jsk_dl_perception.models.owlvit_files import read_json
 from jsk_dl_perception.models.text_encoder import CAUSAL_MASK, TOKEN_EMBEDDINGS, TextEncoder
 from jsk_dl_perception.settings import ModelThresholds
 
-#: docs/open-vocabulary.md says how these were measured.
-THRESHOLDS = ModelThresholds(score=0.1, track=0.2)
+#: benchmarks/owlvit_thresholds.py measures what these are chosen by.
+THRESHOLDS = ModelThresholds(score=0.1, track=0.15)
 _CLIP_INPUT = InputSpec(mean=(122.7709383, 116.7460125, 104.09373615), std=(68.5005327, 66.6321579, 70.32316305))
 _IMAGE = "owlvit.vision_model"
 _TEXT = "owlvit.text_model"

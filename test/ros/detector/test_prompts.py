@@ -42,13 +42,13 @@ def test_new_words_take_effect_between_two_frames_without_a_load(peer, owlvit):
 
 def test_thresholds_that_are_unset_follow_the_model(peer, owlvit, spotter):
     start_and_connect(peer, image(PIXELS), model=owlvit, label_names="a dog")
-    assert thresholds_of(peer) == [0.1, 0.2]
+    assert thresholds_of(peer) == [0.1, 0.15]
     assert set_parameters(peer, model=str(spotter), label_names="").successful
     assert thresholds_of(peer) == [0.25, 0.7]
     assert set_parameters(peer, model=str(owlvit), label_names="a cup", score_thresh=0.25).successful
-    assert thresholds_of(peer) == [0.25, 0.2]
+    assert thresholds_of(peer) == [0.25, 0.15]
     assert set_parameters(peer, score_thresh="").successful
-    assert thresholds_of(peer) == [0.1, 0.2]
+    assert thresholds_of(peer) == [0.1, 0.15]
 
 
 @pytest.mark.extended
