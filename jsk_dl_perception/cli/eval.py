@@ -72,7 +72,7 @@ def run(options: argparse.Namespace) -> int:
         raise InputError(result.error or f"{len(result.failures)} of {len(plan.recordings)} recordings were not scored")
     if source.checkpoints and not options.checkpoints:
         source.checkpoints.discard()
-    return 0 if min_ap is None else _check_min_ap(summary["metrics"]["AP"], min_ap)
+    return 0 if min_ap is None else _check_min_ap(summary, min_ap)
 
 
 def _refuse_model_flags(options: argparse.Namespace) -> None:
@@ -111,8 +111,11 @@ def _write_outputs(options: argparse.Namespace, result: Result, summary: Summary
     write_each(writers)
 
 
-def _check_min_ap(ap: float | None, min_ap: float) -> int:
+def _check_min_ap(summary: Summary, min_ap: float) -> int:
     """Return the exit status, and log the reason if it is 1."""
+    ap = summary["metrics"]["AP"]
+    if summary["metrics_note"]:
+        logging.warning("--min-ap checks %s", summary["metrics_note"])
     if ap is None:
         logging.error("--min-ap fails: the labels have no object of the detector's classes, so there is no AP")
         return 1

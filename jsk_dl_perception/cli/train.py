@@ -58,16 +58,16 @@ def _check_outside_data(output: Path, places: Iterable[Path]) -> None:
 
 def _summary(result: TrainingResult) -> Iterator[str]:
     yield f"The best model is that of epoch {int(result['best']['epoch'])}: {result['model']}"
-    sets: dict[str, Scores | None] = {"validation": result["best"], "test": result["test"]}
-    for title, scores in sets.items():
+    notes = result["metrics_notes"]
+    for title, scores, note in (("validation", result["best"], notes["val"]), ("test", result["test"], notes["test"])):
         if scores:
-            yield from _score_lines(title, scores)
+            yield from _score_lines(title, scores, note)
             if masks := scores.get("masks"):
-                yield from _score_lines(f"{title}, masks", masks)
+                yield from _score_lines(f"{title}, masks", masks, note)
 
 
-def _score_lines(title: str, scores: Scores | MaskScores) -> Iterator[str]:
-    yield f"{title}: AP {scores['AP']:.3f}, AP50 {scores['AP50']:.3f}"
+def _score_lines(title: str, scores: Scores | MaskScores, note: str | None) -> Iterator[str]:
+    yield f"{title}: AP {scores['AP']:.3f}, AP50 {scores['AP50']:.3f}" + (f" ({note})" if note else "")
     for row in scores["per_class"]:
         if row["AP"] is not None:
             yield f"  {row['name']}: AP {row['AP']:.3f}, AP50 {row['AP50']:.3f}, {row['objects']} objects"

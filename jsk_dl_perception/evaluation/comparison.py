@@ -78,6 +78,8 @@ class ComparisonSummary(TypedDict):
     format_version: int
     a: Summary
     b: Summary
+    #: As in `a` and `b`, which are scored on the same frames.
+    metrics_note: str | None
     difference: Difference | None
     disagreements: list[DisagreementSummary]
 
@@ -121,10 +123,12 @@ def compare(plan: Plan, source_a: DetectionSource, source_b: DetectionSource) ->
     if labels:
         _score_on_shared_classes(plan, labels, [a, b])
     disagreements = sorted(_find_disagreements(plan, source_a, source_b), key=lambda each: -each.severity)
+    summary_a = summarise(a)
     summary = ComparisonSummary(
         format_version=FORMAT_VERSION,
-        a=summarise(a),
+        a=summary_a,
         b=summarise(b),
+        metrics_note=summary_a["metrics_note"],
         difference=_difference(a, b),
         disagreements=[_summarise_disagreement(each, source_a, source_b) for each in disagreements],
     )

@@ -146,6 +146,8 @@ def save_csv(path: Path, summary: Summary) -> None:
     if "tracks" in metrics:
         for row, each in zip(rows, metrics["tracks"]["per_class"], strict=True):
             row.update({f"tracks_{column}": value for column, value in each.items() if column != "name"})
+    if note := summary["metrics_note"]:
+        rows = [row | {"note": note} for row in rows]
     if not rows:
         rows = [{"name": _escape_formula(name), "detections": count} for name, count in summary["counts"].items()]
     text = io.StringIO()

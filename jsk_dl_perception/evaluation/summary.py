@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from jsk_dl_perception.datasets.labels.annotations import agreement_note
 from jsk_dl_perception.datasets.recordings import Recording
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.evaluate import Result
@@ -99,6 +100,8 @@ class Summary(TypedDict):
     rung: str | None
     protocol: ProtocolSummary
     frames: dict[str, int]
+    #: That the metrics are no accuracy, if any of their frames is model-labelled.
+    metrics_note: str | None
     #: The boxes' `Scores.metrics`, with those of tracks and shapes under their keys. Without labels it is empty.
     metrics: dict[str, Any]
     counts: dict[str, int]
@@ -112,6 +115,7 @@ def summarise(result: Result) -> Summary:
     source = result.source
     model = source.detector if isinstance(source.detector, DetectorInfo) else None
     labelled_count = len(result.ground_truth.frames) if result.ground_truth else 0
+    model_labelled_count = len(result.ground_truth.model_labelled) if result.ground_truth else 0
     runs = {run.recording: run for run in source.runs}
     other_metrics = {key: scores.metrics for key, scores in result.shape_scores.items()}
     if result.track_metrics:
@@ -127,6 +131,7 @@ def summarise(result: Result) -> Summary:
         rung=model.identity.rung if model else None,
         protocol=_summarise_protocol(result, model),
         frames=_count_frames(source.runs) | {"labelled": labelled_count},
+        metrics_note=agreement_note(model_labelled_count, labelled_count),
         metrics=result.scores.metrics | other_metrics if result.scores else {},
         counts=_count_detections(source),
         timing=TimingSummary(latency_ms=_latency(source.runs), seconds=round(result.seconds, 3)),

@@ -32,6 +32,7 @@ from jsk_dl_perception.training.checkpoints import (
 from jsk_dl_perception.training.config import TrainingConfig
 from jsk_dl_perception.training.data.batches import Batch, BatchSampler, count_loaders, stream_batches
 from jsk_dl_perception.training.data.dataset import Dataset
+from jsk_dl_perception.training.data.examples import metrics_note
 from jsk_dl_perception.training.outputs import export_model, plot_progress
 from jsk_dl_perception.training.run_folder import RESULT_FORMAT_VERSION, RunFolder, TrainingResult
 from jsk_dl_perception.training.trainer import DivergedError, Trainer
@@ -204,10 +205,13 @@ class TrainingLoop:
             history.add_validation(scores)
             if history.is_done(max_epoch):
                 self._save_last()
-        plot_progress(self._folder, history, max_epoch)
+        note = metrics_note(self._dataset.val)
+        plot_progress(self._folder, history, max_epoch, note)
         summary = f"AP {scores['AP']:.3f}, AP50 {scores['AP50']:.3f}"
         if masks := scores.get("masks"):
             summary += f", mask AP {masks['AP']:.3f}"
+        if note:
+            summary += " (agreement with a model's labels)"
         if history.losses:
             summary = f"loss {history.losses[-1]['loss']:.3f}, {summary}"
         if is_best:
@@ -227,6 +231,7 @@ class TrainingLoop:
             names=dataset.class_names,
             images={"train": len(dataset.train), "val": len(dataset.val), "test": len(dataset.test)},
             problems=dataset.warnings + dataset.problems,
+            metrics_notes={"val": metrics_note(dataset.val), "test": metrics_note(dataset.test)},
             rung=self._backend.name,
             steps=self.history.step,
             best=self._read_best_validation(),

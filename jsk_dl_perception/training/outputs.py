@@ -129,7 +129,7 @@ def write_label_check(folder: RunFolder, dataset: Dataset, with_masks: bool = Fa
     _LOG.info("%slook at the labels in %s", more, preview_path)
 
 
-def plot_progress(folder: RunFolder, history: History, max_epoch: int) -> None:
+def plot_progress(folder: RunFolder, history: History, max_epoch: int, note: str | None = None) -> None:
     """Write a plot of the loss and the validation set's AP by epoch, unless the run goes on and has a recent one."""
     path = folder.path / "progress.png"
     if not history.is_done(max_epoch) and _is_recent(path):
@@ -145,11 +145,13 @@ def plot_progress(folder: RunFolder, history: History, max_epoch: int) -> None:
         mask_aps = [point["masks"]["AP"] for point in masked]
         ap_axes.plot([point["epoch"] for point in masked], mask_aps, marker=".", label="mask AP")
     ap_axes.set(xlabel="epoch", ylabel="validation mAP", xlim=(0, max(max_epoch, history.epoch, 1)), ylim=(0, 1))
+    if note:
+        ap_axes.set_title(note, fontsize="medium")
     ap_axes.legend()
     for axes in (loss_axes, ap_axes):
         axes.grid(alpha=0.3)
     png = io.BytesIO()
-    figure.savefig(png, format="png")
+    figure.savefig(png, format="png", metadata={"Description": note})
     write_atomically(path, png.getvalue())
 
 

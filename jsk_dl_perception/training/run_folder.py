@@ -35,6 +35,8 @@ class TrainingResult(TypedDict):
     #: How many images `train`, `val` and `test` have.
     images: dict[str, int]
     problems: list[str]
+    #: For `val` and `test`, that the scores are no accuracy, if any of the images is model-labelled.
+    metrics_notes: dict[str, str | None]
     #: The back end on which the run ended.
     rung: str
     steps: int

@@ -32,6 +32,12 @@ def test_the_model_has_integer_weights_and_keeps_its_names_and_boxes(bag, model,
     assert "exists; remove it" in refusal("quantize", bag, *model[:2], "-o", output)
 
 
+def test_it_reports_agreement_with_the_original_and_no_score_against_pre_labels(bag, model, tmp_path):
+    command("extract", bag, "-o", tmp_path / "frames", "--every", 4, *model)
+    printed = command("quantize", tmp_path / "frames", *model[:2], "--frames", 2, "-o", tmp_path / "int8.onnx").out
+    assert "agreement above score 0.25: 2 of 2 boxes" in printed and "AP" not in printed and "accura" not in printed
+
+
 def test_the_trial_has_other_frames_and_both_span_the_recording(bag):
     sample = FrameSample(find_recordings([str(bag)]), topic=None, frames_per_split=3)
     pictures = [bags.picture(number).tobytes() for number in range(20)]

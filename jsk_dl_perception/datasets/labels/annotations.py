@@ -191,6 +191,13 @@ class Labels:
                     frame.objects[column] = None
 
 
+def agreement_note(model_labelled: int, total: int) -> str | None:
+    """Return what must stand beside every score on these frames, or None if no frame is model-labelled."""
+    if not model_labelled:
+        return None
+    return f"agreement with a model's labels, not accuracy: {model_labelled} of {total} frames are {MODEL_LABELLED}"
+
+
 def format_stamp(stamp: int) -> str:
     """Return a stamp in nanoseconds as ROS prints it."""
     seconds, nanoseconds = divmod(stamp, 10**9)

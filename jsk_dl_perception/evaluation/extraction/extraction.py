@@ -8,6 +8,8 @@ from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.extraction.folder import ExtractionFolder
 from jsk_dl_perception.evaluation.extraction.frames import FrameReader, NamedFrame
+from jsk_dl_perception.evaluation.extraction.selection import Selector
+from jsk_dl_perception.evaluation.extraction.uncertainty import Examiner
 from jsk_dl_perception.evaluation.inference.detector import FixedBackendDetector
 from jsk_dl_perception.images.files import Source
 
@@ -22,6 +24,8 @@ class ExtractionCounts:
     skipped: int = 0
     #: Those that the folder has, or had until somebody deleted them.
     known: int = 0
+    #: Those that `--best` dropped because they look like another.
+    duplicates: int = 0
 
 
 class Extraction:
@@ -41,6 +45,26 @@ class Extraction:
         for named, is_known in self._candidates():
             if not is_known:
                 self._write(named)
+
+    def write_best(self, count: int, examiner: Examiner | None) -> dict[str, list[str]]:
+        """Write the best of those frames, and return each image's name with the reasons for it.
+
+        The recordings are read twice, since no frame is kept in memory.
+        """
+        selector = Selector(count, examiner, self._folder.image_paths)
+        for named, is_known in self._candidates():
+            selector.offer(named, is_known)
+        chosen = selector.choose()
+        self.counts.duplicates = selector.duplicates
+        written = {}
+        for recording in self._reader.recordings:
+            left = {each.index: reasons for each, reasons in chosen if each.recording is recording}
+            for named in self._reader.frames(recording) if left else ():
+                if reasons := left.pop(named.index, None):
+                    written[self._write(named, reasons)] = reasons
+                if not left:
+                    break
+        return written
 
     def _candidates(self) -> Iterator[tuple[NamedFrame, bool]]:
         """Yield every Nth frame that can be read and each that the folder knows, and whether it does.

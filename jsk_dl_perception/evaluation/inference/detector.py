@@ -165,13 +165,14 @@ class FixedBackendDetector:
             thresholds=self._detector.model_info.thresholds,
         )
 
-    def detect(self, frame: Frame) -> Detections:
-        """Find the objects in a frame. Any number of threads may call it at once.
+    def detect(self, frame: Frame, score_thresh: float | None = None) -> Detections:
+        """Find the objects in a frame, perhaps above another threshold. Any number of threads may call it at once.
 
         Raises InputError if `roi`, `ignore_mask` or `tile_size` does not suit the frame. Any other failure is not the
         recording's fault, and is a plain DetectorError.
         """
-        return self._detect(frame, self._processor.params)
+        params = self._processor.params
+        return self._detect(frame, params if score_thresh is None else replace(params, score_thresh=score_thresh))
 
     def detect_many(self, frames: Iterable[Frame], in_flight: int) -> Iterator[Detections]:
         """Yield what `detect` returns for each frame, and take up to `in_flight` frames before their results come."""

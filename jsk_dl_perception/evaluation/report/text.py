@@ -9,6 +9,7 @@ from jsk_dl_perception.evaluation.summary import Summary
 
 #: The metrics of tracks that are shown first.
 TRACK_KEYS = ("HOTA", "IDF1", "MOTA")
+_UNMARKING = "remove it from those that you have corrected, as docs/extract.md says"
 _SETTINGS_IN_TITLE = ("match_aspect", "agnostic_nms", "roi", "ignore_mask", "tile_size")
 
 
@@ -79,7 +80,7 @@ def _possible_cautions(summary: Summary) -> list[Caution]:
     ]
     if labels := summary["labels"]:
         marked_count = labels["model_labelled_frames"]
-        marked = [f"{marked_count} frames carry the mark"] if marked_count else []
+        marked = [f"{marked_count} frames carry the mark; {_UNMARKING}"] if marked_count else []
         hidden_count = labels["objects_out_of_view"]
         hidden = [f"{hidden_count} objects"] if hidden_count else []
         found += [
@@ -102,9 +103,14 @@ def summary_lines(summary: Summary) -> list[str]:
         times = f"median {latency['median']:.2f} ms, p99 {latency['p99']:.2f} ms"
         lines.append(f"latency, keeping scores above {protocol['score_thresh']:g}: {times}")
     if summary["metrics"]:
-        return lines + _all_metric_lines(summary)
+        return lines + note_lines(summary) + _all_metric_lines(summary)
     found = ", ".join(f"{count} {name}" for name, count in summary["counts"].items())
     return [*lines, f"found above {protocol['working_thresh']:g}: {found or 'nothing'}"]
+
+
+def note_lines(summary: Summary) -> list[str]:
+    """Return the line that must stand above the metrics, if they are against model-labelled frames."""
+    return [f"the figures show {summary['metrics_note']}"] if summary["metrics_note"] else []
 
 
 def _all_metric_lines(summary: Summary) -> list[str]:
@@ -141,14 +147,15 @@ def _operating_point_line(title: str, point: Mapping[str, float | None]) -> str:
 def conclusions(summary: ComparisonSummary) -> list[str]:
     """Return what a comparison comes to: which is better, which is faster, and how often they disagree."""
     lines = []
+    verdict = "agrees more with the model that labelled" if summary["metrics_note"] else "is better"
     if difference := summary["difference"]:
         gains_by_prefix: dict[str, Gains] = {"": difference}
         for key, title in SHAPE_TITLES.items():
             if key in difference:
                 gains_by_prefix[f"{title}: "] = cast(Gains, difference.get(key))
         for prefix, gains in gains_by_prefix.items():
-            lines.append(_gain_line(f"{prefix}AP", gains["AP"], difference["confidence"]))
-            lines.append(_gain_line(f"{prefix}AP50", gains["AP50"], difference["confidence"]))
+            lines.append(_gain_line(f"{prefix}AP", gains["AP"], difference["confidence"], verdict))
+            lines.append(_gain_line(f"{prefix}AP50", gains["AP50"], difference["confidence"], verdict))
     labels_a = summary["a"]["labels"]
     labels_b = summary["b"]["labels"]
     if labels_a and labels_b and (labels_a["objects_out_of_view"] or labels_b["objects_out_of_view"]):
@@ -173,15 +180,15 @@ def _track_gain_lines(a: Summary, b: Summary) -> list[str]:
     return [f"tracks of B less A: {gains}; these have no interval"]
 
 
-def _gain_line(metric: str, gain: Gain, confidence: float) -> str:
+def _gain_line(metric: str, gain: Gain, confidence: float, verdict: str) -> str:
     line = f"{metric} of B less A: {gain['value']:+.4f}"
     if gain["interval"] is None:
         return f"{line}; there are too few labelled frames for an interval"
     low, high = gain["interval"]
     if low > 0:
-        conclusion = "B is better"
+        conclusion = f"B {verdict}"
     elif high < 0:
-        conclusion = "A is better"
+        conclusion = f"A {verdict}"
     else:
         conclusion = "these frames do not tell them apart"
     return f"{line}, {confidence:.0%} interval {low:+.4f} to {high:+.4f}: {conclusion}"

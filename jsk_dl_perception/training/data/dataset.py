@@ -20,7 +20,7 @@ from jsk_dl_perception.datasets.labels.manifest import Manifest
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.training.config import TrainingConfig
 from jsk_dl_perception.training.data.example_checks import check_examples
-from jsk_dl_perception.training.data.examples import Example
+from jsk_dl_perception.training.data.examples import Example, metrics_note
 from jsk_dl_perception.training.data.hold_out import hold_out
 from jsk_dl_perception.training.data.image_sets import ImageSet
 from jsk_dl_perception.training.data.splits import find_splits
@@ -117,6 +117,7 @@ def _read_dataset(
     _require_objects(dataset, "test", dataset.test)
     if with_masks:
         dataset.warnings += _check_masks(dataset)
+    dataset.warnings += _agreement_warnings(dataset)
     dataset.warnings += _class_warnings(dataset)
     dataset.warnings += _leakage_warnings(dataset)
     return dataset
@@ -239,6 +240,12 @@ def _label_warnings(labels: Labels) -> Iterator[str]:
         yield "the labels have no class names, so the model has numbers; give --truth-names"
     if labels.model_labelled:
         yield f"{labels.model_labelled} images are marked as model-labelled; their mistakes will be learnt"
+
+
+def _agreement_warnings(dataset: Dataset) -> Iterator[str]:
+    for title, examples in (("validation", dataset.val), ("test", dataset.test)):
+        if note := metrics_note(examples):
+            yield f"the {title} set's AP is {note}"
 
 
 def _class_warnings(dataset: Dataset) -> Iterator[str]:

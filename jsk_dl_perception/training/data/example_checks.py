@@ -51,7 +51,9 @@ def check_examples(
     examples = {}
     for number, (_, index) in enumerate(ground_truth.frames.tolist()):
         check = checks[index]
-        examples[index] = Example(images[index], check.size, check.digest, ground_truth.objects_in(number))
+        objects = ground_truth.objects_in(number)
+        is_model_labelled = number in ground_truth.model_labelled
+        examples[index] = Example(images[index], check.size, check.digest, objects, is_model_labelled)
     for index, check in enumerate(checks):
         if index not in examples and not check.problem:
             problems.append(f"{images[index]} has no usable labels; left out (see --unlabelled-is-empty)")

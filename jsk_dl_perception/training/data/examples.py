@@ -1,10 +1,11 @@
 """`Example`: an image file with its ground truth, and reading it."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jsk_dl_perception.datasets.labels.annotations import Table
+from jsk_dl_perception.datasets.labels.annotations import Table, agreement_note
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.images.encodings import Pixels, decode_image
 
@@ -19,6 +20,8 @@ class Example:
     digest: bytes
     #: Rows of ANNOTATION_DTYPE, in pixels.
     objects: Table
+    #: Whether a model made those, and nobody has corrected them.
+    is_model_labelled: bool = False
 
     def read_pixels(self) -> Pixels:
         """Return the image as bgr8. Raises InputError if its file has gone or changed."""
@@ -26,6 +29,11 @@ class Example:
         if digest != self.digest:
             raise InputError(f"{self.path} has changed since the run began; put it back, and go on with --resume")
         return pixels
+
+
+def metrics_note(examples: Sequence[Example]) -> str | None:
+    """Return what must stand beside a score on these examples, if any is model-labelled."""
+    return agreement_note(sum(example.is_model_labelled for example in examples), len(examples))
 
 
 def read_image(path: Path) -> tuple[Pixels, bytes]:
