@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 
+import cv2
 import pytest
 import yaml
 from pycocotools.coco import COCO
@@ -164,6 +165,9 @@ def test_a_folder_without_a_manifest_is_added_to(label_format, tmp_path, model):
     out = tmp_path / "out"
     command("extract", first, "-o", out, "--format", label_format, "--every", 2, *model)
     (out / MANIFEST).unlink()
+    # As if another machine had decoded the frames.
+    for image in out.rglob("*_000000000.png"):
+        cv2.imwrite(str(image), cv2.imread(str(image)) | 1)
     assert "Wrote 4 images" in command("extract", second, "-o", out, *model).out
     if label_format != "none":
         assert (scored(out, model, first, second), scored(out, model, second)) == (6, 4)
@@ -171,6 +175,26 @@ def test_a_folder_without_a_manifest_is_added_to(label_format, tmp_path, model):
     assert len(image_names(out)) == 8
     if label_format != "none":
         assert scored(out, model, first, second) == 8
+
+
+@pytest.mark.parametrize("label_format", ["coco", "voc"])
+def test_a_frame_that_was_deleted_before_there_was_a_manifest_stays_away(label_format, tmp_path, model):
+    source = bag(tmp_path / "run")
+    out = tmp_path / "out"
+    command("extract", source, "-o", out, "--format", label_format, *model)
+    (out / MANIFEST).unlink()
+    next(out.rglob("*.png")).unlink()
+    assert "Wrote 0 images" in command("extract", source, "-o", out, *model).out
+
+
+def test_labels_that_a_tool_has_renamed_still_join_after_more_are_added(tmp_path, model):
+    source = bag(tmp_path / "run")
+    out = tmp_path / "out"
+    command("extract", source, "-o", out, "--every", 2, *model)
+    path = out / "instances.json"
+    path.write_text(path.read_text().replace('"file_name": "', '"file_name": "images/5f3a9c1e-'))
+    assert "Wrote 2 images" in command("extract", source, "-o", out, *model).out
+    assert scored(out, model, source) == scored(out, model, out) == 4
 
 
 def test_other_folders_and_other_formats_are_refused_untouched(tmp_path, model):

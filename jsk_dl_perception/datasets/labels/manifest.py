@@ -71,7 +71,7 @@ class Manifest:
         """Take in the next record. Raises KeyError, TypeError or ValueError for a bad one."""
         if "format_version" in record:
             if record["format_version"] != FORMAT_VERSION:
-                raise ValueError("its format_version is that of a later release")
+                raise ValueError(f"only format_version {FORMAT_VERSION} is known, not {record['format_version']!r:.20}")
             self.label_format = str(record["format"])
         elif "classes" in record:
             self.class_lists.append(_texts(record["classes"]))
@@ -88,6 +88,8 @@ class Manifest:
             self.unsaved.clear()
 
     def _parse_image(self, record: dict[str, Any]) -> ExtractedImage:
+        if "name" not in record:
+            raise ValueError("the image has no name")
         keys = {each.name for each in fields(ExtractedImage)}
         image = ExtractedImage(**{key: value for key, value in record.items() if key in keys})
         _texts([image.image, image.name, image.pixels, image.recording, image.source])
@@ -122,10 +124,12 @@ def read_manifest(path: Path) -> Manifest:
             continue
         try:
             manifest.apply(json.loads(line))
-        except (KeyError, RecursionError, TypeError, ValueError) as error:
-            if number < len(lines) or not isinstance(error, json.JSONDecodeError):
-                raise InputError(f"{path}, line {number} cannot be read: {one_line(error)}") from None
+        except json.JSONDecodeError as error:
+            if number < len(lines):
+                raise InputError(f"{path}, line {number} is not valid JSON: {error.msg}") from None
             manifest.is_cut_off = True
+        except (KeyError, RecursionError, TypeError, ValueError) as error:
+            raise InputError(f"{path}, line {number} cannot be read: {one_line(error)}") from None
     return manifest
 
 

@@ -27,6 +27,7 @@ from jsk_dl_perception.detections import Detections
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.evaluation.extraction.frames import NamedFrame, pixel_digest
 from jsk_dl_perception.evaluation.extraction.recognition import image_files
+from jsk_dl_perception.evaluation.extraction.similarity import Thumbnail
 from jsk_dl_perception.evaluation.prelabels import PrelabelWriter
 from jsk_dl_perception.files import read_text, walk
 from jsk_dl_perception.images.encodings import Frame
@@ -101,7 +102,10 @@ class ExtractionFolder:
         if (named.stream or named.stem.name in self._by_name) and named.identity in self._identities:
             return True
         for image in namesakes:
-            if not image.source and image.pixels in ("", named.digest):
+            # It was deleted before the folder had a manifest, so its name is all that is known.
+            if not image.pixels:
+                return True
+            if not image.source and self._shows(image, named):
                 traced = self._describe(named, image.image)
                 self._queue(_as_record(replace(traced, class_list=image.class_list, pixels=image.pixels)))
                 namesakes.remove(image)
@@ -133,6 +137,13 @@ class ExtractionFolder:
                 self._save()
         return name
 
+    def _shows(self, image: ExtractedImage, named: NamedFrame) -> bool:
+        """Return whether an image of unknown origin is the frame of its name, which another decoder may have given."""
+        if image.pixels == named.digest:
+            return True
+        frame = read_image(self._image_folder / image.image)
+        return bool(frame and named.decoded and Thumbnail(frame).is_like(Thumbnail(named.decoded)))
+
     def _save(self) -> None:
         """Write the labels that are left, and note that. Any thread may call it."""
         with self._lock:
@@ -142,7 +153,7 @@ class ExtractionFolder:
             with suppress(InputError):
                 if self._manifest.unsaved:
                     self._append({"saved": True} | ({"except": self._failed} if self._failed else {}))
-                elif (self._path / MANIFEST_NAME).exists():
+                elif self._manifest.images:
                     self._write_waiting()
             self._saved_at = time.monotonic()
 

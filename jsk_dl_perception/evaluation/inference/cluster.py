@@ -126,10 +126,13 @@ class DaskExecutor:
 def _with_absolute_paths(settings: ProcessorSettings) -> ProcessorSettings:
     """Return the settings with their files' absolute paths, since a worker has a working directory of its own."""
     names = settings.label_names
+    # A word to look for may also be the name of a folder.
+    if isinstance(names, str) and not os.path.isdir(expand_path(names)):
+        names = _absolute_if_file(names, BUILT_IN_NAMES)
     return replace(
         settings,
         model=_absolute_if_file(settings.model, CATALOG),
-        label_names=_absolute_if_file(names, BUILT_IN_NAMES) if isinstance(names, str) else names,
+        label_names=names,
         ignore_mask=settings.ignore_mask and str(expand_path(settings.ignore_mask)),
     )
 

@@ -7,7 +7,7 @@ from jsk_dl_perception.datasets.labels.annotations import Annotations
 from jsk_dl_perception.datasets.labels.manifest import ExtractedImage, Manifest
 from jsk_dl_perception.datasets.recordings import fingerprint
 from jsk_dl_perception.evaluation.inference.run import Run
-from jsk_dl_perception.evaluation.scoring.file_names import FrameRef, Joined, join_by_name
+from jsk_dl_perception.evaluation.scoring.file_names import FrameRef, Joined, is_renamed, join_by_name
 
 
 def join_by_manifest(
@@ -40,13 +40,13 @@ def join_by_manifest(
         numbers = {index: number for number, index in found.items() if number not in joined}
         joined |= {number: frames[index] for index, number in numbers.items() if 0 <= index < len(frames)}
 
-    found_in_folder = [number for number, image in enumerate(images) if image and not image.source]
-    not_listed = [number for number, image in enumerate(images) if not image]
+    untraced = {number: image for number, image in enumerate(images) if number not in traced}
+    found_in_folder = {number for number, image in untraced.items() if image and not is_renamed(image.image)}
     groups: list[tuple[list[int], set[FrameRef]]] = [
         ([number for number in traced if number not in joined], of_known_streams | of_known_folders),
-        # `extract` has compared these with every frame of the bags and videos that it read.
-        (found_in_folder, of_known_streams),
-        (not_listed, set()),
+        # `extract` has compared these with the frames of their names in the bags and videos that it read.
+        (sorted(found_in_folder), of_known_streams),
+        (sorted(untraced.keys() - found_in_folder), set()),
     ]
     for group, excluded in groups:
         if group:

@@ -134,6 +134,11 @@ def _join_renamed(
     return joined
 
 
+def is_renamed(path: str) -> bool:
+    """Return whether a file's name looks as if a tool had changed it."""
+    return bool(_earlier_stems(path))
+
+
 def _earlier_stems(path: str) -> list[str]:
     """Return the stems that a file may have had before tools renamed it, the latest first. Empty if none did."""
     stems = []

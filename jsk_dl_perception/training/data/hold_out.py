@@ -41,19 +41,25 @@ def hold_out(paths: Sequence[Path], manifest: Manifest | None = None) -> tuple[s
 
 def _group_by_recording(paths: Sequence[Path], manifest: Manifest | None) -> tuple[list[list[Path]], list[Path]]:
     """Return each recording's frames in the order of time, and the images whose names tell no time."""
-    sequences = defaultdict[tuple[Path, str], list[tuple[int, Path]]](list)
+    # Each frame's time, and its index for where stamps stand still.
+    sequences = defaultdict[tuple[Path, str], list[tuple[int, int, Path]]](list)
     photos = []
     for path in paths:
         image = manifest.find(path.as_posix()) if manifest else None
+        place = path.parent
+        index = 0
         if image and isinstance(image.frame, int):
-            sequences[Path(), image.source].append((image.frame, path))
-        elif stamps := _STAMP.findall(path.stem):
+            place = Path(image.recording)
+            index = image.frame
+        if stamps := _STAMP.findall(path.stem):
             nanoseconds = int("".join(stamps[-1]))
             # Cameras that recorded together are cut at the same time, so the topic plays no part.
-            sequences[path.parent, ""].append((nanoseconds, path))
+            sequences[place, ""].append((nanoseconds, index, path))
+        elif image and isinstance(image.frame, int):
+            sequences[place, image.source].append((index, index, path))
         elif numbered := _FRAME_NUMBER.fullmatch(path.stem):
             video, number = numbered.groups()
-            sequences[path.parent, video].append((int(number), path))
+            sequences[place, video].append((int(number), index, path))
         else:
             photos.append(path)
     recordings: list[list[Path]] = []
@@ -62,9 +68,9 @@ def _group_by_recording(paths: Sequence[Path], manifest: Manifest | None) -> tup
     return recordings, photos
 
 
-def _cut_at_pauses(frames: Sequence[tuple[int, Path]]) -> Iterator[list[Path]]:
-    recording = [frames[0][1]]
-    for (previous_time, _), (time, path) in pairwise(frames):
+def _cut_at_pauses(frames: Sequence[tuple[int, int, Path]]) -> Iterator[list[Path]]:
+    recording = [frames[0][-1]]
+    for (previous_time, _, _), (time, _, path) in pairwise(frames):
         if time - previous_time > _MAX_PAUSE_NANOSECONDS:
             yield recording
             recording = []

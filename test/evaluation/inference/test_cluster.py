@@ -131,6 +131,17 @@ def test_masks_come_back_from_a_cluster(dask, write_fleet, tmp_path):
     assert len({entry["segmentation"]["counts"] for entry in found}) == 2
 
 
+def test_a_word_that_is_also_a_folder_stays_a_word(tmp_path, monkeypatch):
+    pytest.importorskip("distributed", reason="needs the cluster extra")
+    from jsk_dl_perception.evaluation.inference.cluster import _with_absolute_paths
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "person").mkdir()
+    (tmp_path / "words").write_text("person")
+    sent = [_with_absolute_paths(ProcessorSettings(label_names=each)).label_names for each in ("person", "words")]
+    assert sent == ["person", str(tmp_path / "words")]
+
+
 @pytest.mark.extended
 def test_a_cluster_tracks_with_a_mask_that_is_named_by_a_relative_path(dask, model, tmp_path, monkeypatch):
     dask.start_worker()
