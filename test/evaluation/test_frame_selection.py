@@ -68,6 +68,12 @@ def test_noise_and_light_are_no_novelty_and_a_small_object_is(name):
     assert not changed.is_like(first) and not first.is_like(changed)
 
 
+def test_blurred_pictures_of_different_things_are_no_duplicates():
+    blotches = np.random.default_rng(0).integers(0, 100, (30, 6, 8, 3), np.uint8)
+    first, *others = (Thumbnail(Frame(cv2.resize(each, (320, 240)), "bgr8")) for each in blotches)
+    assert not any(map(first.is_like, others))
+
+
 def test_near_duplicates_never_reach_the_model_nor_the_folder(tmp_path, model, monkeypatch):
     stills = [through_camera(view(n // 8 % 3), n, gain=1 - n / 200) for n in range(32)]
     first = bag_of(tmp_path / "a/run", stills)

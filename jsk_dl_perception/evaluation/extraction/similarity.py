@@ -36,6 +36,8 @@ _DESCRIPTOR_BLUR = 4
 _MIN_CONTRAST = 2
 #: The distance between the descriptors of unrelated frames.
 UNRELATED = math.sqrt(2)
+# Frames that are further apart are no duplicates, though a soft enough difference would pass for one of light.
+_MAX_DISTANCE = 0.4 * UNRELATED
 # So many of the nearest descriptors are looked at closely.
 _NEAREST_COUNT = 4
 
@@ -59,7 +61,7 @@ class Thumbnail:
 
     def is_like(self, other: "Thumbnail") -> bool:
         """Return whether the two frames are near duplicates."""
-        if self._frame_size != other._frame_size:
+        if self._frame_size != other._frame_size or np.linalg.norm(self.descriptor - other.descriptor) > _MAX_DISTANCE:
             return False
         cells = self._cells.astype(np.float32)
         other_cells = other._cells.astype(np.float32)
@@ -121,7 +123,7 @@ class Gallery:
     def has_duplicate_of(self, thumbnail: Thumbnail) -> bool:
         """Return whether one of the frames is a near duplicate of this one."""
         to_each = self._distances(thumbnail)
-        nearest = [index for index in np.argsort(to_each)[:_NEAREST_COUNT].tolist() if to_each[index] < UNRELATED / 2]
+        nearest = [index for index in np.argsort(to_each)[:_NEAREST_COUNT].tolist() if to_each[index] <= _MAX_DISTANCE]
         others = (self._loaders[index]() for index in nearest)
         return any(other and thumbnail.is_like(other) for other in others)
 
