@@ -388,7 +388,8 @@ class Detector:
 
     def _vocabulary_of(self, names: Sequence[str]) -> _Vocabulary:
         if self._tokenizer:
-            return _Vocabulary(tuple(names), tuple(map(self._tokenizer.encode, names)))
+            numbered = tuple(name or str(class_id) for class_id, name in enumerate(names))
+            return _Vocabulary(numbered, tuple(map(self._tokenizer.encode, names)))
         info = self.model_info
         return _Vocabulary(check_names(names or info.names, info.class_count, info.head))
 

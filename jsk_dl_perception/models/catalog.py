@@ -21,7 +21,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from jsk_dl_perception.errors import DetectorError, InputError, did_you_mean
 from jsk_dl_perception.files import checksum, expand_path, read_yaml
 from jsk_dl_perception.models.descriptor import Descriptor, parse_descriptor, read_descriptor
-from jsk_dl_perception.models.owlvit_files import HUB_WEIGHTS, find_config
+from jsk_dl_perception.models.owlvit_files import HUB_CONFIG, HUB_WEIGHTS, find_config
 
 CONNECT_SECONDS = 8.0
 _STALL_SECONDS = 30.0
@@ -194,9 +194,10 @@ def resolve_model(model: str) -> Descriptor:
 
 def _descriptor_for(path: Path) -> Descriptor:
     """Return the descriptor for the path of a descriptor, a config, weights, or a folder from the hub."""
+    folder = path.parent if path.name == HUB_CONFIG else path
     for name in HUB_WEIGHTS:
-        if os.path.isfile(path / name):
-            return Descriptor(str(path / name))
+        if os.path.isfile(folder / name):
+            return Descriptor(str(folder / name))
     suffix = path.suffix.lower()
     if suffix in (".yaml", ".yml"):
         return read_descriptor(path)

@@ -35,7 +35,7 @@ detr-resnet-50:
   sha256: 830f5e2eeaada8c8c8281779dcc8ab12833972eb8514ed0a35be6c1d4420ad81
   descriptor: {weights: detr_resnet_50.safetensors, label_names: coco91, head: detr}
 owlvit-base-patch32:
-  summary: OWL-ViT B/32, 768x768, finds what label_names names
+  summary: OWL-ViT B/32, 768x768, any words
   credit: Google
   licence: Apache-2.0
   url: https://huggingface.co/google/owlvit-base-patch32/resolve/cbc355fb364588351c5d51c7f74465e8e7ec6f72/model.safetensors

@@ -10,6 +10,7 @@ from jsk_dl_perception.errors import InputError, one_line
 from jsk_dl_perception.files import read_text
 from jsk_dl_perception.models.descriptor import Descriptor
 
+HUB_CONFIG = "config.json"
 #: The names that the weights have in such a folder, the preferred one first.
 HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 #: CLIP's tokenizer.json takes under 4 MiB.
@@ -41,7 +42,7 @@ def _is_owlvit_config(path: Path) -> bool:
 
 def find_config(weights: Path) -> Path | None:
     """Return the config that lies beside the weights, if they are an OWL-ViT's."""
-    config = weights.with_name("config.json")
+    config = weights.with_name(HUB_CONFIG)
     is_hub_format = weights.suffix.lower() in (Path(name).suffix for name in HUB_WEIGHTS)
     return config if is_hub_format and _is_owlvit_config(config) else None
 

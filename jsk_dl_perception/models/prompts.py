@@ -13,7 +13,7 @@ from jsk_dl_perception.models.limits import MAX_PROMPTS
 from jsk_dl_perception.models.names import BUILT_IN_NAMES, read_names
 from jsk_dl_perception.models.owlvit_files import MAX_FILE_BYTES, read_json, tokenizer_files
 
-#: The token ids of one prompt, with those of its start and its end.
+#: The token ids of one prompt, with those of its start and its end. A blank name has none, and finds nothing.
 Prompt = tuple[int, ...]
 _START = "<|startoftext|>"
 _END = "<|endoftext|>"
@@ -36,11 +36,11 @@ class PromptLimits:
     vocabulary_size: int
 
     def allows(self, prompts: Sequence[Prompt]) -> bool:
-        """Return whether the prompts are within the limits, and there is one at least."""
-        return 1 <= len(prompts) <= MAX_PROMPTS and all(
-            1 <= len(prompt) <= self.length and min(prompt) >= 0 and max(prompt) < self.vocabulary_size
-            for prompt in prompts
-        )
+        """Return whether the prompts are within the limits, and not all blank."""
+        token_ids = [token_id for prompt in prompts for token_id in prompt]
+        if not token_ids or len(prompts) > MAX_PROMPTS or max(map(len, prompts)) > self.length:
+            return False
+        return min(token_ids) >= 0 and max(token_ids) < self.vocabulary_size
 
 
 def read_phrases(given: str | Sequence[str] | None) -> tuple[str, ...]:
@@ -48,15 +48,13 @@ def read_phrases(given: str | Sequence[str] | None) -> tuple[str, ...]:
 
     A single text is itself the phrase, unless it names a built-in set or a file, or looks like a path.
     """
-    if not given:
-        raise InputError("this model finds what you name, so it needs label_names, such as 'a cup,a red box'")
-    if isinstance(given, str) and not _is_source_of_names(given):
+    if given and isinstance(given, str) and not _is_source_of_names(given):
         given = [given]
-    phrases = tuple(" ".join(name.split()) for name in read_names(given))
+    phrases = tuple(" ".join(name.split()) for name in read_names(given or ()))
+    if not any(phrases):
+        raise InputError("this model finds what you name, so it needs label_names, such as 'cup,red box'")
     if len(phrases) > MAX_PROMPTS:
         raise InputError(f"label_names has {len(phrases)} phrases, but the limit is {MAX_PROMPTS}")
-    if "" in phrases:
-        raise InputError(f"label_names: phrase {phrases.index('') + 1} of {len(phrases)} is empty")
     return phrases
 
 
@@ -93,6 +91,8 @@ class PromptTokenizer:
 
     def encode(self, phrase: str) -> Prompt:
         """Return a phrase's tokens. Raises InputError if they are too many, since a cut phrase means something else."""
+        if not phrase:
+            return ()
         limit = self._limits.length - len((self._start, self._end))
         shown = repr(phrase[:_MAX_CHARACTERS_SHOWN])
         if len(phrase) > limit * _MAX_CHARACTERS_PER_TOKEN:

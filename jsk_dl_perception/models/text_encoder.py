@@ -50,6 +50,7 @@ class PromptEncoder:
         self._session = open_session(encoder.graph, threads)
         self._token_embeddings = encoder.token_embeddings
         self._position_embeddings = encoder.position_embeddings
+        self._embedding_size = encoder.embedding_size
         # The oldest comes first.
         self._remembered: dict[Prompt, Embeddings] = {}
 
@@ -74,6 +75,8 @@ class PromptEncoder:
 
     def _run(self, batch: Sequence[Prompt]) -> Embeddings:
         length = len(batch[0])
+        if not length:
+            return np.zeros((len(batch), self._embedding_size), np.float32)
         inputs = {
             TOKEN_EMBEDDINGS: self._token_embeddings[np.array(batch)] + self._position_embeddings[:length],
             CAUSAL_MASK: np.triu(np.full((length, length), -np.inf, np.float32), k=1),

@@ -118,7 +118,7 @@ def test_one_text_is_a_phrase_unless_it_names_a_file_or_a_set(tmp_path, monkeypa
     [
         (None, "finds what you name, so it needs label_names"),
         ("thnigs.txt", "neither a file nor"),
-        (["a cup", " ", "a dog"], "phrase 2 of 3 is empty"),
+        ([" ", ""], "needs label_names"),
         (["cup"] * 513, "513 phrases, but the limit is 512"),
     ],
 )

@@ -86,6 +86,14 @@ def test_the_thresholds_are_the_models_and_tiles_classes_and_the_tracker_work(ow
         assert detector.score_thresh == 0.1
 
 
+def test_a_blank_line_keeps_its_id_and_finds_nothing(owlvit, tmp_path):
+    (tmp_path / "words.txt").write_text("a red cup\n\na box\n")
+    with Detector(owlvit, label_names=tmp_path / "words.txt", score_thresh=0, device="cpu") as detector:
+        assert detector.label_names == ("a red cup", "1", "a box")
+        found = detector.detect(PIXELS)
+        assert (found.labels, set(found.class_ids)) == (detector.detect(PIXELS, label_names=CUPS).labels, {0, 2})
+
+
 def test_a_model_without_words_is_refused_before_a_worker_starts(owlvit):
     with pytest.raises(InputError, match="needs label_names"):
         Detector(owlvit, device="cpu")

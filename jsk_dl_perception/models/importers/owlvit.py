@@ -196,7 +196,7 @@ def _add_scores(layers: _Transformer, features: str) -> str:
     shift = layers.linear(features, "class_head.logit_shift")
     scale = op("Add", op("Elu", layers.linear(features, "class_head.logit_scale")), 1.0)
     scores = op("Sigmoid", op("Mul", op("Add", cosines, shift), scale))
-    # A GPU's plan has a fixed number of prompts, so it fills them up with rows of zeros.
+    # A GPU's plan has a fixed number of prompts, so it fills them up with rows of zeros. A blank name has one too.
     is_prompt = op("Greater", op("ReduceL2", PROMPT_EMBEDDINGS, axes=[1], keepdims=0), 0.0)
     scores = op("Mul", scores, builder.to_float(is_prompt))
     # As in transformers, a box keeps only its best prompt, with `multi_label` too.

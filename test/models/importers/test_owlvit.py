@@ -113,7 +113,7 @@ def test_every_way_to_name_the_files_gives_the_same_model(owlvit, tmp_path):
     tensors = {name: pytorch_files.tensor(values) for name, values in load_file(owlvit / "model.safetensors").items()}
     pytorch_files.write_zip(old / "pytorch_model.bin", pytorch_files.members(OrderedDict(tensors)))
     (tmp_path / "m.yaml").write_text("weights: old/pytorch_model.bin\nhead: owlvit\ninput: {size: 48}")
-    for path in (snapshot, old, tmp_path / "m.yaml"):
+    for path in (snapshot, old, old / "config.json", tmp_path / "m.yaml"):
         np.testing.assert_array_equal(rows_on_cpu(load(path)), expected)
     assert {old / "config.json", old / "vocab.json", old / "merges.txt"} < set(model_files(str(old)))
 
