@@ -77,7 +77,7 @@ def measure(peer, options):
         for size_index, size in enumerate(options.sizes):
             times = []
             for change in range(options.changes):
-                # One letter, and so one token, sets these apart from all earlier ones.
+                # A letter stands where an article would, and sets these apart from all earlier ones.
                 letter = chr(ord("a") + (size_index * options.changes + change) % 26)
                 words = [f"{letter} {name}" for name in names[change:] + names[:change]][:size]
                 peer.spin(PAUSE_SECONDS)

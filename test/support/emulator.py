@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from jsk_dl_perception.engines import cuda
-from jsk_dl_perception.engines.cuda.compiler.hardware import Hardware
+from jsk_dl_perception.engines.cuda.compiler.hardware import CUDNN_ACTIVATIONS, Hardware
 from jsk_dl_perception.engines.cuda.compiler.lowering import compile_model
 from jsk_dl_perception.engines.cuda.compiler.plan import ALIGNMENT, Activation, Convolution
 from jsk_dl_perception.engines.cuda.compiler.program import OPTIONAL_FILES, Program, read_kernel_file
@@ -100,7 +100,7 @@ def latest_first(assignments):
 class EmulatedRunner:
     """Stands in for CudaRunner. `convolutions` is `numpy`, which is fast, or our kernels: `plain`, or some tiles."""
 
-    def __init__(self, model, precision="fp32", use_cudnn=True, convolutions="numpy", capacity=1):
+    def __init__(self, model, precision="fp32", use_cudnn=True, convolutions="numpy", capacity=1, use_tiles=True):
         if not shutil.which("g++"):
             pytest.skip("g++ is needed to run kernels without a GPU")
         self.canvas = model.canvas
@@ -108,7 +108,9 @@ class EmulatedRunner:
         self.capacity = capacity
         self.convolve_in_numpy = convolutions == "numpy"
         self.tiles = () if isinstance(convolutions, str) else convolutions
-        self.plan = plan = compile_model(model, precision, Hardware(use_cudnn, use_tiles=precision == "fp16"))
+        self.plan = plan = compile_model(model, precision, Hardware(use_cudnn, use_tiles and precision == "fp16"))
+        # cuDNN would leave any other out.
+        assert {step.spec.activation for step in plan.convolutions if step.for_cudnn} <= set(CUDNN_ACTIVATIONS)
         assignments = assign_streams(plan)
         self.steps = [plan.steps[index] for index in latest_first(assignments)]
         self.memory = self._allocate(plan_memory(plan, assignments, capacity, budget=1 << 30))

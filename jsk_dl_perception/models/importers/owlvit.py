@@ -29,7 +29,7 @@ from jsk_dl_perception.models.model import (
     normalise,
 )
 from jsk_dl_perception.models.owlvit_files import read_json
-from jsk_dl_perception.models.text_encoder import CAUSAL_MASK, TOKEN_EMBEDDINGS, TextEncoder
+from jsk_dl_perception.models.text_encoder import ATTENTION_MASK, TOKEN_EMBEDDINGS, TextEncoder
 from jsk_dl_perception.settings import ModelThresholds
 
 #: benchmarks/owlvit_thresholds.py measures what these are chosen by.
@@ -77,7 +77,7 @@ def import_owlvit(descriptor: Descriptor) -> Model:
 
 @dataclass(frozen=True)
 class _Transformer:
-    """Adds the layers of one of CLIP's two transformers to a graph. Sequences are [batch, length, width]."""
+    """Adds the layers of one of CLIP's two transformers to a graph. Sequences are [1, length, width]."""
 
     builder: Builder
     weights: StateDict
@@ -213,12 +213,11 @@ def _text_encoder(weights: StateDict, config: Mapping[str, Any]) -> TextEncoder:
     tokens = weights[f"{_TEXT}.embeddings.token_embedding.weight"]
     positions = weights[f"{_TEXT}.embeddings.position_embedding.weight"][:MAX_PROMPT_TOKENS]
     projection = weights["owlvit.text_projection.weight"]
-    # Only the last token has seen all the others.
-    last = builder.op("Gather", layers.encoder(TOKEN_EMBEDDINGS, CAUSAL_MASK), np.int64(-1), axis=1)
-    projected = builder.op("MatMul", layers.layer_norm(last, f"{_TEXT}.final_layer_norm"), projection.T)
+    x = builder.op("Reshape", layers.encoder(TOKEN_EMBEDDINGS, ATTENTION_MASK), [-1, tokens.shape[1]])
+    projected = builder.op("MatMul", layers.layer_norm(x, f"{_TEXT}.final_layer_norm"), projection.T)
     inputs = [
-        helper.make_tensor_value_info(TOKEN_EMBEDDINGS, TensorProto.FLOAT, ["prompts", "length", tokens.shape[1]]),
-        helper.make_tensor_value_info(CAUSAL_MASK, TensorProto.FLOAT, ["length", "length"]),
+        helper.make_tensor_value_info(TOKEN_EMBEDDINGS, TensorProto.FLOAT, [1, "tokens", tokens.shape[1]]),
+        helper.make_tensor_value_info(ATTENTION_MASK, TensorProto.FLOAT, ["tokens", "tokens"]),
     ]
     output = helper.make_tensor_value_info(_normalised(builder, projected), TensorProto.FLOAT, None)
     return TextEncoder(builder.finish(inputs, [output]), tokens, positions, embedding_size=len(projection))

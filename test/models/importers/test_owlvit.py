@@ -68,6 +68,13 @@ def test_each_frame_of_a_batch_gets_the_cpus_boxes_for_its_own_prompts(owlvit, w
             assert_same(table_of(result), table_of(CpuRunner(model, 1).run(*job)), 0, pixels, score)
 
 
+def test_on_a_gpu_that_leaves_its_linear_layers_to_cudnn_they_keep_their_activation(owlvit):
+    model = load(owlvit)
+    runner = EmulatedRunner(model, "fp16", use_tiles=False)
+    assert all(step.for_cudnn for step in runner.plan.convolutions)
+    assert_same(table_of(runner.run(FRAME, params_for(model))), rows_on_cpu(model), least=0, pixels=0.1, score=0.002)
+
+
 def test_a_box_keeps_only_its_best_prompt(owlvit):
     model = load(owlvit)
     runner = CpuRunner(model, 1)
@@ -85,7 +92,8 @@ def test_a_box_keeps_only_its_best_prompt(owlvit):
 
 def test_an_embedding_depends_on_neither_its_neighbours_nor_onnx_runtime(owlvit, monkeypatch):
     text_encoder = load(owlvit).text_encoder
-    together = PromptEncoder(text_encoder, 1).encode(PROMPTS)
+    others = [(598, 320, token_id, 599) for token_id in range(63)]
+    together = PromptEncoder(text_encoder, 1).encode([*others, *PROMPTS])[len(others) :]
     monkeypatch.setattr("jsk_dl_perception.models.text_encoder.open_session", lambda graph, _: NumpySession(graph, ""))
     alone = [PromptEncoder(text_encoder, 1).encode([prompt])[0] for prompt in PROMPTS]
     np.testing.assert_allclose(together, alone, atol=1e-5)
@@ -96,10 +104,10 @@ def test_only_recent_embeddings_are_remembered(owlvit):
     assert encoder.look_up(PROMPTS) is None
     first = encoder.encode(PROMPTS)
     np.testing.assert_array_equal(encoder.look_up(PROMPTS), first)
-    for start in range(8):
-        encoder.encode([(start, token_id) for token_id in range(MAX_PROMPTS)])
+    for token_id in range(64):
+        encoder.encode([(token_id,), *PROMPTS])
     assert encoder.look_up(PROMPTS) is None
-    np.testing.assert_allclose(encoder.encode(PROMPTS), first, atol=1e-6)
+    np.testing.assert_array_equal(encoder.encode(PROMPTS), first)
 
 
 def test_every_way_to_name_the_files_gives_the_same_model(owlvit, tmp_path):

@@ -18,6 +18,7 @@ from jsk_dl_perception.engines.cuda.compiler.expressions import (
     literal,
 )
 from jsk_dl_perception.engines.cuda.compiler.fusion import Epilogue
+from jsk_dl_perception.engines.cuda.compiler.hardware import CUDNN_ACTIVATIONS
 from jsk_dl_perception.engines.cuda.compiler.operators import convolution
 from jsk_dl_perception.engines.cuda.compiler.operators.context import (
     ANY_COST,
@@ -62,9 +63,13 @@ def lower_linear(context: LoweringContext) -> list[Tensor]:
     else:
         product = _multiply(context, reshape(source, (rows, depth)), constant(weights), bias)
     product = reshape(product, context.output_shape)
+    return [_activate(product, activation)]
+
+
+def _activate(tensor: Tensor, activation: Activation) -> Tensor:
     if activation is Activation.LINEAR:
-        return [product]
-    return [elementwise(_ACTIVATION_CODE[activation], [product], product.shape)]
+        return tensor
+    return elementwise(_ACTIVATION_CODE[activation], [tensor], tensor.shape)
 
 
 def _weighted_sums(context: LoweringContext, source: Tensor, weights: NDArray[Any], bias: float) -> Tensor:
@@ -92,16 +97,19 @@ def _as_convolution(
     filters = weights.T.reshape(columns, depth, 1, 1)
     node = helper.make_node("Conv", ["input", "filters", "bias"], ["output"])
     types = {name: helper.make_tensor_type_proto(TensorProto.FLOAT, shape) for name, shape in shapes.items()}
+    for_cudnn = context.hardware.prefers_cudnn(filters.shape, shapes["output"], activation)
+    is_fused = not for_cudnn or activation in CUDNN_ACTIVATIONS
     layer = replace(
         context,
         node=node,
         graph=replace(context.graph, nodes=[node], constants={"filters": filters, "bias": bias}, types=types),
         tensors={"input": from_feature_map(context.program.store_operand(source), shapes["input"])},
-        epilogue=Epilogue(activation),
-        for_cudnn=context.hardware.prefers_cudnn(filters.shape, shapes["output"]),
+        epilogue=Epilogue(activation if is_fused else Activation.LINEAR),
+        for_cudnn=for_cudnn,
     )
     (output,) = convolution.OPERATORS["Conv"](layer)
-    return transpose(output, [0, 2, 3, 1])
+    product = transpose(output, [0, 2, 3, 1])
+    return product if is_fused else _activate(product, activation)
 
 
 def _lower_matmul(context: LoweringContext) -> list[Tensor]:
