@@ -73,7 +73,7 @@ def on_images(detector, labels_path, article):
 
 
 def on_video(detector, video, article, frame_count):
-    frames = list(islice(read_frames(*find_sources([video])), frame_count))
+    frames = list(islice(read_frames(*find_sources([str(video)])), frame_count))
     truth = mot.track_rows(mot.read_rows(video.with_suffix(".mot.txt")))
     truth = TrackRows(*(column[truth.frames <= len(frames)] for column in truth))
     detector.label_names = [f"{article}person"]
