@@ -58,10 +58,10 @@ def test_from_a_bag_and_words_to_a_running_node(tmp_path, monkeypatch):
     cv2.imwrite("photo.jpg", both)
 
     printed = run(*try_words)
-    assert "cup" in printed and "cat" in printed and cv2.imread("words.jpg") is not None
+    assert "1 a cup" in printed and "1 a cat" in printed and cv2.imread("words.jpg") is not None
     assert f"Wrote {VIEWS} images with" in run(*extract)
     _, images, _, names = label
-    assert {"cup", "cat"} <= set((tmp_path / names).read_text().split())
+    assert (tmp_path / names).read_text().splitlines() == ["a cup", "a cat"]
     corrected, content = correct_one(tmp_path / images)
 
     in_training_environment = ("env", f"PYTHONPATH={ROOT}", train_python, "-m", "jsk_dl_perception", *train[1:])
@@ -80,4 +80,4 @@ def test_from_a_bag_and_words_to_a_running_node(tmp_path, monkeypatch):
         peer.start(*detect, f"namespace:={peer.get_namespace()}")
         camera = peer.create_publisher(Image, "/camera/image_raw", 10)
         results = peer.listen(Detection2DArray, "detector/detections")
-        assert set(labels(peer.publish_until(lambda: results, camera, image(both))[0])) == {"cup", "cat"}
+        assert set(labels(peer.publish_until(lambda: results, camera, image(both))[0])) == {"a cup", "a cat"}
