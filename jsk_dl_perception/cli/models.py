@@ -9,6 +9,7 @@ from rich.table import Table
 from jsk_dl_perception.cli.common.outputs import STDOUT, add_json_flag, check_writable, write_json
 from jsk_dl_perception.errors import InputError, did_you_mean
 from jsk_dl_perception.models.catalog import CATALOG, cache_folder, fetch
+from jsk_dl_perception.models.model_files import model_files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +24,7 @@ def run(options: argparse.Namespace) -> int:
     for name in options.names:
         if name not in CATALOG:
             raise InputError(f"{name!r} is not in the catalog{did_you_mean(name, CATALOG)}: {', '.join(CATALOG)}")
-    check_writable([options.json], (entry.path for entry in CATALOG.values()))
+    check_writable([options.json], (file for name in CATALOG for file in model_files(name)))
     if options.action == "download":
         if not options.names:
             raise InputError(f"say which models to download: {', '.join(CATALOG)}")

@@ -18,7 +18,7 @@ pytestmark = [
 CUDA = ("cuda12", "cuda13", "jetson")
 # A machine takes one of these, so they make no pair with each other.
 HARDWARE = ("cpu", *CUDA)
-EXTRAS = (*HARDWARE, "eval", "cluster", "train", "demo")
+EXTRAS = (*HARDWARE, "eval", "cluster", "train", "text", "demo")
 PAIRS = [pair for pair in permutations(EXTRAS, 2) if not set(pair) <= set(HARDWARE)]
 # Those with PyTorch are the likeliest to fail, so they come first.
 STEPS = [*sorted([*EXTRAS, *map("+".join, PAIRS)], key=lambda steps: "train" not in steps), "", "cuda12,train"]

@@ -77,6 +77,12 @@ def train():
     import_module("jsk_dl_perception.training.loop")
 
 
+def text():
+    import tokenizers
+
+    assert "BPE" in tokenizers.Tokenizer.from_str('{"model": {"type": "BPE", "vocab": {}, "merges": []}}').to_str()
+
+
 def demo():
     assert import_module("skimage.data").astronaut().shape == (512, 512, 3)
 
@@ -93,6 +99,7 @@ USES = {
     "eval": evaluation,
     "cluster": cluster,
     "train": train,
+    "text": text,
     "demo": demo,
 }
 
