@@ -80,7 +80,7 @@ def test_the_thresholds_are_the_models_and_tiles_classes_and_the_tracker_work(ow
         assert len(tiled) > len(detector.detect(PIXELS, label_names=CUPS)) and set(tiled.labels) <= set(CUPS)
         # No score would give a usual model's box an id at once.
         assert found.scores.max() < 0.7 and Tracker().update(found, PIXELS, 0).track_ids[0] == 1
-    with Detector(owlvit, label_names=DOGS, score_thresh=0.25, **on_device) as detector:
+    with Detector(owlvit, label_names=DOGS, score_thresh=0.25, tile_size=80, **on_device) as detector:
         assert detector.score_thresh == 0.25
         detector.score_thresh = None
         assert detector.score_thresh == 0.1
