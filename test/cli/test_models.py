@@ -9,7 +9,7 @@ def test_the_catalog_is_listed_with_licences_and_what_is_cached(tmp_path, monkey
     monkeypatch.setenv("JSK_DL_CACHE_DIR", str(tmp_path))
     (tmp_path / "models").mkdir()
     (tmp_path / "models/yolox_s.onnx").touch()
-    assert jsk_dl("models").stdout.count("Apache-2.0") == 5
+    assert jsk_dl("models").stdout.count("Apache-2.0") == 6
     listed = json.loads(jsk_dl("models", "--json", "-").stdout)["models"]
     assert {model["name"]: model["cached"] for model in listed} == {
         "yolox-nano": False,
@@ -17,6 +17,7 @@ def test_the_catalog_is_listed_with_licences_and_what_is_cached(tmp_path, monkey
         "yolox-s": True,
         "ssd-mobilenet-v1": False,
         "detr-resnet-50": False,
+        "owlvit-base-patch32": False,
     }
 
 
