@@ -134,6 +134,11 @@ def scale_to_canvas(builder: Builder, boxes: str, y_first: bool = False) -> str:
     return builder.op("Mul", boxes, builder.to_float(width_height_twice))
 
 
+def keep_best_class(builder: Builder, scores: str) -> str:
+    """Add the nodes that zero all but the best of each box's scores [N, classes], so `multi_label` has no effect."""
+    return builder.op("Mul", scores, builder.op("Hardmax", scores, axis=1))
+
+
 def scores_by_class(builder: Builder, class_ids: str, scores: str, classes: range, boxes: str | None = None) -> str:
     """Add the nodes that make scores [N, len(classes)] of class ids and scores [N, 1].
 

@@ -6,7 +6,14 @@ import numpy as np
 
 from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.models.descriptor import InputSpec
-from jsk_dl_perception.models.heads.base import UNIT_RANGE, Head, as_rows, scale_to_canvas, xywh_to_corners
+from jsk_dl_perception.models.heads.base import (
+    UNIT_RANGE,
+    Head,
+    as_rows,
+    keep_best_class,
+    scale_to_canvas,
+    xywh_to_corners,
+)
 from jsk_dl_perception.models.heads.trial import (
     FRACTIONS,
     MisreadError,
@@ -39,8 +46,8 @@ def used_class_columns(columns: int, class_count: int | None) -> range:
 def softmax_scores(builder: Builder, logits: str, classes: range) -> str:
     """Add the nodes that make scores of logits whose last column is "no object"."""
     scores = builder.slice(builder.op("Softmax", logits, axis=1), classes.start, classes.stop)
-    # A query stands for one object, so it keeps only its best class, with `multi_label` too.
-    return builder.op("Mul", scores, builder.op("Hardmax", scores, axis=1))
+    # A query stands for one object.
+    return keep_best_class(builder, scores)
 
 
 class _ObjectQueries(Head):

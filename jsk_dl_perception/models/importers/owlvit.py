@@ -16,7 +16,7 @@ from onnx import TensorProto, helper
 from jsk_dl_perception.errors import InputError
 from jsk_dl_perception.graph.ir import Builder
 from jsk_dl_perception.models.descriptor import Descriptor, InputSpec, resolve_input
-from jsk_dl_perception.models.heads.base import scale_to_canvas, xywh_to_corners
+from jsk_dl_perception.models.heads.base import keep_best_class, scale_to_canvas, xywh_to_corners
 from jsk_dl_perception.models.importers.state_dict import StateDict, read_state_dict
 from jsk_dl_perception.models.limits import MAX_INPUT_SIDE, MAX_PROMPT_TOKENS, MAX_PROMPTS
 from jsk_dl_perception.models.model import (
@@ -199,8 +199,8 @@ def _add_scores(layers: _Transformer, features: str) -> str:
     # A GPU's plan has a fixed number of prompts, so it fills them up with rows of zeros. A blank name has one too.
     is_prompt = op("Greater", op("ReduceL2", PROMPT_EMBEDDINGS, axes=[1], keepdims=0), 0.0)
     scores = op("Mul", scores, builder.to_float(is_prompt))
-    # As in transformers, a box keeps only its best prompt, with `multi_label` too.
-    return op("Mul", scores, op("Hardmax", scores, axis=1))
+    # As in transformers.
+    return keep_best_class(builder, scores)
 
 
 def _normalised(builder: Builder, rows: str) -> str:
